@@ -1,15 +1,20 @@
 """How many CPUs this process may really use. In a container, `os.cpu_count()` counts the host's."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
+
+from framework.host.cgroups import cgroup_folders
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def cpus_per_rank() -> int:
     """This process's share of the cores, among the ranks on this machine."""
-    return max(1, usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, usable_cpus() // local_ranks())
 
 
 def usable_cpus() -> int:
@@ -25,23 +30,8 @@ def usable_cpus() -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest cgroup quota (v1 or v2) on this process or a group above it, in CPUs."""
-    quotas = [quota for folder in _cgroup_folders(root) if (quota := _read_quota(folder)) is not None]
+    quotas = [quota for folder in cgroup_folders("cpu", root) if (quota := _read_quota(folder)) is not None]
     return min(quotas, default=None)
-
-
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text(encoding="utf-8", errors="replace").splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container may be told the host's path for its group, yet see that group at the mount's top.
-        inner = PurePosixPath(group.lstrip("/"))
-        for mount in {controllers, "cpu"} if controllers else {""}:
-            yield from (root / "sys/fs/cgroup" / mount / level for level in (inner, *inner.parents))
 
 
 def _read_quota(folder: Path) -> float | None:

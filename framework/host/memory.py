@@ -1,0 +1,45 @@
+"""How much memory is left, and how much a process holds. In a container, psutil counts the host's."""
+
+from pathlib import Path
+
+import psutil
+
+from framework.host.cgroups import cgroup_folders
+from framework.host.cpus import local_ranks
+
+# The limit, the use, and the prefix of the page cache's entries in memory.stat: v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this rank may still use."""
+    rooms = [room for folder in cgroup_folders("memory", root) if (room := _room_in(folder)) is not None]
+    return max(0, min([int(psutil.virtual_memory().available), *rooms])) // local_ranks()
+
+
+def _room_in(folder: Path) -> int | None:
+    for limit, usage, prefix in _CGROUP_FILES:
+        try:
+            room = int((folder / limit).read_bytes()) - int((folder / usage).read_bytes())
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text("ascii").splitlines())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        # The page cache counts as used, but gives way.
+        return room + sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
+    return None
+
+
+def private_memory(pid: int) -> int:
+    """Without mapped files and shared memory, where the system tells them apart. 0 once it has ended."""
+    try:
+        info = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(getattr(info, "private", info.rss - getattr(info, "shared", 0)))
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
