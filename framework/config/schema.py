@@ -106,7 +106,9 @@ class Data(Component):
     augment: Augment = Field(default_factory=Augment)
     image_size: None = experiment(None, "Only null: images keep the size that their source gives them.")
     cache: None = experiment(None, "Only null: CIFAR is always cached, and other sources never are.")
-    sampler: Reference | None = experiment(None, "A callable that takes the training set and gives indices.")
+    sampler: Annotated[str, _built_in_or_callable("balanced")] | None = experiment(
+        None, "balanced, or a callable that takes the training set and gives indices."
+    )
     collate: Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")

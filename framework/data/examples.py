@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch.utils.data import IterableDataset, TensorDataset
 from framework.data.labelled import class_names, inputs_and_labels, unreadable, whole_of
 from framework.data.shards import Collate, collated
 from framework.host.errors import SettingError
+from framework.loader.generators import Generators, isolated
 from framework.loader.keys import key, permutation
-from framework.loader.reader import isolated
 
 log = logging.getLogger("crosstrain")
 
@@ -27,11 +28,18 @@ class Examples:
         self._collate = collate
         self._stream = key(seed, "examples")
 
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        generators = Generators([("splits", dict(self._splits)), ("collate", self._collate)])
+        with isolated(generators):
+            generators.seed(self._stream)
+            yield
+
     def inputs(self, most: int) -> Tensor:
         return self._inputs(most).float()
 
     def _inputs(self, most: int) -> Tensor:
-        with isolated(self._stream):
+        with self._seeded():
             samples = list(islice(self._samples(), most))
             if not samples:
                 raise SettingError("data.source", "gave no training samples. Check where it looks for them.")
@@ -67,7 +75,7 @@ class Examples:
             return inputs_and_labels(whole.tensors)[1]
         if len(whole) > 5000:
             log.warning("Reading every sample to count the classes. Set model.args.num_classes to skip this.")
-        with isolated(self._stream):
+        with self._seeded():
             batches = (collated([whole[index]], self._collate) for index in range(len(whole)))
             return torch.cat([inputs_and_labels(batch)[1] for batch in batches])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from framework.host.errors import SettingError
 
@@ -34,6 +34,24 @@ def class_names(dataset: Any) -> list[Any]:
     """As torchvision's datasets list them, or none."""
     names: Any = getattr(whole_of(dataset), "classes", ())
     return list(names) if isinstance(names, list | tuple | np.ndarray) else []
+
+
+def labels_of(dataset: Any) -> list[Any]:
+    """Each sample's class, without loading the samples."""
+    if isinstance(dataset, Subset):
+        labels = labels_of(dataset.dataset)
+        return [labels[int(row)] for row in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [label for part in dataset.datasets for label in labels_of(part)]
+    found: list[Any] = [getattr(dataset, name, None) for name in ("targets", "labels")]
+    if isinstance(dataset, TensorDataset):
+        found += dataset.tensors[1:2]
+    for given in found:
+        listed = given.tolist() if hasattr(given, "tolist") else given
+        if isinstance(listed, list | tuple) and len(listed) == len(dataset) and np.ndim(listed[0]) == 0:
+            return list(listed)
+    cure = "Give the dataset a `targets` list, with one class for each sample."
+    raise SettingError("data.sampler", f"is balanced, but {type(dataset).__name__} lists no classes. {cure}")
 
 
 def check_numbering(splits: Mapping[str, Any]) -> None:

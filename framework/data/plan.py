@@ -14,8 +14,7 @@ import numpy as np
 from framework.config.references import call
 from framework.data.images import Indices
 from framework.host.errors import SettingError
-from framework.loader.keys import key, permutation, seeded
-from framework.loader.reader import SelfKeyed
+from framework.loader.keys import SelfKeyed, key, permutation, seeded
 
 
 class Share(NamedTuple):

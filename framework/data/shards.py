@@ -13,8 +13,10 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, de
 from framework.data.images import Images, Indices
 from framework.data.plan import Cut, Shard, Share
 from framework.host.errors import SettingError
-from framework.loader.keys import key, random_bits, seed_globals
-from framework.loader.reader import End, SelfKeyed
+from framework.loader.generators import reseed
+from framework.loader.keys import SelfKeyed, key, random_bits
+from framework.loader.orders import End
+from framework.loader.reader import note_sample
 
 Collate = Callable[[list[Any]], Any]
 
@@ -22,6 +24,10 @@ Collate = Callable[[list[Any]], Any]
 class Part(NamedTuple):
     batch: Any
     share: Share
+
+
+def unchanged(part: Part) -> Part:
+    return part
 
 
 def collated(samples: list[Any], collate: Collate | None) -> Any:
@@ -51,7 +57,7 @@ class _Split:
         return key(self.seed, self.name, epoch if self.name == "train" else 0, *more)
 
     def _collated(self, samples: list[Any], epoch: int, position: int) -> Any:
-        seed_globals(self._key(epoch, "collate", position))
+        reseed(self._key(epoch, "collate", position))
         return collated(samples, self.collate)
 
 
@@ -66,7 +72,7 @@ class WholeShards(_Split, SelfKeyed, Dataset[Part]):
 
 
 class SampledShards(_Split, Dataset[Part]):
-    """For a user's dataset or collation: the global generators are seeded for each sample."""
+    """For a user's dataset or collation: the generators are seeded for each sample."""
 
     def __getitem__(self, shard: Any) -> Part:
         return Part(self._collated(self._samples(shard), shard.epoch, shard.position), shard.share)
@@ -78,8 +84,12 @@ class SampledShards(_Split, Dataset[Part]):
             return list(zip(inputs, labels.tolist(), strict=True))
         samples = []
         for index, randomness in zip(shard.indices.tolist(), bits.tolist(), strict=True):
-            seed_globals(randomness)
-            samples.append(self.dataset[index])
+            reseed(randomness)
+            try:
+                samples.append(self.dataset[index])
+            except Exception as error:
+                note_sample(error, index)
+                raise
         return samples
 
 
@@ -103,13 +113,18 @@ class StreamedShards(_Split, IterableDataset[Part]):
                 yield Part(self._collated(batch[part], self.epoch, start + part.start), share)
 
     def _samples(self) -> Iterator[Any]:
-        seed_globals(self._key(self.epoch, "start"))
+        reseed(self._key(self.epoch, "start"))
         if hasattr(self.dataset, "set_epoch") and self.cut.training:
             self.dataset.set_epoch(self.epoch)
         stream = iter(self.dataset)
         for position in count():
-            seed_globals(self._key(self.epoch, position))
-            if (sample := next(stream, End)) is End:
+            reseed(self._key(self.epoch, position))
+            try:
+                sample = next(stream, End)
+            except Exception as error:
+                note_sample(error, f"{position} of the stream")
+                raise
+            if sample is End:
                 return
             yield sample
 

@@ -1,6 +1,7 @@
 """The failures that are reported as a message, with no traceback."""
 
 import difflib
+import inspect
 import signal
 import traceback
 from collections.abc import Iterable
@@ -50,18 +51,24 @@ def describe(error: BaseException) -> str:
     if isinstance(error, InputError | RunError | Interrupted):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
-    theirs = [index for index, frame in enumerate(report.stack) if _is_users(frame.filename)]
+    theirs = [index for index, frame in enumerate(report.stack) if is_users_file(frame.filename)]
     ours = [index for index, frame in enumerate(report.stack) if _PACKAGE in Path(frame.filename).parents]
     entry = next((index for index in theirs if ours and index > ours[0]), 0)
     del report.stack[:entry]
     return "".join(report.format()).rstrip()
 
 
+def depth_of_caller() -> int:
+    """The `stacklevel` at which a warning names the line that called into this package."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    return next((depth for depth, file in enumerate(files) if _PACKAGE not in Path(file).parents), 1)
+
+
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 
 
-def _is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
     path = Path(filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     return not (installed or filename.startswith("<") or {_PACKAGE, _STANDARD_LIBRARY} & set(path.parents))

@@ -1,21 +1,15 @@
-"""Signals, and the ties between a process and its parent."""
+"""The signals that stop a run."""
 
 import _thread
-import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing import resource_tracker
 from types import FrameType
 from typing import Any, Self
 
 import psutil
 
 from framework.host.errors import Interrupted
-
-_STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
 class StopSignals:
@@ -45,34 +39,6 @@ class StopSignals:
         if self._at_once or (self.received and number == signal.SIGINT):
             raise Interrupted(number)
         self.received = number
-
-
-@contextmanager
-def shielding_new_workers(start_method: str) -> Iterator[None]:
-    """Workers started in this block get no signal before they call `leave_signals_to_parent`."""
-    # A fork server would pass the block on to every process that it ever starts.
-    if sys.platform == "win32" or start_method == "forkserver":
-        yield
-        return
-    if start_method == "spawn":
-        # Starting it would lift the block.
-        resource_tracker.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def leave_signals_to_parent() -> None:
-    """Keep a worker out of signals sent to its whole group, so that the parent can stop in good order."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform != "win32":
-        with suppress(OSError):
-            os.setpgid(0, 0)
-        for held_back in signal.sigpending() & _STOPS:
-            signal.sigwait({held_back})
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
 
 
 def signal_main_thread(number: int) -> None:

@@ -6,12 +6,17 @@ system and with every version of numpy and torch. Changing any of it changes eve
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+
+class SelfKeyed:
+    """Marks a dataset or sampler of ours that keys its own randomness, and so needs no seeding."""
 
 
 def key(*parts: int | str) -> int:
@@ -42,14 +47,28 @@ def seed_globals(bits: int) -> None:
     random.seed(bits)
 
 
+def bookmark_globals() -> Callable[[], None]:
+    """Returns a function that puts torch, numpy and random back as they are now."""
+    of_torch, of_random = torch.default_generator.get_state(), random.getstate()
+    of_numpy: Any = np.random.get_state(legacy=False)
+    if of_numpy["bit_generator"] == "MT19937":
+        # numpy reads a list ten times as fast as its own array.
+        of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
+
+    def rewind() -> None:
+        torch.default_generator.set_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_random)
+
+    return rewind
+
+
 @contextmanager
 def seeded(bits: int) -> Iterator[None]:
     """Seed torch, numpy and random for a block, and leave the caller's state untouched."""
-    states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
+    rewind = bookmark_globals()
     seed_globals(bits)
     try:
         yield
     finally:
-        torch.default_generator.set_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        rewind()

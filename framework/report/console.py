@@ -28,6 +28,8 @@ class ConsoleReport:
         say(f"Data    {data['source']}: {sizes}")
         say(f"Model   {run.config.model.name}: {run.summary['parameters']:,} parameters")
         workers = _counted(platform["workers"], "loader worker")
+        if platform["workers"] and run.config.training.platform_settings.here.num_workers == "auto":
+            workers = f"up to {workers}"
         say(f"Device  {platform['device']} in {platform['precision']}: {ranks}, {workers}")
         if run.device.type == "cpu":
             native = "" if in_container() else "install a CUDA build of torch, or "

@@ -1,7 +1,7 @@
 """From a config to the loader of each split."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from torch.utils.data import IterableDataset
 from framework.config.load import placing_faults
 from framework.config.references import call, check_fit, resolve
 from framework.config.schema import Config
+from framework.data.labelled import labels_of
 from framework.data.plan import Cut, Plan
-from framework.data.shards import Collate, Part, shards_of
+from framework.data.shards import Collate, Part, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
 from framework.engine.ranks import place
 from framework.host.errors import InputError, SettingError
 from framework.loader.keys import key
 from framework.loader.loader import PlatformAgnosticDataLoader
-from framework.loader.workers import unchanged
+from framework.loader.tools.samplers import BalancedSampler
 
 log = logging.getLogger("crosstrain")
 
@@ -68,6 +69,13 @@ def samples_per_epoch(loader: PlatformAgnosticDataLoader[Part], dataset: Any) ->
     return loader.sampler.samples if isinstance(loader.sampler, Plan) else size_of(dataset)
 
 
+def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | None:
+    if name != "balanced":
+        return resolve("data.sampler", name) if name else None
+    # One order for all ranks: the plan cuts each batch among them.
+    return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+
+
 def _arguments(config: Config, source: Source, split: str, cuda: bool) -> dict[str, Any]:
     dataset, cut, platform = (
         source.splits[split],
@@ -77,7 +85,7 @@ def _arguments(config: Config, source: Source, split: str, cuda: bool) -> dict[s
     sampler = config.data.sampler if split == "train" else None
     plan = None
     if not isinstance(dataset, IterableDataset):
-        plan = Plan(dataset, cut, config.seed, resolve("data.sampler", sampler) if sampler else None)
+        plan = Plan(dataset, cut, config.seed, _sampler_maker(config, sampler))
     elif sampler:
         raise SettingError("data.sampler", "can't order a stream. Remove it, and shuffle inside the dataset.")
     samples = plan.samples if plan is not None else size_of(dataset)
@@ -85,15 +93,17 @@ def _arguments(config: Config, source: Source, split: str, cuda: bool) -> dict[s
         log.warning(
             "%s training samples would end each epoch on a batch of one; it is dropped.", f"{samples:,}"
         )
+    workers = platform.num_workers
+    if plan is None and workers != "auto":
+        workers = min(workers, 1)
     return {
         "dataset": shards_of(dataset, split, config.seed, collate_of(config), cut),
         "batch_size": None,
         "sampler": plan,
         "collate_fn": unchanged,
-        "num_workers": platform.num_workers,
+        "num_workers": workers,
         "pin_memory": cuda and platform.pin_memory is not False,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
         "prefetch_factor": platform.prefetch_factor,
-        "persistent_workers": True,
         "seed": key(config.seed, split),
     }

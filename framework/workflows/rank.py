@@ -82,7 +82,11 @@ def _train(config: Config, folder: RunFolder, ranks: Ranks, signals: StopSignals
         loop = assemble(config, source, folder.path, ranks, reports, signals)
         parameters = sum(p.numel() for p in loop.run.model.parameters() if not is_lazy(p))
         loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
-        return _fit(loop, started)
+        try:
+            return _fit(loop, started)
+        finally:
+            for loader in loop.loaders.values():
+                loader.close()
 
 
 def _fit(loop: Loop, started: float) -> Outcome:
@@ -100,6 +104,7 @@ def _fit(loop: Loop, started: float) -> Outcome:
 
 def _conclude(loop: Loop, started: float, error: BaseException | None = None) -> dict[str, Any]:
     run, monitor = loop.run, loop.monitor
+    run.summary["platform"]["workers"] = loop.loaders["train"].stats.workers
     failed = error is not None and not isinstance(error, KeyboardInterrupt)
     run.summary = {
         "status": "failed" if failed else "interrupted" if error or loop.signal else "finished",

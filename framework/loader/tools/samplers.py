@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from framework.loader.keys import key, permutation, random_bits
+from framework.loader.keys import SelfKeyed, key, permutation, random_bits
 
 Draw = TypeVar("Draw")
 
 
-class _SplitSampler(DistributedSampler[Draw]):
+class _SplitSampler(SelfKeyed, DistributedSampler[Draw]):
     # DistributedSampler's own __init__ needs a process group, which may come later or never.
     def __init__(self, seed: int, rank: int | None, num_replicas: int | None) -> None:
         self.seed, self.epoch = seed, 0

@@ -1,0 +1,145 @@
+"""The random generators that user code can reach: the global ones, and any that it holds."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.loader.keys import bookmark_globals, key, seed_globals
+from framework.loader.parts import LONG, PLAIN, Part, entry_count, parts_of
+
+KINDS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+# `from random import random` gives a method of one of these.
+GLOBAL = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+ENTRIES_TRIED = 8
+
+
+class Generators:
+    """Those under `roots`, each known by its path, which is the same in every copy."""
+
+    def __init__(self, roots: Iterable[Part] = (), but_not: Any = None) -> None:
+        self._found: dict[str, Any] = {}
+        # The objects are kept, so that no id is used twice.
+        self._search(roots, {id(value): value for value in (*GLOBAL, but_not)})
+
+    def _search(self, roots: Iterable[Part], seen: dict[int, Any]) -> None:
+        waiting = deque(roots)
+        while waiting:
+            path, value = waiting.popleft()
+            if type(value) is np.random.Generator:
+                value = value.bit_generator
+            if type(value) in PLAIN or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if issubclass(type(value), KINDS):
+                if not isinstance(value, random.SystemRandom):
+                    self._found[f"{path}#{len(self._found)}" if path in self._found else path] = value
+                continue
+            parts = ((path + label, part) for label, part in parts_of(value))
+            if entry_count(value) > LONG:
+                # A million paths are not worth searching, unless the first few hold generators.
+                before = len(self._found)
+                self._search(islice(parts, ENTRIES_TRIED), seen)
+                if len(self._found) == before:
+                    continue
+            waiting.extend(parts)
+
+    def seed(self, bits: int) -> None:
+        """Seed the global generators too."""
+        seed_globals(bits)
+        if self._found:
+            self.seed_own(bits)
+        _in_use.set(self)
+
+    def seed_own(self, bits: int) -> None:
+        for path, generator in self._found.items():
+            _seed(generator, key(bits, path))
+
+    def states(self) -> dict[str, Any]:
+        """As plain values, which JSON can hold."""
+        return {path: _state_of(generator) for path, generator in self._found.items()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for path in states.keys() & self._found.keys():
+            _restore(self._found[path], states[path])
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns a function that puts these and the global generators back as they are now."""
+        states, in_use, rewind_globals = self.states(), _in_use.get(NONE), bookmark_globals()
+
+        def rewind() -> None:
+            self.restore(states)
+            rewind_globals()
+            _in_use.set(in_use)
+
+        return rewind
+
+
+NONE = Generators()
+_in_use: ContextVar[Generators] = ContextVar("generators")
+
+
+def reseed(bits: int) -> None:
+    """For a dataset of ours that seeds each sample: every generator that the batch was seeded with."""
+    _in_use.get(NONE).seed(bits)
+
+
+@contextmanager
+def isolated(generators: Generators = NONE) -> Iterator[None]:
+    """A worker's conditions, in the caller's process: some results vary with threads and with autocast."""
+    threads, rewind = torch.get_num_threads(), generators.bookmark()
+    if threads > 1:
+        torch.set_num_threads(1)
+    plain = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    try:
+        with plain:
+            yield
+    finally:
+        rewind()
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def _seed(generator: Any, bits: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(bits)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(bits).state
+    elif not isinstance(generator, np.random.RandomState):
+        generator.seed(bits)
+    elif type(generator._bit_generator) is np.random.MT19937:
+        generator.seed(bits >> 32)
+    else:
+        generator.set_state(dict(type(generator._bit_generator)(bits).state))
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes().hex()
+    if isinstance(generator, random.Random):
+        version, words, spare = generator.getstate()
+        return [version, list(words), spare]
+    return _listed(generator.state if hasattr(generator, "state") else generator.get_state(legacy=False))
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _listed(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.state = state

@@ -1,0 +1,100 @@
+"""What an object holds, each part with a label that reads like Python: `.transforms`, `[2]`, `.lock`."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.host.errors import is_users_file
+
+Part = tuple[str, Any]
+CONTAINERS = (dict, list, tuple, deque)
+# A container with more entries than this is taken to be data, not structure.
+LONG = 256
+PLAIN = frozenset({str, bytes, int, float, bool, complex, range, type(None)})
+
+
+def parts_of(value: Any) -> Iterator[Part]:
+    """In an order that a pickled copy shares. It runs none of the object's own code."""
+    kind = type(value)
+    if issubclass(kind, Tensor | np.ndarray | np.generic | ModuleType):
+        return
+    if issubclass(kind, type):
+        if _is_users(value.__module__):
+            yield from _attributes(vars(value))
+            yield from (("", base) for base in value.__bases__)
+    elif kind is FunctionType:
+        yield from _captured_by(value)
+    elif kind in (MethodType, BuiltinMethodType):
+        yield from ((".__self__", value.__self__), ("", getattr(value, "__func__", None)))
+    elif kind in (staticmethod, classmethod, property):
+        yield "", value.fget if kind is property else value.__func__
+    elif issubclass(kind, partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    else:
+        yield from _attributes(_state_of(value))
+        yield from _entries(value)
+        yield "", kind
+
+
+def entry_count(value: Any) -> int:
+    base = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
+    return base.__len__(value) if base else 0
+
+
+def _entries(value: Any) -> Iterator[Part]:
+    if issubclass(type(value), dict):
+        for number, (name, entry) in enumerate(dict.items(value)):
+            yield f"[{name!r}]" if type(name) in PLAIN else f"[<entry {number}>]", entry
+    elif base := next((base for base in CONTAINERS if issubclass(type(value), base)), None):
+        yield from ((f"[{number}]", entry) for number, entry in enumerate(base.__iter__(value)))
+
+
+def _attributes(state: Any) -> list[Part]:
+    return [(f".{name}", state[name]) for name in sorted(state, key=str) if type(state[name]) not in PLAIN]
+
+
+def _state_of(value: Any) -> dict[str, Any]:
+    state = {}
+    with suppress(AttributeError, TypeError):
+        state.update(object.__getattribute__(value, "__dict__"))
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    state[name] = slot.__get__(value)
+    return state
+
+
+def _captured_by(function: FunctionType) -> Iterator[Part]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet assigned
+            yield f".<closure {name}>", cell.cell_contents
+    yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
+    if not _is_users(function.__globals__.get("__name__")):
+        return
+    names = sorted(_names_in(function.__code__))
+    for name in filter(function.__globals__.__contains__, names):
+        value = function.__globals__[name]
+        yield f".<global {name}>", value
+        if type(value) is ModuleType and _is_users(value.__name__):
+            yield from ((f".<global {name}.{n}>", vars(value)[n]) for n in names if n in vars(value))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if type(one) is CodeType))
+
+
+@cache
+def _is_users(name: str | None) -> bool:
+    """The classes and globals of libraries are left out: through them, one reaches everything."""
+    if name == "__main__" or name not in sys.modules:
+        return True
+    file = getattr(sys.modules[name], "__file__", None)
+    return file is not None and is_users_file(file)
