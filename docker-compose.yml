@@ -11,7 +11,7 @@ x-service: &service
   # Builds on each start, so that a new dependency is there. With nothing new, that takes a second.
   pull_policy: build
   init: true
-  # Workers hand batches over in shared memory, of which Docker gives only 64 MB.
+  # NCCL and a stock DataLoader need /dev/shm, of which Docker gives only 64 MB.
   shm_size: 8gb
   stop_grace_period: 60s
   environment:

@@ -23,6 +23,7 @@ from support import (
     config_of,
     fake_cifar,
     own,
+    write,
 )
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -162,3 +163,50 @@ def test_tensors_fetched_at_once_equal_those_fetched_singly():
 def test_a_missing_split_is_named():
     with pytest.raises(InputError, match="It has: train"):
         make_loader(config_of(f"data.source={own('points')}"), "test")
+
+
+def test_the_balanced_sampler_evens_out_the_classes_whatever_the_cut():
+    write(
+        "skewed.py",
+        """
+        import torch
+        from torch.utils.data import TensorDataset
+
+        def source(listed=True):
+            rows = TensorDataset(torch.arange(100.0)[:, None], (torch.arange(100) < 20).long())
+            return {"train": rows if listed else list(rows)}
+        """,
+    )
+    chosen = "data.source=skewed.py:source", "data.sampler=balanced", "data.val_fraction=0.2"
+    first, second = inputs_of(*chosen)
+    assert (len(first), int((first < 20).sum()), torch.equal(first, second)) == (80, 40, False)
+    assert torch.equal(inputs_of(*chosen, "training.accumulation_steps=3")[0], first)
+    with pytest.raises(InputError, match="is balanced, but list lists no classes"):
+        inputs_of(*chosen, "data.args={listed: false}")
+
+
+def test_a_datasets_own_generator_is_seeded_for_each_sample_and_an_error_names_the_sample():
+    write(
+        "drawing.py",
+        """
+        import numpy as np
+
+        class Drawn:
+            def __init__(self, bad):
+                self.generator, self.bad = np.random.default_rng(), bad
+            def __len__(self):
+                return 12
+            def __getitem__(self, index):
+                return self.generator.random(2), 1 // (index != self.bad)
+
+        def source(bad=None):
+            return {"train": Drawn(bad)}
+        """,
+    )
+    chosen = "data.source=drawing.py:source", "training.batch_size=6"
+    expected = torch.cat(inputs_of(*chosen))
+    changed = inputs_of(*chosen, "training.accumulation_steps=3", f"{HERE}.num_workers=2")
+    assert (torch.equal(torch.cat(changed), expected), len(expected.unique())) == (True, 48)
+    with pytest.raises(ZeroDivisionError) as caught:
+        inputs_of(*chosen, "data.args={bad: 7}", f"{HERE}.num_workers=1")
+    assert caught.value.__notes__ == ["Raised while loading sample 7."]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from framework import load_config, make_loader, train
+from framework import PlatformAgnosticDataLoader, load_config, make_loader, train
 from framework.config.schema import Augment
 from framework.data.augment import augment
 from framework.engine.devices import seeded_on
@@ -84,3 +84,19 @@ def test_every_gpu_is_used_and_the_result_is_that_of_one():
     many = run("run.device=auto")
     assert many["platform"]["processes"] == torch.cuda.device_count()
     assert many["metrics"]["test/loss"] == pytest.approx(run(*CUDA)["metrics"]["test/loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loader_pins_batches(workers):
+    rows = torch.rand(64, 10_000)
+    batches = list(PlatformAgnosticDataLoader(rows, 8, num_workers=workers, pin_memory=True))
+    assert (all(batch.is_pinned() for batch in batches), torch.equal(torch.cat(batches), rows)) == (
+        True,
+        True,
+    )
+
+
+def test_a_dataset_on_the_gpu_loads_in_the_main_process():
+    rows = torch.rand(8, 2, device="cuda")
+    with pytest.warns(UserWarning, match="dataset is a tensor on cuda"):
+        assert torch.equal(torch.cat(list(PlatformAgnosticDataLoader(rows, 4, num_workers=2))), rows)

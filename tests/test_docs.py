@@ -34,16 +34,20 @@ def model():
     assert {"train/critic_loss", "val/loss"} <= set(summary["metrics"])
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"), [("extending.md", "[64, 1, 8, 8]) 0.9"), ("loader.md", "[tensor([")]
-)
-def test_scripts_run(page, printed):
-    done = python(write("script.py", examples(page, "python")[-1]))
-    assert printed in done.stdout, done.stderr
+def test_the_python_api_example_runs():
+    done = python(write("script.py", examples("extending.md", "python")[-1]))
+    assert "[64, 1, 8, 8]) 0.9" in done.stdout, done.stderr
+
+
+def test_the_loaders_examples_print_what_they_show():
+    script = "\n".join(examples("loader.md", "python"))
+    done = python(write("script.py", script))
+    lines, shown = done.stdout.splitlines(), re.findall(r"^# (.*)", script, re.MULTILINE)
+    assert ([line[:9] for line in lines[:2]], lines[2:], done.stderr) == (["[tensor(["] * 2, shown, "")
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower().replace(",", "")

@@ -9,6 +9,7 @@ from framework.engine.devices import choose_threads
 from framework.host import cpus
 from framework.host.errors import RunError
 from framework.host.files import default_cache, why_unwritable, write_atomically
+from framework.host.memory import available_memory
 from framework.host.system import os_name
 from support import (
     write,
@@ -71,3 +72,28 @@ def test_a_user_with_no_home_gets_a_cache(monkeypatch, tmp_path):
     assert tmp_path in default_cache().parents
     monkeypatch.setenv("XDG_CACHE_HOME", str(write("file").resolve()))
     assert tmp_path not in default_cache().parents
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job", "job", {"memory.max": 900, "memory.current": 700, "memory.stat": "inactive_file 50\n"}),
+        (
+            "4:memory:/docker/abc",
+            "memory",
+            {
+                "memory.limit_in_bytes": 900,
+                "memory.usage_in_bytes": 700,
+                "memory.stat": "total_active_file 50\n",
+            },
+        ),
+    ],
+)
+def test_free_memory_is_within_the_cgroups_limit_and_shared_among_ranks(
+    membership, folder, files, monkeypatch
+):
+    write("proc/self/cgroup", membership)
+    for name, content in files.items():
+        write(f"sys/fs/cgroup/{folder}/{name}", str(content))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert available_memory(Path()) == 125

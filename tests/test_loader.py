@@ -1,162 +1,238 @@
-import multiprocessing
+"""The loader in place of torch's: the same arguments, with the same meaning."""
+
+import copy
+import inspect
 import os
-import random
+import pickle
 import threading
+import time
+from collections import namedtuple
 from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils import data
+from torch.utils.data import DataLoader, get_worker_info
 
 from framework import PlatformAgnosticDataLoader as Loader
-from framework.loader.keys import key, permutation, random_bits
+from framework.loader import pinning
+from loading import QUICKEST, Calls, Noisy, Stream, epochs, flat, load, pids, plain
+from support import wait_for
 
-START_METHODS = multiprocessing.get_all_start_methods()
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-def random_dataset(size=12):
-    class Local:
-        def __len__(self):
-            return size
-
-        def __getitem__(self, index):
-            return index, torch.rand(()).item(), np.random.rand(), random.random(), torch.get_num_threads()
-
-    return Local()
-
-
-def epochs(loader, how_many=2):
-    return [list(loader) for _ in range(how_many)]
+Pair = namedtuple("Pair", "left right")
+SAMPLES = {
+    "tuple": lambda n: (torch.full((2,), n), n, n / 2, str(n)),
+    "dict": lambda n: {"pixels": np.full((2, 3), n, np.uint8).T, "inner": Pair(n, [n, -n])},
+    "mixed dtypes": lambda n: (torch.tensor(n if n % 2 else n / 2),),
+    "large": lambda n: (torch.full((20_000,), n, dtype=torch.bfloat16), np.full(9000, n)),
+    "number": lambda n: n,
+}
+# Under spawn, an example with workers takes seconds.
+EXAMPLES = 150 if QUICKEST == "fork" else 6
 
 
-def test_splitmix64_gives_its_published_sequence():
-    assert random_bits(1234567, 0, 3).tolist() == [
-        6457827717110365317,
-        3203168211198807973,
-        9817491932198370423,
-    ]
-    assert random_bits(1234567, 2, 1).tolist() == [9817491932198370423]
+class Several(Calls):
+    def __getitems__(self, indices):
+        return [self[index] for index in reversed(indices)]
 
 
-def test_the_order_is_the_recorded_one():
-    assert permutation(key(0, 0, "order"), 10).tolist() == [0, 4, 8, 5, 1, 7, 3, 6, 9, 2]
-
-
-@pytest.mark.parametrize("method", START_METHODS)
-def test_real_workers_give_the_batches_of_no_workers(method):
-    def loader(workers):
-        return Loader(
-            random_dataset(),
-            batch_size=5,
-            shuffle=True,
-            seed=3,
-            num_workers=workers,
-            collate_fn=lambda samples: (os.getpid(), samples, torch.rand(()).item()),
-            multiprocessing_context=method,
-            persistent_workers=True,
-            prefetch_factor=0,
-        )
-
-    alone, shared = ([batch for epoch in epochs(loader(n)) for batch in epoch] for n in (0, 2))
-    assert [batch[1:] for batch in shared] == [batch[1:] for batch in alone]
-    assert len({batch[0] for batch in shared} - {os.getpid()}) == 2
-
-
-def test_no_draw_repeats_and_user_code_has_one_thread():
-    loader = Loader(random_dataset(), batch_size=4, num_workers=0, collate_fn=list, seed=0)
-    samples = [sample for epoch in epochs(loader, 3) for batch in epoch for sample in batch]
-    assert len({round(draw, 6) for sample in samples for draw in sample[1:4]}) == 3 * 36
-    assert {sample[4] for sample in samples} == {1}
-
-
-def test_the_callers_generators_and_threads_are_untouched():
-    def state():
-        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
-
-    before, threads = state(), torch.get_num_threads()
-    list(Loader(random_dataset(), batch_size=4, shuffle=True, num_workers=0, seed=0))
-    assert (state(), torch.get_num_threads()) == (before, threads)
-
-
-def test_the_seed_and_epoch_alone_decide_the_order():
-    def loader(**options):
-        return Loader(range(20), batch_size=20, shuffle=True, num_workers=0, collate_fn=list, **options)
-
-    first, second = epochs(loader(seed=1))
-    skipping = loader(seed=1)
-    skipping.set_epoch(1)
-    assert list(skipping) == second != first != list(loader(seed=2))
-    orders = []
-    for seed in 5, 5, 6:
-        torch.manual_seed(seed)
-        orders.append(list(loader()))
-    assert orders[0] == orders[1] != orders[2]
-    assert list(loader(generator=torch.Generator().manual_seed(5))) == orders[0]
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=40)
-@given(st.integers(0, 20), st.none() | st.integers(1, 7), st.booleans())
-def test_unshuffled_it_equals_torchs(size, batch_size, drop_last):
-    options = {"batch_size": batch_size, "drop_last": drop_last and batch_size is not None, "num_workers": 0}
-    ours, theirs = (kind(torch.arange(size), **options) for kind in (Loader, DataLoader))
-    assert isinstance(ours, DataLoader)
-    assert (len(ours), [batch.tolist() for batch in ours]) == (len(theirs), [b.tolist() for b in theirs])
-
-
-def test_a_distributed_sampler_gets_a_new_order_unless_the_script_sets_its_epoch():
-    sampler = DistributedSampler(range(20), num_replicas=2, rank=0)
-    loader = Loader(range(20), batch_size=10, sampler=sampler, num_workers=0, collate_fn=list)
-    first, second = epochs(loader)
-    sampler.set_epoch(0)
-    assert list(loader) == first != second
-
-
-def test_a_sampler_may_be_endless():
-    loader = Loader(range(3), batch_size=2, sampler=(n % 3 for n in count()), num_workers=0, collate_fn=list)
-    assert list(islice(loader, 2)) == [[0, 1], [2, 0]]
-
-
-class Ten(IterableDataset):
-    def __init__(self, shards_itself):
-        self.shards_itself = shards_itself
+class Listed(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
 
     def __iter__(self):
-        info = get_worker_info() if self.shards_itself else None
-        return iter(range(info.id, 10, info.num_workers) if info else range(10))
-
-
-@pytest.mark.parametrize("shards_itself", [False, True])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_stream_is_read_once(shards_itself, workers):
-    loader = Loader(Ten(shards_itself), 4, num_workers=workers, collate_fn=list, persistent_workers=True)
-    assert epochs(loader) == [[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]] * 2
-
-
-class Prepared:
-    ready = False
+        return (self.samples[index] for index in range(len(self)))
 
     def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        return self.ready
+        return len(self.samples)
 
 
-def test_worker_init_fn_sees_the_users_dataset():
-    loader = Loader(Prepared(), 2, worker_init_fn=lambda _: setattr(get_worker_info().dataset, "ready", True))
-    assert [batch.tolist() for batch in loader] == [[True, True]]
+def ordering(name, size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "plain": dict,
+        "list": lambda: {"sampler": list(range(size))[::-2]},
+        "random": lambda: {"sampler": data.RandomSampler(range(size), generator=generator)},
+        "replacement": lambda: {"sampler": data.RandomSampler(range(size), True, 40, generator)},
+        "subset": lambda: {"sampler": data.SubsetRandomSampler(range(0, size, 2), generator)},
+        "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * size, 9, generator=generator)},
+        "distributed": lambda: {"sampler": data.DistributedSampler(range(size), 3, 1, seed=seed)},
+        "batches": lambda: {"batch_sampler": [[0], [size - 1, 0, 0]]},
+    }[name]()
 
 
-def test_what_cannot_be_sent_loads_here_with_a_warning():
-    dataset = random_dataset()
-    expected = list(Loader(dataset, 4, num_workers=0, seed=0, collate_fn=list))
-    dataset.lock = threading.Lock()
-    with pytest.warns(UserWarning, match="loads in this process"):
-        assert (
-            list(Loader(dataset, 4, num_workers=2, seed=0, collate_fn=list, multiprocessing_context="spawn"))
-            == expected
-        )
+@settings(derandomize=True, deadline=None, database=None, max_examples=EXAMPLES)
+@given(
+    kind=st.sampled_from([Calls, Several, Listed]),
+    sample=st.sampled_from(sorted(SAMPLES)),
+    size=st.integers(1, 14),
+    batch_size=st.none() | st.integers(1, 6),
+    drop_last=st.booleans(),
+    order=st.sampled_from("plain list random replacement subset weighted distributed batches".split()),  # noqa: SIM905
+    workers=st.sampled_from([0, "auto", 1, 3]),
+    prefetch=st.sampled_from([None, 0, 3]),
+    first_pass=st.none() | st.integers(1, 3),
+    own_collate=st.booleans(),
+)
+def test_it_gives_what_torchs_gives(
+    kind, sample, size, batch_size, drop_last, order, workers, prefetch, first_pass, own_collate
+):
+    samples = (Calls if kind is Listed else kind)(lambda _, index: SAMPLES[sample](index), size)
+
+    def passes(make, **more):
+        options = {} if kind is Listed else ordering(order, size, seed=size)
+        if "batch_sampler" not in options:
+            options.update(batch_size=batch_size, drop_last=drop_last and batch_size is not None)
+        if own_collate:
+            options["collate_fn"] = lambda rows: {"rows": rows}
+        loader = make(Listed(samples) if kind is Listed else samples, **options, **more)
+        seen = [len(loader), loader.batch_size, loader.drop_last, type(loader.sampler)]
+        for epoch, most in enumerate([first_pass, None]):
+            if make is DataLoader and hasattr(loader.sampler, "set_epoch"):
+                loader.sampler.set_epoch(epoch)
+            seen.append(plain(list(islice(loader, most))))
+        return seen
+
+    ours = passes(Loader, num_workers=workers, prefetch_factor=prefetch, multiprocessing_context=QUICKEST)
+    assert ours == passes(DataLoader)
+
+
+def test_it_has_every_argument_and_attribute_of_torchs():
+    ours, theirs = (inspect.signature(kind).parameters for kind in (Loader, DataLoader))
+    assert [(p.name, p.kind) for p in ours.values()][: len(theirs)] == [
+        (p.name, p.kind) for p in theirs.values()
+    ]
+    assert [name for name in theirs if ours[name].default != theirs[name].default] == ["num_workers"]
+    options = {"sampler": [0], "num_workers": 1, "timeout": 5, "persistent_workers": True, "in_order": False}
+    options |= {"generator": torch.Generator(), "multiprocessing_context": "spawn", "worker_init_fn": print}
+    mine, stock = Loader(range(3), **options), DataLoader(range(3), **options)
+    names = [name for name in [*vars(stock), "multiprocessing_context"] if not name.startswith("_")]
+    assert [name for name in names if getattr(mine, name) != getattr(stock, name)] == ["batch_sampler"]
+    assert (isinstance(mine, DataLoader), type(Loader(range(3)).num_workers)) == (True, int)
+
+
+def test_settings_for_workers_are_accepted_with_none():
+    options = {"prefetch_factor": 4, "persistent_workers": True, "timeout": 1}
+    assert list(load(range(3), workers=0, **options)) == [[0, 1, 2]]
+
+
+def test_the_count_can_be_changed_between_passes():
+    loader = load(pids(), workers=0)
+    assert set(flat(loader)) == {os.getpid()}
+    loader.num_workers = 2
+    assert len(set(flat(loader)) - {os.getpid()}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"num_workers": -1}, "non-negative"),
+        ({"num_workers": "many"}, "'auto' or"),
+        ({"prefetch_factor": -1}, "prefetch_factor must be"),
+        ({"multiprocessing_context": "thread"}, "This system has .*spawn"),
+        ({"seed": 0.5}, "seed must be"),
+        ({"on_error": "ignore"}, "'raise', 'skip' or 'retry'"),
+        ({"prefetch_bytes": "1GB"}, "prefetch_bytes must be"),
+        ({"shards": 2}, "for an IterableDataset"),
+        ({"dataset": Stream(), "on_error": "skip"}, "inside __iter__"),
+        ({"sampler": data.DistributedSampler(range(4), 2, 0), "split_by_rank": True}, "split again"),
+        ({"sampler": [0], "shuffle": True}, "mutually exclusive"),
+    ],
+)
+def test_a_wrong_argument_is_refused_at_once(options, said):
+    with pytest.raises(ValueError, match=said):
+        Loader(**{"dataset": range(4), **options})
+
+
+def test_a_worker_knows_its_place_and_the_users_dataset():
+    def sample(dataset, _):
+        info = get_worker_info()
+        return info.id, info.num_workers, info.dataset is dataset, dataset.number, info.seed - info.id
+
+    def init(number):
+        assert torch.initial_seed() == get_worker_info().seed
+        get_worker_info().dataset.number = number
+
+    first, second = map(flat, epochs(load(Calls(sample, 4), 1, worker_init_fn=init)))
+    assert [seen[:4] for seen in first] == [(0, 2, True, 0), (1, 2, True, 1)] * 2
+    assert len({seen[4] for seen in first}) == len({seen[4] for seen in first + second}) - 1 == 1
+
+
+@pytest.mark.filterwarnings("ignore:The data loads in this process")
+@pytest.mark.parametrize(("workers", "held"), [(0, None), ("auto", None), (2, threading.Lock())])
+def test_no_sample_loads_where_worker_init_fn_has_not_run(workers, held):
+    dataset = Calls(lambda dataset, _: dataset.prepared_in == os.getpid(), held=held, prepared_in=None)
+
+    def init(_):
+        get_worker_info().dataset.prepared_in = os.getpid()
+
+    assert flat(load(dataset, workers=workers, worker_init_fn=init)) == [True] * 12
+
+
+def test_out_of_order_a_slow_batch_is_overtaken():
+    def sample(_, index):
+        wait_for(lambda: index or Path("overtaken").exists())
+        return index
+
+    batches = iter(load(Calls(sample), 2, in_order=False))
+    first = next(batches)
+    Path("overtaken").touch()
+    assert (first, sorted(first + flat(batches))) == ([2, 3], list(range(12)))
+
+
+@pytest.mark.parametrize("workers", [1, "auto"])
+def test_timeout(workers):
+    batches = iter(load(Calls(lambda _, index: time.sleep(600 * (index > 3))), workers=workers, timeout=2))
+    next(batches)
+    with pytest.raises(RuntimeError, match=r"timed out after 2 seconds, on batch 1 \(samples 4, 5, 6, 7\)"):
+        next(batches)
+
+
+class Pinnable:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def pin_memory(self):
+        return self.rows, threading.current_thread() is threading.main_thread()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_are_pinned_and_those_of_workers_in_a_side_thread(workers, monkeypatch):
+    monkeypatch.setattr(pinning, "_use_device", lambda _: None)
+    monkeypatch.setattr("framework.loader.loader.pinner", lambda: pinning.Pinner(0))
+    batches = list(load(range(8), workers=workers, collate_fn=Pinnable, pin_memory=True))
+    assert batches == [([0, 1, 2, 3], not workers), ([4, 5, 6, 7], not workers)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_pinning_with_no_gpu_warns_as_in_torch():
+    with pytest.warns(UserWarning, match="no effect"):
+        assert list(load(range(2), workers=0, pin_memory=True)) == [[0, 1]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_may_be_endless(workers):
+    assert list(islice(load(range(3), 2, workers, sampler=(n % 3 for n in count())), 2)) == [[0, 1], [2, 0]]
+
+
+@pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["map", "stream"])
+def test_two_passes_at_once_are_two_epochs(dataset):
+    loader = load(dataset)
+    together = list(zip(loader, loader, strict=True))
+    assert together == list(zip(*epochs(load(dataset, workers=0)), strict=True))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_used_loader_can_be_copied(duplicate):
+    loader = load(Noisy(), shuffle=True)
+    list(loader)
+    assert list(duplicate(loader)) == list(loader)
+
+
+def test_kept_batches_stay_as_they_came_and_can_be_written():
+    kept = list(load(Calls(lambda _, n: torch.full((30_000,), n), 60), 1, collate_fn=None))
+    assert [batch.add_(1).unique().tolist() for batch in kept] == [[n + 1] for n in range(60)]

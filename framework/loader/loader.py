@@ -96,6 +96,9 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         check_arguments(self)
         followers = [self.dataset] if self._streams else self._samplers
         self._timeline = Timeline(next((one for one in followers if hasattr(one, "set_epoch")), None))
+        if sampler is None:
+            # Lightning tells only a sampler which epoch it is, and may resume with a new loader.
+            vars(self.sampler)["set_epoch"] = self._timeline.skip_to
         self._stats = Stats()
         self._crew = Crew()
         self._runs_on = False

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import traceback
 from contextlib import suppress
+from types import TracebackType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -92,7 +94,7 @@ class Failure(NamedTuple):
     whole: bytes | None
     arguments: tuple[Any, ...]
     attributes: dict[str, Any]
-    traceback: dict[str, Any] | None
+    frames: dict[str, Any] | None
     earlier: "Failure | None"
     caused: bool
 
@@ -114,8 +116,8 @@ class Failure(NamedTuple):
         vars(error).update(self.attributes)
         if self.earlier:
             setattr(error, "__cause__" if self.caused else "__context__", self.earlier.rebuilt())
-        frames = tblib.Traceback.from_dict(self.traceback).as_traceback() if self.traceback else None
-        return error.with_traceback(frames)
+        frames = tblib.Traceback.from_dict(self.frames).as_traceback() if self.frames else None
+        return error.with_traceback(_without_columns(frames))
 
     def _without_its_constructor(self) -> BaseException:
         try:
@@ -124,6 +126,14 @@ class Failure(NamedTuple):
             return RuntimeError(f"{self.kind.__name__}: {', '.join(map(str, self.arguments))}")
         error.args = self.arguments
         return error
+
+
+def _without_columns(entry: TracebackType | None) -> TracebackType | None:
+    """Those of tblib's frames would put ^^^ under the wrong words."""
+    entries, rebuilt = list(traceback.walk_tb(entry)), None
+    for frame, line in reversed(entries):
+        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    return rebuilt
 
 
 def _intact_copy(error: BaseException) -> bytes | None:

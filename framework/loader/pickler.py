@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -89,6 +89,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
+        if kind is CodeType:
+            # cloudpickle leaves out the file's name, without which a traceback shows no source.
+            return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
         if kind is FunctionType or issubclass(kind, type):
             self._by_value_if_unfindable(value.__module__)
         reduced = super().reducer_override(value)
@@ -164,6 +167,10 @@ def _view(kind: type, writeable: bool, *place: Any) -> Any:
     if not writeable:
         array.flags.writeable = False
     return array if kind is np.ndarray else array.view(kind)
+
+
+def _code(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str) -> CodeType:
+    return make(*arguments).replace(co_filename=file)
 
 
 def _heirloom(number: int) -> Any:

@@ -101,10 +101,10 @@ class Pool:
         self.workers.sort(key=lambda worker: worker.number)
 
     def submit(self, ticket: Ticket, snapshot: Snapshot, worker: Worker) -> None:
-        ticket.worker, ticket.snapshot = worker, snapshot
         if not worker.tickets:
             worker.heard_at = time.monotonic()
         worker.tickets.append(ticket)
+        ticket.worker, ticket.snapshot = worker, snapshot
         if worker.listening:
             self._send(worker, ticket)
 
@@ -168,7 +168,7 @@ class Pool:
             self.dismiss(worker)
         else:
             delivery, seconds = content
-            ticket = worker.tickets.popleft()
+            ticket = worker.tickets[0]
             pieces = worker.inbox.take(delivery, segments, self.prefetch + KEPT_IN_PLACE)
             try:
                 ticket.answer = unpack(pieces)
@@ -177,6 +177,7 @@ class Pool:
                     f"a worker's batch can't be unpickled ({type(error).__name__}: {error})"
                 )
             ticket.worker = ticket.snapshot = None
+            worker.tickets.popleft()
             answered.append((ticket, seconds, bytes_in(delivery)))
 
     def _bury(self, worker: Worker) -> None:

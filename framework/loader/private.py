@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from framework.loader.pickler import CACHED_FUNCTION, is_heirloom
 from framework.loader.reader import Job
 
 # Generators too, as a closure would still hold the original. They are put back after use.
-_SHARED = (type, FunctionType, CACHED_FUNCTION, ModuleType, np.ndarray, Tensor, io.TextIOBase, *KINDS)
+_SHARED = (type, FunctionType, CACHED_FUNCTION, ModuleType, np.ndarray, Tensor, *KINDS)
 
 
 class Frozen:
@@ -47,10 +48,14 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in (int, float):
             return None
-        if issubclass(type(value), _SHARED) or _is_bulk(value) or is_heirloom(value):
+        if issubclass(type(value), _SHARED) or _is_bulk(value) or is_heirloom(value) or _is_console(value):
             self.shared.append(value)
             return len(self.shared) - 1
         return None
+
+
+def _is_console(value: Any) -> bool:
+    return value is sys.stdout or value is sys.stderr
 
 
 def _is_bulk(value: Any) -> bool:

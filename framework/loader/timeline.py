@@ -47,6 +47,10 @@ class Timeline:
     def set_epoch(self, epoch: int) -> None:
         self._next_epoch, self._current, self._told = epoch, None, self._followers_epoch()
 
+    def skip_to(self, epoch: int) -> None:
+        """Never back: Lightning names epoch 0 for every round of predictions, which must not all be alike."""
+        self._next_epoch = max(self._next_epoch, epoch)
+
     def _followers_epoch(self) -> Any:
         return next((getattr(self._follower, n) for n in _EPOCH_NAMES if hasattr(self._follower, n)), 0)
 

@@ -149,6 +149,41 @@ def test_only_train_gpu_asks_for_a_gpu_and_gpus_chooses_them(project):
     assert project.compose("run", "--rm", "train", "printenv", "CUDA_VISIBLE_DEVICES").endswith("1,3\n")
 
 
+IN_TIGHT_QUARTERS = """
+import os, shutil, sys, torch
+from torch.utils.data import DataLoader
+from framework import PlatformAgnosticDataLoader
+
+class Pictures:
+    def __len__(self):
+        return 512
+    def __getitem__(self, index):
+        return torch.full((3, 224, 224), float(index)), os.getpid()
+
+def makers(kind, workers, **options):
+    batches = list(kind(Pictures(), 64, num_workers=workers, **options))
+    assert torch.cat([images[:, 2, -1, -1] for images, _ in batches]).tolist() == list(range(512))
+    return len({int(pids[0]) for _, pids in batches} - {os.getpid()})
+
+assert shutil.disk_usage("/dev/shm").total == 64 * 2**20
+for method in "fork", "spawn":
+    print(method, makers(PlatformAgnosticDataLoader, 2, multiprocessing_context=method))
+print("of 8:", makers(PlatformAgnosticDataLoader, 8, multiprocessing_context="spawn") in range(1, 8))
+try:
+    makers(DataLoader, 2, timeout=20)
+except RuntimeError:
+    print("stock fails")
+"""
+
+
+def test_the_loader_in_64_mb_of_shared_memory_and_under_a_memory_limit(project):
+    write(project.folder / "tight.py", IN_TIGHT_QUARTERS)
+    project.override(shm_size="64m", mem_limit="2500m")
+    output = project.compose("run", "--rm", "train", "python", "tight.py")
+    for line in "fork 2", "spawn 2", "of 8: True", "of 8 workers", "stock fails":
+        assert line in output, output
+
+
 def test_a_plain_build_holds_the_code(project):
     image = f"{project.name}-standalone"
     project.override(image=image, build={"target": "standalone"})

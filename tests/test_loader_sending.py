@@ -1,0 +1,335 @@
+"""What reaches workers, what can't, and how a change follows it."""
+
+import functools
+import multiprocessing
+import os
+import sqlite3
+import threading
+from collections import namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import lmdb
+import numpy as np
+import pytest
+import torch
+from PIL import ImageFile
+from torchvision.transforms import Compose
+
+from framework import PreloadedDataset, explain_pickle
+from framework.loader import crew
+from loading import (
+    BOTH_WAYS,
+    START_METHODS,
+    Calls,
+    Noisy,
+    epochs,
+    flat,
+    linux_only,
+    load,
+    needs_fork,
+    plain,
+    with_pid,
+)
+from support import python, write
+
+pytestmark = pytest.mark.filterwarnings("error:The data loads in this process")
+
+
+def from_workers(loader):
+    makers, batches = zip(*loader, strict=True)
+    assert os.getpid() not in makers
+    return list(batches)
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_code_made_at_run_time_reaches_workers_and_its_classes_come_back(method):
+    @dataclass
+    class Box:
+        content: int
+
+        def doubled(self):
+            return 2 * self.content
+
+    @functools.lru_cache(maxsize=5)
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    class Local:
+        def __init__(self):
+            self.Row = namedtuple("GenericDict", "box value")
+            self.transform = lambda n: factorial(n) + self.offset
+
+        @functools.cached_property
+        def offset(self):
+            return 100
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return self.Row(Box(index), self.transform(index))
+
+    dataset, method_before = Local(), Box.doubled
+    rows = flat(from_workers(load(dataset, workers=1, method=method, collate_fn=lambda rows: with_pid(rows))))
+    assert rows == flat(load(dataset, workers=0))
+    assert (type(rows[0]), Box.doubled) == (dataset.Row, method_before)
+
+
+SCRIPT = """
+import os, torch
+from random import random
+from framework import PlatformAgnosticDataLoader as DataLoader
+
+print("one line", flush=True)
+SCALE = 2
+
+class Points:
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        x = torch.tensor([random()])
+        return x, SCALE * x, os.getpid()
+
+def main(_=None):
+    loader = DataLoader(Points(), 2, num_workers=1, multiprocessing_context="spawn")
+    model = torch.nn.Linear(1, 1)
+    for epoch in range(150):
+        for x, y, makers in loader:
+            assert os.getpid() not in makers
+            (model(x) - y).square().mean().backward()
+            for weights in model.parameters():
+                weights.data -= 0.2 * weights.grad
+            model.zero_grad()
+    print(f"slope {model.weight.item():.2f}")
+"""
+NOTEBOOK = "import sys; exec(compile(sys.stdin.read(), '<ipython-input-1>', 'exec'))"
+
+
+@pytest.mark.parametrize("how", ["file", "-c", "cell"])
+def test_a_script_with_no_guard_trains_and_runs_once(how):
+    code = SCRIPT + "main()"
+    words = {"file": [write("script.py", code)], "-c": ["-c", code], "cell": ["-c", NOTEBOOK]}[how]
+    done = python(*words, input=code)
+    assert (done.stdout.splitlines(), done.stderr) == (["one line", "slope 2.00"], "")
+
+
+def test_a_script_that_was_itself_spawned_gets_workers():
+    done = python(write("script.py", SCRIPT + "if __name__ == '__main__': torch.multiprocessing.spawn(main)"))
+    assert (done.stdout.splitlines()[-1:], done.stderr) == (["slope 2.00"], "")
+
+
+def hdf5():
+    return h5py.File("data.h5", "w").create_dataset("rows", data=[1])
+
+
+HANDLES = {
+    "lock": (threading.Lock, "Make it on first use"),
+    "generator": (lambda: (n for n in range(3)), "Keep a list"),
+    "text file": (lambda: write("a.txt", "text").open(), "is an open file. Keep its path"),
+    "binary file": (lambda: write("a.bin", "text").open("rb"), "is an open file. Keep its path"),
+    "sqlite": (lambda: sqlite3.connect("data.db"), "sqlite3.Connection.* Keep its path"),
+    "hdf5": (hdf5, "h5py.* Keep its path"),
+    "lmdb": (lambda: lmdb.open("data.lmdb", map_size=2**20), "Environment.* Keep its path"),
+}
+
+
+@pytest.mark.parametrize("name", HANDLES)
+@pytest.mark.parametrize(("workers", "method"), [("auto", None), *((2, method) for method in BOTH_WAYS)])
+def test_what_cannot_be_sent_loads_here_with_one_warning(name, workers, method, monkeypatch):
+    monkeypatch.setattr("framework.loader.loader.auto_ceiling", lambda: 2)
+    dataset, (make, cure) = Noisy(), HANDLES[name]
+    dataset.transform = Compose([abs, abs, Noisy()])
+    expected = epochs(load(dataset, workers=0))
+    held = dataset.transform.transforms[2].lock = make()
+    loader = load(dataset, workers=workers, method=method)
+    with pytest.warns(UserWarning, match=rf"\ndataset\.transform\.transforms\[2\]\.lock .*{cure}") as caught:
+        assert epochs(loader) == expected
+    assert ([one.filename for one in caught], loader.stats.workers) == ([epochs.__code__.co_filename], 0)
+    assert explain_pickle(dataset) == explain_pickle(loader) == str(caught[0].message).split("\n")[1]
+    if name in ("generator", "text file"):
+        assert list(held) in ([0, 1, 2], ["text"])
+
+
+def test_explain_pickle_lists_each_fault_and_none_that_getstate_drops():
+    class Careful:
+        __slots__ = "dropped", "kept"
+
+        def __getstate__(self):
+            return {"kept": self.kept}
+
+    careful, enclosed = Careful(), threading.Lock()
+    careful.dropped, careful.kept = threading.Lock(), [*range(999), {"key": threading.RLock()}]
+    lines = explain_pickle([careful, functools.partial(lambda: enclosed)]).splitlines()
+    paths = [line.partition(" is ")[0] for line in lines]
+    assert paths == ["obj[0].kept[999]['key']", "obj[1].func.<closure enclosed>"]
+    assert explain_pickle(Noisy()) is None
+
+
+class Unwelcome(Noisy):
+    def __setstate__(self, state):
+        raise ImportError("no such thing here")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"dataset": Unwelcome()}, "could not load the dataset .ImportError: no such thing here"),
+        ({"collate_fn": lambda rows: (n for n in rows)}, "can't send its batch: batch is of type generator"),
+    ],
+)
+def test_what_fails_on_the_way_loads_here_too(options, said):
+    options = {"dataset": Noisy(), **options}
+    with pytest.warns(UserWarning, match=said) as caught:
+        batches = epochs(load(**options))
+    assert (list(map(flat, batches)), len(caught)) == (list(map(flat, epochs(load(workers=0, **options)))), 1)
+
+
+@pytest.mark.parametrize("method", BOTH_WAYS)
+def test_a_change_between_epochs_reaches_the_same_workers(method, monkeypatch):
+    def sample(dataset, index):
+        switches = ImageFile.LOAD_TRUNCATED_IMAGES, torch.get_default_dtype()
+        return dataset.epoch, dataset.array[index], dataset.tensor[index].item(), dataset.names[-1], *switches
+
+    dataset = Calls(sample, 2, epoch=0, array=np.zeros(9999), tensor=torch.zeros(9999), names=["a"] * 999)
+    loader, makers = load(dataset, 1, method=method, collate_fn=with_pid), set()
+    changes = [
+        lambda: None,
+        lambda: setattr(dataset, "epoch", 1),
+        lambda: dataset.array.fill(2),
+        lambda: dataset.tensor.add_(3),
+        lambda: dataset.array.fill(0),
+        lambda: dataset.names.append("b"),
+        lambda: monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True),
+    ]
+    for change in changes:
+        change()
+        batches = list(loader)
+        makers |= {maker for maker, _ in batches}
+        assert [rows for _, rows in batches] == [[dataset[0]], [dataset[1]]]
+    assert len(makers - {os.getpid()}) == 2
+
+
+@pytest.mark.parametrize("method", BOTH_WAYS)
+def test_arrays_of_every_layout_arrive_as_they_were(method):
+    base, tensor = np.arange(6000.0).reshape(20, 300), torch.arange(6000).view(20, 300)
+    np.save("rows.npy", base)
+    torch.save(torch.arange(300_000.0), "rows.pt")
+    edited, edited_tensor = np.load("rows.npy", "c"), torch.load("rows.pt", mmap=True, weights_only=True)
+    edited[0] = edited_tensor[0] = -1
+    held = [
+        *(base, base.T, base[::-2, 5:9], np.asfortranarray(base), np.broadcast_to(base[1], (2, 300))),
+        *(np.lib.stride_tricks.sliding_window_view(base[0], 3), base.astype("M8[s]"), base.astype(object)),
+        *(np.zeros(400, "i2,f8"), np.ma.masked_less(base, 9), base[:0], np.frombuffer(bytes(2000), "u1")),
+        *(tensor, tensor[3, 4], tensor.T[1:], tensor.bfloat16(), tensor[:0], torch.ones(1).expand(3, 2)),
+        *(torch.nn.Parameter(tensor.float()), torch.from_numpy(base), tensor.bool(), (tensor * 1j).conj()),
+        *(np.load("rows.npy", "r")[3:], edited, edited_tensor[:9], torch.load("rows.pt", mmap=True)[-9:]),
+    ]
+    dataset = Calls(lambda dataset, index: dataset.held[index], len(held), held=held)
+    arrived = from_workers(load(dataset, None, 1, method, collate_fn=with_pid))
+    assert [n for n, array in enumerate(held) if plain(array) != plain(arrived[n])] == []
+
+
+@pytest.mark.parametrize("method", BOTH_WAYS)
+def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method):
+    def sample(dataset, index):
+        dataset.own[0] += 1
+        dataset.tensor[index] = dataset.file[index] = 1
+        with dataset.counter.get_lock():
+            dataset.counter.value += 1
+        return dataset.own[0]
+
+    shared = {
+        "counter": multiprocessing.get_context(method).Value("i"),
+        "tensor": torch.zeros(4).share_memory_(),
+        "file": np.memmap("cache", "u1", "w+", shape=5000),
+    }
+    dataset = Calls(sample, 4, own=np.zeros(9999), **shared)
+    assert list(map(flat, epochs(load(dataset, 1, method=method)))) == [[1, 1, 2, 2], [3, 3, 4, 4]]
+    seen = dataset.own[0], dataset.counter.value, dataset.tensor.sum(), dataset.file.sum()
+    assert seen == (0, 8, 4, 4)
+
+
+def anonymous_megabytes(pid):
+    lines = dict(line.split(":") for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:])
+    return sum(int(lines[name].split()[0]) for name in ("Pss_Anon", "Pss_Shmem")) / 1000
+
+
+@linux_only
+def test_memory_does_not_multiply_with_four_spawned_workers():
+    def sample(dataset, _):
+        read = dataset.array.max(), dataset.tensor.max(), dataset.file.max(), dataset.stored.max()
+        return os.getpid(), read, [dataset.paths[n] for n in range(0, len(dataset.paths), 50)][-1]
+
+    def megabytes(scale):
+        np.save(f"{scale}.npy", np.ones(100 * scale, "u1"))
+        torch.save(torch.ones(25 * scale), f"{scale}.pt")
+        dataset.array, dataset.tensor = np.ones(50 * scale, "u1"), torch.ones(50 * scale, dtype=torch.uint8)
+        dataset.file, dataset.stored = np.load(f"{scale}.npy", "r"), torch.load(f"{scale}.pt", mmap=True)
+        dataset.paths = PreloadedDataset([f"images/class/{n:020}.jpg" for n in range(scale)])
+        return sum(map(anonymous_megabytes, {maker for maker, *_ in flat(loader)}))
+
+    dataset = Calls(sample, 4)
+    loader = load(dataset, 1, 4, "spawn")
+    bare = megabytes(100)
+    # One shared copy of the arrays and of a million paths, and none of the files.
+    assert 50 < megabytes(10**6) - bare < 100 + dataset.paths.nbytes / 1e6 + 20
+
+
+@needs_fork
+def test_under_fork_a_great_many_objects_are_inherited_not_copied(monkeypatch):
+    monkeypatch.setattr(crew, "MOST_COPIED_UNDER_FORK", 10_000)
+    dataset = Calls(
+        lambda dataset, n: (id(dataset.files), dataset.files[n]), 2, files=[b"a" * 9999, b"b" * 9999]
+    )
+    loader = load(dataset, 1, collate_fn=with_pid)
+    for _ in range(2):
+        assert from_workers(loader) == [[dataset[0]], [dataset[1]]]
+        dataset.files.reverse()
+
+
+class OpensLate:
+    """As the warning advises, but with no __getstate__."""
+
+    file = None
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        self.file = self.file or Path("bytes").open("rb", buffering=0)  # noqa: SIM115
+        return read_slowly(self.file, index)
+
+
+@functools.cache
+def opened(path):
+    return Path(path).open("rb", buffering=0)
+
+
+def read_slowly(file, index):
+    file.seek(index)
+    threading.Event().wait(0.01)
+    return file.read(1)[0]
+
+
+@needs_fork
+@linux_only
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("holder", ["dataset", "module"])
+def test_a_file_that_the_first_batches_open_is_never_shared_with_a_fork(holder, caplog, monkeypatch):
+    monkeypatch.setattr("framework.loader.loader.auto_ceiling", lambda: 2)
+    Path("bytes").write_bytes(bytes(range(60)))
+    dataset = OpensLate() if holder == "dataset" else Calls(lambda _, n: read_slowly(opened("bytes"), n), 60)
+    loader, makers = load(dataset, 2, "auto", collate_fn=with_pid), set()
+    try:
+        while len(makers) < 3:
+            batches = list(loader)
+            makers |= {maker for maker, _ in batches}
+            assert flat(rows for _, rows in batches) == list(range(60))
+        assert ("spawns its workers" in caplog.text, getattr(dataset, "file", None)) == (
+            holder == "module",
+            None,
+        )
+    finally:
+        opened.cache_clear()
