@@ -214,6 +214,19 @@ def test_workers_end_with_their_loader_and_wait_for_no_collector(how):
         gc.enable()
 
 
+def test_workers_end_with_an_object_that_holds_their_loader_and_its_collate_fn():
+    class Experiment:
+        def collate(self, samples):
+            return samples
+
+    experiment = Experiment()
+    experiment.loader = load(pids(), 1, 1, collate_fn=experiment.collate)
+    worker = psutil.Process(flat(experiment.loader)[0])
+    del experiment
+    gc.collect()
+    assert (worker.pid != os.getpid(), is_alive(worker)) == (True, False)
+
+
 @linux_only
 def test_no_descriptor_or_shared_memory_piles_up():
     def use():

@@ -132,6 +132,15 @@ def test_fewer_workers_start_where_memory_is_short(free, workers, monkeypatch, c
     assert caplog.text.count(f"uses {workers} of 8 workers") == caplog.text.count("of memory is free") == 1
 
 
+def test_the_idle_workers_of_many_loaders_make_room_but_not_those_in_mid_pass(monkeypatch):
+    monkeypatch.setattr(crew, "MOST_IDLE_WORKERS", 1)
+    loaders = [load(range(8), workers=1) for _ in range(4)]
+    under_way = iter(loaders[0])
+    assert [flat(loader) for loader in loaders[1:]] == [list(range(8))] * 3
+    assert [loader.stats.workers for loader in loaders] == [1, 0, 1, 1]
+    assert flat(under_way) == flat(loaders[1]) == list(range(8))
+
+
 class OneFits:
     def __init__(self, how):
         self.how = how

@@ -82,6 +82,7 @@ class Batches:
                     self._left_at = time.perf_counter()
                     return self._request.pinner.result(batch) if self._request.pinner else batch
             self._timeline.finish(self._progress)
+            self._shift.ended = True
             raise StopIteration
 
     def _begin(self) -> None:

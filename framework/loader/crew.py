@@ -3,7 +3,9 @@
 import logging
 import os
 import threading
+import time
 import warnings
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,6 +25,9 @@ from framework.loader.snapshot import Snapshot
 log = logging.getLogger("crosstrain")
 # Beyond this, forking again is better than giving forked workers a copy of what they could inherit.
 MOST_COPIED_UNDER_FORK = 2**28
+# A script may hold a hundred loaders, whose idle workers would use up memory and file descriptors.
+MOST_IDLE_WORKERS = 32
+_crews: weakref.WeakSet["Crew"] = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -39,6 +44,7 @@ class Shift:
     prefetch_bytes: int | None
     most_growth: int | None
     private: bool = False
+    ended: bool = False
     local: Local | None = None
     snapshot: Snapshot | None = None
 
@@ -67,9 +73,14 @@ class Crew:
         self._said: set[str] = set()
         self._unfit = False
         self._sending = False
+        self._shifts: weakref.WeakSet[Shift] = weakref.WeakSet()
+        self._opened_at = 0.0
+        _crews.add(self)
 
     def open(self, shift: Shift) -> None:
         """Take the job as it is now."""
+        self._shifts.add(shift)
+        self._opened_at = time.monotonic()
         shift.private |= shift.most_workers > 0
         if shift.most_workers and debugger_attached():
             self.say(
@@ -134,6 +145,7 @@ class Crew:
         if count <= len(pool.workers) and not shared:
             return
         each = worker_bytes(shift.method, snapshot.size if snapshot.kept else 0, self.pace.batch_bytes)
+        self._make_room(shared + each * (count - len(pool.workers)))
         available = available_memory()
         fitting = workers_that_fit(available + each * len(pool.workers), shared, each)
         if fitting < count:
@@ -148,6 +160,23 @@ class Crew:
             self._do_without_workers(shift)
             return
         pool.grow(min(count, fitting), snapshot)
+
+    def _make_room(self, needed: int) -> None:
+        """Stop the idle workers of other loaders, the longest unused first, if they are in the way."""
+        others = [one for one in _crews if one is not self and one.owner == self.owner and one.pool.workers]
+        idle = sorted((one for one in others if one._is_idle()), key=lambda one: one._opened_at)
+        while idle and (
+            sum(len(one.pool.workers) for one in idle) > MOST_IDLE_WORKERS
+            or not workers_that_fit(available_memory(), 0, max(1, needed))
+        ):
+            if (other := idle.pop(0)).lock.acquire(blocking=False):
+                try:
+                    other.stop()
+                finally:
+                    other.lock.release()
+
+    def _is_idle(self) -> bool:
+        return all(shift.ended for shift in self._shifts)
 
     def _job_as_opened(self, shift: Shift) -> Job:
         frozen = shift.local.frozen if shift.local else None

@@ -54,7 +54,7 @@ class Worker:
     snapshot: Snapshot
     false_starts: int
     listening: bool = False
-    # Its private memory once it had loaded the job.
+    # Its private memory once it had loaded its first job.
     baseline: int | None = None
     tickets: deque[Ticket] = field(default_factory=deque)
     inbox: Inbox = field(default_factory=Inbox)
@@ -73,8 +73,11 @@ class Pool:
         self.restarts = 0
         # Why a worker could not be had. After that, the pool does not grow.
         self.refusal = ""
+        # Each process, with its channel once it is ready. Not the workers themselves: through the user's job
+        # they may lead back to the loader, which the finalizer would then keep alive.
+        self._ends: dict[BaseProcess, Channel | None] = {}
         # At exit too, and only in this process.
-        Finalize(self, _stop_all, [self.workers], exitpriority=10)
+        Finalize(self, _end, [self._ends], exitpriority=10)
 
     def arrange(self, choose_method: Callable[[], str], size_shown: int) -> None:
         """`size_shown` is for get_worker_info()."""
@@ -97,6 +100,7 @@ class Pool:
         except Exception as error:
             self.refusal = f"a worker could not start ({type(error).__name__}: {error})"
             return
+        self._ends[process] = None
         self.workers.append(Worker(number, process, Channel(ours), set(memory), snapshot, false_starts))
         self.workers.sort(key=lambda worker: worker.number)
 
@@ -162,7 +166,8 @@ class Pool:
             for ticket in list(worker.tickets):
                 self._send(worker, ticket)
         elif kind == "ready":
-            worker.baseline, worker.false_starts = content[0], 0
+            worker.baseline = content[0] if worker.baseline is None else worker.baseline
+            self._ends[worker.process] = worker.channel
         elif kind == "refused":
             self.refusal = f"a worker could not load the dataset ({content[0]})"
             self.dismiss(worker)
@@ -215,34 +220,33 @@ class Pool:
 
     def dismiss(self, worker: Worker) -> None:
         """Kill it. Its tickets are free to be given out again."""
-        worker.listening = False
-        self.workers.remove(worker)
-        _stop_all([worker])
+        self._release([worker], at_once=True)
 
     def stop(self, at_once: bool = False) -> None:
-        for worker in self.workers:
-            worker.listening &= not at_once
-        _stop_all(self.workers)
+        self._release(list(self.workers), at_once)
 
-
-def _stop_all(workers: list[Worker]) -> None:
-    leaving, deadline = list(workers), time.monotonic() + SECONDS_TO_FINISH
-    workers.clear()
-    try:
+    def _release(self, leaving: list[Worker], at_once: bool) -> None:
         for worker in leaving:
+            self.workers.remove(worker)
             for ticket in worker.tickets:
                 ticket.worker = None
             worker.tickets.clear()
+        _end({worker.process: self._ends.pop(worker.process) for worker in leaving}, at_once)
+
+
+def _end(ends: dict[BaseProcess, Channel | None], at_once: bool = False) -> None:
+    deadline = time.monotonic() + SECONDS_TO_FINISH
+    try:
+        for process, channel in ends.items():
             # One that is at work may be writing a file, so it gets a moment to finish.
-            if worker.listening and worker.ready:
+            if channel and not at_once:
                 with suppress(OSError):
-                    worker.channel.send(None)
+                    channel.send(None)
             else:
-                worker.process.kill()
-        for worker in leaving:
-            worker.process.join(max(0, deadline - time.monotonic()))
+                process.kill()
+        for process in ends:
+            process.join(max(0, deadline - time.monotonic()))
     finally:
-        for worker in leaving:
-            worker.process.kill()
-            worker.process.join(SECONDS_TO_FINISH)
-            worker.channel.connection.close()
+        for process in ends:
+            process.kill()
+            process.join(SECONDS_TO_FINISH)
