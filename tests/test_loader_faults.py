@@ -244,6 +244,18 @@ def test_no_descriptor_or_shared_memory_piles_up():
     assert (kept, most - before[0] < 40, after) == (100, True, before)
 
 
+@linux_only
+def test_a_program_that_a_worker_starts_has_no_terminal_to_stop_it_and_ends_with_the_loader():
+    def sample(*_):
+        return subprocess.Popen(["sleep", "600"]).pid
+
+    loader = load(Calls(sample, 1), 1, 1)
+    program = psutil.Process(flat(loader)[0])
+    assert os.getsid(program.pid) != os.getsid(0)
+    loader.close()
+    wait_for(lambda: not is_alive(program), 30)
+
+
 PARENT = """
 import os, re, sys, torch
 from pathlib import Path

@@ -46,7 +46,10 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).double()
 loader = DataLoader(Samples(), 4, sampler=DistributedSampler(Samples()), num_workers=2, seed=0)
 for batch in loader:
     model(batch).sum().backward()
+if RANK == 0:
+    next(iter(loader))
 seen["ddp"] = two_epochs(loader)
+assert len({str(next(iter(loader))) for _ in range(5)}) >= 4
 
 model = accelerator.prepare(torch.nn.Linear(2, 1).double())
 loader = DataLoader(Samples(), 3, shuffle=True, num_workers=1, split_by_rank=True)

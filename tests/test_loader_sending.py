@@ -251,6 +251,76 @@ def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method)
     assert seen == (0, 8, 4, 4)
 
 
+@pytest.mark.parametrize("method", BOTH_WAYS)
+def test_a_wrapper_that_delegates_and_a_shared_cache_seen_through_numpy(method):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.cache[index] = self.view[index] = 1
+
+    cache = np.ctypeslib.as_array(multiprocessing.get_context(method).Array("f", 9).get_obj())[2:]
+    view = torch.zeros(4).share_memory_().numpy()
+    from_workers(load(Wrapper(Calls(None, cache=cache, view=view)), 1, 1, method, collate_fn=with_pid))
+    assert cache.sum() == view.sum() == 4
+
+
+SETTINGS = {"size": 32}
+
+
+class Progressive:
+    step = 0
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, _):
+        return SETTINGS["size"] + self.step
+
+
+@needs_fork
+def test_under_fork_a_change_to_a_global_or_a_class_reaches_the_next_epoch(monkeypatch):
+    by_name = Calls(lambda *_: globals()["SETTINGS"]["size"], 1)
+    loader = load(torch.utils.data.ConcatDataset([Progressive(), by_name]), collate_fn=with_pid)
+    assert from_workers(loader) == [[32, 32]]
+    monkeypatch.setitem(SETTINGS, "size", 64)
+    assert from_workers(loader) == [[64, 64]]
+    monkeypatch.setattr(Progressive, "step", 1)
+    assert from_workers(loader) == [[65, 64]]
+
+
+class Records:
+    environment = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.environment = self.environment or lmdb.open("records", map_size=2**20)
+        return self.environment.stat()["entries"] + index
+
+    def __getstate__(self):
+        return {}
+
+
+def test_under_auto_two_loaders_can_read_one_lmdb_which_opens_once_in_a_process(monkeypatch):
+    monkeypatch.setattr("framework.loader.loader.auto_ceiling", lambda: 2)
+    first, second = Records(), Records()
+    loaders = [load(dataset, workers="auto") for dataset in (first, second)]
+    assert [flat(loader) for loader in loaders * 2] == [[0, 1, 2, 3]] * 4
+    del loaders
+    first[0]
+    assert flat(load(first, workers="auto")) == [0, 1, 2, 3]
+    first.environment.close()
+
+
 def anonymous_megabytes(pid):
     lines = dict(line.split(":") for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:])
     return sum(int(lines[name].split()[0]) for name in ("Pss_Anon", "Pss_Shmem")) / 1000

@@ -130,17 +130,19 @@ def test_a_stream_is_read_once(splits, workers, caplog):
 
 
 class Bounded(IterableDataset):
-    """Split by worker_init_fn, as in torch's manual, after a shuffle that every shard must agree on."""
+    """Split by worker_init_fn, as in torch's manual, after shuffles that every shard must agree on."""
 
     def __init__(self):
         self.own, self.generator, self._epoch = slice(None), random.Random(0), 0
+        self.transform = Noisy()
 
     def set_epoch(self, epoch):
         self._epoch = epoch
 
     def __iter__(self):
-        for number in self.generator.sample(range(11), 11)[self.own]:
-            yield number, self._epoch, self.generator.random()
+        for file in range(5), range(5, 11):
+            for number in self.generator.sample(file, len(file))[self.own]:
+                yield number, self._epoch, self.transform[0][-1]
 
 
 def take_own_part(number):
@@ -154,14 +156,73 @@ def test_shards_give_the_same_from_any_number_of_workers():
     assert others == [alone, alone]
     for epoch, batches in enumerate(alone):
         assert sorted(sample[:2] for sample in flat(batches)) == [(number, epoch) for number in range(11)]
-    # Only the first sample of each shard shares its draw, with the other first ones.
-    assert len({sample[2] for batches in alone for sample in flat(batches)}) == 2 * (11 - 2)
+    assert len({sample[2] for batches in alone for sample in flat(batches)}) == 22
 
 
 def test_a_script_may_set_a_streams_epoch_itself():
     loader = load(Bounded(), 11)
     loader.dataset.set_epoch(5)
     assert [batches[0][0][1] for batches in epochs(loader)] == [5, 6]
+
+
+class Delegates:
+    """Its epoch is in no attribute that the loader knows."""
+
+    def __init__(self):
+        self.told = []
+
+    def set_epoch(self, epoch):
+        self.told.append(epoch)
+
+    def __iter__(self):
+        return iter(self.told[-1:] * 2)
+
+
+def test_the_scripts_set_epoch_counts_wherever_the_sampler_keeps_it():
+    loader, seen = load(range(9), 1, 0, sampler=Delegates()), []
+    for epoch in 7, 7, None, 2:
+        if epoch is not None:
+            loader.sampler.set_epoch(epoch)
+        seen.append(flat(loader)[0])
+    assert seen == loader.sampler.told == [7, 7, 8, 2]
+
+
+class Fold(IterableDataset):
+    def __init__(self, training):
+        self.training, self.generator = training, random.Random()
+
+    def __iter__(self):
+        self.generator.seed(0)
+        return (n for n in range(50) if (self.generator.random() < 0.8) == self.training)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_split_that_a_stream_draws_for_itself_is_kept(workers):
+    for training in True, False:
+        assert flat(load(Fold(training), workers=workers)) == list(Fold(training))
+
+
+def test_a_look_in_mid_epoch_does_not_spoil_the_state():
+    first, second = (load(range(12), 2, 0, shuffle=True) for _ in "12")
+    batches = iter(first)
+    next(batches), next(iter(first)), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert epochs(second) == [list(batches), list(first)]
+
+
+def test_a_sampler_that_cannot_repeat_its_order_is_reported_on_a_resume(caplog):
+    class InPlace(list):
+        def __iter__(self):
+            random.shuffle(self)
+            return super().__iter__()
+
+    first, second = (load(range(30), 5, 0, sampler=InPlace(range(30))) for _ in "12")
+    for resumed_in_epoch in 0, 1:
+        batches = iter(first)
+        next(batches)
+        second.load_state_dict(first.state_dict())
+        second.sampler.sort()
+        assert (list(second) != list(batches)) == ("another order" in caplog.text) == resumed_in_epoch
 
 
 class Lazy:

@@ -70,6 +70,19 @@ def test_auto_starts_no_worker_for_a_small_job(three_cores):
     assert (set(flat(loader)), loader.stats.workers, loader.num_workers) == ({os.getpid()}, 0, 3)
 
 
+def test_auto_does_not_run_ahead_of_a_collate_fn_that_uses_one_buffer(three_cores):
+    buffer = torch.zeros(2, dtype=torch.int64)
+    loader = load(range(80), 2, "auto", collate_fn=lambda rows: {"rows": buffer.copy_(torch.tensor(rows))})
+    assert flat(batch["rows"].tolist() for batch in loader) == list(range(80))
+
+
+def test_workers_follow_the_callers_gradient_mode():
+    loader = load(Calls(lambda *_: (torch.is_grad_enabled(), torch.ones(1).is_inference()), 1), 1, 1)
+    with torch.inference_mode():
+        assert flat(loader) == [(False, False)]
+    assert flat(loader) == [(True, False)]
+
+
 def test_with_auto_a_change_counts_from_the_next_pass(three_cores):
     dataset = Calls(lambda dataset, _: time.sleep(0.02) or dataset.epoch, 40, epoch=0)
     loader, seen = load(dataset, 1, "auto"), []

@@ -33,6 +33,7 @@ class Examples:
         generators = Generators([("splits", dict(self._splits)), ("collate", self._collate)])
         with isolated(generators):
             generators.seed(self._stream)
+            generators.seed_stream(self._stream)
             yield
 
     def inputs(self, most: int) -> Tensor:

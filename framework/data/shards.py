@@ -13,10 +13,10 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, de
 from framework.data.images import Images, Indices
 from framework.data.plan import Cut, Shard, Share
 from framework.host.errors import SettingError
-from framework.loader.generators import reseed
+from framework.loader.followers import tell
+from framework.loader.generators import reseed, reseed_stream
 from framework.loader.keys import SelfKeyed, key, random_bits
-from framework.loader.orders import End
-from framework.loader.reader import note_sample
+from framework.loader.orders import End, note_sample
 
 Collate = Callable[[list[Any]], Any]
 
@@ -114,8 +114,9 @@ class StreamedShards(_Split, IterableDataset[Part]):
 
     def _samples(self) -> Iterator[Any]:
         reseed(self._key(self.epoch, "start"))
-        if hasattr(self.dataset, "set_epoch") and self.cut.training:
-            self.dataset.set_epoch(self.epoch)
+        reseed_stream(self._key(self.epoch, "start"))
+        if self.cut.training:
+            tell(self.dataset, self.epoch)
         stream = iter(self.dataset)
         for position in count():
             reseed(self._key(self.epoch, position))

@@ -90,8 +90,9 @@ def _leave_signals_to_parent() -> None:
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     else:
+        # A session, not just a group: a terminal stops a background job that touches it, as ffmpeg does.
         with suppress(OSError):
-            os.setpgid(0, 0)
+            os.setsid()
         for held_back in signal.sigpending() & _STOPS:
             signal.sigwait({held_back})
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
@@ -103,6 +104,14 @@ def _end_with(parent: int) -> None:
         while is_alive(process):
             time.sleep(0.5)
     os._exit(1)
+
+
+def kill_with_children(process: BaseProcess) -> None:
+    """Ctrl+C does not reach the programs that a child has started, so they are ended here."""
+    if sys.platform != "win32" and process.pid:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
 
 
 def how_it_ended(exit_code: int | None) -> str:

@@ -26,6 +26,10 @@ SECONDS_TO_START = 300.0
 # Saving the caller's generators can cost more than a cheap batch, so those are loaded several at a time.
 SECONDS_AT_A_TIME = 0.02
 MOST_AT_A_TIME = 128
+OTHER_ORDER = (
+    "The sampler gives another order than before the resume, so this epoch repeats some samples and misses "
+    "others. Make its order depend on the epoch alone: shuffle a copy of its list, not the list itself."
+)
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Request(NamedTuple):
     timeout: float
     max_errors: int
     pinner: Pinner | None
+    in_step_with_ranks: bool
 
 
 class Batches:
@@ -88,7 +93,7 @@ class Batches:
     def _begin(self) -> None:
         """Not before the first batch is asked for: Lightning calls set_epoch after iter()."""
         request = self._request
-        self._progress = self._timeline.begin(request.sampler_generators)
+        self._progress = self._timeline.begin(request.sampler_generators, self, request.in_step_with_ranks)
         self._stats.dropped_indices = []
         terms = request.terms_for(self._progress.epoch)
         self._tickets = _tickets(request, terms, self._progress, self._timeline, self._ended_shards)
@@ -174,12 +179,13 @@ class Batches:
     def _load_here(self) -> None:
         shift, pace, window = self._shift, self._crew.pace, self._window
         how_many = 1
-        if shift.elastic and pace.cost and pace.too_cheap_to_send(sending_now=False):
+        local = self._crew.local_for(shift)
+        if shift.elastic and local.may_run_ahead and pace.cost and pace.too_cheap_to_send(sending_now=False):
             in_bytes = shift.most_bytes // max(1, pace.batch_bytes)
             how_many = max(1, min(int(SECONDS_AT_A_TIME / pace.cost), in_bytes, MOST_AT_A_TIME))
             self._draw(how_many - len(window))
         tickets = [one for one in islice(window, how_many) if one.answer is None and one.worker is None]
-        seconds = self._crew.local_for(shift).fill(tickets)
+        seconds = local.fill(tickets)
         if shift.elastic and isinstance(answer := tickets[0].answer, Loaded):
             pace.note(seconds, len(tickets), array_bytes(answer.batch))
 
@@ -204,6 +210,9 @@ class Batches:
             self._count(answer, order)
         if answer.batch is End:
             self._ended_shards.add(order.shard)
+        if order.number == 0:
+            progress.opening = order.checksum
+        self._timeline.current = progress
         progress.sampler_now = ticket.sampler_states
         if self._request.in_order and not progress.ahead:
             progress.position = order.number + 1
@@ -249,6 +258,10 @@ def _tickets(
     states, number = progress.sampler_start, start - 1
     try:
         for number, indices in numbered:
+            if number < start:
+                if progress.opening not in (None, Order(terms, 0, indices).checksum):
+                    log.warning(OTHER_ORDER)
+                continue
             if states:
                 states = timeline.drawn = generators.states()
             if terms.shards and len(ended_shards) == terms.shards:

@@ -15,6 +15,7 @@ from framework.host.errors import depth_of_caller
 from framework.host.memory import available_memory, in_units
 from framework.loader.explain import explain
 from framework.loader.local import Local, handles_left_open
+from framework.loader.parts import Part, ambient_values
 from framework.loader.pool import Pool, Ticket, Worker
 from framework.loader.private import Frozen
 from framework.loader.reader import Job
@@ -69,6 +70,7 @@ class Crew:
         self._arrangement = "", 0
         self._wanted = 0
         self._snapshot: Snapshot | None = None
+        self._ambient: list[Part] = []
         self._local: Local | None = None
         self._said: set[str] = set()
         self._unfit = False
@@ -199,6 +201,11 @@ class Crew:
             self.say("memory", f"The loader uses no workers: {why}. {cure}")
             self._do_without_workers(shift)
             return False
+        # Workers have these from their fork, and can get a change in no other way.
+        ambient = ambient_values(job.parts()) if forks else []
+        if ambient != self._ambient:
+            self._ambient = ambient
+            self.pool.stop()
         old = self._snapshot
         if old is None or not new.same_as(old):
             claim_places(new)

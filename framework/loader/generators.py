@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from itertools import islice
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from framework.loader.keys import bookmark_globals, key, seed_globals
-from framework.loader.parts import LONG, PLAIN, Part, entry_count, parts_of
+from framework.loader.parts import CONTAINERS, LONG, PLAIN, Part, entry_count, parts_of
 
 KINDS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 # `from random import random` gives a method of one of these.
 GLOBAL = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 ENTRIES_TRIED = 8
+_NO_OWNERS = (*CONTAINERS, type, FunctionType, BuiltinMethodType)
 
 
 class Generators:
@@ -25,41 +28,52 @@ class Generators:
 
     def __init__(self, roots: Iterable[Part] = (), but_not: Any = None) -> None:
         self._found: dict[str, Any] = {}
+        # Those that a stream holds itself, not through a transform. They may decide which samples it gives,
+        # in agreement with other shards, ranks and splits, so they are seeded only as it opens.
+        self._of_stream: set[str] = set()
         # The objects are kept, so that no id is used twice.
-        self._search(roots, {id(value): value for value in (*GLOBAL, but_not)})
+        seen = {id(value): value for value in (*GLOBAL, but_not)}
+        self._search([(path, value, False) for path, value in roots], seen)
 
-    def _search(self, roots: Iterable[Part], seen: dict[int, Any]) -> None:
+    def _search(self, roots: Iterable[tuple[str, Any, bool]], seen: dict[int, Any]) -> None:
         waiting = deque(roots)
         while waiting:
-            path, value = waiting.popleft()
+            path, value, in_stream = waiting.popleft()
             if type(value) is np.random.Generator:
                 value = value.bit_generator
-            if type(value) in PLAIN or id(value) in seen:
+            kind = type(value)
+            if kind in PLAIN or id(value) in seen or kind is random.SystemRandom:
                 continue
             seen[id(value)] = value
-            if issubclass(type(value), KINDS):
-                if not isinstance(value, random.SystemRandom):
-                    self._found[f"{path}#{len(self._found)}" if path in self._found else path] = value
+            if issubclass(kind, KINDS):
+                path = f"{path}#{len(self._found)}" if path in self._found else path
+                self._found[path] = value
+                self._of_stream.update([path] * in_stream)
                 continue
-            parts = ((path + label, part) for label, part in parts_of(value))
+            in_stream = IterableDataset in kind.__mro__ or (in_stream and issubclass(kind, _NO_OWNERS))
+            labelled = ((path + label, part, in_stream) for label, part in parts_of(value))
             if entry_count(value) > LONG:
                 # A million paths are not worth searching, unless the first few hold generators.
                 before = len(self._found)
-                self._search(islice(parts, ENTRIES_TRIED), seen)
+                self._search(islice(labelled, ENTRIES_TRIED), seen)
                 if len(self._found) == before:
                     continue
-            waiting.extend(parts)
+            waiting.extend(labelled)
 
     def seed(self, bits: int) -> None:
-        """Seed the global generators too."""
+        """Seed the global generators too, but not a stream's."""
         seed_globals(bits)
-        if self._found:
-            self.seed_own(bits)
+        for path, generator in self._found.items():
+            if path not in self._of_stream:
+                _seed(generator, key(bits, path))
         _in_use.set(self)
 
-    def seed_own(self, bits: int) -> None:
-        for path, generator in self._found.items():
-            _seed(generator, key(bits, path))
+    def seed_stream(self, bits: int) -> None:
+        for path in self._of_stream:
+            _seed(self._found[path], key(bits, path))
+
+    def stream_states(self) -> dict[str, Any]:
+        return {path: _state_of(self._found[path]) for path in sorted(self._of_stream)}
 
     def states(self) -> dict[str, Any]:
         """As plain values, which JSON can hold."""
@@ -88,6 +102,10 @@ _in_use: ContextVar[Generators] = ContextVar("generators")
 def reseed(bits: int) -> None:
     """For a dataset of ours that seeds each sample: every generator that the batch was seeded with."""
     _in_use.get(NONE).seed(bits)
+
+
+def reseed_stream(bits: int) -> None:
+    _in_use.get(NONE).seed_stream(bits)
 
 
 @contextmanager

@@ -95,7 +95,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         self.max_worker_growth = max_worker_growth
         check_arguments(self)
         followers = [self.dataset] if self._streams else self._samplers
-        self._timeline = Timeline(next((one for one in followers if hasattr(one, "set_epoch")), None))
+        self._timeline = Timeline(next(filter(_has_set_epoch, followers), None), self._streams)
         if sampler is None:
             # Lightning tells only a sampler which epoch it is, and may resume with a new loader.
             vars(self.sampler)["set_epoch"] = self._timeline.skip_to
@@ -172,16 +172,18 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         return samples // together if self.drop_last else -(-samples // together)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        check_arguments(self)
-        # A forked process must not talk to its parent's workers.
-        if self._crew.owner != os.getpid():
-            self._crew = Crew()
-        batches = self._start_pass()
+        batches = self._get_iterator()
         if self._runs_on and self._timeline.resumes_in_mid_epoch:
             return chain(batches, chain.from_iterable([self]))
         return batches
 
-    def _start_pass(self) -> Batches:
+    # Under torch's name for it, which some subclasses call.
+    def _get_iterator(self) -> Batches:  # type: ignore[override]
+        check_arguments(self)
+        # A forked process must not talk to its parent's workers.
+        if self._crew.owner != os.getpid():
+            self._crew = Crew()
+        divided = self.split_by_rank or self._timeline.follower is not None
         request = Request(
             partial(self._terms, next(_passes), self._fixed_seed()),
             self._samplers[0],
@@ -191,6 +193,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             self.timeout,
             self.max_errors,
             pinner() if self.pin_memory else None,
+            in_step_with_ranks=divided and _place()[1] > 1,
         )
         shift = self._shift()
         with self._crew.lock:
@@ -224,7 +227,8 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         worker_seed = key(seed, epoch, 0 if split and self._streams else rank, "workers") >> 34
         batching = self.batch_sampler is not None, self.batch_size or 1, self.drop_last
         shards = self.shards if self._streams else 0
-        return Terms(serial, seed, epoch, rank, ranks, split, *batching, self.on_error, shards, worker_seed)
+        in_workers = worker_seed, torch.is_grad_enabled()
+        return Terms(serial, seed, epoch, rank, ranks, split, *batching, self.on_error, shards, *in_workers)
 
     def _fixed_seed(self) -> int:
         if self.seed is None:
@@ -273,6 +277,12 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             cure = "To keep it, leave it out of prepare(), and make it with split_by_rank=True."
             warnings.warn(f"Accelerate's prepare() swaps this loader for a stock one. {cure}", stacklevel=2)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+def _has_set_epoch(value: Any) -> bool:
+    """Of its own: another loader's default sampler has that loader's."""
+    method = getattr(value, "set_epoch", None)
+    return callable(method) and not isinstance(getattr(method, "__self__", None), Timeline)
 
 
 def _place() -> tuple[int, int]:

@@ -3,14 +3,22 @@
 import gc
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
 
 from framework.host.children import open_handles
 from framework.loader.generators import isolated
+from framework.loader.parts import PLAIN
+from framework.loader.pickler import address_of
 from framework.loader.pool import Ticket
 from framework.loader.private import Frozen
-from framework.loader.reader import Job, Reader
+from framework.loader.reader import Job, Loaded, Reader
 
 # What private copies opened as they loaded. A child forked while one is open would share its position.
 _opened: set[tuple[str, str]] = set()
@@ -22,6 +30,8 @@ class Local:
 
     def __init__(self, job: Job, frozen: Frozen | None) -> None:
         self.job, self.frozen = job, frozen
+        self.may_run_ahead = True
+        self._uses_original = False
         self._readers: dict[int, Reader] = {}
 
     def serves(self, job: Job, frozen: Frozen | None) -> bool:
@@ -30,7 +40,35 @@ class Local:
         return frozen is self.frozen and all(a is b for a, b in zip(job, self.job, strict=True))
 
     def fill(self, tickets: Sequence[Ticket]) -> float:
-        """Answer tickets of one pass and shard. Returns the seconds that the loading itself took."""
+        """Answer at least the first of some tickets of one pass and shard. Returns the seconds of loading."""
+        first = tickets[0]
+        is_new_copy = self.frozen is not None and first.order.shard not in self._readers
+        seconds = self._fill(tickets)
+        if is_new_copy and isinstance(first.answer, Exception) and not first.order.terms.shards:
+            self._try_without_rivals(tickets)
+        elif len(tickets) > 1 and self.job.collate_fn is not default_collate and _share_memory(tickets):
+            self.may_run_ahead = False
+            _forget(tickets)
+            seconds = self._fill([first]) * len(tickets)
+        return seconds
+
+    def _try_without_rivals(self, tickets: Sequence[Ticket]) -> None:
+        """LMDB opens only once in a process, and another copy or the user's own dataset may have it open."""
+        first, error = tickets[0], tickets[0].answer
+        if _opened:
+            _forget(tickets)
+            handles_left_open()
+            self._fill([first])
+        if isinstance(first.answer, Exception) and self.job.worker_init_fn is None:
+            _forget(tickets)
+            original = Local(self.job, None)
+            original._fill([first])
+            if isinstance(first.answer, Exception):
+                first.answer = error
+            else:
+                self._readers, self._uses_original = original._readers, True
+
+    def _fill(self, tickets: Sequence[Ticket]) -> float:
         order = tickets[0].order
         is_new = order.shard not in self._readers
         before = open_handles() if is_new and self.frozen else None
@@ -58,7 +96,7 @@ class Local:
         return seconds
 
     def _copy(self, shards: int) -> Job:
-        if self.frozen:
+        if self.frozen and not self._uses_original:
             with suppress(Exception), isolated():
                 return self.frozen.thaw()
         return self.job.shallow_copy() if shards > 1 else self.job
@@ -66,6 +104,35 @@ class Local:
     def drop_copies(self) -> None:
         """But not a stream's, which would have to be read again from its start."""
         self._readers = {shard: one for shard, one in self._readers.items() if one.reads_a_stream}
+
+
+def _forget(tickets: Sequence[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.answer = None
+
+
+def _share_memory(tickets: Sequence[Ticket]) -> bool:
+    """A collate_fn may fill the same buffer each time, so that a batch overwrites those before it."""
+    seen: set[int] = set()
+    for ticket in tickets:
+        own = set(_addresses(ticket.answer.batch)) if isinstance(ticket.answer, Loaded) else set()
+        if not seen.isdisjoint(own):
+            return True
+        seen |= own
+    return False
+
+
+def _addresses(value: Any, depth: int = 4) -> Iterator[int]:
+    if isinstance(value, Tensor):
+        yield value.data_ptr() if value.layout is torch.strided else id(value)
+    elif isinstance(value, np.ndarray):
+        yield address_of(value)
+    elif depth and type(value) not in PLAIN:
+        yield id(value)
+        named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        # A list of samples is alike throughout.
+        for part in value[:8] if isinstance(value, list | tuple) else named.values():
+            yield from _addresses(part, depth - 1)
 
 
 def handles_left_open() -> list[str]:

@@ -31,6 +31,7 @@ class Terms(NamedTuple):
     on_error: str
     shards: int  # 0 for a map-style dataset
     worker_seed: int
+    with_gradients: bool = True
 
     def randomness(self, number: int) -> int:
         # Ranks that split one stream must all see the same one.
@@ -55,6 +56,11 @@ class Order(NamedTuple):
     def samples(self) -> Any:
         return self.indices if self.terms.batched else [self.indices]
 
+    @property
+    def checksum(self) -> int:
+        """48 bits, which any reader of JSON keeps whole."""
+        return key(str(self)) >> 16
+
     def __str__(self) -> str:
         if self.terms.shards:
             return f"batch {self.number} of the stream"
@@ -65,6 +71,12 @@ class Order(NamedTuple):
 
 class End:
     """In place of a batch, once a stream has run out."""
+
+
+def note_sample(error: BaseException, which: Any) -> None:
+    # A dataset of ours that serves a whole shard has already named the sample.
+    if not any(note.startswith("Raised while loading sample") for note in getattr(error, "__notes__", ())):
+        error.add_note(f"Raised while loading sample {which}.")
 
 
 def dealt(items: Iterable[Any], rank: int, ranks: int, drop_last: bool) -> Iterator[Any]:
@@ -82,7 +94,7 @@ def _dealt(items: Iterator[Any], rank: int, ranks: int, drop_last: bool) -> Iter
 
 
 def draws(sampler: Any, terms: Terms, start: int) -> Iterator[tuple[int, Any]]:
-    """The number and indices of each batch from `start` on. The earlier ones are drawn and dropped."""
+    """The number and indices of each batch from `start` on, after those of batch 0."""
     stream = key(terms.seed, terms.epoch, "order")
     rewind = bookmark_globals()
     try:
@@ -93,8 +105,12 @@ def draws(sampler: Any, terms: Terms, start: int) -> Iterator[tuple[int, Any]]:
                 seed_globals(key(stream, number))
             if (drawn := next(indices, End)) is End:
                 return
+            if number == 0:
+                first = list(drawn) if type(drawn) is list else drawn
     finally:
         rewind()
+    if start:
+        yield 0, first
     if once:
         yield start, drawn
         yield from enumerate(indices, start + 1)

@@ -43,6 +43,21 @@ def parts_of(value: Any) -> Iterator[Part]:
         yield "", kind
 
 
+def ambient_values(roots: list[Part]) -> list[Part]:
+    """The plain values that user code finds in its modules' globals and in its classes."""
+    found, waiting, seen = [], deque((path, value, False) for path, value in roots), dict[int, Any]()
+    while waiting:
+        path, value, ambient = waiting.popleft()
+        if type(value) in PLAIN:
+            found += [(path, value)] * (ambient and value == value)
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            ambient |= issubclass(type(value), type)
+            parts = parts_of(value) if entry_count(value) <= LONG else ()
+            waiting.extend((path + label, part, ambient or "<global" in label) for label, part in parts)
+    return found
+
+
 def entry_count(value: Any) -> int:
     base = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
     return base.__len__(value) if base else 0
@@ -57,7 +72,7 @@ def _entries(value: Any) -> Iterator[Part]:
 
 
 def _attributes(state: Any) -> list[Part]:
-    return [(f".{name}", state[name]) for name in sorted(state, key=str) if type(state[name]) not in PLAIN]
+    return [(f".{name}", state[name]) for name in sorted(state, key=str)]
 
 
 def _state_of(value: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from torch.storage import TypedStorage
 from framework.host.mappings import MappedFile, Mappings
 from framework.loader import storages
 from framework.loader.generators import GLOBAL
+from framework.loader.setstate import reduce_wrapper
 from framework.loader.storages import Reduced
 
 Bytes = NDArray[np.uint8]
@@ -97,7 +98,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and issubclass(kind, type):
             self.classes.append(value)
-        return reduced
+        return (
+            reduced if reduced is not NotImplemented or kind in self.dispatch_table else reduce_wrapper(value)
+        )
 
     def _by_value_if_unfindable(self, name: str | None) -> None:
         """Such as a script that torch.multiprocessing.spawn ran again, or a file imported by its path."""
@@ -108,18 +111,20 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         """As a view of the array that owns the memory, so that a thousand slices cost one block."""
-        owner, link = array, array.base
+        owner, link, source = array, array.base, None
         while link is not None:
-            owner = link if isinstance(link, np.ndarray) else owner
-            link = getattr(link, "base", None)
+            owner, source = link if isinstance(link, np.ndarray) else owner, link
+            link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
+        if is_heirloom(source) or (isinstance(source, Tensor) and source.is_shared()):
+            return _reduce_shared_view(array, source)
         if owner.nbytes < SMALLEST_BLOCK or owner.dtype.hasobject or not (array.size and owner.flags.forc):
             return NotImplemented
         start = address_of(owner)
         if (start, owner.nbytes) not in self._memories:
             flat = np.asarray(owner).ravel("K").view(np.uint8)
             self._memories[start, owner.nbytes] = _Memory(flat)
-            if isinstance(owner, np.memmap):
-                self._memmaps[start] = _file_of(owner)
+            if isinstance(source, mmap.mmap):
+                self._memmaps[start] = _file_of(owner) if isinstance(owner, np.memmap) else None
         place = array.shape, array.dtype, self._memories[start, owner.nbytes], address_of(array) - start
         return _view, (type(array), array.flags.writeable, *place, array.strides)
 
@@ -129,6 +134,18 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._memmaps.get(address)
         sought = address in self._memmaps or len(block) >= SMALLEST_MAPPING_SOUGHT
         return self._mappings.file_behind(address, len(block)) if sought else None
+
+
+def _reduce_shared_view(array: NDArray[Any], source: Any) -> Reduced:
+    """Of a multiprocessing.Array or a shared tensor, to which workers write for each other."""
+    memory = source.untyped_storage() if isinstance(source, Tensor) else source
+    start = memory.data_ptr() if isinstance(source, Tensor) else ctypes.addressof(source)
+    return _shared_view, (array.shape, array.dtype, memory, address_of(array) - start, array.strides)
+
+
+def _shared_view(shape: Any, dtype: Any, memory: Any, *place: Any) -> Any:
+    buffer = storages.as_bytes(memory) if isinstance(memory, UntypedStorage) else memory
+    return np.ndarray(shape, dtype, buffer, *place)
 
 
 def _stays_in_pickle(blocks: list[Bytes], buffer: pickle.PickleBuffer) -> bool:

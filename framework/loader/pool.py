@@ -14,7 +14,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from framework.host.channel import Channel
-from framework.host.children import how_it_ended, start_child
+from framework.host.children import how_it_ended, kill_with_children, start_child
 from framework.host.memory import in_units, private_memory
 from framework.loader.orders import Order
 from framework.loader.parcels import pack, unpack
@@ -248,5 +248,5 @@ def _end(ends: dict[BaseProcess, Channel | None], at_once: bool = False) -> None
             process.join(max(0, deadline - time.monotonic()))
     finally:
         for process in ends:
-            process.kill()
+            kill_with_children(process)
             process.join(SECONDS_TO_FINISH)

@@ -15,6 +15,7 @@ from framework.loader.generators import KINDS
 from framework.loader.parts import LONG, entry_count
 from framework.loader.pickler import CACHED_FUNCTION, is_heirloom
 from framework.loader.reader import Job
+from framework.loader.setstate import reduce_wrapper
 
 # Generators too, as a closure would still hold the original. They are put back after use.
 _SHARED = (type, FunctionType, CACHED_FUNCTION, ModuleType, np.ndarray, Tensor, *KINDS)
@@ -44,6 +45,9 @@ class _Pickler(pickle.Pickler):
     def __init__(self, buffer: io.BytesIO) -> None:
         super().__init__(buffer, 5)
         self.shared: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        return reduce_wrapper(value)
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in (int, float):

@@ -4,7 +4,6 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,9 @@ from torch.utils.data._utils import worker as torch_worker
 from framework.loader.collation import quickest
 from framework.loader.generators import NONE, Generators
 from framework.loader.keys import SelfKeyed, key
-from framework.loader.orders import End, Order, Terms, dealt
+from framework.loader.orders import End, Order, Terms, note_sample
 from framework.loader.parts import Part
+from framework.loader.streams import Stream
 
 PAUSES_BEFORE_RETRIES = (0.0, 0.1, 1.0)
 MOST_OPEN_STREAMS = 4
@@ -57,8 +57,8 @@ class Reader:
         self.keyed = isinstance(job.dataset, SelfKeyed)
         self._latest_pass = -1
         self._first_states = ""
-        # For each pass: the stream, and how many batches it has given.
-        self._streams: dict[int, tuple[Iterator[Any], int]] = {}
+        # By pass.
+        self._streams: dict[int, Stream] = {}
 
     @property
     def reads_a_stream(self) -> bool:
@@ -80,7 +80,7 @@ class Reader:
             self._latest_pass = terms.serial
             self.generators = NONE if self.keyed else Generators(self.job.parts()[:2])
             if terms.shards and not self._first_states:
-                self._first_states = repr(self.generators.states())
+                self._first_states = repr(self.generators.stream_states())
 
     @contextmanager
     def acting_as(self, terms: Terms, number: int, count: int) -> Iterator[None]:
@@ -171,59 +171,20 @@ class Reader:
             raise
 
     def _from_stream(self, order: Order) -> Any:
-        terms, wanted = order.terms, order.number // order.terms.shards
-        stream, given = self._streams.pop(terms.serial, (iter(()), 0))
-        if given == 0 or given > wanted:
-            stream, given = self._open_stream(order), 0
-        self._streams[terms.serial] = stream, wanted + 1
+        terms = order.terms
+        stream = self._streams.pop(terms.serial, None)
+        if stream is None or stream.is_past(order):
+            # Ranks may have no seed in common but that of the stream's own generators.
+            origin = terms.seed if terms.ranks == 1 or terms.split else self._first_states
+            stream = Stream(self.job.dataset, order, key(origin, terms.epoch))
+        self._streams[terms.serial] = stream
         if len(self._streams) > MOST_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]
-        # More than one round is a replay: after a resume, or in place of a worker that died.
-        for number in range(given, wanted + 1):
-            self.generators.seed(terms.randomness(number * terms.shards + order.shard))
-            samples = list(islice(stream, terms.batch_size))
-            if len(samples) < terms.batch_size:
-                # Some iterators start again when asked past their end.
-                self._streams[terms.serial] = iter(()), wanted + 1
-                if terms.drop_last or not samples or number < wanted:
-                    return End
+        if not (samples := stream.samples_for(order, self.generators)):
+            return End
         if terms.split:
             self.generators.seed(key(terms.randomness(order.number), terms.rank))
         return self._collated(samples if terms.batched else samples[0], order)
-
-    def _open_stream(self, order: Order) -> Iterator[Any]:
-        terms, dataset = order.terms, self.job.dataset
-        # Shards and ranks often shuffle alike, with a generator of the dataset's, and then each take a part.
-        # So until the first sample they get one seed; ranks may have no other in common than its own.
-        alone = terms.ranks == 1 or terms.split
-        origin = terms.seed if alone else self._first_states
-        return dealt(self._samples(dataset, order, key(origin, terms.epoch)), *terms.share)
-
-    def _samples(self, dataset: Any, order: Order, opening: int) -> Iterator[Any]:
-        self.generators.seed_own(opening)
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(order.terms.epoch)
-        position = 0
-        try:
-            for sample in dataset:
-                if position == 0:
-                    self.generators.seed_own(order.terms.randomness(order.shard))
-                yield sample
-                position += 1
-        except Exception as error:
-            shard = f"shard {order.shard} of " if order.terms.shards > 1 else ""
-            _note(error, f"Raised while loading sample {position} of {shard}the stream.")
-            raise
-
-
-def note_sample(error: BaseException, index: Any) -> None:
-    _note(error, f"Raised while loading sample {index}.")
-
-
-def _note(error: BaseException, text: str) -> None:
-    # A dataset of ours that serves a whole shard has already named the sample.
-    if not any(note.startswith("Raised while loading sample") for note in getattr(error, "__notes__", ())):
-        error.add_note(text)
 
 
 def _summary(error: BaseException) -> str:

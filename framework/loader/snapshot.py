@@ -34,7 +34,7 @@ class Snapshot:
         sink = _Sink(most_bytes)
         pickler = JobPickler(sink)
         switches = {m: getattr(sys.modules[m], name) for m, name in _SWITCHES.items() if m in sys.modules}
-        pickler.dump((job, torch.get_default_dtype(), switches, _Classes(pickler.classes)))
+        pickler.dump((job, torch.get_default_dtype(), switches, _SentByValue(pickler)))
         self.job = job
         self.size = sink.size
         self.kept = sink.size <= most_bytes
@@ -65,14 +65,25 @@ class Snapshot:
         return self._identity == other._identity
 
 
-class _Classes:
-    """Pickled last, when the list of the classes that went by value is whole."""
+class _SentByValue:
+    """Pickled last, when all are known: the classes, and the globals of the functions, that went by value."""
 
-    def __init__(self, classes: list[type]) -> None:
-        self._classes = classes
+    def __init__(self, pickler: JobPickler) -> None:
+        self._classes, self._namespaces = pickler.classes, pickler.globals_ref
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (parcels.register(self._classes),)
+        return _settle, (parcels.register(self._classes), list(self._namespaces.values()))
+
+
+def _settle(classes: dict[int, type], namespaces: list[dict[str, Any]]) -> None:
+    """For code that looks names up as it runs, through globals() or pickle."""
+    parcels.adopt(classes)
+    for kind in classes.values():
+        if kind.__module__ in ("__main__", "__mp_main__"):
+            vars(sys.modules["__main__"]).setdefault(kind.__qualname__, kind)
+    for namespace in namespaces:
+        for name, value in getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", {}).items():
+            namespace.setdefault(name, value)
 
 
 class _Sink:
@@ -92,8 +103,7 @@ class _Sink:
 
 def restore(blocks: Sequence[Any]) -> Job:
     """In a worker, from the memory of a snapshot's blocks."""
-    job, dtype, switches, classes = pickle.loads(blocks[0], buffers=blocks[1:])
-    parcels.adopt(classes)
+    job, dtype, switches, _ = pickle.loads(blocks[0], buffers=blocks[1:])
     torch.set_default_dtype(dtype)
     for module, value in switches.items():
         setattr(importlib.import_module(module), _SWITCHES[module], value)

@@ -32,8 +32,11 @@ def reduce_typed(storage: TypedStorage) -> Reduced:
 def reduce_storage(storage: UntypedStorage, copied_below: int) -> Reduced:
     if storage.nbytes() < copied_below:
         return _copied, (bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes())),)
-    as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return _viewed, (PickleBuffer(as_bytes.numpy()),)  # type: ignore[arg-type]
+    return _viewed, (PickleBuffer(as_bytes(storage)),)
+
+
+def as_bytes(storage: UntypedStorage) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _tensor(storage: UntypedStorage, dtype: torch.dtype, *place: Any) -> Tensor:

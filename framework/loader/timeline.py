@@ -1,15 +1,14 @@
 """Which epoch comes next, how far the current one has got, and both as a state that can be saved."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
+from framework.loader.followers import listen_to, scripts_call, stored_epoch, tell
 from framework.loader.generators import Generators
 
 FORMAT = 1
-_EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch")
 
 
 @dataclass
@@ -19,82 +18,106 @@ class Progress:
     position: int = 0
     ahead: list[int] = field(default_factory=list)
     errors: int = 0
+    # A checksum of the first batch's indices, which shows whether the sampler repeats itself.
+    opening: int | None = None
     # The sampler's own generators, as the epoch began and after the latest delivered batch.
     sampler_start: dict[str, Any] = field(default_factory=dict)
     sampler_now: dict[str, Any] = field(default_factory=dict)
 
 
-class _OurEpoch(int):
-    """Shows that the script has not called set_epoch since we did, even with the same number."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-
 class Timeline:
-    """`follower` is the sampler or stream, if any, whose set_epoch must be called for each pass."""
+    """`follower` is the sampler or stream, if any, that has a set_epoch. A stream's reader calls that."""
 
-    def __init__(self, follower: Any) -> None:
-        self._follower = follower
-        self._told: Any = 0
+    def __init__(self, follower: Any, is_stream: bool) -> None:
+        self.follower, self._is_stream = follower, is_stream
         self._next_epoch = 0
-        self._current: Progress | None = None
-        self._loaded: Progress | None = None
+        # What the script had said, and the follower had stored, when the next epoch was last set.
+        self._heard: tuple[Any, Any] | None = None
+        # The pass that gave the latest batch, until it ends.
+        self.current: Progress | None = None
+        self._loaded: tuple[Progress, int] | None = None
+        self._latest: Progress | None = None
         # The sampler's generators after the latest draw, which prefetching puts ahead of the deliveries.
         self.drawn: dict[str, Any] = {}
-        self._delivered: Progress | None = None
+        # The latest pass, if it is to count only once it gives a second batch.
+        self._on_trial: weakref.ref[Any] | None = None
+        listen_to(follower)
 
     def set_epoch(self, epoch: int) -> None:
-        self._next_epoch, self._current, self._told = epoch, None, self._followers_epoch()
+        self._next_epoch, self.current, self._on_trial = epoch, None, None
+        self._heard = scripts_call(self.follower), stored_epoch(self.follower)
 
     def skip_to(self, epoch: int) -> None:
         """Never back: Lightning names epoch 0 for every round of predictions, which must not all be alike."""
         self._next_epoch = max(self._next_epoch, epoch)
 
-    def _followers_epoch(self) -> Any:
-        return next((getattr(self._follower, n) for n in _EPOCH_NAMES if hasattr(self._follower, n)), 0)
+    def _scripts_epoch(self) -> Any:
+        call, stored = scripts_call(self.follower), stored_epoch(self.follower)
+        old_call, old_stored = self._heard or (None, 0)
+        if call and call != old_call:
+            return call[1]
+        by_reader = self._is_stream and self._heard
+        return stored if not by_reader and hasattr(stored, "__index__") and stored != old_stored else None
 
-    def _upcoming(self, generators: Generators) -> Progress:
-        theirs, epoch = self._followers_epoch(), self._next_epoch
-        # A script that calls the sampler's set_epoch itself has the last word.
-        touched = theirs is not self._told if isinstance(self._told, _OurEpoch) else theirs != self._told
-        if touched and hasattr(theirs, "__index__"):
-            epoch = int(theirs)
-        loaded, states = self._loaded, generators.states()
-        if loaded and loaded.epoch == epoch:
-            return replace(loaded, ahead=list(loaded.ahead))
-        if loaded:
+    def _was_a_peek(self) -> bool:
+        return bool(
+            self._on_trial and self._on_trial() is None and self._latest and self._latest.position <= 1
+        )
+
+    def _upcoming(self, generators: Generators) -> tuple[Progress, int]:
+        """The next pass, and the epoch after it."""
+        epoch, chosen = self._next_epoch - self._was_a_peek(), self._scripts_epoch()
+        if hasattr(chosen, "__index__"):
+            epoch = int(chosen)
+        states = generators.states()
+        if self._loaded:
+            loaded, following = self._loaded
+            if loaded.epoch == epoch:
+                return replace(loaded, ahead=list(loaded.ahead)), following
             states = loaded.sampler_now
-        elif self._delivered and states == self.drawn:
-            states = self._delivered.sampler_now
-        return Progress(epoch, sampler_start=states, sampler_now=states)
+        elif self._latest and states == self.drawn:
+            states = self._latest.sampler_now
+        return Progress(epoch, sampler_start=states, sampler_now=states), epoch + 1
 
-    def begin(self, generators: Generators) -> Progress:
-        progress = self._upcoming(generators)
+    def begin(self, generators: Generators, batches: Any, in_step_with_ranks: bool) -> Progress:
+        progress, following = self._upcoming(generators)
         generators.restore(progress.sampler_start)
-        if self._follower is not None:
-            only_stores = getattr(type(self._follower), "set_epoch", None) is DistributedSampler.set_epoch
-            self._follower.set_epoch(_OurEpoch(progress.epoch) if only_stores else progress.epoch)
-        self.set_epoch(progress.epoch + 1)
-        self._current = self._delivered = progress
+        if not self._is_stream and self._scripts_epoch() is None:
+            tell(self.follower, progress.epoch)
+        # One rank's look at one batch must not put it an epoch ahead. A row of such looks is the training.
+        short = self._latest is not None and self._latest is self.current and self._latest.position <= 1
+        self.set_epoch(following)
+        self._on_trial = weakref.ref(batches) if in_step_with_ranks and not short else None
+        self.current = self._latest = progress
         self._loaded = None
         return progress
 
     def finish(self, progress: Progress) -> None:
         progress.sampler_now = self.drawn
-        if progress is self._current:
-            self._current = None
+        if progress is self.current:
+            self.current = self._on_trial = None
 
     @property
     def resumes_in_mid_epoch(self) -> bool:
-        return bool(self._loaded and self._loaded.position)
+        return bool(self._loaded and self._loaded[0].position)
 
     def state_dict(self, generators: Generators) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self._current or self._upcoming(generators))}
+        progress, following = (self.current, self._next_epoch) if self.current else self._upcoming(generators)
+        return {"format": FORMAT, **asdict(progress), "next_epoch": following}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loaded = Progress(**{name: state[name] for name in Progress.__dataclass_fields__})
-        self.set_epoch(self._loaded.epoch)
+        self._loaded = (
+            Progress(**{name: state[name] for name in Progress.__dataclass_fields__}),
+            state["next_epoch"],
+        )
+        self.set_epoch(state["epoch"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_on_trial": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        listen_to(self.follower)
 
 
 def check_state(state: Any, layout: Mapping[str, Any]) -> None:
@@ -104,7 +127,9 @@ def check_state(state: Any, layout: Mapping[str, Any]) -> None:
     if state["format"] > FORMAT:
         problem = f"The loader's state has format {state['format']}, but this Crosstrain reads up to {FORMAT}"
         raise ValueError(f"{problem}. Upgrade Crosstrain.")
-    if missing := [name for name in (*Progress.__dataclass_fields__, "seed", "layout") if name not in state]:
+    if missing := [
+        name for name in (*Progress.__dataclass_fields__, "next_epoch", "seed", "layout") if name not in state
+    ]:
         raise ValueError(
             f"The loader's state lacks {', '.join(missing)}. Pass all that state_dict() returned."
         )

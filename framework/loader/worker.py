@@ -54,7 +54,8 @@ def serve(connection: Any, number: int, inheritance: Inheritance) -> None:
     worker, stopping = _Worker(channel, number, inheritance), threading.Event()
     # The main process never waits to send, so the two can't both be waiting.
     threading.Thread(target=_listen, args=[channel, messages, stopping], daemon=True).start()
-    with suppress(OSError):
+    # A fork keeps the modes that its parent happened to be in.
+    with suppress(OSError), torch.inference_mode(False):
         channel.send(("listening",))
         while (received := messages.get()) and not stopping.is_set():
             (kind, *content), segments = received
@@ -129,5 +130,5 @@ class _Worker:
         reader, terms = self._readers[order.shard], order.terms
         place = (order.shard, terms.shards) if terms.shards else (self._number, workers)
         reader.prepare(terms, *place)
-        with reader.acting_as(terms, *place):
+        with reader.acting_as(terms, *place), torch.set_grad_enabled(terms.with_gradients):
             return reader.read(order)
