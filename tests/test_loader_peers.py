@@ -47,7 +47,8 @@ loader = DataLoader(Samples(), 4, sampler=DistributedSampler(Samples()), num_wor
 for batch in loader:
     model(batch).sum().backward()
 if RANK == 0:
-    next(iter(loader))
+    kept = iter(loader)
+    next(kept)
 seen["ddp"] = two_epochs(loader)
 assert len({str(next(iter(loader))) for _ in range(5)}) >= 4
 

@@ -313,7 +313,7 @@ class Records:
 def test_under_auto_two_loaders_can_read_one_lmdb_which_opens_once_in_a_process(monkeypatch):
     monkeypatch.setattr("framework.loader.loader.auto_ceiling", lambda: 2)
     first, second = Records(), Records()
-    loaders = [load(dataset, workers="auto") for dataset in (first, second)]
+    loaders = [load(first, workers="auto"), load(second, workers="auto", on_error="skip")]
     assert [flat(loader) for loader in loaders * 2] == [[0, 1, 2, 3]] * 4
     del loaders
     first[0]

@@ -5,6 +5,7 @@ import json
 import os
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from loading import (
     noisy_collate,
     record,
     recorded,
+    with_pid,
 )
 from support import ROOT, wait_for
 
@@ -49,7 +51,7 @@ def hidden_generators():
     """A module's, a closure's and a default's; and the global ones, as `from random import` gives them."""
     enclosed, of_random, of_numpy = random.Random(0), random.random, np.random.rand
 
-    def sample(dataset, index, default=np.random.default_rng(0).random):  # noqa: B008
+    def sample(dataset, index, default=np.random.default_rng(1).random):  # noqa: B008
         return *dataset.inner[index], SHARED.random(), enclosed.random(), default(), of_random(), of_numpy()
 
     return Calls(sample, inner=Noisy())
@@ -65,6 +67,47 @@ def test_no_draw_repeats_and_workers_give_the_batches_of_none(method):
     assert (shared == auto == alone, len(set(makers) - {os.getpid()})) == (True, 2)
     draws = [draw for samples, _ in alone for sample in samples for draw in sample[1:]]
     assert len(set(draws)) == len(draws) == 3 * 12 * 12
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_generators_that_were_made_equal_stay_equal(workers):
+    pair = {"image": np.random.RandomState(1), "mask": np.random.RandomState(1)}
+    draws = flat(
+        flat(epochs(load(Calls(lambda own, _: (own.image.rand(), own.mask.rand()), **pair), 4, workers)))
+    )
+    assert len(set(draws)) == len({draw for both in draws for draw in both}) == 24
+
+
+class Transformed(IterableDataset):
+    def __init__(self):
+        self.transform, self.own = lambda: SHARED.random(), random.Random(0)
+
+    def __iter__(self):
+        return (self.transform() for _ in range(6))
+
+
+def test_a_streams_transform_and_a_stream_inside_a_map_style_dataset_repeat_no_draw():
+    of_shards = load(Transformed(), workers=0, shards=2)
+    of_map = load(Calls(lambda dataset, _: dataset.stream.own.random(), stream=Transformed()), workers=0)
+    assert [len(set(flat(flat(epochs(loader))))) for loader in (of_shards, of_map)] == [24, 24]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_global_that_is_named_like_an_attribute_plays_no_part(workers, monkeypatch):
+    dataset = Calls(lambda dataset, _: (dataset.parts[0][0][0].twin.random(), dataset.epoch))
+    dataset.parts = [[[SimpleNamespace(twin=random.Random())]]]
+    monkeypatch.setitem(globals(), "twin", dataset.parts[0][0][0].twin)
+    alone, shared, makers = (
+        load(dataset, workers=0),
+        load(dataset, workers=workers, collate_fn=with_pid),
+        set(),
+    )
+    for dataset.epoch in range(3):
+        monkeypatch.setitem(globals(), "epoch", dataset.epoch)
+        own, batches = zip(*shared, strict=True)
+        makers.update(own)
+        assert list(batches) == list(alone)
+    assert len(makers) == workers
 
 
 def test_generators_are_found_in_a_long_list_of_datasets():
@@ -197,9 +240,10 @@ class Fold(IterableDataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_split_that_a_stream_draws_for_itself_is_kept(workers):
+def test_a_split_that_a_stream_draws_for_itself_is_kept(workers, caplog):
     for training in True, False:
         assert flat(load(Fold(training), workers=workers)) == list(Fold(training))
+    assert "seeds dataset.generator anew for each epoch" in caplog.text
 
 
 def test_a_look_in_mid_epoch_does_not_spoil_the_state():

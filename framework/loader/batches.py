@@ -93,7 +93,7 @@ class Batches:
     def _begin(self) -> None:
         """Not before the first batch is asked for: Lightning calls set_epoch after iter()."""
         request = self._request
-        self._progress = self._timeline.begin(request.sampler_generators, self, request.in_step_with_ranks)
+        self._progress = self._timeline.begin(request.sampler_generators, request.in_step_with_ranks)
         self._stats.dropped_indices = []
         terms = request.terms_for(self._progress.epoch)
         self._tickets = _tickets(request, terms, self._progress, self._timeline, self._ended_shards)

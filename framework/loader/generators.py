@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from enum import Enum, auto
 from itertools import islice
 from types import BuiltinMethodType, FunctionType
 from typing import Any
@@ -20,7 +21,26 @@ KINDS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random
 # `from random import random` gives a method of one of these.
 GLOBAL = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 ENTRIES_TRIED = 8
-_NO_OWNERS = (*CONTAINERS, type, FunctionType, BuiltinMethodType)
+
+
+class _Via(Enum):
+    """How an object is reached."""
+
+    STREAMS_ATTRIBUTE = auto()
+    STREAMS_CODE = auto()
+    OTHER = auto()
+
+
+def _through(kind: type, via: _Via) -> _Via:
+    if IterableDataset in kind.__mro__:
+        return _Via.STREAMS_ATTRIBUTE
+    if issubclass(kind, type) and via is not _Via.OTHER:
+        return _Via.STREAMS_CODE
+    # A function in an attribute is a transform; one that the class names is part of the stream.
+    passes = issubclass(kind, (*CONTAINERS, BuiltinMethodType)) or (
+        kind is FunctionType and via is _Via.STREAMS_CODE
+    )
+    return via if passes else _Via.OTHER
 
 
 class Generators:
@@ -33,12 +53,20 @@ class Generators:
         self._of_stream: set[str] = set()
         # The objects are kept, so that no id is used twice.
         seen = {id(value): value for value in (*GLOBAL, but_not)}
-        self._search([(path, value, False) for path, value in roots], seen)
+        roots = list(roots)
+        self._under_stream = any(isinstance(value, IterableDataset) for _, value in roots)
+        self._search([(path, value, _Via.OTHER) for path, value in roots], seen)
+        # Generators that the user made equal, for an image and its mask perhaps, stay equal.
+        firsts: dict[str, str] = {}
+        self._names = {
+            path: firsts.setdefault(f"{type(self._found[path])}{state}", path)
+            for path, state in self.states().items()
+        }
 
-    def _search(self, roots: Iterable[tuple[str, Any, bool]], seen: dict[int, Any]) -> None:
+    def _search(self, roots: Iterable[tuple[str, Any, _Via]], seen: dict[int, Any]) -> None:
         waiting = deque(roots)
         while waiting:
-            path, value, in_stream = waiting.popleft()
+            path, value, via = waiting.popleft()
             if type(value) is np.random.Generator:
                 value = value.bit_generator
             kind = type(value)
@@ -48,10 +76,10 @@ class Generators:
             if issubclass(kind, KINDS):
                 path = f"{path}#{len(self._found)}" if path in self._found else path
                 self._found[path] = value
-                self._of_stream.update([path] * in_stream)
+                self._of_stream.update([path] * (via is not _Via.OTHER))
                 continue
-            in_stream = IterableDataset in kind.__mro__ or (in_stream and issubclass(kind, _NO_OWNERS))
-            labelled = ((path + label, part, in_stream) for label, part in parts_of(value))
+            via = _through(kind, via) if self._under_stream else via
+            labelled = ((path + label, part, via) for label, part in parts_of(value))
             if entry_count(value) > LONG:
                 # A million paths are not worth searching, unless the first few hold generators.
                 before = len(self._found)
@@ -65,12 +93,12 @@ class Generators:
         seed_globals(bits)
         for path, generator in self._found.items():
             if path not in self._of_stream:
-                _seed(generator, key(bits, path))
+                _seed(generator, key(bits, self._names[path]))
         _in_use.set(self)
 
     def seed_stream(self, bits: int) -> None:
         for path in self._of_stream:
-            _seed(self._found[path], key(bits, path))
+            _seed(self._found[path], key(bits, self._names[path]))
 
     def stream_states(self) -> dict[str, Any]:
         return {path: _state_of(self._found[path]) for path in sorted(self._of_stream)}

@@ -197,11 +197,18 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         )
         shift = self._shift()
         with self._crew.lock:
-            if self._streams and vars(self)["num_workers"] != "auto" and self.num_workers > self.shards == 1:
-                cure = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
-                self._crew.say("shards", f"An IterableDataset has one reader, so it uses one worker. {cure}")
+            if self._streams:
+                self._say_how_streams_differ()
             self._crew.open(shift)
         return Batches(request, shift, self._crew, self._timeline, self._stats)
+
+    def _say_how_streams_differ(self) -> None:
+        if vars(self)["num_workers"] != "auto" and self.num_workers > self.shards == 1:
+            cure = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
+            self._crew.say("shards", f"An IterableDataset has one reader, so it uses one worker. {cure}")
+        if own := Generators([("dataset", self.dataset)]).stream_states():
+            cure = "If it draws a train/validation split, seed it inside __iter__, or the split will move."
+            self._crew.say("reseeded", f"The loader seeds {min(own)} anew for each epoch. {cure}")
 
     def _shift(self) -> Shift:
         auto, context = vars(self)["num_workers"] == "auto", self.multiprocessing_context

@@ -44,7 +44,7 @@ class Local:
         first = tickets[0]
         is_new_copy = self.frozen is not None and first.order.shard not in self._readers
         seconds = self._fill(tickets)
-        if is_new_copy and isinstance(first.answer, Exception) and not first.order.terms.shards:
+        if is_new_copy and _found_open(first) and not first.order.terms.shards:
             self._try_without_rivals(tickets)
         elif len(tickets) > 1 and self.job.collate_fn is not default_collate and _share_memory(tickets):
             self.may_run_ahead = False
@@ -54,19 +54,16 @@ class Local:
 
     def _try_without_rivals(self, tickets: Sequence[Ticket]) -> None:
         """LMDB opens only once in a process, and another copy or the user's own dataset may have it open."""
-        first, error = tickets[0], tickets[0].answer
+        first = tickets[0]
         if _opened:
             _forget(tickets)
             handles_left_open()
             self._fill([first])
-        if isinstance(first.answer, Exception) and self.job.worker_init_fn is None:
+        if _found_open(first) and self.job.worker_init_fn is None:
             _forget(tickets)
             original = Local(self.job, None)
             original._fill([first])
-            if isinstance(first.answer, Exception):
-                first.answer = error
-            else:
-                self._readers, self._uses_original = original._readers, True
+            self._readers, self._uses_original = original._readers, True
 
     def _fill(self, tickets: Sequence[Ticket]) -> float:
         order = tickets[0].order
@@ -104,6 +101,10 @@ class Local:
     def drop_copies(self) -> None:
         """But not a stream's, which would have to be read again from its start."""
         self._readers = {shard: one for shard, one in self._readers.items() if one.reads_a_stream}
+
+
+def _found_open(ticket: Ticket) -> bool:
+    return "already open" in str(ticket.answer.faults if isinstance(ticket.answer, Loaded) else ticket.answer)
 
 
 def _forget(tickets: Sequence[Ticket]) -> None:

@@ -1,10 +1,11 @@
 """What an object holds, each part with a label that reads like Python: `.transforms`, `[2]`, `.lock`."""
 
+import dis
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -50,6 +51,8 @@ def ambient_values(roots: list[Part]) -> list[Part]:
         path, value, ambient = waiting.popleft()
         if type(value) in PLAIN:
             found += [(path, value)] * (ambient and value == value)
+        elif ambient and type(value) is np.ndarray:
+            found.append((path, value.tobytes() if value.size <= LONG else id(value)))
         elif id(value) not in seen:
             seen[id(value)] = value
             ambient |= issubclass(type(value), type)
@@ -94,16 +97,23 @@ def _captured_by(function: FunctionType) -> Iterator[Part]:
     yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
     if not _is_users(function.__globals__.get("__name__")):
         return
-    names = sorted(_names_in(function.__code__))
-    for name in filter(function.__globals__.__contains__, names):
+    of_globals, names = _names_in(function.__code__)
+    for name in sorted(of_globals & function.__globals__.keys()):
         value = function.__globals__[name]
         yield f".<global {name}>", value
         if type(value) is ModuleType and _is_users(value.__name__):
-            yield from ((f".<global {name}.{n}>", vars(value)[n]) for n in names if n in vars(value))
+            yield from ((f".<global {name}.{n}>", vars(value)[n]) for n in sorted(names & vars(value).keys()))
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if type(one) is CodeType))
+@lru_cache(4096)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """The globals that code reads; and all its names, those of attributes too."""
+    loads = (step for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    of_globals, names = {step.argval for step in loads}, set(code.co_names)
+    for inner in (_names_in(one) for one in code.co_consts if type(one) is CodeType):
+        of_globals |= inner[0]
+        names |= inner[1]
+    return of_globals, names
 
 
 @cache

@@ -1,6 +1,5 @@
 """Which epoch comes next, how far the current one has got, and both as a state that can be saved."""
 
-import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -39,12 +38,12 @@ class Timeline:
         self._latest: Progress | None = None
         # The sampler's generators after the latest draw, which prefetching puts ahead of the deliveries.
         self.drawn: dict[str, Any] = {}
-        # The latest pass, if it is to count only once it gives a second batch.
-        self._on_trial: weakref.ref[Any] | None = None
+        # Whether the latest pass counts only once it gives a second batch.
+        self._on_trial = False
         listen_to(follower)
 
     def set_epoch(self, epoch: int) -> None:
-        self._next_epoch, self.current, self._on_trial = epoch, None, None
+        self._next_epoch, self.current, self._on_trial = epoch, None, False
         self._heard = scripts_call(self.follower), stored_epoch(self.follower)
 
     def skip_to(self, epoch: int) -> None:
@@ -60,9 +59,7 @@ class Timeline:
         return stored if not by_reader and hasattr(stored, "__index__") and stored != old_stored else None
 
     def _was_a_peek(self) -> bool:
-        return bool(
-            self._on_trial and self._on_trial() is None and self._latest and self._latest.position <= 1
-        )
+        return self._on_trial and self._latest is not None and self._latest.position <= 1
 
     def _upcoming(self, generators: Generators) -> tuple[Progress, int]:
         """The next pass, and the epoch after it."""
@@ -79,7 +76,7 @@ class Timeline:
             states = self._latest.sampler_now
         return Progress(epoch, sampler_start=states, sampler_now=states), epoch + 1
 
-    def begin(self, generators: Generators, batches: Any, in_step_with_ranks: bool) -> Progress:
+    def begin(self, generators: Generators, in_step_with_ranks: bool) -> Progress:
         progress, following = self._upcoming(generators)
         generators.restore(progress.sampler_start)
         if not self._is_stream and self._scripts_epoch() is None:
@@ -87,7 +84,7 @@ class Timeline:
         # One rank's look at one batch must not put it an epoch ahead. A row of such looks is the training.
         short = self._latest is not None and self._latest is self.current and self._latest.position <= 1
         self.set_epoch(following)
-        self._on_trial = weakref.ref(batches) if in_step_with_ranks and not short else None
+        self._on_trial = in_step_with_ranks and not short
         self.current = self._latest = progress
         self._loaded = None
         return progress
@@ -95,7 +92,7 @@ class Timeline:
     def finish(self, progress: Progress) -> None:
         progress.sampler_now = self.drawn
         if progress is self.current:
-            self.current = self._on_trial = None
+            self.current, self._on_trial = None, False
 
     @property
     def resumes_in_mid_epoch(self) -> bool:
@@ -111,9 +108,6 @@ class Timeline:
             state["next_epoch"],
         )
         self.set_epoch(state["epoch"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_on_trial": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -130,5 +130,10 @@ class _Worker:
         reader, terms = self._readers[order.shard], order.terms
         place = (order.shard, terms.shards) if terms.shards else (self._number, workers)
         reader.prepare(terms, *place)
-        with reader.acting_as(terms, *place), torch.set_grad_enabled(terms.with_gradients):
-            return reader.read(order)
+        # As in the main process: the next search must find the same generators equal.
+        states = reader.generators.states()
+        try:
+            with reader.acting_as(terms, *place), torch.set_grad_enabled(terms.with_gradients):
+                return reader.read(order)
+        finally:
+            reader.generators.restore(states)
