@@ -2,8 +2,9 @@
 
     python benchmarks/loader_speed.py CIFAR_ROOT PHOTO_FOLDER
 
-CIFAR_ROOT holds cifar-10-batches-py. The stock loader keeps its workers between epochs. After an epoch
-to warm up, the loaders take turns, an epoch at a time. Then each gives its first CIFAR batch under spawn.
+CIFAR_ROOT holds cifar-10-batches-py. The stock loader keeps its workers between epochs, and each loader has
+an epoch to warm up. Its best count is found first; it then takes turns with ours, an epoch at a time.
+Last, each gives its first CIFAR batch under spawn.
 """
 
 import argparse
@@ -20,6 +21,9 @@ from user_datasets import Cifar, Photographs, Trivial
 from framework import PlatformAgnosticDataLoader
 from framework.host.cpus import usable_cpus
 
+ROUNDS_TO_CHOOSE = 3
+LEAST_SECONDS = 25
+
 
 def samples_per_second(loader: DataLoader[Any]) -> float:
     started = time.perf_counter()
@@ -34,18 +38,26 @@ def compare_epochs(name: str, dataset: Dataset[Any], batch: int, rounds: int, me
     cpus = usable_cpus()
     stock = {0: DataLoader(dataset, batch, shuffle=True)}
     for count in sorted({1, max(1, cpus // 2), cpus, cpus + 1, 2 * cpus}):
-        workers: dict[str, Any] = {"num_workers": count, "multiprocessing_context": method}
-        stock[count] = DataLoader(dataset, batch, shuffle=True, persistent_workers=True, **workers)
+        options: dict[str, Any] = {"num_workers": count, "multiprocessing_context": method}
+        stock[count] = DataLoader(dataset, batch, shuffle=True, persistent_workers=True, **options)
     ours = PlatformAgnosticDataLoader(dataset, batch, shuffle=True, multiprocessing_context=method)
-    loaders = [ours, *stock.values()]
-    mine, *rest = zip(*[list(map(samples_per_second, loaders)) for _ in range(rounds + 1)][1:], strict=True)
-    rates = dict(zip(stock, rest, strict=True))
-    best = max(rates, key=lambda count: statistics.median(rates[count]))
-    listed = ", ".join(f"{count}: {statistics.median(values):,.0f}" for count, values in rates.items())
-    ratios = [a / b for a, b in zip(mine, rates[best], strict=True)]
-    print(f"{name}, batches of {batch}; median samples/s\n  stock, by workers  {listed}")
-    print(f"  auto               {ours.stats.workers}: {statistics.median(mine):,.0f}")
-    print(f"  ratio to the best  {spread(ratios)}; the target is 0.95")
+    tried = [list(map(samples_per_second, stock.values())) for _ in range(1 + ROUNDS_TO_CHOOSE)][1:]
+    rates = dict(zip(stock, map(statistics.median, zip(*tried, strict=True)), strict=True))
+    best = max(rates, key=rates.__getitem__)
+    samples_per_second(ours)
+    pairs: list[tuple[float, float]] = []
+    started = time.monotonic()
+    # A machine's speed drifts, so short epochs get many pairs, and the two take turns to go first.
+    while len(pairs) < rounds or time.monotonic() - started < LEAST_SECONDS:
+        turn = -1 if len(pairs) % 2 else 1
+        mine, theirs = [samples_per_second(loader) for loader in (ours, stock[best])[::turn]][::turn]
+        pairs.append((mine, theirs))
+    mine, theirs = map(statistics.median, zip(*pairs, strict=True))
+    print(f"{name}, batches of {batch}; median samples/s")
+    print("  stock, by workers  " + ", ".join(f"{count}: {rate:,.0f}" for count, rate in rates.items()))
+    workers = ours.stats.workers
+    print(f"  in {len(pairs)} pairs: stock with {best}, {theirs:,.0f}; auto with {workers}, {mine:,.0f}")
+    print(f"  ratio {spread([a / b for a, b in pairs])}; the target is 0.95")
 
 
 def seconds_to_first_batch(kind: type[DataLoader[Any]], dataset: Dataset[Any], **options: Any) -> float:
@@ -87,7 +99,7 @@ def main() -> None:
         compare_epochs("Trivial tensors", Trivial(50_000), batch, *how)
     compare_epochs("CIFAR through PIL", Cifar(options.cifar, 10_240), 128, *how)
     compare_epochs("JPEG photographs", Photographs(options.photos, 768), 32, *how)
-    compare_starts(Cifar(options.cifar), options.rounds)
+    compare_starts(Cifar(options.cifar), min(options.rounds, 3))
 
 
 if __name__ == "__main__":
