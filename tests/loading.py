@@ -66,6 +66,12 @@ def with_pid(samples):
     return os.getpid(), samples
 
 
+def from_workers(loader):
+    makers, batches = zip(*loader, strict=True)
+    assert os.getpid() not in makers
+    return list(batches)
+
+
 class Noisy:
     """It draws from every global generator, and from one of each kind of its own."""
 

@@ -351,11 +351,12 @@ def test_out_of_order_a_resume_gives_each_sample_once():
     assert (1 in head, sorted(head + flat(second))) == (False, list(range(12)))
 
 
-def test_a_state_of_format_1_resumes():
+def test_a_state_of_format_1_resumes(caplog):
     saved = json.loads((ROOT / "tests/stored/loader-state-1.json").read_bytes())
     loader = load(workers=0, seed=None, **arguments("lazy", 12))
     loader.load_state_dict(saved["state"])
     assert [[sample[0], *sample[3:5]] for sample in flat(loader)] == saved["rest"]
+    assert "another order" not in caplog.text
 
 
 @pytest.mark.parametrize(

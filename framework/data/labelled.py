@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from framework.host.errors import SettingError
+from framework.loader.tools.checks import LABEL_NAMES
 
 INPUT_KEYS = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "x")
-LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def inputs_and_labels(batch: Any) -> tuple[Any, Tensor]:
@@ -72,7 +72,7 @@ def _numbering(dataset: Any) -> Mapping[Any, int]:
 
 
 def _chosen_keys(batch: Mapping[Any, Any]) -> list[Any]:
-    inputs, labels = ([key for key in batch if key in known] for known in (INPUT_KEYS, LABEL_KEYS))
+    inputs, labels = ([key for key in batch if key in known] for known in (INPUT_KEYS, LABEL_NAMES))
     unnamed = [
         key for key, value in batch.items() if isinstance(value, Tensor) and key not in inputs + labels
     ]
@@ -81,7 +81,7 @@ def _chosen_keys(batch: Mapping[Any, Any]) -> list[Any]:
     if len(inputs) == len(labels) == 1:
         return [*inputs, *labels]
     if len(batch) == 2:
-        return sorted(batch, key=lambda key: key in LABEL_KEYS)
+        return sorted(batch, key=lambda key: key in LABEL_NAMES)
     problem = f"gives dicts with the keys {', '.join(map(str, batch))}, of which two must be chosen"
     cure = 'Name one "inputs" and one "label", or name a task of your own.'
     raise SettingError("data.source", f"{problem}. {cure}")

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from framework.config.schema import Run
 from framework.engine.devices import choose_device
+from framework.host.cpus import local_ranks
+from framework.loader.group import has_group, place
 
 Value = TypeVar("Value")
 # Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
@@ -23,16 +25,7 @@ PATIENCE = timedelta(hours=12)
 
 def is_launched() -> bool:
     """Whether torchrun, or a launcher like it, started this process."""
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ) or _has_group()
-
-
-def _has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def place() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if _has_group() else (0, 1)
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ) or has_group()
 
 
 @dataclass(frozen=True)
@@ -97,13 +90,13 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     """Take this process's device, and join the others if a launcher started it."""
     launched = is_launched()
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if launched else 0
-    kind = choose_device(run, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if launched else 1)
+    kind = choose_device(run, local_ranks() if launched else 1)
     device = torch.device(kind, local_rank) if kind == "cuda" else torch.device(kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
     # The group outlives a run that fails: closing it would make the others fail first, and hide the cause.
     atexit.unregister(_leave)
-    if launched and not _has_group():
+    if launched and not has_group():
         dist.init_process_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo")
     rank, size = place()
     control = dist.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
@@ -119,5 +112,5 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
 def _leave() -> None:
     # gloo's threads need the GIL to drop the last tensors, and abort the process if Python has begun to end.
     time.sleep(0.2)
-    if _has_group():
+    if has_group():
         dist.destroy_process_group()

@@ -20,8 +20,9 @@ from framework.loader.arguments import check_arguments, context_of, worker_count
 from framework.loader.batches import Batches, Request, Stats
 from framework.loader.crew import Crew, Shift
 from framework.loader.generators import Generators
+from framework.loader.group import place
 from framework.loader.keys import SelfKeyed, key
-from framework.loader.orders import Terms, split_length
+from framework.loader.orders import Terms, batches_per_rank, split_length
 from framework.loader.pinning import pinner
 from framework.loader.reader import Job
 from framework.loader.sizing import auto_ceiling
@@ -140,10 +141,10 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, as plain values."""
-        place = self._timeline.state_dict(self._sampler_generators())
+        progress = self._timeline.state_dict(self._sampler_generators())
         # Not shared among ranks here: a script may save on one rank alone.
         seed = self.seed if self.split_by_rank else self._fixed_seed()
-        return {**place, "seed": seed, "layout": self._layout()}
+        return {**progress, "seed": seed, "layout": self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place, with any number of workers."""
@@ -167,9 +168,9 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         if not self.split_by_rank:
             return super().__len__()
         if not self._streams:
-            return split_length(self._samplers[0], _place()[1])
-        samples, together = len(self.dataset), (self.batch_size or 1) * _place()[1]  # type: ignore[arg-type]
-        return samples // together if self.drop_last else -(-samples // together)
+            return split_length(self._samplers[0], place()[1])
+        samples = len(self.dataset)  # type: ignore[arg-type]
+        return batches_per_rank(samples, self.batch_size or 1, place()[1], self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batches = self._get_iterator()
@@ -193,7 +194,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             self.timeout,
             self.max_errors,
             pinner() if self.pin_memory else None,
-            in_step_with_ranks=divided and _place()[1] > 1,
+            in_step_with_ranks=divided and place()[1] > 1,
         )
         shift = self._shift()
         with self._crew.lock:
@@ -228,7 +229,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         )
 
     def _terms(self, serial: int, seed: int, epoch: int) -> Terms:
-        rank, ranks = _place()
+        rank, ranks = place()
         split = self.split_by_rank and ranks > 1
         # 30 bits, so that it can be added to and still seed numpy.
         worker_seed = key(seed, epoch, 0 if split and self._streams else rank, "workers") >> 34
@@ -241,7 +242,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         if self.seed is None:
             device = self.generator.device if self.generator else "cpu"
             seeds = [int(torch.randint(2**63 - 1, (), generator=self.generator, device=device))]
-            if self.split_by_rank and _place()[1] > 1:
+            if self.split_by_rank and place()[1] > 1:
                 dist.broadcast_object_list(seeds)
             self.seed = seeds[0]
         return int(self.seed)
@@ -270,7 +271,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             "len(dataset)": size,
             "batch_size": getattr(self.batch_sampler, "batch_size", None),
             "shards": self.shards,
-            "the number of ranks": _place()[1] if divided else None,
+            "the number of ranks": place()[1] if divided else None,
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -290,10 +291,3 @@ def _has_set_epoch(value: Any) -> bool:
     """Of its own: another loader's default sampler has that loader's."""
     method = getattr(value, "set_epoch", None)
     return callable(method) and not isinstance(getattr(method, "__self__", None), Timeline)
-
-
-def _place() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )

@@ -137,8 +137,13 @@ def split_length(sampler: Any, ranks: int) -> int:
     """The number of batches that each rank gets."""
     if type(sampler) is not data.BatchSampler:
         return -(-len(sampler) // ranks)
-    samples, together = len(sampler.sampler), sampler.batch_size * ranks  # type: ignore[arg-type]
-    return samples // together if sampler.drop_last else -(-samples // together)
+    samples = len(sampler.sampler)  # type: ignore[arg-type]
+    return batches_per_rank(samples, sampler.batch_size, ranks, sampler.drop_last)
+
+
+def batches_per_rank(samples: int, batch_size: int, ranks: int, drop_last: bool) -> int:
+    together = batch_size * ranks
+    return samples // together if drop_last else -(-samples // together)
 
 
 def _draws_once(sampler: Any) -> bool:

@@ -17,6 +17,7 @@ from typing import NoReturn
 import psutil
 
 from framework.config.schema import Config
+from framework.host.children import how_it_ended
 from framework.host.errors import InputError, Interrupted, RunError, describe
 from framework.host.processes import StopSignals, is_alive, signal_main_thread
 from framework.report.json_files import read_summary
@@ -104,9 +105,8 @@ def _first_failure(mailbox: Path, exit_codes: Mapping[int, int]) -> BaseExceptio
     # A rank that died without a word came first, unless it was the agent that ended it.
     for rank, code in exit_codes.items():
         if rank not in reports and not (reports and code == -signal.SIGTERM):
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = " The machine may have run out of memory." if code == -9 else ""
-            return RunError(f"Rank {rank} {how}.{hint}")
+            return RunError(f"Rank {rank} {how_it_ended(code)}.{hint}")
     first: BaseException = min(reports.values(), key=lambda report: report[0])[1]
     return first
 

@@ -14,8 +14,8 @@ from framework.data.labelled import labels_of
 from framework.data.plan import Cut, Plan
 from framework.data.shards import Collate, Part, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
-from framework.engine.ranks import place
 from framework.host.errors import InputError, SettingError
+from framework.loader.group import place
 from framework.loader.keys import key
 from framework.loader.loader import PlatformAgnosticDataLoader
 from framework.loader.tools.samplers import BalancedSampler

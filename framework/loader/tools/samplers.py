@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from framework.loader.group import has_group, place
 from framework.loader.keys import SelfKeyed, key, permutation, random_bits
 
 Draw = TypeVar("Draw")
@@ -26,13 +27,13 @@ class _SplitSampler(SelfKeyed, DistributedSampler[Draw]):
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._num_replicas or (dist.get_world_size() if _in_group() else 1)
+        return self._num_replicas or place()[1]
 
     @property
     def rank(self) -> int:  # type: ignore[override]
         rank, count = self._rank, self.num_replicas
         if rank is None:
-            if count > 1 and not _in_group():
+            if count > 1 and not has_group():
                 raise ValueError(f"num_replicas={count} needs a rank: give one, or start torch.distributed.")
             rank = dist.get_rank() if count > 1 else 0
         if rank >= count:
@@ -133,10 +134,6 @@ class BucketBatchSampler(_SplitSampler[list[int]]):
     def _order(self, what: str, count: int) -> NDArray[np.int64]:
         stream = key(self.seed, self.epoch, "bucket", what)
         return permutation(stream, count) if self.shuffle else np.arange(count, dtype=np.int64)
-
-
-def _in_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def _whole(name: str, number: int, least: int = 1) -> int:
