@@ -23,6 +23,9 @@ RUN printf '#!/bin/sh\nexec python -m framework "$@"\n' > /usr/local/bin/crosstr
     && install -d -m 1777 /cache
 # No bytecode: the entry point starts as root, and would leave root's files in the mounted project.
 ENV CROSSTRAIN_CONTAINER=1 PYTHONPATH=/workspace PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
+# Each run records it. After the installs, as every RUN that follows an ARG depends on its value.
+ARG BASE_IMAGE
+ENV CROSSTRAIN_BASE_IMAGE=${BASE_IMAGE}
 WORKDIR /workspace
 ENTRYPOINT ["python", "-m", "framework.cli.container"]
 

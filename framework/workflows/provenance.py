@@ -1,0 +1,160 @@
+"""What it takes to repeat a run: its packages, base image, commit and the user's source."""
+
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from framework.config.schema import Config
+from framework.host.errors import RunError, is_users_file
+from framework.host.files import local_path
+from framework.host.system import os_name
+
+FORMAT = 1
+ALWAYS_MATTER = {"torch", "torchvision", "numpy"}
+_PACKAGE = Path(__file__).resolve().parent.parent
+_SECRET = re.compile(r"(.*_)?(secrets?|credentials?)\.py")
+
+
+def survey(config: Config) -> dict[str, Any]:
+    """Call it once the config's callables have been imported."""
+    system = {"format": FORMAT, "python": platform.python_version(), "os": os_name()}
+    image = os.environ.get("CROSSTRAIN_BASE_IMAGE") or None
+    texts = {name: text.replace(b"\r\n", b"\n") for name, text in _source(config).items()}
+    source = {name: hashlib.sha256(text).hexdigest() for name, text in texts.items()}
+    return {**system, "base_image": image, **_git(), **_packages(), "source": source}
+
+
+def keep_source(config: Config, target: Path) -> None:
+    for name, text in _source(config).items():
+        try:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).write_bytes(text)
+        except OSError as error:
+            problem = f"could not be written ({error.strerror or error})"
+            raise RunError(f"{target / name}: {problem}. Make room, or set another run.dir.") from error
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def changed(name: str, old: Any, new: Any) -> list[str]:
+        return [f"{name}: {old or 'none'} before, {new or 'none'} now"] * (old != new)
+
+    lines: list[str] = []
+    for name in "python", "os", "base_image", "commit":
+        if name in before and name in now:
+            old, new = ((side[name] or "")[: 7 if name == "commit" else None] for side in (before, now))
+            lines += changed(name.replace("_", " "), old, new)
+    if {before.get("uncommitted"), now.get("uncommitted")} == {True, False}:
+        lines += changed("uncommitted changes", *(side["uncommitted"] and "some" for side in (before, now)))
+    old, new = (side.get("packages", {}) if "packages" in before else {} for side in (before, now))
+    moved = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    matter = ALWAYS_MATTER.union(before.get("imported", ()), now.get("imported", ()))
+    lines += [
+        line for name in moved if name in matter for line in changed(name, old.get(name), new.get(name))
+    ]
+    if rest := [name for name in moved if name not in matter]:
+        lines.append(f"other packages that differ: {_counted(rest)}")
+    # A file on one side alone may just not have been imported. If it matters, what imports it has changed.
+    old, new = (side.get("source", {}) for side in (before, now))
+    edited = sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+    if ours := [name for name in edited if name.startswith("framework/")]:
+        lines.append(f"framework files that have changed: {_counted(ours)}")
+    return lines + [f"{name} has changed" for name in edited if name not in ours]
+
+
+def _counted(names: list[str]) -> str:
+    return f"{len(names)} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+
+
+def _packages() -> dict[str, Any]:
+    """From the names of their folders: importlib.metadata is too slow for every start."""
+    loaded = {name.partition(".")[0] for name in list(sys.modules)}
+    versions, imported = dict[str, str](), []
+    for info in (info for folder in sys.path for info in sorted(Path(folder).glob("*.*-info"))):
+        stem, _, version = info.stem.partition("-")
+        name = re.sub(r"[_.]+", "-", stem).lower()
+        if name not in versions:
+            found = re.findall(r"(?m)^Version: (\S+)", "" if version else _text(info / "PKG-INFO"))
+            versions[name] = version.partition("-")[0] or next(iter(found), "unknown")
+            listing = stem.lower() if stem.lower() in loaded else _text(info / "top_level.txt")
+            tops = listing.split() or re.findall(r"(?m)^(\w+)(?:/__init__)?\.py,", _text(info / "RECORD"))
+            imported += [name] * (not loaded.isdisjoint(tops))
+    return {"packages": dict(sorted(versions.items())), "imported": sorted(imported)}
+
+
+def _git() -> dict[str, Any]:
+    marks = (folder / ".git" for folder in (Path.cwd(), *Path.cwd().parents))
+    mark = next(filter(os.path.exists, marks), None)
+    if mark is None:
+        return {"commit": None, "uncommitted": None}
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    with suppress(OSError, subprocess.SubprocessError):
+        status = subprocess.run(command, capture_output=True, check=True, timeout=5).stdout
+        if found := re.search(rb"branch\.oid (\w+)", status):
+            return {"commit": found[1].decode(), "uncommitted": bool(re.search(rb"(?m)^[^#]", status))}
+    # An image may have no git, and git refuses a folder of another user. A worktree's .git is a file.
+    own = mark.parent / _text(mark).removeprefix("gitdir: ") if mark.is_file() else mark
+    common, head = own / _text(own / "commondir"), _text(own / "HEAD")
+    if head.startswith("ref: "):
+        packed = re.findall(rf"(?m)^(\w+) {re.escape(head[5:])}$", _text(common / "packed-refs"))
+        head = _text(common / head[5:]) or "".join(packed)
+    return {"commit": head if re.fullmatch("[0-9a-f]{40,64}", head) else None, "uncommitted": None}
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text("utf-8", "replace").strip()
+    return ""
+
+
+def _source(config: Config) -> dict[str, bytes]:
+    here, modules, named = Path.cwd().resolve(), dict(_users_modules()), dict[Path, str]()
+    data, optimizer = config.data, config.training.optimizer
+    references = {"data": data.source, "sampler": data.sampler, "collate": data.collate}
+    references |= {"model": config.model.name, "task": config.task.name, "optimizer": optimizer.name}
+    references |= {f"callback{number}": one.name for number, one in enumerate(config.callbacks)}
+    for setting, reference in references.items():
+        place = (reference or "").rpartition(":")[0]
+        if file := local_path(place).resolve() if place.endswith(".py") else modules.get(place):
+            # After the setting, as a folder's own name may change when it moves.
+            named.setdefault(file, f"_outside/{setting}/")
+    roots = {here: ""}
+    for file, label in named.items():
+        root = file.parent
+        while root.name and all(map(os.path.isfile, (root / "__init__.py", root.parent / "__init__.py"))):
+            root = root.parent
+        roots.setdefault(root, label)
+    # Ranks don't run the script that started them.
+    files = {file for name, file in modules.items() if name not in ("__main__", "__mp_main__")}
+    files = {file for file in files if any(_is_source(file, root) for root in roots)} | named.keys()
+    if _is_source(_PACKAGE, here) and is_users_file(str(_PACKAGE.parent)):
+        files.update(_PACKAGE.rglob("*.py"))
+    texts = {}
+    for file in files:
+        root = next(root for root in roots if file.is_relative_to(root))
+        with suppress(OSError):
+            texts[roots[root] + file.relative_to(root).as_posix()] = file.read_bytes()
+    return dict(sorted(texts.items()))
+
+
+def _users_modules() -> Iterator[tuple[str, Path]]:
+    for name, module in list(sys.modules.items()):
+        with suppress(AttributeError):
+            # getattr would set off a lazy import.
+            file = str(object.__getattribute__(module, "__dict__").get("__file__"))
+            if file.endswith(".py") and "site-packages" not in file and is_users_file(file):
+                yield name, Path(file).resolve()
+
+
+def _is_source(file: Path, root: Path) -> bool:
+    if not file.is_relative_to(root) or file.is_relative_to(root / "runs") or _SECRET.fullmatch(file.name):
+        return False
+    folders = [root / folder for folder in file.relative_to(root).parents[:-1]]
+    marks = (folder / mark for folder in folders for mark in ("pyvenv.cfg", "conda-meta"))
+    return not (any(folder.name.startswith(".") for folder in folders) or any(map(os.path.exists, marks)))
