@@ -1,4 +1,4 @@
-# Settings for .env: DATA_DIR, RUNS_DIR, CONFIG, GPUS, BASE_IMAGE, TENSORBOARD_PORT. See docs/docker.md.
+# Settings for .env: DATA_DIR, RUNS_DIR, CONFIG and more. See docs/docker.md.
 x-build: &build
   context: .
   target: environment
@@ -16,6 +16,7 @@ x-service: &service
   stop_grace_period: 60s
   environment:
     CROSSTRAIN_CONFIG: ${CONFIG:-}
+    CROSSTRAIN_AUTO_RESUME: ${AUTO_RESUME:-true}
     GPUS: ${GPUS:-all}
   volumes:
     - .:/workspace

@@ -13,6 +13,7 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("CROSSTRAIN_CONFIG", raising=False)
     monkeypatch.delenv("CROSSTRAIN_CONTAINER", raising=False)
+    monkeypatch.delenv("CROSSTRAIN_AUTO_RESUME", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     before = set(sys.modules)
     yield

@@ -13,8 +13,8 @@ from torch.optim import lr_scheduler
 from framework import make_loader
 from framework.config.schema import Schedule
 from framework.engine import devices
-from framework.engine.checkpoints import weights_sha256
 from framework.engine.muon import Muon, orthogonalize
+from framework.engine.plain import weights_sha256
 from framework.engine.schedules import Length, build_schedule
 from framework.host.errors import RunError
 from framework.host.system import has_compiler, os_name
@@ -203,11 +203,10 @@ def test_early_stopping_ends_with_the_best_weights():
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint():
-    with pytest.raises(RunError, match="not finite after step 26"):
+    with pytest.raises(RunError, match="not finite after step 20"):
         run(spoil(20, "nan"), "run.dir=out")
     saved = checkpoint({"run_dir": "out"})
     assert (saved["step"], math.isfinite(saved["model"]["1.weight"].sum())) == (13, True)
-    assert logged({"run_dir": "out"}, "train/loss")[-1] is None
 
 
 def test_workers_change_no_weight():

@@ -145,16 +145,16 @@ def test_layers_unfrozen_on_the_way_train_alike_and_an_idle_rank_fits_torchmetri
 def test_a_script_under_torchrun_trains_twice_and_every_rank_hears_a_refusal():
     script = """
         from framework import load_config, train
-        for folder in "a", "b", "a":
+        for seed, folder in enumerate("aba"):
             try:
-                train(load_config("quick.yaml", f"run.dir={folder}"))
+                train(load_config("quick.yaml", f"run.dir={folder}", f"seed={seed}"))
             except ValueError as error:
                 print(error)
     """
     quick_config()
     done = python("-m", "torch.distributed.run", *PLACE, write("twice.py", script), timeout=300)
     assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("Finished"), done.stdout.count("already holds a run")) == (2, 2)
+    assert (done.stdout.count("Finished"), done.stdout.count("other experiment settings")) == (2, 2)
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's thread scheduling")

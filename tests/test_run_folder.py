@@ -1,13 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework import load_config, train
-from framework.engine.checkpoints import weights_sha256
+from framework.engine.plain import weights_sha256
 from framework.host.errors import InputError
-from framework.workflows.run_folder import RunFolder
+from framework.workflows.claim import Job, claimed
 from support import (
     callback,
     checkpoint,
@@ -30,12 +31,13 @@ def test_what_a_run_leaves():
     assert (summary["format"], summary["status"], summary["steps"]) == (1, "finished", 26)
     assert {"train/loss", "val/accuracy", "test/loss", "test/accuracy"} < summary["metrics"].keys()
     assert summary["metrics"]["test/count"] == 360
-    assert sorted(path.name for path in Path("out/checkpoints").iterdir()) == ["best.pt", "last.pt"]
+    kept = sorted(path.name for path in Path("out/checkpoints").iterdir())
+    assert kept == ["best.pt", "last.pt", "step-000000013.pt"]
     assert (checkpoint(summary)["format"], load_config("out/config.yaml").format) == (1, 1)
     assert weights_sha256(checkpoint(summary)["model"]) == summary["weights_sha256"]
     lines = read_lines("out/metrics.jsonl")
-    assert [(line["format"], line["step"]) for line in lines[:-1]] == [(1, 10), (1, 13), (1, 20), (1, 26)]
-    assert ["test/loss" in line for line in lines] == [False] * 4 + [True]
+    assert [(line["format"], line["step"]) for line in lines] == [(1, 10), (1, 13), (1, 20), (1, 26)]
+    assert ["test/loss" in line for line in lines] == [False] * 3 + [True]
     scalars = EventAccumulator("out/tensorboard").Reload().Scalars("train/loss")
     assert [scalar.value for scalar in scalars] == pytest.approx(logged(summary, "train/loss"))
 
@@ -53,7 +55,7 @@ def test_the_resolved_config_repeats_the_run_and_another_seed_does_not():
 def test_a_run_never_overwrites_another():
     run("run.dir=out")
     before = contents("out")
-    with pytest.raises(InputError, match="already holds a run"):
+    with pytest.raises(InputError, match="seed: 0 before, 1 now"):
         run("run.dir=out", "seed=1")
     assert contents("out") == before
 
@@ -68,9 +70,15 @@ def test_a_folder_of_other_things_is_shared_but_never_a_users_config():
 
 
 def test_runs_started_together_get_a_folder_each():
-    config = config_of()
+    job, together = Job(config_of()), Barrier(8)
+
+    def claim(_):
+        with claimed(job) as mine:
+            together.wait(60)
+            return mine.folder.path
+
     with ThreadPoolExecutor(8) as pool:
-        assert len({folder.path for folder in pool.map(RunFolder.claim, [config] * 16)}) == 16
+        assert len(set(pool.map(claim, range(8)))) == 8
 
 
 def test_an_unwritable_folder_is_reported():

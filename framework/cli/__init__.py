@@ -1,7 +1,7 @@
 """The `crosstrain` command. Only this package parses arguments and chooses exit statuses."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, NoReturn
 
 import typer
@@ -11,7 +11,7 @@ from framework.cli.check import check
 from framework.cli.common import reporting_errors
 from framework.cli.train import train
 
-COMMANDS = [train, check]
+COMMANDS: list[Callable[..., None]] = [train, check]
 
 # Plain help and errors: Rich's would double the time that they take to appear.
 app = typer.Typer(

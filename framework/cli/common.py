@@ -24,20 +24,25 @@ ConfigArguments = Annotated[
 ]
 
 
-def read_config(arguments: list[str] | None) -> tuple[str, "Config"]:
-    """The name of the config that the arguments choose, and its settings."""
-    from framework.config.load import DEFAULT_CONFIG, load_config
-
-    words = arguments or []
+def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]:
+    """The config that they name, if any, and the overrides."""
+    words = list(arguments or [])
     if option := next((word for word in words if word.startswith("-")), None):
         usage = "Name the config first, then settings with no dashes: quickstart training.epochs=3"
         raise InputError(f"argument {option}: is not an option. {usage}")
     files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113 - never raises
-    # Compose passes CONFIG from .env this way, so that overrides on the command line don't displace it.
-    name = files[0] if files else os.environ.get("CROSSTRAIN_CONFIG") or DEFAULT_CONFIG
-    if files:
-        words = [*words[: words.index(name)], *words[words.index(name) + 1 :]]
-    return name, load_config(name, *words)
+    return words.pop(words.index(files[0])) if files else None, words
+
+
+def read_config(arguments: list[str] | None) -> tuple[str, "Config"]:
+    """The name of the config that the arguments choose, and its settings."""
+    from framework.config.load import DEFAULT_CONFIG, load_config
+
+    name, overrides = split_arguments(arguments)
+    if name is None:
+        # Compose passes CONFIG from .env this way, so that overrides on the command line don't displace it.
+        name = os.environ.get("CROSSTRAIN_CONFIG") or DEFAULT_CONFIG
+    return name, load_config(name, *overrides)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,12 +1,54 @@
 """crosstrain train"""
 
-from framework.cli.common import ConfigArguments, read_config
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from framework.cli.common import ConfigArguments, read_config, split_arguments
+
+if TYPE_CHECKING:
+    from framework.config.schema import Config
+
+_RESUME = "Continue the latest unfinished run in runs/; with no CONFIG, under its own settings."
+_AUTO = "Continue an unfinished run that has these experiment settings, or else start a new one."
+_ALLOW = "Resume even if experiment settings or the data have changed."
 
 
-def train(arguments: ConfigArguments = None) -> None:
-    """Train a model, and write its run folder."""
-    _, config = read_config(arguments)
+def train(
+    arguments: ConfigArguments = None,
+    resume: Annotated[bool, typer.Option("--resume", help=_RESUME)] = False,
+    auto_resume: Annotated[
+        bool, typer.Option("--auto-resume/--no-auto-resume", help=_AUTO, envvar="CROSSTRAIN_AUTO_RESUME")
+    ] = False,
+    allow_changes: Annotated[bool, typer.Option("--allow-changes", help=_ALLOW)] = False,
+) -> None:
+    """Train a model, and write its run folder. Naming an unfinished run in run.dir resumes it."""
+    file, overrides = split_arguments(arguments)
+    config = _config_of_run(overrides) if resume and file is None else read_config(arguments)[1]
     # After the config is read, so that a mistake in it is reported at once.
     from framework.workflows.train import train as run
 
-    run(config)
+    run(config, resume=resume or (auto_resume and "auto"), allow_changes=allow_changes)
+
+
+def _config_of_run(overrides: list[str]) -> "Config":
+    from framework.config.load import load_config
+    from framework.host.system import ensure_user_name
+
+    ensure_user_name()
+    from framework.host.files import local_path
+    from framework.workflows.claim import nothing_to_resume, unfinished_runs
+    from framework.workflows.run_folder import CONFIG, RunFolder
+
+    given = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
+    named = given.get("run.dir", "null").strip("'\"")
+    folder = next(unfinished_runs(), None) if named == "null" else RunFolder(local_path(named))
+    if folder is None:
+        raise nothing_to_resume()
+    if not folder.starts:
+        return read_config(overrides)[1]
+    # config.yaml holds what these were on the machine before.
+    auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
+    config = load_config(folder.path / CONFIG, *auto, *overrides)
+    config.run.dir = folder.path.as_posix()
+    return config

@@ -126,6 +126,7 @@ class Model(Component):
 
     name: TorchName = experiment("resnet18", "mlp, convnet, a torchvision classifier, or a callable.")
     args: dict[str, Any] = experiment({}, "Keyword arguments for the model.")
+    weights: Folder | None = experiment(None, "A file of weights to start from, such as a checkpoint.")
 
 
 class Task(Component):
@@ -263,15 +264,23 @@ class Training(Section):
 
 
 class Run(Section):
-    dir: Folder | None = platform(None, "The run folder; by default, a new one under runs/.")
+    dir: Folder | None = platform(None, "The run folder, which resumes its run; by default, new in runs/.")
     device: Literal["auto", "cuda", "mps", "cpu"] = platform("auto", "auto takes the first that works.")
     processes: AutoCount = platform("auto", "Ranks on this machine; auto: one for each GPU.")
+    nodes: Count = platform(1, "Machines that train together; start the same command on each.")
+    rendezvous: str | None = platform(None, "Where those machines meet: HOST:PORT of one of them.")
+    max_restarts: Natural = platform(0, "How often the job may go on from its checkpoint after a rank dies.")
+    timeout_minutes: Positive = platform(30.0, "How long a rank waits for another, before it gives up.")
+    strategy: Literal["ddp", "fsdp"] = platform("ddp", "Each rank holds the whole model, or a slice of it.")
     threads: AutoCount = platform("auto", "torch threads in each rank; auto: its share of the CPU quota.")
     deterministic: Flag = platform(False, "Use only kernels that repeat bit for bit; matters on CUDA.")
     compile: Flag = platform(False, "Run the model through torch.compile.")
     find_unused_parameters: Flag = platform(False, "Let DDP train a model that skips parameters in a step.")
     log_every_steps: Count = platform(10, "Steps between lines of metrics.jsonl.")
     checkpoint_every_steps: Count | None = platform(None, "Save this often, as well as after each epoch.")
+    checkpoint_every_minutes: Positive | None = platform(5.0, "Save when the latest checkpoint is this old.")
+    keep_checkpoints: Count = platform(3, "How many of the latest checkpoints stay, beside the best.")
+    max_skipped_steps: Natural = platform(10, "Steps with a loss that is not finite, before the run stops.")
 
 
 class Config(Section):

@@ -7,12 +7,14 @@ in the epoch, which keys its randomness, so the cut changes nothing about the sa
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import Subset
 
 from framework.config.references import call
-from framework.data.images import Indices
+from framework.data.images import Images, Indices
 from framework.host.errors import SettingError
 from framework.loader.keys import SelfKeyed, key, permutation, seeded
 
@@ -39,6 +41,8 @@ class Cut:
     rank: int = 0
     ranks: int = 1
     accumulation: int = 1
+    # Under FSDP, every rank takes part in every forward pass.
+    in_lockstep: bool = False
 
     def sizes(self, total: int) -> list[int]:
         """The size of every shard of a batch of `total` samples, over all ranks."""
@@ -51,22 +55,19 @@ class Cut:
     def own(self, total: int) -> list[tuple[slice, Share]]:
         """This rank's shards of a batch of `total` samples."""
         sizes = self.sizes(total)
-        mine = range(self.rank, len(sizes), self.ranks)
-        if not mine and self.training:
-            return [(slice(0, sizes[0]), Share(0, total, last=True))]
-        starts = [sum(sizes[:index]) for index in mine]
-        return [
-            (slice(start, start + sizes[index]), Share(sizes[index], total, last=index == mine[-1]))
-            for index, start in zip(mine, starts, strict=True)
-        ]
+        shards = zip(accumulate(sizes), sizes, strict=True)
+        mine = [(slice(end - size, end), size) for end, size in shards][self.rank :: self.ranks]
+        fewest = -(-len(sizes) // self.ranks) if self.in_lockstep else int(self.training)
+        mine += [(slice(0, sizes[0]), 0)] * (fewest - len(mine))
+        return [(part, Share(size, total, last=n == len(mine))) for n, (part, size) in enumerate(mine, 1)]
 
-    def drops_last(self, samples: int) -> bool:
-        """Whether an epoch of `samples` would end on a training batch of one."""
-        return self.training and samples > self.batch_size > 1 and samples % self.batch_size == 1
+    def drops_last(self, samples: int, start: int = 0) -> bool:
+        """Whether an epoch of `samples`, read from `start` on, would end on a training batch of one."""
+        return self.training and samples > 1 and (samples - start) % self.batch_size == 1
 
-    def totals(self, samples: int) -> list[int]:
-        """The size of each global batch of an epoch."""
-        full, rest = divmod(samples - self.drops_last(samples), self.batch_size)
+    def totals(self, samples: int, start: int = 0) -> list[int]:
+        """The size of each global batch of an epoch, from its sample `start` on."""
+        full, rest = divmod(max(0, samples - start - self.drops_last(samples, start)), self.batch_size)
         return [self.batch_size] * full + [rest] * (rest > 0)
 
 
@@ -76,6 +77,8 @@ class Plan(SelfKeyed):
     def __init__(self, dataset: Any, cut: Cut, seed: int, make_sampler: Callable[..., Any] | None) -> None:
         self.cut = cut
         self.epoch = 0
+        # The samples of the epoch to pass over, after a resume.
+        self.start = 0
         self._dataset = dataset
         self._seed = seed
         self._make_sampler = make_sampler
@@ -90,28 +93,36 @@ class Plan(SelfKeyed):
         return len(self._order() if self._make_sampler else self._dataset)
 
     def __len__(self) -> int:
-        return sum(len(self.cut.own(total)) for total in self.cut.totals(self.samples))
+        return sum(len(self.cut.own(total)) for total in self.cut.totals(self.samples, self.start))
 
     def __iter__(self) -> Iterator[Shard]:
         order, epoch = self._order(), self.epoch
-        for number, total in enumerate(self.cut.totals(len(order))):
-            start = number * self.cut.batch_size
+        for number, total in enumerate(self.cut.totals(len(order), self.start)):
+            start = self.start + number * self.cut.batch_size
             for part, share in self.cut.own(total):
                 yield Shard(epoch, start + part.start, order[start : start + total][part], share)
+
+    def indices_in_source(self, position: int, count: int) -> list[int]:
+        """As the user's own dataset numbers them, before a validation set was taken out."""
+        indices, dataset = self._order()[position : position + count].tolist(), self._dataset
+        while isinstance(dataset, Subset):
+            indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
+        return list(dataset.rows[indices].tolist() if isinstance(dataset, Images) else indices)
 
     def _order(self) -> Indices:
         if not self.cut.training:
             return np.arange(len(self._dataset))
-        stream = key(self._seed, self.epoch, "order")
         if self._make_sampler is None:
-            return permutation(stream, len(self._dataset))
-        # A sampler may have a generator of its own, so it is read only once an epoch.
-        if self._latest is None or self._latest[0] != self.epoch:
-            with seeded(stream):
-                self._latest = self.epoch, self._sample(self._make_sampler)
+            return permutation(key(self._seed, self.epoch, "order"), len(self._dataset))
+        # A sampler may have a generator of its own: it is read once an epoch, for those before a resume too.
+        while self._latest is None or self._latest[0] != self.epoch:
+            following = self._latest[0] + 1 if self._latest else 0
+            epoch = self.epoch if isinstance(self._sampler, SelfKeyed) else min(following, self.epoch)
+            with seeded(key(self._seed, epoch, "order")):
+                self._latest = epoch, self._sample(self._make_sampler, epoch)
         return self._latest[1]
 
-    def _sample(self, make_sampler: Callable[..., Any]) -> Indices:
+    def _sample(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
         sampler = self._sampler
         if sampler is None:
             sampler = call("data.sampler", make_sampler, {}, self._dataset)
@@ -119,7 +130,7 @@ class Plan(SelfKeyed):
             if not isinstance(sampler, Iterator) and not hasattr(sampler, "__getitem__"):
                 self._sampler = sampler
         if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(self.epoch)
+            sampler.set_epoch(epoch)
         cure = f"It must give single indices, from 0 to {len(self._dataset) - 1}."
         if not hasattr(sampler, "__iter__"):
             raise SettingError("data.sampler", f"returned a {type(sampler).__name__}. {cure}")

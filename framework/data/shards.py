@@ -99,15 +99,17 @@ class StreamedShards(_Split, IterableDataset[Part]):
 
     cut: Cut
     epoch: int = 0
+    # The samples of the epoch to pass over, after a resume.
+    start: int = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Part]:
-        samples = self._samples()
-        for start in count(0, self.cut.batch_size):
+        samples = islice(self._samples(), self.start, None)
+        for start in count(self.start, self.cut.batch_size):
             batch = list(islice(samples, self.cut.batch_size))
-            if not batch or self.cut.drops_last(start + len(batch)):
+            if not batch or self.cut.drops_last(start + len(batch), start):
                 return
             for part, share in self.cut.own(len(batch)):
                 yield Part(self._collated(batch[part], self.epoch, start + part.start), share)

@@ -11,12 +11,22 @@ from framework.engine.schedules import Length
 
 class WeightAverage:
     def __init__(self, model: nn.Module, settings: Averaging, length: Length) -> None:
-        # Copied at the first update, when lazy layers have their weights.
         self.model = model
+        self._twin: nn.Module | None = None
         self.updates = 0
         self._live = model
         self._settings = settings
         self._start = settings.start and int(settings.start * length.total("training.averaging.start"))
+
+    def twin(self) -> nn.Module:
+        """Made as late as it can be, when lazy layers have their weights."""
+        if self._twin is None:
+            self._twin = _copy(self._live)
+        return self._twin
+
+    def begin(self, updates: int) -> nn.Module:
+        self.model, self.updates = self.twin(), updates
+        return self.model
 
     @torch.no_grad()
     def update(self, step: int) -> None:
@@ -24,7 +34,7 @@ class WeightAverage:
         if step <= self._start:
             return
         if not self.updates:
-            self.model = _copy(self._live)
+            self.begin(0)
         keep = self.updates / (self.updates + 1)
         if self._settings.name == "ema" and self.updates:
             # The decay ramps up, or a short run's average would be mostly its first weights.

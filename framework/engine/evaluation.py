@@ -13,6 +13,7 @@ from framework.data.shards import Part
 from framework.engine.devices import move, seeded_on
 from framework.engine.precision import Amp
 from framework.engine.ranks import Ranks
+from framework.engine.sharding import Sharding
 from framework.engine.tally import Tally
 from framework.engine.tasks import as_result
 from framework.host.errors import SettingError
@@ -22,7 +23,8 @@ CPU = torch.device("cpu")
 
 
 class Evaluator:
-    def __init__(self, task: Any, amp: Amp, ranks: Ranks, seed: int) -> None:
+    def __init__(self, task: Any, amp: Amp, ranks: Ranks, seed: int, sharding: Sharding | None) -> None:
+        self._sharding = sharding
         self._task, self._amp, self._ranks, self._seed = task, amp, ranks, seed
         self.metrics = _metrics_of(task, ranks.device)
         # torchmetrics objects merge their own state over ranks; any other is shown every rank's outputs.
@@ -47,19 +49,22 @@ class Evaluator:
         randomness = seeded_on(ranks.device, key(self._seed, split, ranks.rank))
         with torch.no_grad(), _evaluating(model, self._task), randomness:
             for batch, share in parts:
-                if cancelled():
+                # Sharded ranks can't leave one by one.
+                if ranks.highest(bool(cancelled()))[0] if self._sharding else cancelled():
                     break
                 with self._amp.autocast():
-                    result = as_result(self._task.loss(model, move(batch, ranks.device)))
+                    result = as_result((self._sharding or self._task).loss(model, move(batch, ranks.device)))
                 tally.add(result, share.samples)
                 samples += share.samples
-                if self.metrics:
+                if self.metrics and share.samples:
                     outputs = _outputs(result)
                     for metric in self.metrics.values():
                         if not any(metric is other for other in self._merged_here):
                             metric.update(*outputs)
                     if self._merged_here:
                         kept.append(move(outputs, CPU))
+            if self._sharding:
+                self._sharding.release(model)
             if ranks.highest(bool(cancelled()))[0]:
                 return {}
             for outputs in (one for theirs in ranks.gather(kept) for one in theirs):

@@ -1,26 +1,34 @@
 """The training loop."""
 
-import copy
+import logging
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from framework.data.shards import Part
 from framework.engine.averaging import WeightAverage
-from framework.engine.checkpoints import as_plain, save_checkpoint
+from framework.engine.checkpoints import Checkpoints
 from framework.engine.evaluation import Evaluator
 from framework.engine.events import Event, Listeners, Run
+from framework.engine.faults import NOT_FINITE_CURE
+from framework.engine.feed import Feed
 from framework.engine.monitor import Monitor
+from framework.engine.plain import as_plain
 from framework.engine.precision import Amp
+from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
+from framework.engine.state import capture, load_component, load_model, state_of, switches_of
 from framework.engine.stepper import Stepper
 from framework.engine.tally import Tally
 from framework.host.errors import RunError, SettingError
 from framework.host.processes import StopSignals
 from framework.loader.loader import PlatformAgnosticDataLoader
+
+log = logging.getLogger("crosstrain")
 
 
 @dataclass
@@ -34,90 +42,128 @@ class Loop:
     amp: Amp
     average: WeightAverage | None
     callbacks: Sequence[Any]
-    listeners: Listeners
+    reports: Sequence[Any]
     signals: StopSignals
+    progress: Progress
 
-    step: int = 0
-    epoch: int = 0
-    samples: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
+    # Means of the steps that are not yet logged, and of this epoch's others.
+    recent: Tally = field(default_factory=Tally)
+    whole: Tally = field(default_factory=Tally)
+    # The weights and metrics that early stopping will restore.
+    best: dict[str, Any] | None = None
     # The signal that stopped the run, once all ranks know of it.
     signal: int = 0
     final_checkpoint: str = "last"
     _stopping: bool = False
-    _best: tuple[dict[str, Any], dict[str, float]] | None = None
+    _save_is_due: bool = False
+
+    def __post_init__(self) -> None:
+        self.checkpoints = Checkpoints(self.run.dir, self.run.config.run.keep_checkpoints)
+        self.switches = switches_of(self.run.model)
+        self._feed = Feed(self.loaders["train"], self.ranks)
+        self._listeners = Listeners([*self.reports, *self.callbacks])
+        self._saved = self.progress.step, self.progress.scored_step
+        self._saved_at = self._timed_at = time.monotonic()
 
     def fit(self) -> None:
-        self.signals.defer()
-        self.emit("start")
-        # Now, so that a state that can't be saved does not cost an epoch.
-        as_plain(_state_of(self.run.task), "The task's state_dict()")
-        for number, callback in enumerate(self.callbacks):
-            as_plain(_state_of(callback), f"Callback {number}'s state_dict()")
+        progress = self.progress
         self._agree()
-        while not self._is_over() and self.epoch != self.run.config.training.epochs:
-            self.epoch += 1
-            self._end_epoch(*self._train_epoch())
-        if self.signal:
-            return
-        if self._best is not None:
-            weights, self.metrics = self._best
-            self.final_model.load_state_dict(weights)
-            self.final_checkpoint = "best"
-        if scores := self._score("test"):
-            self.metrics = {**self.metrics, **scores}
-            self.emit("log", scores)
-
-    def _train_epoch(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Returns the means of the steps not yet logged, and of the whole epoch."""
-        settings, recent, whole, first = self.run.config.run, Tally(), Tally(), self.step
-        self.loaders["train"].set_epoch(self.epoch - 1)
-        parts = iter(self.loaders["train"])
-        for part in parts:
-            # Here, not after the step, so that an epoch's last step has one line: the one with its scores.
-            if self.step > first and self.step % settings.log_every_steps == 0:
-                self.emit("log", self._means(recent))
-                whole.absorb(recent)
-                recent = Tally()
-            self.stepper.step(self.step, _one_batch(part, parts), recent)
-            self.step += 1
-            self.samples += part.share.total
-            if self.average:
-                self.average.update(self.step)
-            self.emit("step")
-            if settings.checkpoint_every_steps and self.step % settings.checkpoint_every_steps == 0:
-                self.save("last")
-            self._agree()
-            if self._is_over():
+        while not self.signal:
+            if progress.step > progress.scored_step and (progress.epoch_done or self._is_over()):
+                self._end_epoch()
+            elif self._is_over():
                 break
-        if self.step == first:
-            cure = "A stream must start again each time that it is iterated."
-            raise SettingError("data.source", f"gave no training samples in epoch {self.epoch}. {cure}")
-        whole.absorb(recent)
-        return self._means(recent), whole.means(self.ranks, "train")
-
-    def _end_epoch(self, recent: dict[str, float], whole: dict[str, float]) -> None:
-        scores = {} if self.signal else self._score("val")
-        self.metrics = {**whole, **scores}
-        self.emit("log", {**recent, **scores})
+            else:
+                self._train_epoch()
+        if self._saved != (progress.step, progress.scored_step):
+            self.save()
+        self.checkpoints.wait()
         if not self.signal:
-            self._check_weights()
-            try:
-                is_best = self.monitor.observe(self.metrics, self.step)
-            except SettingError:
-                # A misspelt metric must not cost the epoch.
-                self.save("last")
-                raise
-            self.emit("epoch_end", self.metrics)
-            if is_best:
-                self.save("best")
-                stopping = self.run.config.training.early_stopping
-                if stopping and stopping.restore_best:
-                    self._best = copy.deepcopy(as_plain(self.final_model.state_dict(), "model")), self.metrics
-            if reason := self.monitor.reason_to_stop:
-                self.run.stop(reason)
-        self.save("last")
+            self._finish()
+
+    def _train_epoch(self) -> None:
+        progress, settings = self.progress, self.run.config.run
+        if progress.epoch_done:
+            progress.begin_epoch()
+            self.whole = Tally()
+        for samples, parts in self._feed.batches(progress.epoch, progress.position):
+            # Here, not after the step, so that an epoch's last step has one line: the one with its scores.
+            if progress.step > progress.logged_step and progress.step % settings.log_every_steps == 0:
+                self._log({})
+            self._step(samples, parts)
+            self.emit("step")
+            self._agree()
+            every = settings.checkpoint_every_steps
+            if self._save_is_due or (every and progress.step % every == 0):
+                self.save()
+            if self.signal or self._is_over():
+                return
+        if not progress.position:
+            cure = "A stream must start again each time that it is iterated."
+            raise SettingError("data.source", f"gave no training samples in epoch {progress.epoch}. {cure}")
+        progress.epoch_done = True
+
+    def _step(self, samples: int, parts: Iterator[Part]) -> None:
+        progress = self.progress
+        taken = self.stepper.step(progress.step, parts, self.recent)
+        if not taken:
+            self._count_skipped(samples)
+        progress.take_step(samples)
+        if self.average and taken:
+            self.average.update(progress.step)
+
+    def _count_skipped(self, samples: int) -> None:
+        progress, budget = self.progress, self.run.config.run.max_skipped_steps
+        self.stepper.guard.check_weights(progress.step)
+        problem = f"The loss or its gradient is not finite in step {progress.step + 1}"
+        if progress.skipped_steps >= budget:
+            named = self._feed.name_samples(progress.position, samples, most=4096)
+            spent = f"Steps like it have used up run.max_skipped_steps={budget}"
+            raise RunError(f"{problem}, on {named}.\n{spent}. {NOT_FINITE_CURE}")
+        progress.skipped_steps += 1
+        named = self._feed.name_samples(progress.position, samples, most=8)
+        log.warning("%s, on %s. It is skipped (%s of %s).", problem, named, progress.skipped_steps, budget)
+
+    def _end_epoch(self) -> None:
+        progress, task = self.progress, self.run.task
+        before = state_of(task, "The task") if "val" in self.loaders else None
+        scores = self._score("val")
+        if self.signal:
+            # The resumed run will score from the start.
+            load_component(task, before)
+            return
+        self._log(scores)
+        trained = self.whole.means(self.ranks, "train")
+        progress.metrics, progress.scored_step = {"train/loss": math.nan, **trained, **scores}, progress.step
+        self.stepper.guard.check_weights(progress.step)
+        try:
+            is_best = bool(trained) and self.monitor.observe(progress.metrics, progress.step)
+        except SettingError:
+            # A misspelt metric must not cost the epoch.
+            self.save()
+            raise
+        self.emit("epoch_end", progress.metrics)
+        if is_best:
+            self.best = None
+            if self._restores_best:
+                self.best = as_plain(
+                    {"model": self.final_model.state_dict(), "metrics": progress.metrics}, ""
+                )
+        if reason := self.monitor.reason_to_stop:
+            self.run.stop(reason)
         self._agree()
+        self.save()
+
+    def _finish(self) -> None:
+        progress = self.progress
+        if progress.step and progress.skipped_steps == progress.step:
+            raise RunError(f"The loss or its gradient was not finite in any step. {NOT_FINITE_CURE}")
+        if self.best and self._restores_best:
+            load_model(self.final_model, self.best["model"])
+            progress.metrics, self.final_checkpoint = self.best["metrics"], "best"
+        if scores := self._score("test"):
+            progress.metrics = {**progress.metrics, **scores}
+            self.emit("log", scores)
 
     def _score(self, split: str) -> dict[str, float]:
         if split not in self.loaders:
@@ -129,65 +175,63 @@ class Loop:
             self._agree()
         return scores
 
-    def _means(self, tally: Tally) -> dict[str, float]:
-        return {**tally.means(self.ranks, "train"), "train/lr": self.stepper.rates.first}
+    def _log(self, scores: Mapping[str, float]) -> None:
+        means = self.recent.means(self.ranks, "train")
+        self.whole.add_state(self.recent.state_dict())
+        self.recent, self.progress.logged_step = Tally(), self.progress.step
+        self.emit("log", {**means, "train/lr": self.stepper.rates.first, **scores})
 
     def _agree(self) -> None:
-        """Ranks must stop at the same step, or the others would wait for ever."""
-        self.signal, stopping = self.ranks.highest(self.signals.received, self.run.stop_reason is not None)
+        """Ranks must stop and save at the same step, or the others would wait for ever."""
+        self.checkpoints.raise_failure()
+        minutes = self.run.config.run.checkpoint_every_minutes
+        due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        wishes = self.signals.received, self.run.stop_reason is not None, due
+        self.signal, stopping, self._save_is_due = self.ranks.highest(*wishes)  # type: ignore[assignment]
         if stopping and not self._stopping:
             self.run.stop_reason = next(filter(None, self.ranks.gather(self.run.stop_reason)))
             self._stopping = True
 
     def _is_over(self) -> bool:
-        return bool(self.signal) or self._stopping or self.step == self.run.config.training.max_steps
+        progress, training = self.progress, self.run.config.training
+        whole_epochs = progress.epoch - (not progress.epoch_done)
+        ends = [(progress.step, training.max_steps), (whole_epochs, training.epochs)]
+        return self._stopping or any(limit is not None and done >= limit for done, limit in ends)
+
+    @property
+    def _restores_best(self) -> bool:
+        stopping = self.run.config.training.early_stopping
+        return stopping is not None and stopping.restore_best
+
+    @property
+    def is_at_best(self) -> bool:
+        return self.monitor.best_step == self.progress.step
 
     @property
     def final_model(self) -> nn.Module:
         """The model that is scored and kept."""
         return self.average.model if self.average else self.run.model
 
+    def event(self, name: str, metrics: Mapping[str, float] | None = None) -> Event:
+        progress = self.progress
+        return Event(name, self.run, progress.step, progress.epoch, progress.samples, dict(metrics or {}))
+
     def emit(self, name: str, metrics: Mapping[str, float] | None = None) -> None:
-        self.listeners.send(Event(name, self.run, self.step, self.epoch, self.samples, dict(metrics or {})))
+        self._listeners.send(self.event(name, metrics))
 
-    def save(self, name: str) -> None:
-        self._check_weights()
+    def count_time(self) -> None:
+        before, self._timed_at = self._timed_at, time.monotonic()
+        self.progress.seconds += self._timed_at - before
+
+    def save(self) -> None:
+        self.stepper.guard.check_weights(self.progress.step)
+        # Before the copy is made, so that there is never more than one.
+        self.checkpoints.wait()
+        self.count_time()
+        state = capture(self)
         if self.ranks.is_main:
-            save_checkpoint(self.run.dir / "checkpoints" / f"{name}.pt", self.state_dict())
-
-    def _check_weights(self) -> None:
-        model = self.run.model
-        # Only what training changes: a mask may hold -inf.
-        trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-        statistics = (buffer for name, buffer in model.named_buffers() if "running_" in name)
-        if not all(torch.isfinite(tensor).all() for tensor in (*trained, *statistics)):
-            cure = "Lower training.optimizer.lr, set training.clip_grad_norm, or look for NaN in the data."
-            raise RunError(f"The weights are not finite after step {self.step}, and were not saved. {cure}")
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {
-            "step": self.step,
-            "epoch": self.epoch,
-            "samples": self.samples,
-            "model": self.final_model.state_dict(),
-            "optimizers": {name: one.state_dict() for name, one in self.stepper.optimizers.items()},
-            "scaler": self.amp.scaler.state_dict(),
-            "monitor": self.monitor.state_dict(),
-            "task": _state_of(self.run.task),
-            "callbacks": [_state_of(callback) for callback in self.callbacks],
-        }
-        if self.average:
-            state["averaging"] = {"live_model": self.run.model.state_dict(), "updates": self.average.updates}
-        return state
-
-
-def _state_of(component: Any) -> Any:
-    return component.state_dict() if hasattr(component, "state_dict") else None
-
-
-def _one_batch(part: Part, following: Iterator[Part]) -> Iterator[Part]:
-    """This rank's shards of one global batch, each loaded as it is needed."""
-    yield part
-    while not part.share.last:
-        part = next(following)
-        yield part
+            # The logs of the steps that a checkpoint holds are never written again.
+            for report in self.reports:
+                getattr(report, "sync", bool)()
+            self.checkpoints.save(state, self.is_at_best)
+        self._saved, self._saved_at = (self.progress.step, self.progress.scored_step), time.monotonic()

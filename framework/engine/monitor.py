@@ -79,3 +79,7 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         progress = {"last_gain": self._last_gain, "stale_epochs": self._stale_epochs}
         return {"name": self.name, "best": self.best, "best_step": self.best_step, **progress}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self.best_step = state["best"], state["best_step"]
+        self._last_gain, self._stale_epochs = state["last_gain"], state["stale_epochs"]

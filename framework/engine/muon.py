@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from framework.engine.sharding import sliced_like, whole
+
 # The published coefficients. They leave singular values near 1, not at it, in very few steps.
 QUINTIC = (3.4445, -4.7750, 2.0315)
 
@@ -63,9 +65,10 @@ class Muon(Optimizer):
         if not state:
             state["velocity"] = torch.zeros_like(weight)
         velocity = state["velocity"].mul_(group["momentum"]).add_(gradient)
-        direction = gradient.add(velocity, alpha=group["momentum"]).flatten(1)
+        direction = whole(gradient.add(velocity, alpha=group["momentum"])).flatten(1)
         if group["fixed_norm"]:
-            weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12))
+            weight.mul_(len(weight) ** 0.5 / whole(weight).norm().clamp_min(1e-12))
         if group["weight_decay"]:
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(orthogonalize(direction, group["ns_steps"]).reshape(weight.shape), alpha=group["lr"])
+        update = orthogonalize(direction, group["ns_steps"]).reshape(weight.shape)
+        weight.sub_(sliced_like(update, weight), alpha=group["lr"])

@@ -3,7 +3,7 @@
 import atexit
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +16,7 @@ from torch import Tensor
 from framework.config.schema import Run
 from framework.engine.devices import choose_device
 from framework.host.cpus import local_ranks
+from framework.host.errors import InputError
 from framework.loader.group import has_group, place
 
 Value = TypeVar("Value")
@@ -55,6 +56,20 @@ class Ranks:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
         return list(values.tolist())
 
+    def from_main(self, find: Callable[[], Value]) -> Value:
+        """What `find` gives on the main rank. A refusal reaches all, or they would report a lost rank."""
+        outcome: list[Any] = [None]
+        try:
+            outcome[0] = find() if self.is_main else None
+        except InputError as refusal:
+            outcome[0] = refusal
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, 0, group=self.control, device=torch.device("cpu"))
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        found: Value = outcome[0]
+        return found
+
     @contextmanager
     def first_alone(self) -> Iterator[None]:
         """Each machine's first rank runs the block before the others, which then find its files there."""
@@ -66,10 +81,11 @@ class Ranks:
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
-            for tensor in tensors:
-                shared = tensor.detach().contiguous()
-                dist.broadcast(shared, 0)
-                tensor.detach().copy_(shared)
+            for alike in _in_bundles([tensor.detach() for tensor in tensors]):
+                flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+                dist.broadcast(flat, 0, group=self.control if flat.is_cpu else None)
+                for tensor, part in zip(alike, flat.split([one.numel() for one in alike]), strict=True):
+                    tensor.copy_(part.view(tensor.shape))
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
         """What DDP does, for a task that takes its own steps."""
@@ -83,6 +99,17 @@ class Ranks:
         dist.all_reduce(flat.div_(self.size))
         for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+
+def _in_bundles(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors of one kind travel together."""
+    small: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() > 1 << 16:
+            yield [tensor]
+        else:
+            small.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    yield from small.values()
 
 
 @contextmanager

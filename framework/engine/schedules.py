@@ -22,11 +22,16 @@ class Length:
 
     steps: int | None
     steps_per_epoch: int | None
+    extra_steps: int = 0
 
     @classmethod
-    def of(cls, training: Training, steps_per_epoch: int | None) -> "Length":
-        by_epochs = training.epochs * steps_per_epoch if training.epochs and steps_per_epoch else None
-        return cls(min(filter(None, [by_epochs, training.max_steps]), default=None), steps_per_epoch)
+    def of(cls, training: Training, steps_per_epoch: int | None, extra_steps: int = 0) -> "Length":
+        """See Progress for `extra_steps`."""
+        by_epochs = None
+        if training.epochs and steps_per_epoch:
+            by_epochs = max(1, training.epochs * steps_per_epoch + extra_steps)
+        steps = min(filter(None, [by_epochs, training.max_steps]), default=None)
+        return cls(steps, steps_per_epoch, extra_steps)
 
     def total(self, key: str) -> int:
         if self.steps is None:
@@ -38,7 +43,7 @@ class Length:
     def in_steps(self, key: str, epochs: float) -> int:
         if self.steps_per_epoch is None:
             raise SettingError(key, "counts epochs, whose length is unknown. Give the data a len().")
-        return round(epochs * self.steps_per_epoch)
+        return max(0, round(epochs * self.steps_per_epoch) + self.extra_steps)
 
 
 def build_schedule(schedule: Schedule, length: Length) -> Callable[[int], float]:
@@ -78,7 +83,7 @@ class Rates:
     def __init__(self, optimizers: Collection[Optimizer], schedule: Callable[[int], float]) -> None:
         self._optimizers = optimizers
         self._schedule = schedule
-        self._factor = 1.0
+        self.factor = 1.0
 
     def set(self, step: int) -> None:
         factor = self._schedule(step)
@@ -89,11 +94,11 @@ class Rates:
             peak = group.get(PEAK_RATE)
             if peak is None:
                 peak = rate
-            elif self._factor and rate != peak * self._factor:
+            elif self.factor and rate != peak * self.factor:
                 # A task or callback has set the rate: the schedule goes on from there.
-                peak = rate / self._factor
+                peak = rate / self.factor
             group.update({PEAK_RATE: peak, "lr": peak * factor})
-        self._factor = factor
+        self.factor = factor
 
     @property
     def first(self) -> float:

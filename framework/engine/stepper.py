@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -13,9 +15,12 @@ from framework.config.schema import Config
 from framework.data.plan import Share
 from framework.data.shards import Part
 from framework.engine.devices import move
+from framework.engine.faults import Guard
 from framework.engine.precision import Amp
 from framework.engine.ranks import Ranks
+from framework.engine.replicas import check_reduced, replicated
 from framework.engine.schedules import Rates
+from framework.engine.sharding import Sharding, unfit
 from framework.engine.tally import Tally
 from framework.engine.tasks import as_result
 from framework.host.errors import SettingError
@@ -31,8 +36,10 @@ class Stepper:
         schedule: Callable[[int], float],
         amp: Amp,
         ranks: Ranks,
+        sharding: Sharding | None,
     ) -> None:
-        self.optimizers = optimizers
+        self.optimizers, self.sharding = optimizers, sharding
+        self.guard = Guard(model, ranks)
         self.rates = Rates(optimizers.values(), schedule)
         self._model, self._task, self._amp, self._ranks = model, task, amp, ranks
         self._clip = config.training.clip_grad_norm
@@ -46,6 +53,9 @@ class Stepper:
             ranks.copy_from_main([*model.parameters(), *model.buffers()])
             self._take = self._tasks_own_step
             return
+        for optimizer in optimizers.values() if sharding else ():
+            if _needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
+                raise unfit(f"{type(optimizer).__name__} needs whole weights. Choose another optimiser")
         if any(map(_needs_closure, optimizers.values())):
             if amp.scaler.is_enabled() or len(optimizers) > 1:
                 problem = "evaluates the loss several times a step, so it must be the only optimiser"
@@ -53,40 +63,60 @@ class Stepper:
             self._take = self._closure_step
         self._wrap_for_ranks()
 
-    def step(self, number: int, parts: Iterable[Part], tally: Tally) -> None:
+    def step(self, number: int, parts: Iterable[Part], tally: Tally) -> bool:
+        """False if it was skipped, as it is on all ranks when any meets a number that isn't finite."""
         self.rates.set(number)
+        if self._ranks.size > 1 and not self._ddp:
+            # As DDP does: only the main rank's are saved.
+            self._ranks.copy_from_main(self._model.buffers())
+        self.guard.remember()
         try:
             self._take(parts, tally)
+        except _NotFiniteError:
+            self.guard.undo()
+            for optimizer in self.optimizers.values():
+                optimizer.zero_grad()
+            return False
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
             raise lone_sample_error() from None
+        return True
+
+    def _check(self, losses: list[Tensor], optimizers: list[Optimizer]) -> None:
+        # Gradients that overflow under the scaler are its own business: that is how it finds its scale.
+        if not self.guard.is_sound(losses, [] if self._amp.scaler.is_enabled() else _parameters(optimizers)):
+            raise _NotFiniteError
 
     def _wrap_for_ranks(self) -> None:
         """DDP shares only the gradients of what was trainable when it was built, so it follows unfreezing."""
-        if self._ranks.size == 1:
+        if self._ranks.size == 1 or self.sharding:
             return
         trainable = [parameter.requires_grad for parameter in self._model.parameters()]
         if trainable != self._trainable:
             self._trainable = trainable
-            with_loss = _WithLoss(self._model, lambda batch: self._task.loss(self._model, batch))
-            self._ddp = DistributedDataParallel(with_loss, find_unused_parameters=self._find_unused)
+            self._ddp = replicated(self._model, partial(self._task.loss, self._model), self._find_unused)
 
     def _plain_step(self, parts: Iterable[Part], tally: Tally) -> None:
-        self._accumulate(parts, tally)
+        tally.extend(self._accumulate(parts))
         self._apply(list(self.optimizers.values()))
 
-    def _accumulate(self, parts: Iterable[Part], tally: Tally) -> None:
+    def _accumulate(self, parts: Iterable[Part]) -> Tally:
         self._wrap_for_ranks()
+        loss_of = self._ddp or partial((self.sharding or self._task).loss, self._model)
+        tally, losses = Tally(), []
         for batch, share in parts:
             batch = move(batch, self._ranks.device)
             with self._ddp.no_sync() if self._ddp and not share.last else nullcontext():
                 with self._amp.autocast():
-                    result = as_result(self._ddp(batch) if self._ddp else self._task.loss(self._model, batch))
+                    result = as_result(loss_of(batch))
                 self._scaled(result["loss"], share).backward()
             tally.add(result, share.samples)
+            losses.append(result["loss"].detach())
         if self._ddp:
-            _check_reduced(self._ddp)
+            check_reduced(self._ddp)
+        self._check(losses, list(self.optimizers.values()))
+        return tally
 
     def _scaled(self, loss: Tensor, share: Share) -> Tensor:
         """Ranks' gradients are averaged, so this weight makes theirs the mean over the global batch."""
@@ -114,14 +144,13 @@ class Stepper:
 
         def evaluate() -> float:
             optimizer.zero_grad()
-            tallies.append(Tally())
-            self._accumulate(kept, tallies[-1])
+            tallies.append(self._accumulate(kept))
             if self._clip is not None:
                 nn.utils.clip_grad_norm_(_parameters([optimizer]), self._clip)
             return tallies[-1].means(self._ranks, "train")["train/loss"]
 
         optimizer.step(evaluate)
-        tally.absorb(tallies[0])
+        tally.extend(tallies[0])
 
     def _tasks_own_step(self, parts: Iterable[Part], tally: Tally) -> None:
         ((batch, share),) = parts
@@ -132,6 +161,7 @@ class Stepper:
             with self._amp.autocast(enabled=False):
                 self._scaled(loss.mean(), share).backward(inputs=parameters)
                 self._ranks.average_gradients(parameters)
+                self._check([loss.detach()], chosen)
                 self._apply(chosen)
 
         # No cache: weights change inside this block, and their cast copies would go stale.
@@ -155,28 +185,8 @@ def lone_sample_error() -> SettingError:
     return SettingError("training.batch_size", f"{problem}. Raise it, or have fewer of those.")
 
 
-class _WithLoss(nn.Module):
-    """DDP wraps the task's whole loss, so that the task gets the bare model under any number of ranks."""
-
-    def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self.model = model
-        self._loss = loss
-
-    def forward(self, batch: Any) -> Any:
-        result = as_result(self._loss(batch))
-        # DDP expects a gradient through every tensor that it sees returned.
-        result.pop("outputs", None)
-        return {k: v.detach() if k != "loss" and isinstance(v, Tensor) else v for k, v in result.items()}
-
-
-def _check_reduced(ddp: DistributedDataParallel) -> None:
-    """DDP itself checks only at the next forward pass, by when the ranks would be waiting on each other."""
-    try:
-        ddp._check_reducer_finalized()
-    except RuntimeError:
-        problem = "must be true for this model: some of its parameters took no part in the loss."
-        raise SettingError("run.find_unused_parameters", problem) from None
+class _NotFiniteError(Exception):
+    pass
 
 
 def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:

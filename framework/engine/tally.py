@@ -36,21 +36,34 @@ class Tally:
             if value.numel():
                 # A copy: it may be a weight, which later steps change.
                 self._pending[name].append((value.detach().clone().reshape(-1), samples))
-            if len(self._pending[name]) >= MOST_PENDING:
-                self._settle()
+        self._bound()
 
-    def absorb(self, other: "Tally") -> None:
-        other._settle()
-        for name, (total, samples) in other._sums.items():
+    def extend(self, other: "Tally") -> None:
+        """As if its results had been added here, with no wait for the device."""
+        if other._sums:
+            self._settle()
+            self.add_state(other._sums)
+        for name, entries in other._pending.items():
+            self._pending[name] += entries
+        self._bound()
+
+    def _bound(self) -> None:
+        if any(len(entries) >= MOST_PENDING for entries in self._pending.values()):
+            self._settle()
+
+    def state_dict(self) -> dict[str, tuple[float, int]]:
+        self._settle()
+        return dict(self._sums)
+
+    def add_state(self, sums: Mapping[str, tuple[float, int]]) -> None:
+        for name, (total, samples) in sums.items():
             self._count(name, total, samples)
 
     def means(self, ranks: Ranks, prefix: str) -> dict[str, float]:
         """Over all ranks, which must call this together."""
-        self._settle()
         whole = Tally()
-        for sums in ranks.gather(self._sums):
-            for name, (total, samples) in sums.items():
-                whole._count(name, total, samples)
+        for sums in ranks.gather(self.state_dict()):
+            whole.add_state(sums)
         return {f"{prefix}/{name}": total / samples for name, (total, samples) in whole._sums.items()}
 
     def _count(self, name: str, total: float, samples: int) -> None:

@@ -24,6 +24,10 @@ class SettingError(InputError):
         return f"{self.key} {self.problem}"
 
 
+class ResumeError(InputError):
+    """A run that can't be continued as it stands. Nothing in its folder has been changed."""
+
+
 class RunError(RuntimeError):
     """A run that could not go on, for a reason that the message explains in full."""
 

@@ -1,12 +1,13 @@
 """Paths and files that behave the same on every system."""
 
+import errno
 import os
 import re
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,8 @@ import platformdirs
 
 from framework.host.errors import RunError
 from framework.host.system import os_name
+
+CAN_RENAME_MAPPED_FILES = os_name() != "windows"
 
 
 def local_path(text: str) -> Path:
@@ -57,23 +60,42 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the whole new one, even after a kill or a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        path.parent.mkdir(exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(partial, path)
+        replace_file(partial, path)
     except Exception as error:
         # torch.save raises an error of its own while it handles the disk's.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        reason = cause.strerror or cause
-        raise RunError(f"{path}: could not be written ({reason}). Any earlier version is intact.") from error
+        raise write_failure(path, cause) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
-def _replace(source: Path, target: Path) -> None:
+def write_failure(path: Path, error: OSError) -> RunError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = " The disk is full: make room, and run this again." if is_full else ""
+    problem = f"{path}: could not be written ({error.strerror or error})"
+    return RunError(f"{problem}. What was saved before is intact.{cure}")
+
+
+def replace_file(source: Path, target: Path) -> None:
+    _rename_patiently(source, target)
+    # The new name lasts through a power cut only once its folder is synced. Windows can't open a folder.
+    with suppress(OSError):
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _rename_patiently(source: Path, target: Path) -> None:
     # Windows refuses to replace a file that a virus scanner has open; it soon lets go.
     for pause in (0.05, 0.2, 0.75, 2.0) if os_name() == "windows" else ():
         try:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from framework.engine.events import Event
 from framework.host.system import in_container
@@ -12,12 +13,13 @@ MOST_METRICS_SHOWN = 8
 
 
 class ConsoleReport:
-    def __init__(self, unit: str) -> None:
+    def __init__(self, unit: str, checkpoint: str | None) -> None:
+        self._checkpoint = checkpoint
         self._line = ProgressLine(sys.stdout)
         self._unit = unit
         self._loss: float | None = None
         self._started = self._epoch_started = self._last_step_at = time.monotonic()
-        self._epoch_start_samples = 0
+        self._epoch_start_samples = self._first_step = 0
 
     def on_start(self, event: Event) -> None:
         run, say = event.run, self._line.say
@@ -34,7 +36,10 @@ class ConsoleReport:
         if run.device.type == "cpu":
             native = "" if in_container() else "install a CUDA build of torch, or "
             say(f"Training on the CPU. For an NVIDIA GPU, {native}run `docker compose up train-gpu`.")
+        if self._checkpoint:
+            say(f"Resuming after step {event.step:,}, in epoch {event.epoch}, from {self._checkpoint}.")
         self._started = self._epoch_started = time.monotonic()
+        self._first_step, self._epoch_start_samples = event.step, event.samples
 
     def on_step(self, event: Event) -> None:
         self._last_step_at = time.monotonic()
@@ -46,15 +51,15 @@ class ConsoleReport:
             details.append(f"loss {self._loss:.4f}")
         details.append(self._speed(event))
         if total:
-            elapsed = self._last_step_at - self._started
-            details.append(f"{clock(elapsed * max(0, total - event.step) / event.step)} left")
+            each = (self._last_step_at - self._started) / (event.step - self._first_step)
+            details.append(f"{clock(each * max(0, total - event.step))} left")
         self._line.show(_epoch(event), event.step, total, "  ".join(details))
 
     def on_log(self, event: Event) -> None:
         self._loss = event.metrics.get("train/loss", self._loss)
 
     def on_epoch_end(self, event: Event) -> None:
-        self._line.say(f"{_epoch(event)}  {_listed(event.metrics)}  {self._speed(event)}")
+        self._line.say(f"{_epoch(event)}  {_listed(event.metrics)}  {self._speed(event)}".rstrip())
         self._epoch_started, self._epoch_start_samples = time.monotonic(), event.samples
 
     def on_end(self, event: Event) -> None:
@@ -66,14 +71,28 @@ class ConsoleReport:
             say(f"Stopped early: {summary['stopped_early']}.")
         if summary["final_checkpoint"] == "best":
             say(f"Using the best weights, from step {summary['monitor']['step']}.")
+        if summary["skipped_steps"]:
+            say(f"Skipped {_counted(summary['skipped_steps'], 'step')}, whose numbers were not finite.")
         if scores := {name: value for name, value in event.metrics.items() if name.startswith("test/")}:
             say(f"Test    {_listed(scores)}  on {scores['test/count']:,} {self._unit}")
         when = f"after {_counted(event.step, 'step')} in {clock(summary['seconds'])}"
         say(f"{summary['status'].capitalize()} {when}. Results are in {event.run.dir}")
+        if summary["status"] == "interrupted":
+            by_itself = event.run.config.run.dir or in_container()
+            say(f"To go on, run this again{'' if by_itself else ' with --resume'}.")
 
     def _speed(self, event: Event) -> str:
+        if event.samples == self._epoch_start_samples:
+            return ""
         seconds = max(self._last_step_at - self._epoch_started, 1e-6)
         return f"{(event.samples - self._epoch_start_samples) / seconds:,.0f} {self._unit}/s"
+
+
+def say_finished(summary: Mapping[str, Any]) -> None:
+    say = ProgressLine(sys.stdout).say
+    say(f"{summary['run_dir']} has already finished, after {_counted(summary['steps'], 'step')}.")
+    say(_listed({name: value for name, value in summary["metrics"].items() if value is not None}))
+    say("Nothing was changed. To train it further, raise training.epochs or training.max_steps.")
 
 
 def _epoch(event: Event) -> str:

@@ -15,36 +15,59 @@ from framework.data.sources import Source
 from framework.engine.averaging import WeightAverage
 from framework.engine.devices import compile_model
 from framework.engine.evaluation import Evaluator
-from framework.engine.events import Listeners, Run, build_callbacks
+from framework.engine.events import Run, build_callbacks
 from framework.engine.loop import Loop
 from framework.engine.monitor import Monitor
 from framework.engine.optimizers import build_optimizers
 from framework.engine.precision import Amp
+from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
 from framework.engine.schedules import Length, build_schedule
+from framework.engine.sharding import Sharding
 from framework.engine.stepper import Stepper, lone_sample_error
 from framework.engine.tasks import Classification, build_task
+from framework.host.files import local_path
 from framework.host.processes import StopSignals
 from framework.loader.keys import key, seed_globals
 from framework.models.build import build_model
+from framework.models.weights import load_weights
 from framework.workflows.loaders import collate_of, cut_of, part_loaders, samples_per_epoch
+from framework.workflows.resume import Saved
 
 
 def assemble(
-    config: Config, source: Source, folder: Path, ranks: Ranks, reports: Sequence[Any], signals: StopSignals
+    config: Config,
+    source: Source,
+    folder: Path,
+    ranks: Ranks,
+    reports: Sequence[Any],
+    signals: StopSignals,
+    saved: Saved | None,
 ) -> Loop:
     training, device = config.training, ranks.device
     assert training.precision != "auto"
     loaders = part_loaders(config, source, cuda=device.type == "cuda")
     cut, samples = cut_of(config, "train"), samples_per_epoch(loaders["train"], source.splits["train"])
-    length = Length.of(training, None if samples is None else len(cut.totals(samples)))
+    # An epoch ends with the shortest rank's data.
+    samples = min(filter(None, ranks.gather(samples)), default=None)
+    progress = saved.progress() if saved else Progress()
+    if saved and samples:
+        _recount(progress, cut, samples)
+    steps_per_epoch = None if samples is None else len(cut.totals(samples))
+    length = Length.of(training, steps_per_epoch, progress.extra_steps)
+    progress.steps_per_epoch = steps_per_epoch
+    is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     seed_globals(key(config.seed, "globals"))
     # The plain seed, so that the first weights are those of a script that calls torch.manual_seed.
     torch.manual_seed(config.seed)
     with ranks.first_alone():
         examples = Examples(source.splits, collate_of(config), config.seed)
-        model = build_model(config.model, examples).to(device)
+        model = build_model(config.model, examples)
+        if config.model.weights and not saved:
+            load_weights(model, local_path(config.model.weights))
+        if not is_sharded:
+            model.to(device)
         task = build_task(config.task, device)
     if isinstance(task, Classification):
         check_numbering(source.splits)
@@ -55,8 +78,13 @@ def assemble(
         model.train()
     _check_batch_norm(model, cut, samples)
     callbacks = build_callbacks(config.callbacks)
-    optimizers = build_optimizers(training.optimizer, model, task)
     average = WeightAverage(model, training.averaging, length) if training.averaging else None
+    sharding = Sharding(task, ranks) if is_sharded else None
+    if sharding:
+        # A sharded model can't be copied, so its twin is made first.
+        for one in [average.twin(), model] if average else [model]:
+            sharding.shard(one)
+    optimizers = build_optimizers(training.optimizer, model, task)
     if config.run.compile:
         compile_model(model, device)
     if not ranks.is_main:
@@ -65,15 +93,24 @@ def assemble(
         torch.manual_seed(key(config.seed, "model", ranks.rank))
 
     amp = Amp(training.precision, device)
-    stepper = Stepper(config, model, task, optimizers, build_schedule(training.schedule, length), amp, ranks)
-    evaluator = Evaluator(task, amp, ranks, config.seed)
+    schedule = build_schedule(training.schedule, length)
+    stepper = Stepper(config, model, task, optimizers, schedule, amp, ranks, sharding)
+    evaluator = Evaluator(task, amp, ranks, config.seed, sharding)
     monitor = Monitor(training, task, evaluator.metrics, has_val="val" in loaders)
     # What any other task gives is known only after an epoch: a trial batch could change its state.
     monitor.check(Classification.GIVES if isinstance(task, Classification) else [monitor.name])
 
     run = Run(folder, config, model, task, optimizers, device, ranks.is_main, length.steps)
-    listeners = Listeners([*reports, *callbacks])
-    return Loop(run, ranks, loaders, stepper, evaluator, monitor, amp, average, callbacks, listeners, signals)
+    parts = stepper, evaluator, monitor, amp, average
+    return Loop(run, ranks, loaders, *parts, callbacks, reports, signals, progress)
+
+
+def _recount(progress: Progress, cut: Cut, samples: int) -> None:
+    """If an epoch now takes another number of steps, the schedule must still end where the run does."""
+    steps_per_epoch = len(cut.totals(samples))
+    if progress.steps_per_epoch not in (None, steps_per_epoch):
+        left = 0 if progress.epoch_done else len(cut.totals(samples, progress.position))
+        progress.extra_steps = progress.step + left - progress.epoch * steps_per_epoch
 
 
 def _check_batch_norm(model: nn.Module, cut: Cut, samples: int | None) -> None:

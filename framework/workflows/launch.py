@@ -16,32 +16,23 @@ from typing import NoReturn
 
 import psutil
 
-from framework.config.schema import Config
 from framework.host.children import how_it_ended
 from framework.host.errors import InputError, Interrupted, RunError, describe
 from framework.host.processes import StopSignals, is_alive, signal_main_thread
-from framework.report.json_files import read_summary
+from framework.workflows.claim import Claim, Job, claimed
 from framework.workflows.rank import Outcome, run_rank
-from framework.workflows.run_folder import RunFolder
 
 # Not `-m`: a rank must find this very copy of the package, and whatever else the launcher could import.
 _RANK_PROGRAM = "import sys; box, *sys.path = sys.argv[1:]; import {module} as m; m.serve_as_rank(box)"
 SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def launch(config: Config, signals: StopSignals, processes: int) -> Outcome:
-    folder = RunFolder.claim(config)
-    try:
-        outcome = _supervise(config, signals, folder, processes)
-    except BaseException as error:
-        folder.note_failure(error)
-        raise
-    if outcome.signal:
-        folder.note_failure(Interrupted(outcome.signal))
-    return outcome
+def launch(job: Job, signals: StopSignals, processes: int) -> Outcome:
+    with claimed(job) as claim:
+        return run_rank(job, signals, claim) if claim.finished else _supervise(job, signals, claim, processes)
 
 
-def _supervise(config: Config, signals: StopSignals, folder: RunFolder, processes: int) -> Outcome:
+def _supervise(job: Job, signals: StopSignals, claim: Claim, processes: int) -> Outcome:
     signals.defer()
     # The agent gets a thread of its own, where it leaves the signals to us. Its handlers would undo nohup,
     # and kill a rank whose step lasts over 30 seconds.
@@ -50,7 +41,7 @@ def _supervise(config: Config, signals: StopSignals, folder: RunFolder, processe
         ThreadPoolExecutor(1) as thread,
     ):
         mailbox = Path(scratch)
-        (mailbox / "job").write_bytes(pickle.dumps((config, folder, os.getpid())))
+        (mailbox / "job").write_bytes(pickle.dumps((job, claim, os.getpid())))
         agent = thread.submit(_run_agent, scratch, processes)
         try:
             while not wait([agent], SECONDS_BETWEEN_LOOKS).done:
@@ -65,7 +56,7 @@ def _supervise(config: Config, signals: StopSignals, folder: RunFolder, processe
             raise Interrupted(signals.received) if signals.received and stopped else failure
         # A signal may have gone to a rank alone.
         theirs = max(int(file.read_bytes()) for file in mailbox.glob("signal.*"))
-        return Outcome(read_summary(folder.path), signals.received or theirs)
+        return Outcome(claim.folder.summary(), signals.received or theirs)
 
 
 def _run_agent(mailbox: str, processes: int) -> dict[int, int]:
@@ -112,14 +103,14 @@ def _first_failure(mailbox: Path, exit_codes: Mapping[int, int]) -> BaseExceptio
 
 
 def serve_as_rank(mailbox: str) -> NoReturn:
-    config, folder, launcher = pickle.loads(Path(mailbox, "job").read_bytes())
+    job, claim, launcher = pickle.loads(Path(mailbox, "job").read_bytes())
     rank = os.environ["RANK"]
     try:
         with StopSignals() as signals:
             threading.Thread(
                 target=_obey, args=[psutil.Process(launcher), Path(mailbox)], daemon=True
             ).start()
-            Path(mailbox, f"signal.{rank}").write_bytes(b"%d" % run_rank(config, signals, folder).signal)
+            Path(mailbox, f"signal.{rank}").write_bytes(b"%d" % run_rank(job, signals, claim).signal)
     except BaseException as error:
         when = time.time_ns()
         known = isinstance(error, InputError | RunError | Interrupted)

@@ -62,7 +62,8 @@ def part_loaders(config: Config, source: Source, cuda: bool) -> dict[str, Platfo
 
 
 def cut_of(config: Config, split: str) -> Cut:
-    return Cut(config.training.batch_size, split == "train", *place(), config.training.accumulation_steps)
+    training, in_lockstep = config.training, config.run.strategy == "fsdp"
+    return Cut(training.batch_size, split == "train", *place(), training.accumulation_steps, in_lockstep)
 
 
 def samples_per_epoch(loader: PlatformAgnosticDataLoader[Part], dataset: Any) -> int | None:

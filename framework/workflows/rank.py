@@ -1,10 +1,12 @@
-"""One process's part in a run: resolve `auto`, assemble, fit, and write the summary."""
+"""One process's part in a run: resolve `auto`, assemble, take up a checkpoint, fit, and write the summary."""
 
 import logging
+import os
 import platform
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +16,24 @@ from framework import __version__
 from framework.config.load import placing_faults
 from framework.config.schema import Config
 from framework.data.images import Images
-from framework.engine.checkpoints import weights_sha256
-from framework.engine.devices import choose_precision, choose_threads, torch_settings
+from framework.data.sources import Source
+from framework.engine.checkpoints import LAST
+from framework.engine.devices import torch_settings
+from framework.engine.events import Listeners
+from framework.engine.faults import explaining_full_gpu
 from framework.engine.loop import Loop
+from framework.engine.plain import weights_sha256
 from framework.engine.ranks import Ranks, join_ranks
-from framework.host.errors import InputError, Interrupted
+from framework.engine.state import check_components, restore
 from framework.host.processes import StopSignals
 from framework.host.system import os_name
-from framework.report.console import ConsoleReport
+from framework.report.console import ConsoleReport, say_finished
 from framework.report.json_files import MetricsFile, write_summary
 from framework.report.tensorboard import TensorBoardReport
 from framework.workflows.assemble import assemble
+from framework.workflows.claim import Claim, Job, claimed
 from framework.workflows.loaders import source_of
+from framework.workflows.resume import Recorder, Saved, newest_checkpoint, resolved
 from framework.workflows.run_folder import RunFolder, error_line
 
 
@@ -35,103 +43,118 @@ class Outcome(NamedTuple):
     signal: int
 
 
-def run_rank(config: Config, signals: StopSignals, folder: RunFolder | None = None) -> Outcome:
-    """`folder` comes from our own launcher, which then answers for it. Otherwise the main rank claims one."""
+def run_rank(job: Job, signals: StopSignals, claim: Claim | None = None) -> Outcome:
+    """`claim` comes from our own launcher, which answers for the folder. Otherwise the main rank does."""
+    config = job.config
+    # torchrun starts its ranks again with the same command, which must not mean a new run.
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        job = replace(job, resume=job.resume or "auto")
     with placing_faults(config), join_ranks(config.run) as ranks, _quiet_unless(ranks.is_main):
-        answers_for_folder = folder is None and ranks.is_main
-        folder = folder or _claim_together(config, ranks)
-        try:
-            with placing_faults(config):
-                outcome = _train(config, folder, ranks, signals)
-        except BaseException as error:
-            if answers_for_folder:
-                folder.note_failure(error)
-            raise
-    if outcome.signal and answers_for_folder:
-        folder.note_failure(Interrupted(outcome.signal))
-    return outcome
+        with ExitStack() as held, placing_faults(config):
+            claim = claim or ranks.from_main(lambda: held.enter_context(claimed(job)))
+            if not claim.finished:
+                return _train(job, claim.folder, ranks, signals)
+        if ranks.is_main:
+            say_finished(claim.finished)
+        return Outcome(claim.finished, 0)
 
 
-def _claim_together(config: Config, ranks: Ranks) -> RunFolder:
-    """A refusal reaches every rank, or the others would each report a broken connection."""
-    outcome: RunFolder | InputError | None = None
-    try:
-        outcome = RunFolder.claim(config) if ranks.is_main else None
-    except InputError as refusal:
-        outcome = refusal
-    outcome = ranks.gather(outcome)[0]
-    if isinstance(outcome, InputError):
-        raise outcome
-    assert outcome is not None
-    return outcome
-
-
-def _train(config: Config, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> Outcome:
+def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> Outcome:
     started = time.monotonic()
-    threads = choose_threads(config.run)
-    config = config.model_copy(deep=True)
-    config.run.threads = threads
-    config.training.precision = ranks.gather(choose_precision(config.training.precision, ranks.device))[0]
-    if ranks.is_main:
-        folder.write_config(config)
-    with torch_settings(threads, config.run.deterministic, fixed_shapes=":" not in config.data.source):
+    config = resolved(job.config, folder, ranks)
+    assert config.run.threads != "auto"
+    with torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source):
         with ranks.first_alone():
             source = source_of(config)
-        unit = "images" if isinstance(source.splits["train"], Images) else "samples"
-        reports = [MetricsFile(), TensorBoardReport(), ConsoleReport(unit)] if ranks.is_main else []
-        loop = assemble(config, source, folder.path, ranks, reports, signals)
+        reports: list[Any] = []
+        ranks.from_main(lambda: reports.append(Recorder(job, folder, source)))
+        saved = newest_checkpoint(config, folder, ranks)
+        reports += _reports(source, saved) if ranks.is_main else []
+        loop = assemble(config, source, folder.path, ranks, reports, signals, saved)
+        loop.progress.seconds += time.monotonic() - started
         parameters = sum(p.numel() for p in loop.run.model.parameters() if not is_lazy(p))
-        loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
+        loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop, config))
         try:
-            return _fit(loop, started)
+            with explaining_full_gpu(config, ranks, can_accumulate=not hasattr(loop.run.task, "step")):
+                _start(loop, saved, job.allow_changes)
+                del saved
+                loop.fit()
+        except BaseException as error:
+            # The first error is the one to report.
+            with suppress(Exception):
+                loop.checkpoints.wait()
+            with suppress(Exception):
+                _conclude(loop, error)
+            raise
         finally:
+            workers = loop.loaders["train"].stats.workers
             for loader in loop.loaders.values():
                 loader.close()
+        loop.run.summary["platform"]["workers"] = workers
+        # Every rank waits for the summary: a launcher ends them all when one of them exits.
+        summary = ranks.gather(_conclude(loop))[0]
+    return Outcome(summary, *ranks.highest(signals.received))
 
 
-def _fit(loop: Loop, started: float) -> Outcome:
-    try:
-        loop.fit()
-    except BaseException as error:
-        # The first error is the one to report.
-        with suppress(Exception):
-            _conclude(loop, started, error)
-        raise
-    # Every rank waits for the summary: a launcher ends them all when one of them exits.
-    summary = loop.ranks.gather(_conclude(loop, started))[0]
-    return Outcome(summary, *loop.ranks.highest(loop.signals.received))
+def _reports(source: Source, saved: Saved | None) -> list[Any]:
+    logged_step = saved.progress().logged_step if saved else 0
+    unit = "images" if isinstance(source.splits["train"], Images) else "samples"
+    return [
+        MetricsFile(logged_step),
+        TensorBoardReport(logged_step),
+        ConsoleReport(unit, saved.name if saved else None),
+    ]
 
 
-def _conclude(loop: Loop, started: float, error: BaseException | None = None) -> dict[str, Any]:
-    run, monitor = loop.run, loop.monitor
-    run.summary["platform"]["workers"] = loop.loaders["train"].stats.workers
+def _start(loop: Loop, saved: Saved | None, allow_changes: bool) -> None:
+    loop.signals.defer()
+    if saved:
+        # Callbacks set up as they did at first, and the checkpoint then overrides what they did. The reports
+        # come last: a checkpoint that doesn't fit must leave the folder as it was.
+        Listeners(loop.callbacks).send(loop.event("start"))
+        restore(loop, saved.state, saved.changed, lenient=allow_changes or bool(saved.changed))
+        saved.state.clear()
+        Listeners(loop.reports).send(loop.event("start"))
+    else:
+        loop.emit("start")
+    check_components(loop)
+    if saved and saved.name != LAST:
+        loop.save()
+
+
+def _conclude(loop: Loop, error: BaseException | None = None) -> dict[str, Any]:
+    run, monitor, progress = loop.run, loop.monitor, loop.progress
     failed = error is not None and not isinstance(error, KeyboardInterrupt)
+    loop.count_time()
     run.summary = {
         "status": "failed" if failed else "interrupted" if error or loop.signal else "finished",
-        "steps": loop.step,
-        "epochs": loop.epoch,
+        "steps": progress.step,
+        "epochs": progress.epoch,
+        "skipped_steps": progress.skipped_steps,
         "weights_sha256": None if error else weights_sha256(loop.final_model.state_dict()),
-        "metrics": loop.metrics,
+        "metrics": progress.metrics,
         "monitor": {"name": monitor.name, "best": monitor.best, "step": monitor.best_step},
         "final_checkpoint": loop.final_checkpoint,
         "stopped_early": run.stop_reason,
         "error": error_line(error) if error and failed else None,
-        "seconds": round(time.monotonic() - started, 3),
+        "seconds": round(progress.seconds, 3),
         "run_dir": run.dir.as_posix(),
         **run.summary,
     }
     try:
-        return write_summary(run.dir, run.summary) if run.is_main else {}
+        # Only the main rank counts the starts, and only once it has recorded this one.
+        return write_summary(run.dir, run.summary) if "starts" in run.summary else {}
     finally:
-        loop.emit("end", loop.metrics)
+        loop.emit("end", progress.metrics)
 
 
-def _platform(loop: Loop) -> dict[str, Any]:
-    config, device = loop.run.config, loop.run.device
+def _platform(loop: Loop, config: Config) -> dict[str, Any]:
+    device = loop.run.device
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "precision": config.training.precision,
         "processes": loop.ranks.size,
+        "strategy": config.run.strategy,
         "threads": config.run.threads,
         "workers": loop.loaders["train"].num_workers,
         "os": os_name(),

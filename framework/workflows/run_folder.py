@@ -1,11 +1,9 @@
-"""A run's own folder. No run ever gets another's."""
+"""What a run folder holds, and what state its run is in."""
 
-import os
-import re
-import time
+import json
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +11,74 @@ import yaml
 
 from framework.config.scalars import to_yaml
 from framework.config.schema import Config
-from framework.host.errors import InputError, SettingError
-from framework.host.files import local_path, why_unwritable, write_atomically
-from framework.host.system import in_container
-from framework.report.json_files import METRICS, SUMMARY, read_summary, write_summary
+from framework.engine import checkpoints
+from framework.host.errors import InputError, ResumeError
+from framework.host.files import write_atomically
+from framework.report.json_files import METRICS, SUMMARY, read_summary, write_json, write_summary
 
-CONFIG = "config.yaml"
-RUNS = Path("runs")
+FORMAT = 1
+CONFIG, RECORD, SOURCE, LOCK = "config.yaml", "run.json", "source", ".lock"
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    existed: bool = False
 
-    @classmethod
-    def claim(cls, config: Config) -> "RunFolder":
-        if config.run.dir is None:
-            return cls._claim_new(config)
-        path = local_path(config.run.dir)
-        folder = cls(path, existed=os.path.isdir(path))  # noqa: PTH112 - never raises
-        _require_writable(path)
-        if not folder._take():
-            problem = f"is {path}, which already holds a run or a {CONFIG}"
-            raise SettingError("run.dir", f"{problem}. Name another folder, or leave it null for a new one.")
-        return folder
-
-    @classmethod
-    def _claim_new(cls, config: Config) -> "RunFolder":
-        _require_writable(RUNS)
-        names = (name.rpartition(":")[2] for name in (config.data.source, config.model.name))
-        stem = re.sub(r"[^\w-]+", "_", "-".join([time.strftime("%Y%m%d-%H%M%S"), *names]))[:80]
-        for attempt in count(1):
-            folder = cls(RUNS / (stem if attempt == 1 else f"{stem}-{attempt}"))
-            with suppress(FileExistsError):
-                folder.path.mkdir()
-                if folder._take():
-                    break
-        return folder
-
-    def _take(self) -> bool:
-        if any((self.path / name).exists() for name in (METRICS, SUMMARY, "checkpoints")):
-            return False
+    def record(self) -> dict[str, Any] | None:
+        """The run's settings, its data, and each of its starts. None if no run has claimed the folder."""
+        file = self.path / RECORD
         try:
-            # Of two jobs that race for a folder, only one can create this.
-            (self.path / CONFIG).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+            record = json.loads(file.read_bytes())
+            if (version := record["format"]) <= FORMAT:
+                return {**record, "settings": dict(record["settings"]), "starts": list(record["starts"])}
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            cure = "Restore it, or start a new run from the checkpoint with model.weights."
+            raise ResumeError(f"{file}: can't be read ({type(error).__name__}: {error}). {cure}") from None
+        problem = f"has format {version}, but this Crosstrain reads up to {FORMAT}"
+        raise ResumeError(f"{file}: {problem}. Upgrade Crosstrain.")
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.path / RECORD, {**record, "format": FORMAT})
+
+    @property
+    def starts(self) -> int:
+        record = self.record()
+        return len(record["starts"]) if record else 0
+
+    def summary(self) -> dict[str, Any]:
+        """Empty unless the latest start has written one."""
+        starts = self.starts
+        with suppress(OSError, ValueError, TypeError):
+            summary = read_summary(self.path)
+            if summary.get("starts") == starts:
+                return {**summary, "run_dir": self.path.as_posix()}
+        return {}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.summary().get("status") == "finished"
+
+    @property
+    def has_results(self) -> bool:
+        metrics, saved = self.path / METRICS, self.path / checkpoints.FOLDER
+        return (metrics.exists() and metrics.stat().st_size > 0) or any(saved.glob("[!.]*"))
+
+    def stranger(self) -> str | None:
+        """A file that a run would overwrite, though none of ours has written it."""
+        files = [self.path / name for name in (CONFIG, METRICS, SUMMARY, checkpoints.FOLDER)]
+        found = next((file.name for file in (*files, *self._sources()) if file.exists()), None)
+        return found if self.record() is None else None
+
+    def _sources(self) -> list[Path]:
+        return [self.path / SOURCE, *self.path.glob(f"{SOURCE}-[0-9]*")]
+
+    @property
+    def last_used(self) -> float:
+        return max(
+            file.stat().st_mtime for file in (self.path / RECORD, self.path / METRICS) if file.exists()
+        )
 
     def write_config(self, config: Config) -> None:
         settings = config.model_dump()
@@ -75,34 +93,26 @@ class RunFolder:
             file.write(text.encode())
 
     def note_failure(self, error: BaseException) -> None:
-        """Record a failure, or give the folder up if the run never got going, so that its name is free."""
-        metrics = self.path / METRICS
-        # The first error is the one to report, so a full disk must not raise another here.
-        with suppress(Exception):
-            if not metrics.exists() or (
-                isinstance(error, InputError | KeyboardInterrupt) and not self._has_results()
-            ):
-                for name in METRICS, SUMMARY, CONFIG:
-                    (self.path / name).unlink(missing_ok=True)
-                if not self.existed:
-                    self.path.rmdir()
-            else:
-                unknown: dict[str, Any] = {"steps": None, "weights_sha256": None, "metrics": {}}
-                summary = read_summary(self.path) if (self.path / SUMMARY).exists() else unknown
-                if not isinstance(error, KeyboardInterrupt):
-                    write_summary(self.path, {**summary, "status": "failed", "error": error_line(error)})
-                elif summary.get("status") != "finished":
-                    write_summary(self.path, {**summary, "status": "interrupted", "error": None})
+        unknown: dict[str, Any] = {
+            "steps": None,
+            "weights_sha256": None,
+            "metrics": {},
+            "starts": self.starts,
+        }
+        summary = self.summary() or unknown
+        if not isinstance(error, KeyboardInterrupt):
+            write_summary(self.path, {**summary, "status": "failed", "error": error_line(error)})
+        elif summary.get("status") != "finished":
+            write_summary(self.path, {**summary, "status": "interrupted", "error": None})
 
-    def _has_results(self) -> bool:
-        return (self.path / METRICS).stat().st_size > 0 or (self.path / "checkpoints").exists()
+    def clear(self) -> None:
+        """Of a run that has no results."""
+        for folder in *self._sources(), self.path / checkpoints.FOLDER:
+            shutil.rmtree(folder, ignore_errors=True)
+        # The record goes last: without it, the rest would pass for someone else's.
+        for name in METRICS, SUMMARY, CONFIG, RECORD:
+            (self.path / name).unlink(missing_ok=True)
 
 
 def error_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def _require_writable(folder: Path) -> None:
-    if reason := why_unwritable(folder):
-        other = "set RUNS_DIR in .env" if in_container() else "set run.dir"
-        raise InputError(f"{folder}: can't be written ({reason}). Let this user write there, or {other}.")

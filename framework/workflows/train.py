@@ -1,31 +1,60 @@
 """A whole training run, in this process or in several."""
 
-from typing import Any
+import logging
+import os
+from typing import TYPE_CHECKING, Any, Literal
 
 from framework.config.load import placing_faults
 from framework.config.schema import Config
-from framework.host.errors import Interrupted
+from framework.host.errors import Interrupted, ResumeError
 from framework.host.processes import StopSignals
 from framework.host.system import ensure_user_name
 
+if TYPE_CHECKING:
+    from framework.workflows.claim import Job
+    from framework.workflows.rank import Outcome
 
-def train(config: Config) -> dict[str, Any]:
-    """Train, score the test set, and return what summary.json holds.
+log = logging.getLogger("crosstrain")
+
+
+def train(
+    config: Config, *, resume: bool | Literal["auto"] = False, allow_changes: bool = False
+) -> dict[str, Any]:
+    """Train, score the test set, and return what summary.json holds. A run in `run.dir` is resumed.
+
+    resume: with no `run.dir`, continue the latest unfinished run under runs/. "auto" does so only if one has
+        these experiment settings and this data, and otherwise starts a new run.
+    allow_changes: resume even if experiment settings or the data have changed.
 
     Raises a ValueError for a wrong setting or data file, and KeyboardInterrupt after a stop by signal.
     """
     if not isinstance(config, Config):
         raise TypeError(f"train() takes a Config, not a {type(config).__name__}: pass load_config(path).")
+    if resume not in (False, True, "auto"):
+        raise ValueError(f'resume must be True, False or "auto", not {resume!r}. To name a run, set run.dir.')
     ensure_user_name()
     # After the line above: importing torch's compiler, as optimisers and DDP do, looks the user up.
+    from framework.workflows.claim import Job
+
+    with placing_faults(config), StopSignals() as signals:
+        try:
+            summary, signal = _run(Job(config, resume, allow_changes), signals)
+        except ResumeError as refusal:
+            if resume != "auto" or config.run.dir:
+                raise
+            if os.environ.get("RANK", "0") == "0":
+                log.warning("Starting a new run, as the unfinished one can't go on:\n%s", refusal)
+            summary, signal = _run(Job(config), signals)
+    if signal := signal or signals.received:
+        raise Interrupted(signal)
+    return summary
+
+
+def _run(job: "Job", signals: StopSignals) -> "Outcome":
     from framework.engine.devices import choose_processes
     from framework.engine.ranks import is_launched
     from framework.workflows.launch import launch
     from framework.workflows.rank import run_rank
 
-    with placing_faults(config), StopSignals() as signals:
-        processes = 1 if is_launched() else choose_processes(config.run)
-        summary, signal = run_rank(config, signals) if processes == 1 else launch(config, signals, processes)
-    if signal := signal or signals.received:
-        raise Interrupted(signal)
-    return summary
+    processes = 1 if is_launched() else choose_processes(job.config.run)
+    return run_rank(job, signals) if processes == 1 else launch(job, signals, processes)

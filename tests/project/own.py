@@ -1,6 +1,7 @@
 """What a user might write: plain functions and classes that inherit nothing of ours."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -45,8 +46,9 @@ def noisy(train=43, val=5, test=1):
 
 class SlowToArrive(Noisy):
     def __setstate__(self, state):
-        note("arriving", os.getpid())
-        time.sleep(1)
+        if multiprocessing.parent_process():
+            note("arriving", os.getpid())
+            time.sleep(1)
         vars(self).update(state)
 
 
@@ -243,6 +245,9 @@ class Diary:
 
     def state_dict(self):
         return {"events": np.int64(self.events)}
+
+    def load_state_dict(self, state):
+        self.events = state["events"]
 
 
 class Fail:

@@ -1,0 +1,84 @@
+"""How two runs' experiment settings differ."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+from framework.config.schema import Config
+from framework.config.section import KeyPath, Section, dotted
+from framework.config.values import shown
+
+LENGTH = ("training.epochs", "training.max_steps")
+_NOT_SET = "not set"
+
+
+class Change(NamedTuple):
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        before, now = (value if value is _NOT_SET else shown(value) for value in (self.before, self.now))
+        return f"{self.key}: {before} before, {now} now"
+
+    @property
+    def lengthens(self) -> bool:
+        return self.key in LENGTH and (self.now or math.inf) > (self.before or math.inf)
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Every setting, as strict JSON would give it back."""
+    return dict(json.loads(json.dumps(config.model_dump(), default=str), parse_constant=str))
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """Both are what `settings_of` gave. A setting that is newer than `before` had its default."""
+    return [change for change in _in_section(Config, (), before, now) if not _is_harmless(change)]
+
+
+def _in_section(section: type[Section], path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
+    for name, field in section.model_fields.items():
+        marks = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+        if marks.get("x-setting") == "platform":
+            continue
+        old = before.get(name, {} if field.default_factory else field.default)
+        inner, new = section.subsection(name), now[name]
+        if inner and isinstance(old, dict) and isinstance(new, dict):
+            yield from _in_section(inner, (*path, name), old, new)
+        else:
+            yield from _in_value((*path, name), old, new)
+
+
+def _in_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
+    if path == ("callbacks",) and len(before) == len(now):
+        before, now = dict(enumerate(before)), dict(enumerate(now))
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in {**before, **now}:
+            yield from _in_value((*path, name), before.get(name, _NOT_SET), now.get(name, _NOT_SET))
+    elif before != now:
+        yield Change(dotted(path), before, now)
+
+
+def _is_harmless(change: Change) -> bool:
+    key, before, now = change
+    if key == "data.args.root" or (key == "training.precision" and "auto" in (before, now)):
+        return True
+    if not (isinstance(before, str) and isinstance(now, str)):
+        return False
+    if key == "model.weights":
+        return _has_moved(before, now)
+    (old_file, _, old_name), (new_file, _, new_name) = before.rpartition(":"), now.rpartition(":")
+    return old_file.endswith(".py") and old_name == new_name and _has_moved(old_file, new_file)
+
+
+def _has_moved(before: str, now: str) -> bool:
+    """The same file, seen from another folder or machine; not a second file of that name."""
+    if PureWindowsPath(before).name != PureWindowsPath(now).name:
+        return False
+    try:
+        return os.path.samefile(before, now)  # noqa: PTH121
+    except OSError:
+        return True

@@ -1,0 +1,78 @@
+"""The optimisers' part of a checkpoint. It names their parameters, which torch's own state only numbers."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.engine.schedules import PEAK_RATE
+from framework.engine.sharding import is_sharded, sliced_like
+from framework.host.errors import ResumeError
+
+log = logging.getLogger("crosstrain")
+
+
+def optimizers_state(optimizers: Mapping[str, Optimizer], model: nn.Module) -> dict[str, Any]:
+    return {
+        "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
+        "optimized": {name: _layout(optimizer, model) for name, optimizer in optimizers.items()},
+    }
+
+
+def _layout(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    groups = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+    return {"kind": type(optimizer).__name__, "groups": groups}
+
+
+def load_optimizers(
+    optimizers: Mapping[str, Optimizer],
+    model: nn.Module,
+    saved: Mapping[str, Any],
+    changed: list[str],
+    lenient: bool,
+) -> None:
+    # A task may make the optimisers, from its own args.
+    retuned = any(key.startswith(("training.optimizer.", "task.")) for key in changed)
+    for name, optimizer in optimizers.items():
+        layout = saved["optimized"].get(name)
+        if layout and _made_to_fit(optimizer, model, layout):
+            _load(optimizer, saved["optimizers"][name], retuned)
+        elif lenient:
+            log.warning("The optimiser %s is not the checkpoint's, so it starts with no state.", name)
+        else:
+            problem = f"The optimiser {name} differs from the checkpoint's in its kind or parameters"
+            raise ResumeError(f"{problem}. Restore it, or pass --allow-changes to start it with no state.")
+
+
+def _made_to_fit(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, Any]) -> bool:
+    now, parameters = _layout(optimizer, model), dict(model.named_parameters())
+    # Such as a callback adds when it unfreezes layers.
+    added = layout["groups"][len(now["groups"]) :]
+    fits = {**now, "groups": now["groups"] + added} == layout
+    if not (fits and all(name in parameters for group in added for name in group)):
+        return False
+    for group in added:
+        optimizer.add_param_group({"params": [parameters[name] for name in group]})
+    return True
+
+
+def _load(optimizer: Optimizer, state: Mapping[str, Any], retuned: bool) -> None:
+    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    fresh = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
+    own = {number: _own(values, parameters.get(number)) for number, values in state["state"].items()}
+    optimizer.load_state_dict({**state, "state": own})
+    for group, settings in zip(optimizer.param_groups, fresh, strict=True) if retuned else ():
+        group.pop(PEAK_RATE, None)
+        group.update(settings)
+
+
+def _own(values: Any, parameter: Tensor | None) -> Any:
+    """A copy, since torch keeps the tensors that it is given."""
+    if not is_sharded(parameter):
+        return copy.deepcopy(values)
+    sliced = {name: sliced_like(value, parameter) for name, value in values.items()}
+    return {name: value if is_sharded(value) else copy.deepcopy(value) for name, value in sliced.items()}

@@ -1,0 +1,45 @@
+"""DDP: each rank holds the whole model, and their gradients are averaged."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from framework.engine.tasks import as_result
+from framework.host.errors import SettingError
+
+
+def replicated(model: nn.Module, loss: Callable[[Any], Any], find_unused: bool) -> DistributedDataParallel:
+    ddp = DistributedDataParallel(_WithLoss(model, loss), find_unused_parameters=find_unused)
+    # DDP regroups the gradients after its first step, which changes the order of a sum over three ranks or
+    # more. Regrouped at once, the first step after a resume rounds as it would have in an unbroken run.
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+    return ddp
+
+
+class _WithLoss(nn.Module):
+    """DDP wraps the task's whole loss, so that the task gets the bare model under any number of ranks."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
+        super().__init__()
+        # DDP sends gradients in the order that it finds the parameters, and the last layers' are ready first.
+        self.backwards = nn.ParameterList(list(model.parameters())[::-1])
+        self.model = model
+        self._loss = loss
+
+    def forward(self, batch: Any) -> Any:
+        result = as_result(self._loss(batch))
+        # DDP expects a gradient through every tensor that it sees returned.
+        result.pop("outputs", None)
+        return {k: v.detach() if k != "loss" and isinstance(v, Tensor) else v for k, v in result.items()}
+
+
+def check_reduced(ddp: DistributedDataParallel) -> None:
+    """DDP itself checks only at the next forward pass, by when the ranks would be waiting on each other."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        problem = "must be true for this model: some of its parameters took no part in the loss."
+        raise SettingError("run.find_unused_parameters", problem) from None

@@ -1,0 +1,103 @@
+"""FSDP2: each rank holds a slice of every weight, of its gradient and of its optimiser state."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from framework.engine.ranks import Ranks
+from framework.host.errors import SettingError
+
+# Gathering a smaller block on its own would cost more time than it saves memory.
+LEAST_IN_A_BLOCK = 100_000
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+
+
+class Sharding:
+    def __init__(self, task: Any, ranks: Ranks) -> None:
+        if callable(getattr(task, "step", None)):
+            raise unfit("the task has a step of its own")
+        self._task, self._ranks = task, ranks
+        self._roots: dict[nn.Module, Any] = {}
+
+    def shard(self, model: nn.Module) -> None:
+        """In place. The slices go to the device, so the whole model need never fit there."""
+        # On use: they take a second to import, and some builds of torch lack them.
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        for name, parameter in model.named_parameters():
+            if is_lazy(parameter):
+                raise unfit(f"the size of {name} is not known before the first step")
+            if not parameter.ndim:
+                raise unfit(f"{name} is a scalar. Give it the shape [1]")
+            parameter.data = parameter.data.contiguous()
+        self._ranks.copy_from_main([*model.parameters(), *model.buffers()])
+        mesh = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        for block in _blocks(model, uses):
+            fully_shard(block, mesh=mesh)
+        self._roots[model] = fully_shard(_Root(model), mesh=mesh)
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        return self._roots[model](lambda: self._task.loss(model, batch))
+
+    def release(self, model: nn.Module) -> None:
+        """After a forward pass with no backward pass, which leaves the root's weights gathered."""
+        self._roots[model].reshard()
+
+
+class _Root(nn.Module):
+    """Around the task's whole loss, so that the task may call any part of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Callable[[], Any]) -> Any:
+        return loss()
+
+
+def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
+    """The outermost members of containers. Each is gathered only while it runs."""
+    for child in module.children():
+        own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
+        stands_alone = all(uses[parameter] == count for parameter, count in own.items())
+        is_block = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
+        if is_block and stands_alone and sum(map(Tensor.numel, own)) >= LEAST_IN_A_BLOCK:
+            yield child
+        else:
+            yield from _blocks(child, uses)
+
+
+def unfit(why: str) -> SettingError:
+    return SettingError("run.strategy", f"can't be fsdp: {why}. Or use ddp.")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks must call this together."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def sliced_like(full: Any, model: Any) -> Any:
+    """This rank's slice of `full`, if `model` is a sharded tensor of its shape; otherwise `full`."""
+    if not (is_sharded(model) and isinstance(full, Tensor) and full.shape == model.shape):
+        return full
+    mesh = model.device_mesh
+    rows = -(-len(full) // mesh.size())
+    part = full[mesh.get_local_rank() * rows :][:rows].to(model.device, copy=True).contiguous()
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(part, mesh, model.placements, shape=model.shape, stride=model.stride())

@@ -1,0 +1,175 @@
+"""Everything that a run needs to go on as if it had never stopped: taking it, and putting it back."""
+
+import copy
+import logging
+import random
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from framework.config.changes import LENGTH, settings_of
+from framework.engine.optimizer_state import load_optimizers, optimizers_state
+from framework.engine.plain import as_plain, digest
+from framework.engine.sharding import sliced_like
+from framework.host.errors import ResumeError
+from framework.loader.keys import key, seed_globals
+from framework.models.weights import without_wrappers
+
+if TYPE_CHECKING:
+    from framework.engine.loop import Loop
+
+log = logging.getLogger("crosstrain")
+
+
+def switches_of(model: nn.Module) -> dict[str, dict[str, bool]]:
+    """What a callback may have flipped, and no state_dict holds."""
+    return {
+        "requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()},
+        "training": {name: layer.training for name, layer in model.named_modules()},
+    }
+
+
+def components_of(loop: "Loop") -> dict[str, Any]:
+    named = {f"Callback {number}": callback for number, callback in enumerate(loop.callbacks)}
+    return {"The task": loop.run.task, **named}
+
+
+def state_of(component: Any, name: str) -> Any:
+    return (
+        as_plain(component.state_dict(), f"{name}'s state_dict()")
+        if hasattr(component, "state_dict")
+        else None
+    )
+
+
+def check_components(loop: "Loop") -> None:
+    """At the start, so that a state that can't be saved does not cost an epoch."""
+    for name, component in components_of(loop).items():
+        if state_of(component, name) is not None and not hasattr(component, "load_state_dict"):
+            log.warning("%s has a state_dict() but no load_state_dict(), so a resume starts it afresh.", name)
+
+
+def load_component(component: Any, state: Any) -> None:
+    if state is not None and hasattr(component, "load_state_dict"):
+        component.load_state_dict(copy.deepcopy(state))
+
+
+def capture(loop: "Loop") -> dict[str, Any]:
+    """A copy, which later steps don't change. All ranks call this together; the main one's is whole."""
+    progress, model, ranks = loop.progress, loop.run.model, loop.ranks
+    components = [state_of(component, name) for name, component in components_of(loop).items()]
+    # A task may hold a whole teacher, so a rank sends only what differs from the main one's.
+    digests = ranks.gather([digest(state) for state in components] if ranks.size > 1 else [])
+    own = {n: components[n] for n, mains in enumerate(digests[0]) if mains != digests[ranks.rank][n]}
+    tallies = {"recent": loop.recent.state_dict(), "whole": loop.whole.state_dict()}
+    each_rank = ranks.gather({"random": _random_state(ranks.device), "components": own, **tallies})
+    if not (ranks.is_main or loop.stepper.sharding):
+        return {}
+    tensors = {"model": loop.final_model.state_dict(), **optimizers_state(loop.run.optimizers, model)}
+    if loop.average:
+        tensors["averaging"] = {"live_model": model.state_dict(), "updates": loop.average.updates}
+    copies: dict[Any, Any] = {}
+    counters = asdict(progress)
+    flipped = {
+        kind: {name: value for name, value in now.items() if value != loop.switches[kind].get(name, True)}
+        for kind, now in switches_of(model).items()
+    }
+    return {
+        **{name: counters.pop(name) for name in ("step", "epoch", "samples")},
+        **{name: as_plain(value, name, copies) for name, value in tensors.items()},
+        "progress": counters,
+        "settings": settings_of(loop.run.config),
+        "scaler": loop.amp.scaler.state_dict(),
+        "schedule": {"factor": loop.stepper.rates.factor},
+        "monitor": loop.monitor.state_dict(),
+        "stop_reason": loop.run.stop_reason,
+        # The best epoch's own checkpoint need not hold its weights twice.
+        "best": loop.best and {**loop.best, **({"model": None} if loop.is_at_best else {})},
+        "switches": flipped,
+        "task": components[0],
+        "callbacks": components[1:],
+        "ranks": each_rank,
+    }
+
+
+def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bool) -> None:
+    """`changed` lists the experiment settings that differ from the checkpoint's."""
+    model, ranks = loop.run.model, loop.ranks
+    own = saved["ranks"][ranks.rank] if ranks.rank < len(saved["ranks"]) else None
+    # First, so that a callback can rebuild what it had added to the model.
+    _restore_components(loop, saved, own["components"] if own else {})
+    averaging = saved.get("averaging")
+    load_model(model, averaging["live_model"] if averaging else saved["model"])
+    for name, value in saved["switches"]["requires_grad"].items():
+        model.get_parameter(name).requires_grad_(value)
+    layers = dict(model.named_modules())
+    for name in saved["switches"]["training"].keys() & layers.keys():
+        layers[name].training = saved["switches"]["training"][name]
+    if loop.average and averaging and averaging["updates"]:
+        load_model(loop.average.begin(averaging["updates"]), saved["model"])
+    load_optimizers(loop.run.optimizers, model, saved, changed, lenient)
+    loop.stepper.rates.factor = saved["schedule"]["factor"]
+    if saved["scaler"]:
+        loop.amp.scaler.load_state_dict(saved["scaler"])
+    if saved["monitor"]["name"] == loop.monitor.name and "training.monitor_mode" not in changed:
+        loop.monitor.load_state_dict(saved["monitor"])
+        if best := saved["best"]:
+            loop.best = as_plain({**best, "model": best["model"] or saved["model"]}, "best")
+    if set(changed) <= set(LENGTH):
+        loop.run.stop_reason = saved["stop_reason"]
+    # With fewer ranks, those that remain take over the others' sums.
+    for theirs in saved["ranks"][ranks.rank :: ranks.size]:
+        loop.recent.add_state(theirs["recent"])
+        loop.whole.add_state(theirs["whole"])
+    bits = key(loop.run.config.seed, "resumed", ranks.rank, saved["step"])
+    torch.manual_seed(bits)
+    seed_globals(bits)
+    if own and "seed" not in changed:
+        _set_random_state(own["random"], ranks.device)
+
+
+def _restore_components(loop: "Loop", saved: dict[str, Any], own: dict[int, Any]) -> None:
+    """Each state goes to the task or callback of its name, wherever that now stands in the list."""
+    names = [
+        [one["name"].rpartition(":")[2] for one in (settings["task"], *settings["callbacks"])]
+        for settings in (saved["settings"], settings_of(loop.run.config))
+    ]
+    states = [own.get(number, state) for number, state in enumerate([saved["task"], *saved["callbacks"]])]
+    left = list(zip(names[0], states, strict=True))
+    for name, component in zip(names[1], components_of(loop).values(), strict=True):
+        if (place := next((n for n, one in enumerate(left) if one[0] == name), None)) is not None:
+            load_component(component, left.pop(place)[1])
+
+
+def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
+    targets, given = model.state_dict(keep_vars=True), copy.copy(without_wrappers(weights, model))
+    given.update({name: sliced_like(value, targets.get(name)) for name, value in given.items()})
+    try:
+        model.load_state_dict(given)
+    except RuntimeError as error:
+        found = "\n".join(f"  {line.strip()[:200]}" for line in str(error).splitlines()[1:4])
+        cure = "Restore the model that it was trained with, or start a new run."
+        raise ResumeError(f"The checkpoint's weights don't fit the model:\n{found}\n{cure}") from None
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    of_numpy: Any = np.random.get_state(legacy=False)
+    of_numpy["state"] = {name: np.asarray(part).tolist() for name, part in of_numpy["state"].items()}
+    state = {"python": random.getstate(), "numpy": of_numpy, "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    try:
+        torch.set_rng_state(state["cpu"].clone())
+        if device.type != "cpu" and device.type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
+    except RuntimeError:
+        log.warning("This build of torch can't read the saved random state, so dropout draws anew.")

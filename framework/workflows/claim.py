@@ -1,0 +1,177 @@
+"""Chooses a job's run folder, and holds it against other jobs."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from framework.config.changes import LENGTH, Change, changes, settings_of
+from framework.config.schema import Config
+from framework.host.errors import InputError, ResumeError, SettingError
+from framework.host.files import local_path, why_unwritable
+from framework.host.locks import try_lock
+from framework.host.system import in_container
+from framework.workflows.run_folder import LOCK, RECORD, RunFolder
+
+RUNS = Path("runs")
+# The processes of a job that has just been killed take a moment to go.
+SECONDS_FOR_LOCK = 3.0
+log = logging.getLogger("crosstrain")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    resume: bool | Literal["auto"] = False
+    allow_changes: bool = False
+
+
+class Claim(NamedTuple):
+    folder: RunFolder
+    # The summary of a finished run that is to stay as it is.
+    finished: dict[str, Any] | None = None
+
+
+@contextmanager
+def claimed(job: Job) -> Iterator[Claim]:
+    """A failure is recorded in the folder. A run that never got going gives it up, freeing its name."""
+    named = job.config.run.dir
+    path = local_path(named) if named else _unfinished_run(job) if job.resume else None
+    if path and (summary := _finished_summary(RunFolder(path), job)):
+        yield Claim(RunFolder(path), summary)
+        return
+    existed = path is not None and os.path.isdir(path)  # noqa: PTH112 - never raises
+    folder = RunFolder(path or _new_folder(job.config))
+    _require_writable(folder.path)
+    if stranger := folder.stranger():
+        problem = f"is {path}, which holds {stranger}, but no {RECORD} to resume from"
+        raise SettingError("run.dir", f"{problem}. Name another folder, or leave it null for a new one.")
+    with ExitStack() as held:
+        # Once the lock is let go: Windows can't remove an open file.
+        afterwards = held.enter_context(ExitStack())
+        if not held.enter_context(try_lock(folder.path / LOCK, SECONDS_FOR_LOCK)):
+            raise ResumeError(
+                f"{folder.path}: another job is training there. Stop it, or set another run.dir."
+            )
+        afterwards.callback(_remove_if_given_up, folder, existed)
+        # The job that we waited for may have finished it.
+        summary = _finished_summary(folder, job)
+        if not (summary or folder.has_results):
+            folder.clear()
+            folder.write_record({"settings": settings_of(job.config), "starts": []})
+        _require_same_experiment(folder, job)
+        starts = folder.starts
+        try:
+            yield Claim(folder, summary)
+        except BaseException as error:
+            # The first error is the one to report, so a full disk must not raise another here.
+            with suppress(Exception):
+                if not folder.has_results and (
+                    not folder.starts or isinstance(error, InputError | KeyboardInterrupt)
+                ):
+                    folder.clear()
+                elif folder.starts > starts:
+                    folder.note_failure(error)
+            raise
+        if not (folder.has_results or folder.is_finished):
+            folder.clear()
+
+
+def _remove_if_given_up(folder: RunFolder, existed: bool) -> None:
+    if not (folder.path / RECORD).exists():
+        with suppress(OSError):
+            (folder.path / LOCK).unlink(missing_ok=True)
+            if not existed:
+                folder.path.rmdir()
+
+
+def changes_to(folder: RunFolder, config: Config) -> list[Change]:
+    record = folder.record()
+    return changes(record["settings"], settings_of(config)) if record else []
+
+
+def _require_same_experiment(folder: RunFolder, job: Job) -> None:
+    found = changes_to(folder, job.config)
+    if not (job.allow_changes or all(change.lengthens and folder.is_finished for change in found)):
+        raise refusal(folder, "other experiment settings", [str(change) for change in found])
+
+
+def refusal(folder: RunFolder, what: str, differences: list[str]) -> ResumeError:
+    lines = [f"{folder.path}: holds a run with {what}.", *(f"  {line}" for line in differences)]
+    cure = "Undo that, pass --allow-changes to go on with it, or set another run.dir for a new run."
+    return ResumeError("\n".join([*lines, cure]))
+
+
+def _finished_summary(folder: RunFolder, job: Job) -> dict[str, Any] | None:
+    """Unless the job gives the run more to do."""
+    if not folder.is_finished:
+        return None
+    _require_same_experiment(folder, job)
+    summary, found = folder.summary(), changes_to(folder, job.config)
+    may_go_on = summary.get("stopped_early") and any(change.key not in LENGTH for change in found)
+    return None if may_go_on or any(change.lengthens for change in found) else summary
+
+
+def unfinished_runs() -> Iterator[RunFolder]:
+    """Those under runs/ that no job is training, the latest first."""
+    folders = [RunFolder(file.parent) for depth in ("*", "*/*") for file in RUNS.glob(f"{depth}/{RECORD}")]
+    for folder in sorted(folders, key=lambda folder: folder.last_used, reverse=True):
+        try:
+            if folder.is_finished or not folder.starts or why_unwritable(folder.path):
+                continue
+        except ResumeError as error:
+            log.warning("%s", error)
+            continue
+        with try_lock(folder.path / LOCK, SECONDS_FOR_LOCK / 3) as is_free:
+            pass
+        if is_free:
+            yield folder
+
+
+def nothing_to_resume() -> InputError:
+    cure = "Name its folder with run.dir, or leave out --resume to start a run."
+    return InputError(f"There is no unfinished run in {RUNS}/ that is free to resume. {cure}")
+
+
+def _unfinished_run(job: Job) -> Path | None:
+    latest = None
+    for folder in unfinished_runs():
+        if not changes_to(folder, job.config):
+            return folder.path
+        latest = latest or folder
+    if job.resume != "auto":
+        if latest is None:
+            raise nothing_to_resume()
+        return latest.path
+    if latest:
+        first, *others = changes_to(latest, job.config)
+        why = f"{latest.path} has other settings ({first}{f'; {len(others)} more' if others else ''})"
+        log.warning("Starting a new run: the unfinished %s.", why)
+    else:
+        log.warning("Starting a new run: there is no unfinished one to continue.")
+    return None
+
+
+def _new_folder(config: Config) -> Path:
+    _require_writable(RUNS)
+    names = (name.rpartition(":")[2] for name in (config.data.source, config.model.name))
+    stem = re.sub(r"[^\w-]+", "_", "-".join([time.strftime("%Y%m%d-%H%M%S"), *names]))[:80]
+    for attempt in count(1):
+        path = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
+        # Of two jobs that race for a name, only one can make it.
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _require_writable(folder: Path) -> None:
+    if reason := why_unwritable(folder):
+        other = "set RUNS_DIR in .env" if in_container() else "set run.dir"
+        raise InputError(f"{folder}: can't be written ({reason}). Let this user write there, or {other}.")

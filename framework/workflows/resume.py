@@ -1,0 +1,146 @@
+"""Takes up what a run folder holds, and records each start in it."""
+
+import io
+import logging
+import time
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from framework.config.changes import changes, settings_of
+from framework.config.schema import Config
+from framework.data import fingerprint
+from framework.data.sources import Source
+from framework.engine.checkpoint_file import read_checkpoint
+from framework.engine.checkpoints import Checkpoints
+from framework.engine.devices import choose_precision, choose_threads
+from framework.engine.events import Event
+from framework.engine.progress import Progress
+from framework.engine.ranks import Ranks
+from framework.host.errors import ResumeError
+from framework.report.json_files import SUMMARY
+from framework.workflows import provenance
+from framework.workflows.claim import Job, changes_to, refusal
+from framework.workflows.run_folder import CONFIG, SOURCE, RunFolder
+
+log = logging.getLogger("crosstrain")
+
+
+@dataclass
+class Saved:
+    name: str
+    state: dict[str, Any]
+    # The experiment settings that have changed since.
+    changed: list[str]
+
+    def progress(self) -> Progress:
+        counters = {**self.state, **self.state["progress"]}
+        return Progress(**{one.name: counters[one.name] for one in fields(Progress) if one.name in counters})
+
+
+def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
+    """With no `auto` for threads and precision. A resumed run keeps its own, where this machine can."""
+    starts = ranks.from_main(lambda: (folder.record() or {}).get("starts"))
+    threads, precision = choose_threads(config.run), choose_precision(config.training.precision, ranks.device)
+    if before := starts and starts[-1]["platform"]:
+        if config.run.threads == "auto" and before["threads"] != threads:
+            if before["processes"] == ranks.size and before["threads"] < threads:
+                threads = before["threads"]
+                log.warning("The run keeps its %s thread(s), to round alike. run.threads sets more.", threads)
+            else:
+                log.warning(
+                    "run.threads was %s and is %s here, so sums may round otherwise.",
+                    before["threads"],
+                    threads,
+                )
+        if config.training.precision == "auto" and before["precision"] != precision:
+            if before["precision"] == "fp32" or (before["precision"], ranks.device.type) == ("fp16", "cuda"):
+                precision = before["precision"]
+            else:
+                was = f"training.precision was {before['precision']}, which is not native here"
+                log.warning("%s: it goes on in %s.", was, precision)
+    config = config.model_copy(deep=True)
+    config.run.threads, config.training.precision = threads, ranks.gather(precision)[0]
+    return config
+
+
+def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> Saved | None:
+    path = ranks.from_main(Checkpoints(folder.path).newest)
+    if path is None:
+        return None
+    # A machine that does not share the main one's disk gets it over the network.
+    sizes = ranks.gather(path.stat().st_size if path.exists() else None)
+    state = read_checkpoint(path if len(set(sizes)) == 1 else io.BytesIO(ranks.from_main(path.read_bytes)))
+    return Saved(path.name, state, [change.key for change in changes(state["settings"], settings_of(config))])
+
+
+class Recorder:
+    """A report that writes run.json, config.yaml and the copy of the source, once the run starts."""
+
+    def __init__(self, job: Job, folder: RunFolder, source: Source) -> None:
+        self._job, self._folder = job, folder
+        self._record = folder.record() or {"starts": []}
+        self._data = fingerprint.fingerprint(source)
+        self._changes = [str(change) for change in changes_to(folder, job.config)]
+        if folder.has_results and (
+            found := fingerprint.differences(self._record.get("data", {}), self._data)
+        ):
+            if not job.allow_changes:
+                raise refusal(folder, "other data", found)
+            self._changes += found
+
+    def on_start(self, event: Event) -> None:
+        run, folder, starts = event.run, self._folder, self._record["starts"]
+        survey, before = provenance.survey(run.config), _latest_survey(self._record)
+        news = provenance.differences(before, survey) if before else []
+        _tell("The run goes on with these changes", self._changes if event.step else [])
+        _tell("Since the run last started", news)
+        if not starts:
+            self._compare_with_original(survey)
+        start = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "step": event.step}
+        start |= {"platform": run.summary["platform"], "changes": self._changes}
+        if news or not before:
+            copy = f"{SOURCE}-{len(starts) + 1}" if before else SOURCE
+            if not before or before["source"] != survey["source"]:
+                provenance.keep_source(run.config, folder.path / copy)
+            start["environment"] = survey
+        given = self._job.config
+        auto = {"run.threads": given.run.threads, "training.precision": given.training.precision}
+        folder.write_config(run.config)
+        folder.write_record(
+            {
+                "settings": settings_of(run.config),
+                "auto": [key for key, value in auto.items() if value == "auto"],
+                "data": self._data,
+                "starts": [*starts, start],
+            }
+        )
+        (folder.path / SUMMARY).unlink(missing_ok=True)
+        run.summary["starts"] = len(starts) + 1
+
+    def _compare_with_original(self, survey: dict[str, Any]) -> None:
+        """For a run that is started from another's config.yaml."""
+        file = self._job.config._origins.of(()).file or Path()
+        original = RunFolder(file.parent)
+        try:
+            record = original.record() if file.name == CONFIG else None
+        except ResumeError:
+            return
+        if not (record and (before := _latest_survey(record))):
+            return
+        found = [str(change) for change in changes_to(original, self._job.config)]
+        found += fingerprint.differences(record["data"], self._data) + provenance.differences(before, survey)
+        if any(start["changes"] for start in record["starts"] if start["step"]):
+            found.append("its settings or data were changed on the way, and only the last are repeated")
+        _tell(f"This run repeats {original.path}, but", found)
+        if not found:
+            log.warning("This run repeats %s, with the same data, source and packages.", original.path)
+
+
+def _latest_survey(record: dict[str, Any]) -> dict[str, Any] | None:
+    return next((start["environment"] for start in record["starts"][::-1] if "environment" in start), None)
+
+
+def _tell(heading: str, lines: list[str]) -> None:
+    if lines:
+        log.warning("%s:\n%s", heading, "\n".join(f"  {line}" for line in lines))
