@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from support import PROJECT, ROOT
+pytest.register_assert_rewrite("support")
+from support import PROJECT, ROOT  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,10 @@ def own(name):
     return f"{(PROJECT / 'own.py').as_posix()}:{name}"
 
 
+def lasting(name):
+    return own(name).replace("own.py:", "lasting.py:")
+
+
 NOISY = f"data.source={own('noisy')}", f"model.name={own('Net')}", "training.batch_size=8"
 GAN = f"data.source={own('around_three')}", f"model.name={own('Gan')}", f"task.name={own('GanTask')}"
 
@@ -54,10 +58,10 @@ def config_of(*overrides):
     return load_config(quick_config(), *overrides)
 
 
-def run(*overrides):
+def run(*overrides, **options):
     from framework import train
 
-    return train(config_of(*overrides))
+    return train(config_of(*overrides), **options)
 
 
 def python(*arguments, **options):
@@ -103,6 +107,44 @@ def checkpoint(summary, name="last"):
     import torch
 
     return torch.load(Path(summary["run_dir"], "checkpoints", f"{name}.pt"), weights_only=True)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+HALT = f"callbacks=[{{name: '{lasting('Halt')}'}}]"
+
+
+def halt(*orders):
+    """What the callback in HALT is to do, such as "step 3 SIGTERM" or "epoch_end 6 crash"."""
+    write("halt.txt", "".join(f"{order}\n" for order in orders))
+
+
+def halted(order, *overrides):
+    """Start a run in out/ that `order` ends early."""
+    import pytest
+
+    halt(order)
+    with pytest.raises(Exception if order.endswith("crash") else KeyboardInterrupt):
+        run(HALT, "run.dir=out", *overrides)
+    assert not Path("halt.txt").read_text()
+
+
+def assert_same_run(one, other):
+    names = (
+        "status",
+        "steps",
+        "epochs",
+        "skipped_steps",
+        "weights_sha256",
+        "metrics",
+        "monitor",
+        "stopped_early",
+    )
+    assert {name: one[name] for name in names} == {name: other[name] for name in names}
+    logs = [Path(summary["run_dir"], "metrics.jsonl").read_bytes() for summary in (one, other)]
+    assert logs[0] == logs[1]
 
 
 def copy_checkout(target):

@@ -13,16 +13,13 @@ from support import (
     callback,
     checkpoint,
     config_of,
+    contents,
     logged,
     read_json,
     read_lines,
     run,
     write,
 )
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_what_a_run_leaves():

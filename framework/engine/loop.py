@@ -21,8 +21,9 @@ from framework.engine.plain import as_plain
 from framework.engine.precision import Amp
 from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
-from framework.engine.state import capture, load_component, load_model, state_of, switches_of
+from framework.engine.state import capture, load_component, load_model, state_of
 from framework.engine.stepper import Stepper
+from framework.engine.switches import Switches
 from framework.engine.tally import Tally
 from framework.host.errors import RunError, SettingError
 from framework.host.processes import StopSignals
@@ -59,7 +60,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.checkpoints = Checkpoints(self.run.dir, self.run.config.run.keep_checkpoints)
-        self.switches = switches_of(self.run.model)
+        self.switches = Switches(self.run.model)
         self._feed = Feed(self.loaders["train"], self.ranks)
         self._listeners = Listeners([*self.reports, *self.callbacks])
         self._saved = self.progress.step, self.progress.scored_step
@@ -67,6 +68,8 @@ class Loop:
 
     def fit(self) -> None:
         progress = self.progress
+        # A callback will flip the same again as a resumed run starts, though it may since have undone it.
+        self.switches.note_flips()
         self._agree()
         while not self.signal:
             if progress.step > progress.scored_step and (progress.epoch_done or self._is_over()):

@@ -24,14 +24,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("crosstrain")
 
 
-def switches_of(model: nn.Module) -> dict[str, dict[str, bool]]:
-    """What a callback may have flipped, and no state_dict holds."""
-    return {
-        "requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()},
-        "training": {name: layer.training for name, layer in model.named_modules()},
-    }
-
-
 def components_of(loop: "Loop") -> dict[str, Any]:
     named = {f"Callback {number}": callback for number, callback in enumerate(loop.callbacks)}
     return {"The task": loop.run.task, **named}
@@ -73,10 +65,6 @@ def capture(loop: "Loop") -> dict[str, Any]:
         tensors["averaging"] = {"live_model": model.state_dict(), "updates": loop.average.updates}
     copies: dict[Any, Any] = {}
     counters = asdict(progress)
-    flipped = {
-        kind: {name: value for name, value in now.items() if value != loop.switches[kind].get(name, True)}
-        for kind, now in switches_of(model).items()
-    }
     return {
         **{name: counters.pop(name) for name in ("step", "epoch", "samples")},
         **{name: as_plain(value, name, copies) for name, value in tensors.items()},
@@ -88,7 +76,7 @@ def capture(loop: "Loop") -> dict[str, Any]:
         "stop_reason": loop.run.stop_reason,
         # The best epoch's own checkpoint need not hold its weights twice.
         "best": loop.best and {**loop.best, **({"model": None} if loop.is_at_best else {})},
-        "switches": flipped,
+        "switches": loop.switches.note_flips(),
         "task": components[0],
         "callbacks": components[1:],
         "ranks": each_rank,
@@ -103,11 +91,7 @@ def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bo
     _restore_components(loop, saved, own["components"] if own else {})
     averaging = saved.get("averaging")
     load_model(model, averaging["live_model"] if averaging else saved["model"])
-    for name, value in saved["switches"]["requires_grad"].items():
-        model.get_parameter(name).requires_grad_(value)
-    layers = dict(model.named_modules())
-    for name in saved["switches"]["training"].keys() & layers.keys():
-        layers[name].training = saved["switches"]["training"][name]
+    loop.switches.restore(saved["switches"])
     if loop.average and averaging and averaging["updates"]:
         load_model(loop.average.begin(averaging["updates"]), saved["model"])
     load_optimizers(loop.run.optimizers, model, saved, changed, lenient)

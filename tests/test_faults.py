@@ -1,0 +1,105 @@
+"""Numbers that are not finite, a full GPU, and ranks that disagree."""
+
+import re
+
+import pytest
+
+from framework.host.errors import RunError
+from support import (
+    GAN,
+    HALT,
+    NOISY,
+    assert_same_run,
+    checkpoint,
+    halted,
+    lasting,
+    logged,
+    own,
+    read_json,
+    run,
+)
+
+
+def poisoned(bad, value="inf"):
+    data = f"data.source={lasting('poisoned')}", f"data.args={{bad: {bad}, value: '{value}'}}"
+    return *NOISY, *data, "model.args.norm=true"
+
+
+def is_finite(weights):
+    return all(tensor.isfinite().all() for tensor in weights.values())
+
+
+@pytest.mark.parametrize(
+    ("value", "more"),
+    [
+        ("inf", "training.precision=fp16"),
+        ("nan", "training.accumulation_steps=2"),
+        # The loss stays finite, and only the running variance overflows.
+        ("1e30", "training.precision=fp32"),
+        ("inf", "training.optimizer={name: lbfgs, args: {max_iter: 2}}"),
+    ],
+)
+def test_a_bad_batch_is_skipped_and_leaves_batch_norm_alone(value, more, caplog):
+    summary = run(*poisoned([7], value), more)
+    weights = checkpoint(summary)["model"]
+    assert (summary["steps"], summary["skipped_steps"], is_finite(weights)) == (12, 2, True)
+    assert None not in [*summary["metrics"].values(), *logged(summary, "train/loss")]
+    assert re.search(r"not finite in step \d+, on samples ([\d, ]*, )?7\b.*skipped \(2 of 10\)", caplog.text)
+    if "precision" in more:
+        assert weights["layers.1.num_batches_tracked"] == 10
+
+
+def test_a_skipped_step_changes_no_weight_and_no_momentum():
+    chosen = (
+        *NOISY,
+        f"task.name={lasting('RootOfZero')}",
+        "training.optimizer.name=adam",
+        "training.averaging={}",
+    )
+    before, after = (run(*chosen, f"training.max_steps={steps}") for steps in (2, 3))
+    assert (after["skipped_steps"], after["weights_sha256"]) == (1, before["weights_sha256"])
+    assert checkpoint(after)["optimizers"]["adam"]["state"][0]["step"] == 2
+
+
+def test_past_the_budget_the_run_stops_and_names_the_samples_as_the_user_numbers_them():
+    chosen = *poisoned([41]), "data.val_fraction=0.3", "training.epochs=5"
+    halted("step 9 SIGTERM", *chosen, "run.max_skipped_steps=3")
+    with pytest.raises(RunError, match=r"on samples ([\d, ]*, )?41\b.*\n.*run.max_skipped_steps=3"):
+        run(HALT, *chosen, "run.dir=out", "run.max_skipped_steps=3")
+    assert (read_json("out/summary.json")["skipped_steps"], checkpoint({"run_dir": "out"})["step"]) == (3, 12)
+    assert_same_run(run(HALT, *chosen, "run.dir=out"), run(HALT, *chosen))
+
+
+def test_a_run_that_never_took_a_step_fails():
+    with pytest.raises(RunError, match="not finite in any step"):
+        run(*poisoned(list(range(43))), "training.epochs=1")
+
+
+def test_a_task_with_its_own_step_skips_too():
+    with pytest.raises(RunError, match="not finite in step"):
+        run(*GAN, f"data.source={lasting('around_three_with_nan')}", "run.max_skipped_steps=1", "run.dir=out")
+    assert is_finite(checkpoint({"run_dir": "out"})["model"])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_one_ranks_bad_batch_is_skipped_by_all(strategy):
+    chosen = *poisoned([7, 30]), "model.args.norm=false"
+    one, two = run(*chosen), run(*chosen, "run.processes=2", f"run.strategy={strategy}")
+    assert two["skipped_steps"] == one["skipped_steps"] > 1
+    assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-5)
+
+
+def test_ranks_end_the_epoch_together_when_one_runs_out_of_data(capfd):
+    # 22 samples on one rank, and 13 on the other.
+    summary = run(*NOISY, f"data.source={lasting('uneven')}", "training.batch_size=4", "run.processes=2")
+    assert (summary["status"], summary["steps"]) == ("finished", 6)
+    assert "differ in length" in capfd.readouterr().err
+
+
+def test_a_full_gpu_names_the_accumulation_that_cures_it():
+    chosen = *NOISY, f"model.name={lasting('Hungry')}", "run.dir=out"
+    with pytest.raises(RunError, match=r"(?s)2\.00 GiB.*8 sample\(s\) at a time") as failure:
+        run(*chosen)
+    cure = re.search(r"training\.accumulation_steps=\d+", str(failure.value))[0]
+    cured = run(*chosen, cure)
+    assert cured["metrics"] == pytest.approx(run(*NOISY, f"model.name={own('Net')}")["metrics"], abs=1e-5)
