@@ -109,6 +109,15 @@ def checkpoint(summary, name="last"):
     return torch.load(Path(summary["run_dir"], "checkpoints", f"{name}.pt"), weights_only=True)
 
 
+def needs_fsdp():
+    import pytest
+
+    from framework.engine.sharding import shards_on_cpu
+
+    if not shards_on_cpu():
+        pytest.skip("this torch can't shard on a CPU")
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

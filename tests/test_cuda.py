@@ -7,13 +7,17 @@ from framework import PlatformAgnosticDataLoader, load_config, make_loader, trai
 from framework.config.schema import Augment
 from framework.data.augment import augment
 from framework.engine.devices import seeded_on
-from framework.host.errors import InputError
+from framework.host.errors import InputError, RunError
 from framework.loader.keys import random_bits
 from support import (
     GAN,
+    HALT,
     NOISY,
+    assert_same_run,
     checkpoint,
     config_of,
+    halted,
+    lasting,
     own,
     run,
 )
@@ -100,3 +104,36 @@ def test_a_dataset_on_the_gpu_loads_in_the_main_process():
     rows = torch.rand(8, 2, device="cuda")
     with pytest.warns(UserWarning, match="dataset is a tensor on cuda"):
         assert torch.equal(torch.cat(list(PlatformAgnosticDataLoader(rows, 4, num_workers=2))), rows)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_resume_is_exact_with_dropout_on_the_gpu(precision):
+    model = "model.args={dropout: 0.3, norm: true}", "training.optimizer={name: adamw, args: {fused: true}}"
+    chosen = *NOISY, *CUDA, *model, "run.deterministic=true", f"training.precision={precision}"
+    halted("step 9 SIGTERM", *chosen)
+    assert_same_run(run(HALT, *chosen, "run.dir=out"), run(HALT, *chosen))
+
+
+def test_a_run_moves_from_the_cpu_to_the_gpu_and_back():
+    momentum = "training.optimizer.momentum=0.9"
+    halted("step 5 SIGTERM", momentum)
+    halted("step 17 SIGTERM", momentum, *CUDA)
+    assert run(HALT, momentum, "run.dir=out")["metrics"] == pytest.approx(run(momentum)["metrics"], abs=1e-4)
+
+
+def test_a_bad_batch_is_skipped_on_the_gpu():
+    data = f"data.source={lasting('poisoned')}", "data.args.bad=[7]"
+    assert run(*NOISY, *CUDA, *data, "model.args.norm=true", "training.precision=fp16")["skipped_steps"] == 2
+
+
+def test_a_really_full_gpu_names_the_cure():
+    with pytest.raises(RunError, match=r"training\.accumulation_steps=2"):
+        run(*NOISY, *CUDA, f"model.name={lasting('Greedy')}")
+
+
+@two_gpus
+def test_fsdp_on_gpus_ends_as_one_does():
+    chosen = "model.args.hidden=[400, 400]", "training.averaging={}", "training.clip_grad_norm=1"
+    halted("step 5 SIGTERM", *chosen, "run.device=cuda", "run.strategy=fsdp")
+    many = run(HALT, *chosen, "run.device=cuda", "run.strategy=fsdp", "run.dir=out")
+    assert many["metrics"] == pytest.approx(run(*chosen, *CUDA)["metrics"], abs=1e-4)

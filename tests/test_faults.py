@@ -14,6 +14,7 @@ from support import (
     halted,
     lasting,
     logged,
+    needs_fsdp,
     own,
     read_json,
     run,
@@ -83,6 +84,8 @@ def test_a_task_with_its_own_step_skips_too():
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_one_ranks_bad_batch_is_skipped_by_all(strategy):
+    if strategy == "fsdp":
+        needs_fsdp()
     chosen = *poisoned([7, 30]), "model.args.norm=false"
     one, two = run(*chosen), run(*chosen, "run.processes=2", f"run.strategy={strategy}")
     assert two["skipped_steps"] == one["skipped_steps"] > 1

@@ -18,6 +18,7 @@ from support import (
     halted,
     lasting,
     logged,
+    needs_fsdp,
     own,
     read_json,
     read_lines,
@@ -140,6 +141,7 @@ def test_three_ranks_resume_bit_for_bit():
 
 
 def test_a_run_goes_from_one_process_to_three_to_two_and_through_fsdp():
+    needs_fsdp()
     chosen = "training.optimizer.momentum=0.9", "training.epochs=3", "model.args.hidden=[400, 400]"
     one = run(HALT, *chosen)
     halted("step 5 SIGTERM", *chosen)

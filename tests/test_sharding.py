@@ -16,6 +16,7 @@ from support import (
     halted,
     lasting,
     logged,
+    needs_fsdp,
     own,
     read_lines,
     run,
@@ -23,6 +24,11 @@ from support import (
 
 BLOCKS = *NOISY, f"model.name={lasting('Blocks')}"
 FSDP = "run.strategy=fsdp", "run.processes=2"
+
+
+@pytest.fixture(autouse=True)
+def _skip_on_old_torch():
+    needs_fsdp()
 
 
 def test_each_rank_holds_a_slice_and_the_run_ends_as_with_one_process():

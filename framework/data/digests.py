@@ -105,7 +105,8 @@ def digest_of(leaves: list[Any], decoded: bool = False) -> dict[str, Any]:
         noise = (1 if pixels else 0.02 * np.abs(values).max(initial=0)) * math.sqrt(len(values) / blocks)
     # Odd numbers from -255 to 255, whose standard deviation is 148.
     weights = (
-        random_bits(key("fingerprint"), 0, len(values) // 8).astype("<u8").view(np.int8) * np.int16(2) + 1
+        random_bits(key("fingerprint"), 0, len(values) // 8).astype("<u8").view(np.int8).astype(np.int16) * 2
+        + 1
     )
     sums = np.einsum("bij,bij->bj", values.reshape(blocks, -1, 16), weights.reshape(blocks, -1, 16)) / 148
     return {"exact": exact.hexdigest()[:16], "sums": sums.tolist(), "slack": 2 * float(noise)}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -18,7 +19,9 @@ _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 class Sharding:
     def __init__(self, task: Any, ranks: Ranks) -> None:
         if callable(getattr(task, "step", None)):
-            raise unfit("the task has a step of its own")
+            raise unfit("the task has a step of its own", "give it only a loss")
+        if ranks.device.type == "cpu" and not shards_on_cpu():
+            raise unfit(f"torch {torch.__version__} shards only on GPUs", "upgrade torch")
         self._task, self._ranks = task, ranks
         self._roots: dict[nn.Module, Any] = {}
 
@@ -30,9 +33,9 @@ class Sharding:
 
         for name, parameter in model.named_parameters():
             if is_lazy(parameter):
-                raise unfit(f"the size of {name} is not known before the first step")
+                raise unfit(f"the size of {name} is not known before the first step", "give its layer a size")
             if not parameter.ndim:
-                raise unfit(f"{name} is a scalar. Give it the shape [1]")
+                raise unfit(f"{name} is a scalar", "give it the shape [1]")
             parameter.data = parameter.data.contiguous()
         self._ranks.copy_from_main([*model.parameters(), *model.buffers()])
         mesh = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
@@ -72,8 +75,12 @@ def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Modul
             yield from _blocks(child, uses)
 
 
-def unfit(why: str) -> SettingError:
-    return SettingError("run.strategy", f"can't be fsdp: {why}. Or use ddp.")
+def shards_on_cpu() -> bool:
+    return hasattr(torch.cpu.Stream, "record_event")
+
+
+def unfit(why: str, other_cure: str) -> SettingError:
+    return SettingError("run.strategy", f"can't be fsdp: {why}. Use ddp, or {other_cure}.")
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -54,8 +54,8 @@ class Stepper:
             self._take = self._tasks_own_step
             return
         for optimizer in optimizers.values() if sharding else ():
-            if _needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
-                raise unfit(f"{type(optimizer).__name__} needs whole weights. Choose another optimiser")
+            if _needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor | torch.optim.Rprop):
+                raise unfit(f"{type(optimizer).__name__} needs whole weights", "another optimiser")
         if any(map(_needs_closure, optimizers.values())):
             if amp.scaler.is_enabled() or len(optimizers) > 1:
                 problem = "evaluates the loss several times a step, so it must be the only optimiser"

@@ -123,6 +123,11 @@ class Hungry(Net):
         return super().forward(inputs)
 
 
+class Greedy(Net):
+    def forward(self, inputs):
+        return inputs.new_zeros(1 << 40)
+
+
 class Blocks(nn.Module):
     """Two blocks that FSDP gathers on their own, a weight that two layers share, and a head of one row."""
 
