@@ -1,5 +1,6 @@
 """Every setting. The defaults are plain and suit any model; tuned recipes live in configs/."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
@@ -268,7 +269,9 @@ class Run(Section):
     device: Literal["auto", "cuda", "mps", "cpu"] = platform("auto", "auto takes the first that works.")
     processes: AutoCount = platform("auto", "Ranks on this machine; auto: one for each GPU.")
     nodes: Count = platform(1, "Machines that train together; start the same command on each.")
-    rendezvous: str | None = platform(None, "Where those machines meet: HOST:PORT of one of them.")
+    rendezvous: Annotated[str | None, Field(validate_default=True)] = platform(
+        None, "Where those machines meet: HOST:PORT of one of them."
+    )
     max_restarts: Natural = platform(0, "How often the job may go on from its checkpoint after a rank dies.")
     timeout_minutes: Positive = platform(30.0, "How long a rank waits for another, before it gives up.")
     strategy: Literal["ddp", "fsdp"] = platform("ddp", "Each rank holds the whole model, or a slice of it.")
@@ -281,6 +284,27 @@ class Run(Section):
     checkpoint_every_minutes: Positive | None = platform(5.0, "Save when the latest checkpoint is this old.")
     keep_checkpoints: Count = platform(3, "How many of the latest checkpoints stay, beside the best.")
     max_skipped_steps: Natural = platform(10, "Steps with a loss that is not finite, before the run stops.")
+
+    @field_validator("rendezvous", mode="before")
+    @classmethod
+    def _host_and_port(cls, place: Any, info: ValidationInfo) -> Any:
+        cure = "Write HOST:PORT, with one machine's name or address and a free port: node1:29400, say."
+        if place is None:
+            if (nodes := info.data.get("nodes", 1)) > 1:
+                raise ValueError(f"is not set, so the {nodes} machines of run.nodes can't meet. {cure}")
+            return None
+        match = re.fullmatch(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[[\da-fA-F:.]+\]):(\d{1,5})", str(place))
+        if not (match and 0 < int(match[1]) < 2**16):
+            raise ValueError(f"can't be {shown(place)}. {cure}")
+        return place
+
+    @field_validator("timeout_minutes")
+    @classmethod
+    def _at_most_a_week(cls, minutes: float) -> float:
+        # Sockets count their time-outs in 32 bits of milliseconds.
+        if minutes > 10080:
+            raise ValueError(f"is {minutes:g}, which is over a week. Write 10080 or less.")
+        return minutes
 
 
 class Config(Section):

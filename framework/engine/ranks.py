@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import re
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,12 +18,24 @@ from torch import Tensor
 from framework.config.schema import Run
 from framework.engine.devices import choose_device
 from framework.host.cpus import local_ranks
-from framework.host.errors import InputError
+from framework.host.errors import InputError, RunError
+from framework.host.processes import HAS_LIBUV
 from framework.loader.group import has_group, place
 
 Value = TypeVar("Value")
 # Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
 PATIENCE = timedelta(hours=12)
+# torch does not declare its stores to type checkers.
+_c10d: Any = dist
+_GLOO_TRANSPORT = re.compile(r"gloo[/\\]transport|connectFullMesh")
+
+
+class LostRankError(RunError):
+    """What a rank sees of another one's failure."""
+
+
+class RankTimeoutError(LostRankError):
+    pass
 
 
 def is_launched() -> bool:
@@ -37,6 +51,8 @@ class Ranks:
     local_rank: int = 0
     # On gloo, so that agreeing on something doesn't wait for the GPU.
     control: Any = None
+    # The same, for waits that run.timeout_minutes does not bound.
+    patient: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -64,7 +80,7 @@ class Ranks:
         except InputError as refusal:
             outcome[0] = refusal
         if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, group=self.control, device=torch.device("cpu"))
+            dist.broadcast_object_list(outcome, 0, group=self.patient, device=torch.device("cpu"))
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         found: Value = outcome[0]
@@ -74,10 +90,14 @@ class Ranks:
     def first_alone(self) -> Iterator[None]:
         """Each machine's first rank runs the block before the others, which then find its files there."""
         if self.local_rank:
-            self.highest(0)
+            self._wait_for_all()
         yield
         if not self.local_rank:
-            self.highest(0)
+            self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.patient)
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
@@ -123,17 +143,83 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
         torch.cuda.set_device(device)
     # The group outlives a run that fails: closing it would make the others fail first, and hide the cause.
     atexit.unregister(_leave)
-    if launched and not has_group():
-        dist.init_process_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo")
-    rank, size = place()
-    control = dist.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
-    ranks = Ranks(device, rank, size, local_rank, control)
-    yield ranks
-    ranks.highest(0)
-    if control is not None:
-        dist.destroy_process_group(control)
-    # Kept for the script's next run: a second group would read the first one's addresses, and hang.
+    timeout = timedelta(minutes=run.timeout_minutes)
+    with explaining_lost_ranks(run):
+        if launched and not has_group():
+            _start_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo", timeout)
+        rank, size = place()
+        limits = (timeout, max(timeout, PATIENCE)) if size > 1 else ()
+        groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+        ranks = Ranks(device, rank, size, local_rank, *groups)
+        yield ranks
+        ranks.highest(0)
+    for group in groups:
+        dist.destroy_process_group(group)
+    # The default group is kept for the script's next run.
     atexit.register(_leave)
+
+
+@contextmanager
+def explaining_lost_ranks(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        in_store = dist.is_available() and isinstance(error, dist.DistStoreError | dist.DistNetworkError)
+        if isinstance(error, RunError) or not (in_store or _GLOO_TRANSPORT.search(str(error))):
+            raise
+        rank = os.environ.get("RANK") or place()[0]
+        if re.search("timed out|timeout", str(error), re.IGNORECASE):
+            problem = (
+                f"Rank {rank} had no answer from another within run.timeout_minutes={run.timeout_minutes:g}"
+            )
+            cure = "That one is frozen, or its machine is gone. If it was only slow, raise the limit."
+            raise RankTimeoutError(f"{problem}. {cure}") from error
+        detail = re.sub(r"\[\S+:\d+\] |\. This is typically.*", "", str(error).partition("\n")[0])
+        problem = f"Rank {rank} lost its connection to another ({detail})"
+        raise LostRankError(f"{problem}. Look for that rank's own error.") from error
+
+
+def open_store(host: str, port: int, timeout: timedelta, *, hosting: bool) -> Any:
+    libuv = HAS_LIBUV and os.environ.get("USE_LIBUV", "1") == "1"
+    return _c10d.TCPStore(host, port, None, hosting, timeout, wait_for_workers=False, use_libuv=libuv)
+
+
+def _start_group(backend: str, timeout: timedelta) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout, hosting=hosting)
+    fresh = _c10d.PrefixStore(_name_attempt(store, rank, size, timeout), store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
+
+
+def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """torchrun's store outlives a restart, and gloo would read the dead ranks' addresses from it.
+
+    The restart count won't do for a name, since each machine has its own. So the main rank makes one up, and
+    hands it to every rank that draws a ticket.
+    """
+    deadline = time.monotonic() + timeout.total_seconds()
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("Timed out before all ranks had started.")
+        time.sleep(0.01)
+
+    if rank:
+        ticket = f"crosstrain/ticket/{store.add('crosstrain/tickets', 1)}"
+        while not store.check([ticket]):
+            pause()
+        name: str = store.get(ticket).decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, answered = uuid.uuid4().hex, 0
+    while store.add(f"{name}/joined", 0) < size - 1:
+        drawn = store.add("crosstrain/tickets", 0)
+        for number in range(answered, drawn):
+            store.set(f"crosstrain/ticket/{number + 1}", name)
+        answered = drawn
+        pause()
+    return name
 
 
 def _leave() -> None:

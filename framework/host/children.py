@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from subprocess import Popen
 from types import ModuleType
 from typing import Any
 
@@ -77,11 +78,16 @@ def _holding_signals(method: str) -> Iterator[None]:
 
 def _run(parent: int, direct: bool, target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     _leave_signals_to_parent()
-    if sys.platform == "linux" and direct:
-        # Unlike the thread below, this works while native code holds the interpreter.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if direct:
+        die_with_parent()
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     target(*arguments)
+
+
+def die_with_parent() -> None:
+    """On Linux. Unlike a thread that watches, it works while this process is suspended, or in native code."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _leave_signals_to_parent() -> None:
@@ -106,7 +112,7 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def kill_with_children(process: BaseProcess) -> None:
+def kill_with_children(process: "BaseProcess | Popen[bytes]") -> None:
     """Ctrl+C does not reach the programs that a child has started, so they are ended here."""
     if sys.platform != "win32" and process.pid:
         with suppress(OSError):

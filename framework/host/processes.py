@@ -1,4 +1,4 @@
-"""The signals that stop a run."""
+"""The signals that stop a run, and the state of other processes."""
 
 import _thread
 import signal
@@ -11,13 +11,16 @@ import psutil
 
 from framework.host.errors import Interrupted
 
+# torch's Windows builds lack the library that its stores use by default.
+HAS_LIBUV = sys.platform != "win32"
+
 
 class StopSignals:
     """While entered, Ctrl+C and SIGTERM raise Interrupted, until `defer` is called."""
 
     def __init__(self) -> None:
         self.received = 0
-        self._at_once = True
+        self.is_deferred = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -33,10 +36,10 @@ class StopSignals:
 
     def defer(self) -> None:
         """From now on, only note a signal for the caller to act on. A second Ctrl+C still stops at once."""
-        self._at_once = False
+        self.is_deferred = True
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if self._at_once or (self.received and number == signal.SIGINT):
+        if not self.is_deferred or (self.received and number == signal.SIGINT):
             raise Interrupted(number)
         self.received = number
 
@@ -47,6 +50,13 @@ def signal_main_thread(number: int) -> None:
     else:
         # A real signal, which also ends a blocking call.
         signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def is_suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 def is_alive(process: psutil.Process) -> bool:

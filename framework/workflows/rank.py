@@ -1,12 +1,11 @@
 """One process's part in a run: resolve `auto`, assemble, take up a checkpoint, fit, and write the summary."""
 
 import logging
-import os
 import platform
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from framework.engine.events import Listeners
 from framework.engine.faults import explaining_full_gpu
 from framework.engine.loop import Loop
 from framework.engine.plain import weights_sha256
-from framework.engine.ranks import Ranks, join_ranks
+from framework.engine.ranks import Ranks, explaining_lost_ranks, join_ranks
 from framework.engine.state import check_components, restore
 from framework.host.processes import StopSignals
 from framework.host.system import os_name
@@ -31,8 +30,9 @@ from framework.report.console import ConsoleReport, say_finished
 from framework.report.json_files import MetricsFile, write_summary
 from framework.report.tensorboard import TensorBoardReport
 from framework.workflows.assemble import assemble
-from framework.workflows.claim import Claim, Job, claimed
+from framework.workflows.claim import Claim, Job
 from framework.workflows.loaders import source_of
+from framework.workflows.peers import claimed_together
 from framework.workflows.resume import Recorder, Saved, newest_checkpoint, resolved
 from framework.workflows.run_folder import RunFolder, error_line
 
@@ -43,15 +43,12 @@ class Outcome(NamedTuple):
     signal: int
 
 
-def run_rank(job: Job, signals: StopSignals, claim: Claim | None = None) -> Outcome:
+def run_rank(job: Job, signals: StopSignals, claim: Claim | None = None, memo: Path | None = None) -> Outcome:
     """`claim` comes from our own launcher, which answers for the folder. Otherwise the main rank does."""
     config = job.config
-    # torchrun starts its ranks again with the same command, which must not mean a new run.
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-        job = replace(job, resume=job.resume or "auto")
     with placing_faults(config), join_ranks(config.run) as ranks, _quiet_unless(ranks.is_main):
-        with ExitStack() as held, placing_faults(config):
-            claim = claim or ranks.from_main(lambda: held.enter_context(claimed(job)))
+        with ExitStack() as held, placing_faults(config), explaining_lost_ranks(config.run):
+            claim = claim or held.enter_context(claimed_together(job, ranks, memo))
             if not claim.finished:
                 return _train(job, claim.folder, ranks, signals)
         if ranks.is_main:

@@ -1,4 +1,4 @@
-"""A whole training run, in this process or in several."""
+"""A whole training run, in this process, in several, or on several machines."""
 
 import logging
 import os
@@ -34,8 +34,12 @@ def train(
         raise ValueError(f'resume must be True, False or "auto", not {resume!r}. To name a run, set run.dir.')
     ensure_user_name()
     # After the line above: importing torch's compiler, as optimisers and DDP do, looks the user up.
+    from framework.engine.ranks import is_launched
     from framework.workflows.claim import Job
 
+    # A machine that comes back runs the same command, which must not mean a new run.
+    if config.run.nodes > 1 and not is_launched():
+        resume = resume or "auto"
     with placing_faults(config), StopSignals() as signals:
         try:
             summary, signal = _run(Job(config, resume, allow_changes), signals)
@@ -54,7 +58,13 @@ def _run(job: "Job", signals: StopSignals) -> "Outcome":
     from framework.engine.devices import choose_processes
     from framework.engine.ranks import is_launched
     from framework.workflows.launch import launch
+    from framework.workflows.machines import launch_with_others
     from framework.workflows.rank import run_rank
 
-    processes = 1 if is_launched() else choose_processes(job.config.run)
-    return run_rank(job, signals) if processes == 1 else launch(job, signals, processes)
+    if is_launched():
+        return run_rank(job, signals)
+    run = job.config.run
+    processes = choose_processes(run)
+    if run.nodes > 1:
+        return launch_with_others(job, signals, processes)
+    return launch(job, signals, processes) if processes > 1 or run.max_restarts else run_rank(job, signals)

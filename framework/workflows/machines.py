@@ -1,0 +1,145 @@
+"""This machine's launcher, in a run on several.
+
+Each attempt has a new agent, in a process of its own: a call to a store whose machine has vanished never
+returns, and only a process can be ended then. The store goes with its agent, so no key is stale.
+"""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from framework.config.schema import Run
+from framework.host.children import how_it_ended, kill_with_children, start_child
+from framework.host.errors import Interrupted, RunError, SettingError
+from framework.host.processes import StopSignals
+from framework.workflows.failures import Failure, Kind, restart_notice, time_limit
+from framework.workflows.mailbox import JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, Mailbox, new_mailbox
+
+if TYPE_CHECKING:
+    from framework.workflows.claim import Job
+    from framework.workflows.rank import Outcome
+
+# From the agent: this machine's ranks, once all have met; a sign of life; what kept it out; how it ended.
+PLACE, PULSE, OBSTACLE, VERDICT = "place", "pulse", "obstacle", "verdict"
+log = logging.getLogger("crosstrain")
+
+
+class Verdict(NamedTuple):
+    failure: Failure
+    # Whether any machine has used up its restarts.
+    is_last: bool = False
+
+
+def launch_with_others(job: "Job", signals: StopSignals, processes: int) -> "Outcome":
+    run = job.config.run
+    if run.rendezvous is None:
+        raise SettingError("run.nodes", f"is {run.nodes}. Set run.rendezvous to HOST:PORT of one of them.")
+    signals.defer()
+    with new_mailbox() as lasting:
+        restarts = 0
+        while True:
+            is_last = restarts == run.max_restarts
+            end = _Attempt(job, signals, processes, lasting.path, is_last).run()
+            if not isinstance(end, Verdict):
+                return end
+            if signals.received and end.failure.kind in (Kind.SIGNAL, Kind.LOST):
+                raise Interrupted(signals.received)
+            if signals.received or is_last or end.is_last or end.failure.kind is Kind.FINAL:
+                raise end.failure.error
+            restarts += 1
+            log.warning("%s", restart_notice(end.failure, restarts, run))
+
+
+@dataclass
+class _Attempt:
+    job: "Job"
+    signals: StopSignals
+    processes: int
+    memo: Path
+    is_last: bool
+
+    def run(self) -> "Outcome | Verdict":
+        run, obstacle = self.job.config.run, ""
+        limit = time_limit(run)
+        log.warning("Waiting for %s machines to meet at %s (%s).", run.nodes, run.rendezvous, limit)
+        deadline = time.monotonic() + 60 * run.timeout_minutes
+        # An agent may find the store of the attempt before, which is about to close. That costs no restart.
+        while time.monotonic() < deadline:
+            with new_mailbox() as mailbox:
+                exit_code = self._watch_agent(mailbox, deadline)
+                if mailbox.has(PLACE):
+                    return self._end(mailbox, exit_code)
+                obstacle = mailbox.read(OBSTACLE) if mailbox.has(OBSTACLE) else obstacle
+            if self.signals.received:
+                raise Interrupted(self.signals.received)
+        problem = f"The {run.nodes} machines did not all come to {run.rendezvous} within {limit}.{obstacle}"
+        cure = "Start the same command on each, check that they reach that address, or raise the limit."
+        raise RunError(f"{problem}\n{cure}")
+
+    def _watch_agent(self, mailbox: Mailbox, deadline: float) -> int | None:
+        """Its exit code, or None if it had to be killed."""
+        run = self.job.config.run
+        mailbox.post(JOB, (self.job, None, self.memo))
+        settings = run.model_dump()
+        agent = start_child("spawn", "agent", _serve, mailbox, self.processes, settings, self.is_last)
+        pulse = 0
+        try:
+            while agent.is_alive():
+                if mailbox.has(PULSE) and pulse != (latest := (mailbox.path / PULSE).stat().st_mtime_ns):
+                    if not pulse:
+                        _say_place(*mailbox.read(PLACE))
+                    pulse, deadline = latest, time.monotonic() + 60 * run.timeout_minutes
+                if self.signals.received:
+                    mailbox.order(STOP)
+                if time.monotonic() > deadline or (self.signals.received and not mailbox.has(PLACE)):
+                    return None
+                agent.join(SECONDS_BETWEEN_LOOKS)
+            return agent.exitcode
+        finally:
+            if agent.is_alive():
+                kill_with_children(agent)
+            agent.join()
+
+    def _end(self, mailbox: Mailbox, exit_code: int | None) -> "Outcome | Verdict":
+        run, outcomes = self.job.config.run, mailbox.by_rank(OUTCOME)
+        if len(outcomes) == self.processes:
+            outcome: Outcome = outcomes[min(outcomes)][0]
+            own_signal = self.signals.received or max(signal for _, signal in outcomes.values())
+            if own_signal or outcome.summary["status"] == "finished":
+                if 0 not in outcomes:
+                    log.warning("The run is {status}. Results are in {run_dir}".format_map(outcome.summary))
+                return outcome._replace(signal=own_signal)
+            stop = Interrupted(outcome.signal)
+            return Verdict(Failure(Kind.SIGNAL, stop, "Another machine was stopped by a signal."))
+        if mailbox.has(VERDICT):
+            verdict: Verdict = mailbox.read(VERDICT)
+            return verdict
+        if exit_code is not None:
+            return Verdict(Failure.of(Kind.CRASH, f"This machine's agent {how_it_ended(exit_code)}."))
+        problem = f"The machine at {run.rendezvous} did not answer within {time_limit(run)}."
+        return Verdict(Failure.of(Kind.TIMEOUT, f"{problem} Check that it is up, and can be reached."))
+
+
+def _say_place(ranks: list[int], size: int) -> None:
+    if 0 not in ranks:
+        mine = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
+        log.warning("This machine runs %s, of %s in all. The one with rank 0 shows the progress.", mine, size)
+
+
+def _serve(mailbox: Mailbox, processes: int, settings: dict[str, object], is_last: bool) -> None:
+    # Slurm and systemd signal every process of a job, and the agent must outlast its ranks.
+    with StopSignals() as signals:
+        signals.defer()
+        # torch reads this as it is imported. It would print a native stack for each lost connection.
+        quiet = "TORCH_CPP_LOG_LEVEL" not in os.environ
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+        from framework.workflows.rendezvous import run_among_machines
+
+        if quiet:
+            del os.environ["TORCH_CPP_LOG_LEVEL"]
+        run_among_machines(mailbox, processes, Run.model_validate(settings), is_last)
+    # Python's own exit would wait for torch's heartbeat, which may be waiting for a lost store.
+    os._exit(0)

@@ -1,0 +1,53 @@
+"""User code that goes wrong at chosen moments, each of them once."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+
+def model():
+    """Its dropout and statistics show any state that a restart loses."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 10))
+
+
+class Mishaps:
+    """`plan` lists [step, rank, what]. A file named after the step tells that it has come to pass."""
+
+    def __init__(self, plan=(), folder="."):
+        self.plan, self.folder = plan, Path(folder)
+
+    def on_step(self, event):
+        for step, rank, what in self.plan:
+            mark = self.folder / f"mishap-{step}"
+            if (step, rank) == (event.step, int(os.environ.get("RANK", "0"))) and not mark.exists():
+                mark.touch()
+                getattr(self, what)(event)
+
+    def fail(self, event):
+        raise KeyError(f"fault in step {event.step}")
+
+    def die(self, event):
+        psutil.Process().kill()
+
+    def freeze(self, event):
+        psutil.Process().suspend()
+
+    def hang(self, event):
+        time.sleep(3600)
+
+    def pause(self, event):
+        """Until the test has done its deed, and says so."""
+        while not (self.folder / f"go-{event.step}").exists():
+            time.sleep(0.05)
+
+    def spoil(self, event):
+        with torch.no_grad():
+            next(event.run.model.parameters()).fill_(torch.nan)
+
+    def interrupt(self, event):
+        signal.raise_signal(signal.SIGINT)
