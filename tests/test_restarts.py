@@ -58,8 +58,13 @@ class Machine:
         return [launcher, *launcher.children(recursive=True)]
 
     def hosts(self, port):
-        sockets = [one for process in self.processes() for one in process.net_connections()]
+        # psutil 6 renamed it.
+        listed = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
+        sockets = [one for process in self.processes() for one in listed(process)]
         return any((one.status, one.laddr.port) == (psutil.CONN_LISTEN, port) for one in sockets)
+
+    def rank(self):
+        return min(int(one.environ()["RANK"]) for one in self.processes() if "RANK" in one.environ())
 
     def kill(self):
         for process in self.processes():
@@ -157,7 +162,7 @@ def test_torchrun_restarts_each_run_of_a_script_in_its_own_folder(unbroken):
 
 @needs_sigterm
 def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
-    same = mishaps([7, 0, "pause"], [12, 1, "pause"], [18, 0, "pause"]), "run.max_restarts=3"
+    same = mishaps([7, 0, "pause"], [12, 1, "pause"], [18, 0, "await_sigterm"]), "run.max_restarts=3"
     cluster.start(*same), cluster.start(*same)
     for step, victim in (7, 0), (12, 1):
         pair = cluster.guest_and_host_at(step)
@@ -166,12 +171,12 @@ def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
         cluster.start(*same)
         wait_for(lambda: "A rank on another machine failed" in pair[1 - victim].output)  # noqa: B023
 
-    stopped, waiting = cluster.guest_and_host_at(18)
-    stopped.job.terminate()
-    # The order reaches the rank through a file in a folder that the launcher made.
-    mailbox = next(one.cmdline()[4] for one in stopped.processes() if "LOCAL_RANK" in one.environ())
-    wait_for(Path(mailbox, "stop").exists)
-    Path("go-18").touch()
+    wait_for(Path("listening-18").exists)
+    stopped, waiting = sorted(cluster.running(), key=Machine.rank)
+    # As under Slurm, the agent gets the signal too.
+    for process in stopped.processes():
+        if "RANK" not in process.environ():
+            process.terminate()
     stopped.ends_with(143)
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "summary.json")["status"] == "interrupted"
@@ -183,11 +188,12 @@ def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
 def test_machines_with_different_settings_are_refused(cluster):
     for machine in cluster.start("run.max_restarts=1"), cluster.start("run.max_restarts=1", "seed=1"):
         machine.ends_with(2, "different settings", "seed: ")
+        assert "Restart" not in machine.output
     assert not Path("runs").exists()
 
 
 def test_unlike_machines_hear_of_unshared_storage_and_give_up_on_a_host_that_vanishes(cluster):
-    same = mishaps([7, 0, "pause"], folder=Path.cwd().as_posix()), "run.timeout_minutes=0.25"
+    same = mishaps([7, 0, "pause"], folder=Path.cwd().as_posix()), "run.timeout_minutes=0.2"
     Path("elsewhere").mkdir()
     cluster.start(*same), cluster.start(*same, "run.processes=2", folder="elsewhere")
     guest, host = cluster.guest_and_host_at(7)
@@ -197,7 +203,7 @@ def test_unlike_machines_hear_of_unshared_storage_and_give_up_on_a_host_that_van
     Path("go-7").touch()
     left = guest.processes()
     guest.ends_with(1)
-    assert "within run.timeout_minutes=0.25" in guest.output.splitlines()[-1]
+    assert "within run.timeout_minutes=0.2." in guest.output.splitlines()[-1]
     assert all(
         text in guest.output + host.output for text in ("3 processes", "storage that all machines share")
     )

@@ -5,8 +5,10 @@ returns, and only a process can be ended then. The store goes with its agent, so
 """
 
 import logging
+import math
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -60,26 +62,29 @@ class _Attempt:
     processes: int
     memo: Path
     is_last: bool
+    # It runs from when the agent is ready, and again from each of its signs of life.
+    deadline: float = math.inf
 
     def run(self) -> "Outcome | Verdict":
         run, obstacle = self.job.config.run, ""
         limit = time_limit(run)
         log.warning("Waiting for %s machines to meet at %s (%s).", run.nodes, run.rendezvous, limit)
-        deadline = time.monotonic() + 60 * run.timeout_minutes
         # An agent may find the store of the attempt before, which is about to close. That costs no restart.
-        while time.monotonic() < deadline:
+        while time.monotonic() < self.deadline:
             with new_mailbox() as mailbox:
-                exit_code = self._watch_agent(mailbox, deadline)
+                exit_code = self._watch_agent(mailbox)
                 if mailbox.has(PLACE):
                     return self._end(mailbox, exit_code)
                 obstacle = mailbox.read(OBSTACLE) if mailbox.has(OBSTACLE) else obstacle
             if self.signals.received:
                 raise Interrupted(self.signals.received)
+            if exit_code:
+                raise RunError(f"This machine's agent {how_it_ended(exit_code)} before the machines had met.")
         problem = f"The {run.nodes} machines did not all come to {run.rendezvous} within {limit}.{obstacle}"
         cure = "Start the same command on each, check that they reach that address, or raise the limit."
         raise RunError(f"{problem}\n{cure}")
 
-    def _watch_agent(self, mailbox: Mailbox, deadline: float) -> int | None:
+    def _watch_agent(self, mailbox: Mailbox) -> int | None:
         """Its exit code, or None if it had to be killed."""
         run = self.job.config.run
         mailbox.post(JOB, (self.job, None, self.memo))
@@ -88,13 +93,16 @@ class _Attempt:
         pulse = 0
         try:
             while agent.is_alive():
+                renewed = time.monotonic() + 60 * run.timeout_minutes
+                if mailbox.has(OBSTACLE):
+                    self.deadline = min(self.deadline, renewed)
                 if mailbox.has(PULSE) and pulse != (latest := (mailbox.path / PULSE).stat().st_mtime_ns):
                     if not pulse:
                         _say_place(*mailbox.read(PLACE))
-                    pulse, deadline = latest, time.monotonic() + 60 * run.timeout_minutes
+                    pulse, self.deadline = latest, renewed
                 if self.signals.received:
                     mailbox.order(STOP)
-                if time.monotonic() > deadline or (self.signals.received and not mailbox.has(PLACE)):
+                if time.monotonic() > self.deadline or (self.signals.received and not mailbox.has(PLACE)):
                     return None
                 agent.join(SECONDS_BETWEEN_LOOKS)
             return agent.exitcode
@@ -140,6 +148,10 @@ def _serve(mailbox: Mailbox, processes: int, settings: dict[str, object], is_las
 
         if quiet:
             del os.environ["TORCH_CPP_LOG_LEVEL"]
-        run_among_machines(mailbox, processes, Run.model_validate(settings), is_last)
+        # In the main thread, the agent would put signal handlers of its own in place.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(
+                run_among_machines, mailbox, processes, Run.model_validate(settings), is_last
+            ).result()
     # Python's own exit would wait for torch's heartbeat, which may be waiting for a lost store.
     os._exit(0)

@@ -15,7 +15,7 @@ from framework.config.schema import Config
 from framework.config.section import lookup
 from framework.config.values import shown
 from framework.engine.ranks import Ranks
-from framework.host.errors import InputError
+from framework.host.errors import InputError, ResumeError
 from framework.host.files import write_atomically
 from framework.workflows.claim import Claim, Job, claimed
 from framework.workflows.run_folder import RECORD, RunFolder
@@ -37,9 +37,15 @@ def claimed_together(job: Job, ranks: Ranks, memo: Path | None) -> Iterator[Clai
     """The main rank holds the folder. `memo` is a folder that lasts through this machine's restarts."""
     _require_same_settings(job.config, ranks)
     note = _note_in(memo or _torchruns_logs(), job.config)
-    job = _as_before(job, ranks, note)
+    as_before = _as_before(job, ranks, note)
     with ExitStack() as held:
-        claim = ranks.from_main(lambda: held.enter_context(claimed(job)))
+        try:
+            claim = ranks.from_main(lambda: held.enter_context(claimed(as_before)))
+        except ResumeError as refusal:
+            if as_before.config is job.config:
+                raise
+            # Auto-resume would start a new run instead, as when a frozen machine still holds the lock.
+            raise InputError(str(refusal)) from None
         if note and not ranks.local_rank:
             with write_atomically(note) as file:
                 file.write(os.fsencode(claim.folder.path))

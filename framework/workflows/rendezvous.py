@@ -39,6 +39,7 @@ def run_among_machines(mailbox: Mailbox, processes: int, run: Run, is_last: bool
     # Rank 0 then hosts the ranks' store. The agent's own would ask for libuv, which Windows lacks.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     agent = None
+    mailbox.post(OBSTACLE, "")
     with without_agents_logs():
         try:
             agent = _MachineAgent(mailbox, processes, run, _meeting(mailbox, run), max_restarts=0)
@@ -138,6 +139,8 @@ class _MachineAgent(Agent):
             accounts += self._exchange(accounts[0])
         known = [one for theirs, _ in accounts for one in theirs]
         first = first_of([Failure.of(Kind.LOST, _LOST), *known], self.settings)
+        # All ranks may have met the same fault.
+        first = next((one for one in failures if str(one.error) == str(first.error)), first)
         if first.rank >= 0 and first not in failures:
             first = _from_afar(first)
         elif first.kind is Kind.SIGNAL:

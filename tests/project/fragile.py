@@ -45,6 +45,16 @@ class Mishaps:
         while not (self.folder / f"go-{event.step}").exists():
             time.sleep(0.05)
 
+    def await_sigterm(self, event):
+        """Then passes it on to the run."""
+        seen = []
+        handler = signal.signal(signal.SIGTERM, lambda *_: seen.append(True))
+        (self.folder / f"listening-{event.step}").touch()
+        while not seen:
+            time.sleep(0.05)
+        signal.signal(signal.SIGTERM, handler)
+        signal.raise_signal(signal.SIGTERM)
+
     def spoil(self, event):
         with torch.no_grad():
             next(event.run.model.parameters()).fill_(torch.nan)
