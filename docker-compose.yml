@@ -40,6 +40,14 @@ services:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
+  # Two machines in one run: `docker compose up node-a node-b`. See docs/scaling.md.
+  node-a: &node
+    <<: *service
+    profiles: [nodes]
+    command: [run.nodes=2, "run.rendezvous=node-a:29400", "run.max_restarts=${MAX_RESTARTS:-10}"]
+
+  node-b: *node
+
   test:
     <<: *service
     profiles: [test]

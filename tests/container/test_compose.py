@@ -5,11 +5,10 @@ import os
 import shutil
 import subprocess
 import uuid
-from pathlib import Path
 
 import pytest
 
-from support import copy_checkout, fake_cifar, has_lines, read_json, wait_for, write
+from support import copy_checkout, fake_cifar, read_json, wait_for, write
 
 # As root, the checkout is given to an ordinary id, or ownership could not go wrong.
 USER = (os.getuid() or 4321) if hasattr(os, "getuid") else None
@@ -112,14 +111,59 @@ def test_overrides_and_other_commands(project):
     assert " passed" in project.compose("run", "--rm", "test", "pytest", "tests/test_host.py")
 
 
-def test_docker_stop_leaves_a_checkpoint(project):
-    write(project.folder / "configs/short.yaml", "extends: quickstart\ntraining: {epochs: 100000}")
+def fragile_config(project, *plan, **settings):
+    """26 steps, with the mishaps of tests/project/fragile.py."""
+    mishaps = {"name": "tests/project/fragile.py:Mishaps", "args": {"plan": plan}}
+    config = {
+        "data": {"source": "digits", "mirrors": []},
+        "model": {"name": "mlp"},
+        "training": {"epochs": 2, "batch_size": 100},
+        "callbacks": [mishaps],
+        "run": {"threads": 1, "checkpoint_every_steps": 5},
+    }
+    write(project.folder / "configs/short.yaml", json.dumps(config | settings))
+
+
+def test_up_continues_a_stopped_run_unless_the_settings_have_changed(project):
+    data = {"source": "tests/project/own.py:noisy", "mirrors": []}
+    training = {"epochs": 2, "batch_size": 4, "platform_settings": {"linux": {"num_workers": 2}}}
+    same = {"data": data, "training": training, "run": {"threads": 1}}
+    fragile_config(project, [7, 0, "await_sigterm"], **same)
     project.compose("up", "--detach", "train")
-    wait_for(lambda: any(map(has_lines, project.folder.glob("runs/*/metrics.jsonl"))))
-    project.compose("stop", "train")
-    assert project.summary()["status"] == "interrupted"
+    wait_for((project.folder / "listening-7").exists)
+    project.compose("stop")
+    stopped = project.summary()
+    assert (stopped["status"], stopped["steps"], stopped["platform"]["workers"]) == ("interrupted", 7, 2)
     assert "Exited (143)" in project.compose("ps", "--all")
-    assert Path(project.folder, project.summary()["run_dir"], "checkpoints/last.pt").exists()
+
+    fragile_config(project, [7, 0, "await_sigterm"], **same, seed=1)
+    assert f"Starting a new run: the unfinished {stopped['run_dir']} has other settings (seed" in project.up()
+    fragile_config(project, [7, 0, "await_sigterm"], **same)
+    assert "Resuming after step 7" in project.up()
+    folder = project.folder / stopped["run_dir"]
+    summary = read_json(folder / "summary.json")
+    assert (summary["status"], summary["steps"], len(list(folder.parent.iterdir()))) == ("finished", 22, 2)
+    base = read_json(folder / "run.json")["starts"][0]["environment"]["base_image"]
+    assert f"ARG BASE_IMAGE={base}\n" in (project.folder / "Dockerfile").read_text()
+
+
+def test_two_containers_train_together_and_each_is_killed_and_comes_back(project):
+    nodes = "node-a", "node-b"
+    fragile_config(project, [7, 0, "pause"], [12, 0, "pause"])
+    project.compose("up", "--detach", *nodes)
+    for step, node in (7, "node-b"), (12, "node-a"):
+        wait_for((project.folder / f"mishap-{step}").exists)
+        project.compose("kill", node)
+        (project.folder / f"go-{step}").touch()
+        project.compose("start", node)
+    wait_for(lambda: not project.compose("--profile", "nodes", "ps", "--quiet").strip())
+    states = project.compose("--profile", "nodes", "ps", "--all", "--format", "{{.Service}} {{.ExitCode}}")
+    assert sorted(states.splitlines()) == ["node-a 0", "node-b 0"], project.compose("logs", *nodes)
+    (folder,) = (project.folder / "runs").iterdir()
+    summary = project.summary()
+    assert (summary["status"], summary["steps"], summary["platform"]["processes"]) == ("finished", 26, 2)
+    assert [start["step"] for start in read_json(folder / "run.json")["starts"]] == [0, 5, 10]
+    assert project.compose("logs", *nodes).count("A rank on another machine failed") == 2
 
 
 def test_tensorboard_serves_the_runs_on_this_machine_only(project):
