@@ -237,3 +237,22 @@ def test_the_run_folder_of_each_format_opens_and_resumes(stored):
     assert read_lines("out/metrics.jsonl")[: len(logged_before)] == logged_before
     assert summary["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
     assert logged(summary, "train/loss") == pytest.approx(expected["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("damage", [flip, cut])
+def test_a_damaged_best_is_named_and_its_weights_are_written_again(damage, caplog):
+    chosen = "training.early_stopping={}", "training.monitor_mode=min"
+    halted("step 20 SIGTERM", *chosen)
+    damage(LAST.with_name("best.pt"))
+    summary = run(*OUT, *chosen)
+    assert ("best.pt is damaged" in caplog.text, summary["final_checkpoint"]) == (True, "best")
+    assert weights_sha256(checkpoint(summary, "best")["model"]) == summary["weights_sha256"]
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_keeps_its_results():
+    run("run.dir=out")
+    shutil.rmtree(LAST.parent)
+    before = contents("out")
+    with pytest.raises(InputError, match="its checkpoints are gone"):
+        run("run.dir=out", "training.epochs=3")
+    assert contents("out") == before

@@ -1,6 +1,7 @@
 """Numbers that are not finite, a full GPU, and ranks that disagree."""
 
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ from support import (
     NOISY,
     assert_same_run,
     checkpoint,
+    halt,
     halted,
     lasting,
     logged,
@@ -106,3 +108,29 @@ def test_a_full_gpu_names_the_accumulation_that_cures_it():
     cure = re.search(r"training\.accumulation_steps=\d+", str(failure.value))[0]
     cured = run(*chosen, cure)
     assert cured["metrics"] == pytest.approx(run(*NOISY, f"model.name={own('Net')}")["metrics"], abs=1e-5)
+
+
+def test_a_gradient_that_no_loss_scale_can_mend_stops_the_run():
+    always = f"task={{name: '{lasting('RootOfZero')}', args: {{always: true}}}}"
+    with pytest.raises(RunError, match="not finite in step 28"):
+        run(*NOISY, always, "training.precision=fp16", "training.epochs=9")
+
+
+def test_lbfgs_takes_back_a_step_that_goes_wrong_half_way():
+    chosen = *NOISY, "training.optimizer.name=lbfgs", f"task.name={lasting('RootOfZero')}", "run.dir=out"
+    halted("step 1 SIGTERM", *chosen)
+    untrained = run(*NOISY, "training.optimizer.lr=0", "training.max_steps=1")
+    assert read_json("out/summary.json")["weights_sha256"] == untrained["weights_sha256"]
+    assert run(*chosen[:-1], "training.max_steps=2")["skipped_steps"] == 1
+
+
+@pytest.mark.parametrize(("model", "batch"), [("Tempered", 8), ("lazy", 42)])
+def test_buffers_of_every_kind_are_put_back(model, batch):
+    bad = "data.args={bad: [6]}", f"data.source={lasting('poisoned')}"
+    chosen = *bad, f"model.name={lasting(model)}", f"training.batch_size={batch}", "training.epochs=1"
+    if model == "lazy":
+        halt("step 1 SIGTERM")
+    with suppress(KeyboardInterrupt):
+        run(HALT, *chosen, "run.dir=out")
+    saved = checkpoint({"run_dir": "out"})
+    assert (saved["progress"]["skipped_steps"], is_finite(saved["model"])) == (1, True)

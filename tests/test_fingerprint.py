@@ -95,8 +95,8 @@ def test_the_lines_name_the_difference():
 def test_a_stored_fingerprint_is_still_understood():
     old = json.loads("""
         {"format": 1, "splits": {"train": {"size": 2, "held": {"dataset[0]": {"exact": "9f420dd0dc615819",
-        "sums": [[-0.503378, -3.63176, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0,
-        0.0]], "slack": 0.000152971}, "dataset[1]": {"exact": "f43b5eadae00b64e"}, "dataset[2]": {"exact":
+        "sums": [[-0.408205, -1.81989, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0,
+        0.0]], "slack": 7.90047e-05}, "dataset[1]": {"exact": "f43b5eadae00b64e"}, "dataset[2]": {"exact":
         "3554d2b8a1e34099"}}}}}
     """)
     old["later"] = old["splits"]["train"]["held"]["later"] = {}
@@ -244,3 +244,9 @@ def test_large_data_gives_a_small_record():
     now = stored(Holder(10**6, paths=paths[::-1], targets=targets), val=MappedDataset("y.npy"))
     assert differences(before, now) == [*differs("paths", "targets"), "val: the content of `_arrays` differs"]
     assert len(json.dumps(before)) < 2000
+
+
+def test_a_column_of_large_numbers_does_not_hide_the_others():
+    first, second = torch.randn(2, 1000, 4, generator=torch.Generator().manual_seed(0))
+    first[:, 0] = second[:, 0] = 50_000 + first[:, 0]
+    assert differences(stored(TensorDataset(first)), stored(TensorDataset(second)))

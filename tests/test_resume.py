@@ -42,6 +42,12 @@ VARIANTS = {
     "bf16 and accumulation": ("training.precision=bf16", "training.accumulation_steps=2"),
     "averaging": ("training.averaging={start: 0.3}",),
     "early stopping": ("training.early_stopping={patience: 9}", "training.monitor_mode=max"),
+    "a model that scoring changes": (f"model.name={lasting('Tempered')}",),
+    "an average of an annealed model": (
+        f"model.name={lasting('Tempered')}",
+        f"callbacks=[{{name: '{lasting('Anneal')}'}}]",
+        "training.averaging={}",
+    ),
     "muon": ("training.optimizer.name=muon",),
     "lbfgs": ("training.optimizer.name=lbfgs", "training.optimizer.args.max_iter=2"),
     "a stream": (f"data.source={own('stream')}", "training.batch_size=4", "training.max_steps=18"),
@@ -66,6 +72,8 @@ def run_through(orders, *overrides):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_stops_and_crashes_anywhere_change_nothing(variant):
     chosen = *MOODY, *VARIANTS[variant]
+    if "Tempered" in "".join(chosen):
+        chosen = [override for override in chosen if not override.startswith("model.args")]
     unbroken = run(HALT, *chosen)
     orders = [
         *("step 1 SIGTERM", "step 4 SIGINT", "step 6 SIGTERM", "scoring SIGTERM"),

@@ -203,7 +203,7 @@ def test_auto_resume_continues_the_same_experiment_and_otherwise_starts_another(
         in caplog.text
     )
     write_table(first_label=2)
-    assert run(HALT, *FROM_FILE, resume="auto")["run_dir"] != stopped
+    assert stopped_in_runs(*FROM_FILE, resume="auto") != stopped
     assert "holds a run with other data" in caplog.text
     write_table()
     assert run(HALT, *FROM_FILE, resume="auto")["run_dir"] == stopped
@@ -287,3 +287,46 @@ def test_the_flags_reach_the_run(monkeypatch):
     assert crosstrain("train", quick_config(), HALT).returncode == 143
     done = crosstrain("train", "quick.yaml", "--allow-changes", f"run.dir={folder}")
     assert (done.returncode, "Resuming after step 8" in done.stdout) == (0, True), done.stderr
+
+
+def test_more_epochs_go_on_with_the_average():
+    averaged = "run.dir=out", "training.averaging={name: uniform, start: 0.75}"
+    run(*averaged)
+    losses = logged(run(*averaged, "training.epochs=5"), "val/loss")
+    assert losses == sorted(set(losses), reverse=True)
+
+
+def test_an_unrelated_change_leaves_a_callbacks_rate_alone():
+    thaw = f"callbacks=[{{name: '{lasting('Halt')}'}}, {{name: '{lasting('Thaw')}'}}]"
+    chosen = *NOISY, thaw, "model.args.norm=true", f"training.optimizer.name={lasting('head_alone')}"
+    halted("step 10 SIGTERM", *chosen)
+    summary = run(*OUT, *chosen, "task.args.label_smoothing=0.1", allow_changes=True)
+    assert logged(summary, "train/lr") == [0.005, 0.005, 0.0025]
+
+
+def test_early_stopping_that_is_turned_on_later_restores_the_earlier_best():
+    halted("step 20 SIGTERM", "training.monitor_mode=min")
+    chosen = "training.monitor_mode=min", "training.early_stopping={}"
+    assert_same_run(run(*OUT, *chosen, allow_changes=True), run(HALT, *chosen))
+
+
+@pytest.mark.parametrize("end", ["training.max_steps=15", "training.early_stopping.patience=1"])
+def test_more_epochs_change_nothing_where_something_else_ended_the_run(end):
+    chosen = "run.dir=out", "training.monitor_mode=min", end
+    summary, before = run(*chosen, "training.epochs=3"), contents("out")
+    assert (run(*chosen, "training.epochs=9"), contents("out")) == (summary, before)
+
+
+def test_another_runs_best_is_not_the_same_file_moved():
+    first, second = (settings_of(config_of(f"model.weights={name}/checkpoints/best.pt")) for name in "ab")
+    assert changes(first, second)
+    assert not changes(first, settings_of(config_of("model.weights=/moved/a/checkpoints/best.pt")))
+
+
+def test_a_mistyped_folder_does_not_start_the_default_run():
+    done = crosstrain("train", "--resume", "run.dir=typo")
+    assert (done.returncode, "holds no run to resume" in done.stderr, Path("typo").exists()) == (
+        2,
+        True,
+        False,
+    )

@@ -87,3 +87,17 @@ class Scaled(nn.Linear):
 def test_a_model_that_cannot_be_sharded_is_refused(model, reason):
     with pytest.raises(InputError, match=f"can't be fsdp: .*{reason}"):
         Sharding(None, Ranks(torch.device("cpu"))).shard(model())
+
+
+def test_sparse_gradients_train_under_ddp_and_are_refused_under_fsdp():
+    data = f"data={{source: '{own('sentences')}', collate: '{own('pad')}'}}"
+    chosen = (
+        data,
+        f"model.name={lasting('sparse_bag')}",
+        f"task.name={own('TextTask')}",
+        "training.batch_size=10",
+    )
+    losses = logged(run(*chosen, "run.processes=2"), "train/loss")
+    assert losses[-1] < losses[0]
+    with pytest.raises(InputError, match="has sparse gradients"):
+        Sharding(None, Ranks(torch.device("cpu"))).shard(nn.Embedding(3, 2, sparse=True))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from framework.cli.common import ConfigArguments, read_config, split_arguments
+from framework.host.errors import InputError
 
 if TYPE_CHECKING:
     from framework.config.schema import Config
@@ -46,7 +47,8 @@ def _config_of_run(overrides: list[str]) -> "Config":
     if folder is None:
         raise nothing_to_resume()
     if not folder.starts:
-        return read_config(overrides)[1]
+        cure = "Check the name, or name a config to start one there."
+        raise InputError(f"argument run.dir={named}: holds no run to resume. {cure}")
     # config.yaml holds what these were on the machine before.
     auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
     config = load_config(folder.path / CONFIG, *auto, *overrides)

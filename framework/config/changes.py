@@ -69,7 +69,9 @@ def _is_harmless(change: Change) -> bool:
     if not (isinstance(before, str) and isinstance(now, str)):
         return False
     if key == "model.weights":
-        return _has_moved(before, now)
+        # Every run has a checkpoints/best.pt.
+        ends = zip(PureWindowsPath(before).parts[:-4:-1], PureWindowsPath(now).parts[:-4:-1], strict=False)
+        return all(old == new for old, new in ends) and _has_moved(before, now)
     (old_file, _, old_name), (new_file, _, new_name) = before.rpartition(":"), now.rpartition(":")
     return old_file.endswith(".py") and old_name == new_name and _has_moved(old_file, new_file)
 

@@ -99,8 +99,12 @@ def digest_of(leaves: list[Any], decoded: bool = False) -> dict[str, Any]:
     odd = np.flatnonzero(~((values > -1e30) & (values < 1e30)))
     exact.update(np.stack([odd, values[odd] > 0, values[odd] < 0]).astype("<i8").tobytes())
     values[odd] = 0
+    is_picture = pixels or (pictures and decoded)
+    if not is_picture:
+        # Or a column of large numbers would drown the others.
+        values = np.copysign(np.log1p(np.abs(values)), values)
     noise = (4e-3 if numbers.itemsize == 2 else 3e-5) * math.sqrt(np.einsum("i,i", values, values))
-    if pixels or (pictures and decoded):
+    if is_picture:
         # JPEG decoders differ by one level, which a sample may have scaled.
         noise = (1 if pixels else 0.02 * np.abs(values).max(initial=0)) * math.sqrt(len(values) / blocks)
     # Odd numbers from -255 to 255, whose standard deviation is 148.

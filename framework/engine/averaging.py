@@ -28,10 +28,17 @@ class WeightAverage:
         self.model, self.updates = self.twin(), updates
         return self.model
 
+    def follow_settings(self) -> None:
+        """Such as a temperature that a callback anneals."""
+        for ours, theirs in zip(self.model.modules(), self._live.modules(), strict=False):
+            plain = {k: v for k, v in vars(theirs).items() if isinstance(v, bool | int | float | str)}
+            vars(ours).update(plain)
+
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Take in the weights as they are after `step`, counted from 1."""
-        if step <= self._start:
+        # A run that is given more epochs has a later start, but goes on with the average that it has.
+        if step <= self._start and not self.updates:
             return
         if not self.updates:
             self.begin(0)
@@ -56,4 +63,6 @@ def _copy(model: nn.Module) -> nn.Module:
     # deepcopy refuses computed tensors, such as the one that weight_norm keeps on its layer.
     held = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
     memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    # It would keep an expanded buffer expanded, and that can't be written to.
+    memo |= {id(one): one.clone() for one in model.buffers() if not one.is_sparse and 0 in one.stride()}
     return copy.deepcopy(model, memo).requires_grad_(False)

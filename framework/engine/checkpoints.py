@@ -45,6 +45,15 @@ class Checkpoints:
         self._writing = thread.submit(self._write, plain, is_best)
         thread.shutdown(wait=False)
 
+    def replace_lost_best(self, weights: Mapping[str, Any]) -> None:
+        if self.best() is None:
+            write_checkpoint(self.folder / BEST, weights)
+
+    def best(self) -> Path | None:
+        return max(
+            (path for path in self.files() if path.name.startswith("best")), key=_step_of, default=None
+        )
+
     def wait(self) -> None:
         """Until the latest save is on the disk. Raises what went wrong with it."""
         if writing := self._writing:
@@ -104,6 +113,12 @@ class Checkpoints:
                 except DamagedError as error:
                     damaged[path] = error
                 else:
+                    # The run may never write another best.
+                    for best in (other for other in steps if other.name == BEST and other != path):
+                        try:
+                            verify(best)
+                        except DamagedError as error:
+                            damaged[best] = error
                     _set_aside(damaged, path)
                     return path
         except OSError as error:

@@ -11,6 +11,7 @@ from torch import nn
 
 from framework.data.shards import Part
 from framework.engine.averaging import WeightAverage
+from framework.engine.buffers import Buffers
 from framework.engine.checkpoints import Checkpoints
 from framework.engine.evaluation import Evaluator
 from framework.engine.events import Event, Listeners, Run
@@ -128,12 +129,9 @@ class Loop:
         log.warning("%s, on %s. It is skipped (%s of %s).", problem, named, progress.skipped_steps, budget)
 
     def _end_epoch(self) -> None:
-        progress, task = self.progress, self.run.task
-        before = state_of(task, "The task") if "val" in self.loaders else None
+        progress = self.progress
         scores = self._score("val")
         if self.signal:
-            # The resumed run will score from the start.
-            load_component(task, before)
             return
         self._log(scores)
         trained = self.whole.means(self.ranks, "train")
@@ -164,6 +162,8 @@ class Loop:
         if self.best and self._restores_best:
             load_model(self.final_model, self.best["model"])
             progress.metrics, self.final_checkpoint = self.best["metrics"], "best"
+            if self.ranks.is_main:
+                self.checkpoints.replace_lost_best({"step": self.monitor.best_step, **self.best})
         if scores := self._score("test"):
             progress.metrics = {**progress.metrics, **scores}
             self.emit("log", scores)
@@ -171,10 +171,19 @@ class Loop:
     def _score(self, split: str) -> dict[str, float]:
         if split not in self.loaders:
             return {}
-        scores = self.evaluator.score(
-            self.final_model, split, self.loaders[split], lambda: self.signals.received
+        if self.average:
+            self.average.follow_settings()
+        model, task, buffers = (
+            self.final_model,
+            state_of(self.run.task, "The task"),
+            Buffers(self.final_model),
         )
+        buffers.remember()
+        scores = self.evaluator.score(model, split, self.loaders[split], lambda: self.signals.received)
         if not scores:
+            # Scoring may change these, and the resumed run will score from the start.
+            buffers.undo()
+            load_component(self.run.task, task)
             self._agree()
         return scores
 
@@ -182,7 +191,7 @@ class Loop:
         means = self.recent.means(self.ranks, "train")
         self.whole.add_state(self.recent.state_dict())
         self.recent, self.progress.logged_step = Tally(), self.progress.step
-        self.emit("log", {**means, "train/lr": self.stepper.rates.first, **scores})
+        self.emit("log", {**means, "train/lr": self.stepper.rates.latest, **scores})
 
     def _agree(self) -> None:
         """Ranks must stop and save at the same step, or the others would wait for ever."""

@@ -8,17 +8,29 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from framework.engine.plain import as_plain, digest
 from framework.engine.schedules import PEAK_RATE
 from framework.engine.sharding import is_sharded, sliced_like
 from framework.host.errors import ResumeError
 
 log = logging.getLogger("crosstrain")
+Given = Mapping[str, list[dict[str, Any]]]
 
 
-def optimizers_state(optimizers: Mapping[str, Optimizer], model: nn.Module) -> dict[str, Any]:
+def given_settings(optimizers: Mapping[str, Optimizer]) -> Given:
+    """Each group's settings as it was built, before a schedule or callback changes them."""
+    return {
+        name: [{k: copy.deepcopy(v) for k, v in group.items() if k != "params"} for group in one.param_groups]
+        for name, one in optimizers.items()
+    }
+
+
+def optimizers_state(optimizers: Mapping[str, Optimizer], model: nn.Module, given: Given) -> dict[str, Any]:
     return {
         "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
-        "optimized": {name: _layout(optimizer, model) for name, optimizer in optimizers.items()},
+        "optimized": {
+            name: {**_layout(one, model), "given": given[name]} for name, one in optimizers.items()
+        },
     }
 
 
@@ -32,15 +44,14 @@ def load_optimizers(
     optimizers: Mapping[str, Optimizer],
     model: nn.Module,
     saved: Mapping[str, Any],
-    changed: list[str],
+    given: Given,
     lenient: bool,
 ) -> None:
-    # A task may make the optimisers, from its own args.
-    retuned = any(key.startswith(("training.optimizer.", "task.")) for key in changed)
     for name, optimizer in optimizers.items():
         layout = saved["optimized"].get(name)
         if layout and _made_to_fit(optimizer, model, layout):
-            _load(optimizer, saved["optimizers"][name], retuned)
+            _load(optimizer, saved["optimizers"][name])
+            _retune(optimizer, layout["given"], given[name])
         elif lenient:
             log.warning("The optimiser %s is not the checkpoint's, so it starts with no state.", name)
         else:
@@ -52,7 +63,7 @@ def _made_to_fit(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, An
     now, parameters = _layout(optimizer, model), dict(model.named_parameters())
     # Such as a callback adds when it unfreezes layers.
     added = layout["groups"][len(now["groups"]) :]
-    fits = {**now, "groups": now["groups"] + added} == layout
+    fits = (now["kind"], now["groups"] + added) == (layout["kind"], layout["groups"])
     if not (fits and all(name in parameters for group in added for name in group)):
         return False
     for group in added:
@@ -60,14 +71,20 @@ def _made_to_fit(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, An
     return True
 
 
-def _load(optimizer: Optimizer, state: Mapping[str, Any], retuned: bool) -> None:
+def _load(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
-    fresh = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
     own = {number: _own(values, parameters.get(number)) for number, values in state["state"].items()}
     optimizer.load_state_dict({**state, "state": own})
-    for group, settings in zip(optimizer.param_groups, fresh, strict=True) if retuned else ():
-        group.pop(PEAK_RATE, None)
-        group.update(settings)
+
+
+def _retune(optimizer: Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
+    """A setting that the user has changed overrides the saved one; the rest stay as the run left them."""
+    for group, old, new in zip(optimizer.param_groups, before, now, strict=False):
+        for key in new.keys() & old.keys():
+            if digest(as_plain(new[key], key)) != digest(old[key]):
+                group[key] = copy.deepcopy(new[key])
+                if key == "lr":
+                    group.pop(PEAK_RATE, None)
 
 
 def _own(values: Any, parameter: Tensor | None) -> Any:

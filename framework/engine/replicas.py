@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from framework.engine.sharding import sparse_weights
 from framework.engine.tasks import as_result
 from framework.host.errors import SettingError
 
@@ -25,7 +26,9 @@ class _WithLoss(nn.Module):
     def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
         super().__init__()
         # DDP sends gradients in the order that it finds the parameters, and the last layers' are ready first.
-        self.backwards = nn.ParameterList(list(model.parameters())[::-1])
+        # It tells a sparse gradient by the layer that it finds the parameter in.
+        sparse = set(sparse_weights(model).values())
+        self.backwards = nn.ParameterList([one for one in model.parameters() if one not in sparse][::-1])
         self.model = model
         self._loss = loss
 

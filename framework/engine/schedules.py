@@ -84,6 +84,8 @@ class Rates:
         self._optimizers = optimizers
         self._schedule = schedule
         self.factor = 1.0
+        # The first group's, in the latest step.
+        self.latest = 0.0
 
     def set(self, step: int) -> None:
         factor = self._schedule(step)
@@ -99,10 +101,7 @@ class Rates:
                 peak = rate / self.factor
             group.update({PEAK_RATE: peak, "lr": peak * factor})
         self.factor = factor
-
-    @property
-    def first(self) -> float:
-        return float(next(iter(self._optimizers)).param_groups[0].get("lr") or 0)
+        self.latest = float(next(iter(self._optimizers)).param_groups[0].get("lr") or 0)
 
 
 def _one_cycle(step: int, peak: float, last: int, final: float) -> float:

@@ -31,6 +31,8 @@ class Sharding:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        for name in sparse_weights(model):
+            raise unfit(f"{name} has sparse gradients", "set its sparse=False")
         for name, parameter in model.named_parameters():
             if is_lazy(parameter):
                 raise unfit(f"the size of {name} is not known before the first step", "give its layer a size")
@@ -73,6 +75,11 @@ def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Modul
             yield child
         else:
             yield from _blocks(child, uses)
+
+
+def sparse_weights(model: nn.Module) -> dict[str, Tensor]:
+    tables = ((n, one) for n, one in model.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag))
+    return {name or "the model": table.weight for name, table in tables if table.sparse}
 
 
 def shards_on_cpu() -> bool:

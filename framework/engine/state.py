@@ -60,7 +60,10 @@ def capture(loop: "Loop") -> dict[str, Any]:
     each_rank = ranks.gather({"random": _random_state(ranks.device), "components": own, **tallies})
     if not (ranks.is_main or loop.stepper.sharding):
         return {}
-    tensors = {"model": loop.final_model.state_dict(), **optimizers_state(loop.run.optimizers, model)}
+    tensors = {
+        "model": loop.final_model.state_dict(),
+        **optimizers_state(loop.run.optimizers, model, loop.stepper.given),
+    }
     if loop.average:
         tensors["averaging"] = {"live_model": model.state_dict(), "updates": loop.average.updates}
     copies: dict[Any, Any] = {}
@@ -71,7 +74,7 @@ def capture(loop: "Loop") -> dict[str, Any]:
         "progress": counters,
         "settings": settings_of(loop.run.config),
         "scaler": loop.amp.scaler.state_dict(),
-        "schedule": {"factor": loop.stepper.rates.factor},
+        "schedule": {"factor": loop.stepper.rates.factor, "rate": loop.stepper.rates.latest},
         "monitor": loop.monitor.state_dict(),
         "stop_reason": loop.run.stop_reason,
         # The best epoch's own checkpoint need not hold its weights twice.
@@ -94,8 +97,9 @@ def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bo
     loop.switches.restore(saved["switches"])
     if loop.average and averaging and averaging["updates"]:
         load_model(loop.average.begin(averaging["updates"]), saved["model"])
-    load_optimizers(loop.run.optimizers, model, saved, changed, lenient)
+    load_optimizers(loop.run.optimizers, model, saved, loop.stepper.given, lenient)
     loop.stepper.rates.factor = saved["schedule"]["factor"]
+    loop.stepper.rates.latest = saved["schedule"]["rate"]
     if saved["scaler"]:
         loop.amp.scaler.load_state_dict(saved["scaler"])
     if saved["monitor"]["name"] == loop.monitor.name and "training.monitor_mode" not in changed:

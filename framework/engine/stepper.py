@@ -1,5 +1,6 @@
 """One optimisation step from this rank's shards of a global batch."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from framework.data.plan import Share
 from framework.data.shards import Part
 from framework.engine.devices import move
 from framework.engine.faults import Guard
+from framework.engine.optimizer_state import given_settings
 from framework.engine.precision import Amp
 from framework.engine.ranks import Ranks
 from framework.engine.replicas import check_reduced, replicated
@@ -39,6 +41,7 @@ class Stepper:
         sharding: Sharding | None,
     ) -> None:
         self.optimizers, self.sharding = optimizers, sharding
+        self.given = given_settings(optimizers)
         self.guard = Guard(model, ranks)
         self.rates = Rates(optimizers.values(), schedule)
         self._model, self._task, self._amp, self._ranks = model, task, amp, ranks
@@ -69,11 +72,11 @@ class Stepper:
         if self._ranks.size > 1 and not self._ddp:
             # As DDP does: only the main rank's are saved.
             self._ranks.copy_from_main(self._model.buffers())
-        self.guard.remember()
+        self.guard.buffers.remember()
         try:
             self._take(parts, tally)
         except _NotFiniteError:
-            self.guard.undo()
+            self.guard.buffers.undo()
             for optimizer in self.optimizers.values():
                 optimizer.zero_grad()
             return False
@@ -81,11 +84,13 @@ class Stepper:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
             raise lone_sample_error() from None
+        self.guard.buffers.note_good_step()
         return True
 
     def _check(self, losses: list[Tensor], optimizers: list[Optimizer]) -> None:
-        # Gradients that overflow under the scaler are its own business: that is how it finds its scale.
-        if not self.guard.is_sound(losses, [] if self._amp.scaler.is_enabled() else _parameters(optimizers)):
+        # Overflows are how the scaler finds its scale, until that is too low to be their cause.
+        is_searching = self._amp.scaler.is_enabled() and self._amp.scaler.get_scale() >= 1
+        if not self.guard.is_sound(losses, [] if is_searching else _parameters(optimizers)):
             raise _NotFiniteError
 
     def _wrap_for_ranks(self) -> None:
@@ -149,7 +154,17 @@ class Stepper:
                 nn.utils.clip_grad_norm_(_parameters([optimizer]), self._clip)
             return tallies[-1].means(self._ranks, "train")["train/loss"]
 
-        optimizer.step(evaluate)
+        # It moves the weights between evaluations, any of which may be the one that is not finite.
+        before = [(one, one.detach().clone()) for one in _parameters([optimizer])]
+        state = {parameter: copy.deepcopy(values) for parameter, values in optimizer.state.items()}
+        try:
+            optimizer.step(evaluate)
+        except _NotFiniteError:
+            for parameter, value in before:
+                parameter.detach().copy_(value)
+            optimizer.state.clear()
+            optimizer.state.update(state)
+            raise
         tally.extend(tallies[0])
 
     def _tasks_own_step(self, parts: Iterable[Part], tally: Tally) -> None:

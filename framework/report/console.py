@@ -92,7 +92,11 @@ def say_finished(summary: Mapping[str, Any]) -> None:
     say = ProgressLine(sys.stdout).say
     say(f"{summary['run_dir']} has already finished, after {_counted(summary['steps'], 'step')}.")
     say(_listed({name: value for name, value in summary["metrics"].items() if value is not None}))
-    say("Nothing was changed. To train it further, raise training.epochs or training.max_steps.")
+    cure = "raise training.epochs, and training.max_steps if that ended it"
+    if summary["stopped_early"]:
+        say(f"It stopped early: {summary['stopped_early']}.")
+        cure = "change the setting that stopped it, and pass --allow-changes"
+    say(f"Nothing was changed. To train it further, {cure}.")
 
 
 def _epoch(event: Event) -> str:

@@ -1,6 +1,7 @@
 """Chooses a job's run folder, and holds it against other jobs."""
 
 import logging
+import math
 import os
 import re
 import time
@@ -30,6 +31,8 @@ class Job:
     config: Config
     resume: bool | Literal["auto"] = False
     allow_changes: bool = False
+    # For "auto": how many unfinished runs with these settings have turned out not to fit.
+    misfits: int = 0
 
 
 class Claim(NamedTuple):
@@ -46,6 +49,8 @@ def claimed(job: Job) -> Iterator[Claim]:
     if path and (summary := _finished_summary(RunFolder(path), job)):
         yield Claim(RunFolder(path), summary)
         return
+    if named and job.resume is True and not (path and RunFolder(path).starts):
+        log.warning("%s holds no run to resume, so a new one starts there.", path)
     existed = path is not None and os.path.isdir(path)  # noqa: PTH112 - never raises
     folder = RunFolder(path or _new_folder(job.config))
     _require_writable(folder.path)
@@ -114,8 +119,15 @@ def _finished_summary(folder: RunFolder, job: Job) -> dict[str, Any] | None:
         return None
     _require_same_experiment(folder, job)
     summary, found = folder.summary(), changes_to(folder, job.config)
-    may_go_on = summary.get("stopped_early") and any(change.key not in LENGTH for change in found)
-    return None if may_go_on or any(change.lengthens for change in found) else summary
+    training, record = job.config.training, folder.record() or {}
+    # max_steps may have ended it in the middle of an epoch.
+    whole_epochs = summary["epochs"] - (summary["steps"] == record["settings"]["training"]["max_steps"])
+    has_room = (training.max_steps or math.inf) > summary["steps"] and (
+        training.epochs or math.inf
+    ) > whole_epochs
+    if summary["stopped_early"]:
+        found = [change for change in found if change.key not in LENGTH]
+    return None if found and has_room else summary
 
 
 def unfinished_runs() -> Iterator[RunFolder]:
@@ -140,21 +152,22 @@ def nothing_to_resume() -> InputError:
 
 
 def _unfinished_run(job: Job) -> Path | None:
-    latest = None
+    latest, misfits = None, job.misfits
     for folder in unfinished_runs():
-        if not changes_to(folder, job.config):
+        if changes_to(folder, job.config):
+            latest = latest or folder
+        elif (misfits := misfits - 1) < 0:
             return folder.path
-        latest = latest or folder
     if job.resume != "auto":
         if latest is None:
             raise nothing_to_resume()
         return latest.path
-    if latest:
+    if latest and not job.misfits:
         first, *others = changes_to(latest, job.config)
         why = f"{latest.path} has other settings ({first}{f'; {len(others)} more' if others else ''})"
         log.warning("Starting a new run: the unfinished %s.", why)
     else:
-        log.warning("Starting a new run: there is no unfinished one to continue.")
+        log.warning("Starting a new run: there is no unfinished one that can be continued.")
     return None
 
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from framework.config.changes import changes, settings_of
 from framework.config.schema import Config
 from framework.data import fingerprint
 from framework.data.sources import Source
-from framework.engine.checkpoint_file import read_checkpoint
+from framework.engine.checkpoint_file import DamagedError, read_checkpoint
 from framework.engine.checkpoints import Checkpoints
 from framework.engine.devices import choose_precision, choose_threads
 from framework.engine.events import Event
@@ -67,11 +68,31 @@ def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
 def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> Saved | None:
     path = ranks.from_main(Checkpoints(folder.path).newest)
     if path is None:
+        ranks.from_main(lambda: _check_starting_over(folder))
         return None
+    state, stopping = _read_on_all_ranks(path, ranks), config.training.early_stopping
+    # Early stopping may have been turned on since, and only then do checkpoints carry the best weights.
+    lacks_best = stopping and stopping.restore_best and not state["best"]
+    if lacks_best and (best := ranks.from_main(Checkpoints(folder.path).best)):
+        with suppress(DamagedError):
+            theirs = _read_on_all_ranks(best, ranks)
+            if theirs["step"] == state["monitor"]["best_step"]:
+                state["best"] = {"model": theirs["model"], "metrics": theirs["progress"]["metrics"]}
+    return Saved(path.name, state, [change.key for change in changes(state["settings"], settings_of(config))])
+
+
+def _read_on_all_ranks(path: Path, ranks: Ranks) -> dict[str, Any]:
     # A machine that does not share the main one's disk gets it over the network.
     sizes = ranks.gather(path.stat().st_size if path.exists() else None)
-    state = read_checkpoint(path if len(set(sizes)) == 1 else io.BytesIO(ranks.from_main(path.read_bytes)))
-    return Saved(path.name, state, [change.key for change in changes(state["settings"], settings_of(config))])
+    return read_checkpoint(path if len(set(sizes)) == 1 else io.BytesIO(ranks.from_main(path.read_bytes)))
+
+
+def _check_starting_over(folder: RunFolder) -> None:
+    if folder.is_finished:
+        cure = "Restore them, or set another run.dir for a new run."
+        raise ResumeError(f"{folder.path}: can't be trained further, as its checkpoints are gone. {cure}")
+    if folder.has_results:
+        log.warning("%s has no checkpoint, so its run and its logs start again from step 0.", folder.path)
 
 
 class Recorder:

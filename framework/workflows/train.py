@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from framework.config.load import placing_faults
@@ -41,17 +42,24 @@ def train(
     if config.run.nodes > 1 and not is_launched():
         resume = resume or "auto"
     with placing_faults(config), StopSignals() as signals:
-        try:
-            summary, signal = _run(Job(config, resume, allow_changes), signals)
-        except ResumeError as refusal:
-            if resume != "auto" or config.run.dir:
-                raise
-            if os.environ.get("RANK", "0") == "0":
-                log.warning("Starting a new run, as the unfinished one can't go on:\n%s", refusal)
-            summary, signal = _run(Job(config), signals)
+        summary, signal = _run_first_that_fits(Job(config, resume, allow_changes), signals)
     if signal := signal or signals.received:
         raise Interrupted(signal)
     return summary
+
+
+def _run_first_that_fits(job: "Job", signals: StopSignals) -> "Outcome":
+    """Whether a run's data and weights fit shows only once it is being started."""
+    refusals: set[str] = set()
+    while True:
+        try:
+            return _run(replace(job, misfits=len(refusals)), signals)
+        except ResumeError as refusal:
+            if job.resume != "auto" or job.config.run.dir or str(refusal) in refusals:
+                raise
+            refusals.add(str(refusal))
+            if os.environ.get("RANK", "0") == "0":
+                log.warning("Passing over an unfinished run:\n%s", refusal)
 
 
 def _run(job: "Job", signals: StopSignals) -> "Outcome":

@@ -99,12 +99,14 @@ def poisoned(bad, value="inf"):
 class RootOfZero:
     """A finite loss whose gradient is not, in its third call."""
 
-    calls = 0
+    def __init__(self, always=False):
+        self.always, self.calls = always, 0
 
     def loss(self, model, batch):
         self.calls += 1
         logits = model(batch[0])
-        return F.cross_entropy(logits, batch[1]) + ((logits.sum() * 0).sqrt() if self.calls == 3 else 0)
+        root = (logits.sum() * 0).sqrt() if self.always or self.calls == 3 else 0
+        return F.cross_entropy(logits, batch[1]) + root
 
 
 class Uneven(IterableDataset):
@@ -121,6 +123,34 @@ class Hungry(Net):
         if len(inputs) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         return super().forward(inputs)
+
+
+class Tempered(Net):
+    """It has a setting that is no weight, and buffers that change in scoring too, or never."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
+        self.register_buffer("seen", torch.zeros(5000))
+        self.register_buffer("ones", torch.ones(1).expand(3), persistent=False)
+
+    def forward(self, inputs):
+        self.seen.data += inputs.sum() / 1000
+        return super().forward(inputs) * self.ones / self.temperature + self.seen[:3]
+
+
+class Anneal(Halt):
+    def __call__(self, event):
+        event.run.model.temperature = 1 + event.step / 4
+        super().__call__(event)
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
+
+
+def sparse_bag():
+    return nn.Sequential(nn.EmbeddingBag(3, 4, sparse=True), nn.Linear(4, 2))
 
 
 class Greedy(Net):
