@@ -1,5 +1,6 @@
 """The folder through which a launcher, its agent and its ranks talk. Windows can't signal one process."""
 
+import os
 import pickle
 import tempfile
 import time
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from framework.host.files import replace_file
 
 SECONDS_BETWEEN_LOOKS = 0.1
 # Orders: save and stop, for a signal; end, as another rank has failed; exit at once.
@@ -25,12 +28,12 @@ class Mailbox:
         (self.path / name).touch()
 
     def has(self, name: str) -> bool:
-        return (self.path / name).exists()
+        return os.path.exists(self.path / name)  # noqa: PTH110 - never raises
 
     def post(self, name: str, value: Any) -> None:
         partial = self.path / f".{name}"
         partial.write_bytes(pickle.dumps(value))
-        partial.replace(self.path / name)
+        replace_file(partial, self.path / name)
 
     def read(self, name: str) -> Any:
         return pickle.loads((self.path / name).read_bytes())

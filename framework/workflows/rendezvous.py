@@ -69,21 +69,22 @@ def _meeting(mailbox: Mailbox, run: Run) -> DynamicRendezvousHandler:
 def _reach_store(mailbox: Mailbox, host: str, port: int) -> tuple[Any, str]:
     """Host it, or wait for it. Also gives an address of this machine that the others can reach."""
     while True:
-        # The port may be taken by another launcher on this machine.
+        try:
+            with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as probe:
+                address = probe.getsockname()[0]
+        except OSError as error:
+            obstacle = f" It can't be reached from here ({error.strerror or error})."
+        else:
+            mailbox.post(OBSTACLE, " A program listens there; if it is not this job, choose another port.")
+            return open_store(host, port, _STORE_TIMEOUT, hosting=False), address
+        # Another launcher on this machine may take the port first.
         with suppress(RuntimeError):
             if _is_this_machine(host):
                 store = open_store(host, port, _STORE_TIMEOUT, hosting=True)
                 mailbox.post(OBSTACLE, " This machine hosts the meeting.")
                 return store, host
-        try:
-            with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as probe:
-                address = probe.getsockname()[0]
-        except OSError as error:
-            mailbox.post(OBSTACLE, f" It can't be reached from here ({error.strerror or error}).")
-            time.sleep(0.5)
-        else:
-            mailbox.post(OBSTACLE, " A program listens there; if it is not this job, choose another port.")
-            return open_store(host, port, _STORE_TIMEOUT, hosting=False), address
+        mailbox.post(OBSTACLE, obstacle)
+        time.sleep(0.5)
 
 
 def _is_this_machine(host: str) -> bool:
