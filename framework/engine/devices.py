@@ -49,8 +49,9 @@ def choose_threads(run: Run) -> int:
     if run.threads != "auto":
         return run.threads
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    # torchrun sets it to 1 where the user has not set it.
-    users_own = limit.isdecimal() and not (limit == "1" and "TORCHELASTIC_RUN_ID" in os.environ)
+    # torchrun sets it to 1 where the user has not set it. Our own launcher does not.
+    under_torchrun = not os.environ.get("TORCHELASTIC_RUN_ID", "crosstrain").startswith("crosstrain")
+    users_own = limit.isdecimal() and not (limit == "1" and under_torchrun)
     return max(1, min(int(limit), cpus_per_rank())) if users_own else cpus_per_rank()
 
 

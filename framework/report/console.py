@@ -78,7 +78,7 @@ class ConsoleReport:
         when = f"after {_counted(event.step, 'step')} in {clock(summary['seconds'])}"
         say(f"{summary['status'].capitalize()} {when}. Results are in {event.run.dir}")
         if summary["status"] == "interrupted":
-            by_itself = event.run.config.run.dir or in_container()
+            by_itself = event.run.config.run.dir or event.run.config.run.nodes > 1 or in_container()
             say(f"To go on, run this again{'' if by_itself else ' with --resume'}.")
 
     def _speed(self, event: Event) -> str:

@@ -65,8 +65,8 @@ def _run_first_that_fits(job: "Job", signals: StopSignals) -> "Outcome":
 def _run(job: "Job", signals: StopSignals) -> "Outcome":
     from framework.engine.devices import choose_processes
     from framework.engine.ranks import is_launched
-    from framework.workflows.launch import launch
-    from framework.workflows.machines import launch_with_others
+    from framework.workflows.launch.machines import launch_with_others
+    from framework.workflows.launch.one_machine import launch
     from framework.workflows.rank import run_rank
 
     if is_launched():

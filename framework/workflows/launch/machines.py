@@ -17,8 +17,8 @@ from framework.config.schema import Run
 from framework.host.children import how_it_ended, kill_with_children, start_child
 from framework.host.errors import Interrupted, RunError, SettingError
 from framework.host.processes import StopSignals
-from framework.workflows.failures import Failure, Kind, restart_notice, time_limit
-from framework.workflows.mailbox import JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, Mailbox, new_mailbox
+from framework.workflows.launch.failures import Failure, Kind, restart_notice, time_limit
+from framework.workflows.launch.mailbox import JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, Mailbox, new_mailbox
 
 if TYPE_CHECKING:
     from framework.workflows.claim import Job
@@ -144,7 +144,7 @@ def _serve(mailbox: Mailbox, processes: int, settings: dict[str, object], is_las
         # torch reads this as it is imported. It would print a native stack for each lost connection.
         quiet = "TORCH_CPP_LOG_LEVEL" not in os.environ
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-        from framework.workflows.rendezvous import run_among_machines
+        from framework.workflows.launch.rendezvous import run_among_machines
 
         if quiet:
             del os.environ["TORCH_CPP_LOG_LEVEL"]

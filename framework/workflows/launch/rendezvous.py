@@ -19,11 +19,11 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from framework.config.schema import Run
 from framework.engine.ranks import open_store
 from framework.host.errors import InputError, RunError
-from framework.workflows.agent import Agent, without_agents_logs
-from framework.workflows.failures import Failure, Kind, first_of
-from framework.workflows.local_ranks import SECONDS_TO_LEAVE
-from framework.workflows.machines import OBSTACLE, PLACE, PULSE, VERDICT, Verdict
-from framework.workflows.mailbox import Mailbox, wait_until
+from framework.workflows.launch.agent import Agent, without_agents_logs
+from framework.workflows.launch.failures import Failure, Kind, first_of
+from framework.workflows.launch.local_ranks import SECONDS_TO_LEAVE
+from framework.workflows.launch.machines import OBSTACLE, PLACE, PULSE, VERDICT, Verdict
+from framework.workflows.launch.mailbox import Mailbox, wait_until
 
 # What torch's stores and its rendezvous raise when the other end has gone.
 _LOST_STORE = RuntimeError, RendezvousError

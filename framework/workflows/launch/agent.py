@@ -16,14 +16,14 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from framework.config.schema import Run
 from framework.engine.ranks import open_store
-from framework.workflows.failures import Failure, Kind, first_of, restart_notice
-from framework.workflows.local_ranks import LocalRanks
-from framework.workflows.mailbox import ABORT, SECONDS_BETWEEN_LOOKS, STOP, Mailbox
+from framework.workflows.launch.failures import Failure, Kind, first_of, restart_notice
+from framework.workflows.launch.local_ranks import LocalRanks
+from framework.workflows.launch.mailbox import ABORT, SECONDS_BETWEEN_LOOKS, STOP, Mailbox
 
 # Not `-m`: a rank must find this very copy of the package, and whatever else the launcher could import.
 _RANK_PROGRAM = (
     "import sys; box, agent, *sys.path = sys.argv[1:]; "
-    "import framework.workflows.launched as rank; rank.serve(box, int(agent))"
+    "import framework.workflows.launch.launched as rank; rank.serve(box, int(agent))"
 )
 _SECONDS_FOR_OTHER_AGENTS = 10
 log = logging.getLogger("crosstrain")

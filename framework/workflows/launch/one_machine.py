@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from framework.host.errors import Interrupted
 from framework.host.processes import StopSignals
 from framework.workflows.claim import Claim, Job, claimed
-from framework.workflows.failures import Kind
-from framework.workflows.mailbox import ABORT, JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, new_mailbox
+from framework.workflows.launch.failures import Kind
+from framework.workflows.launch.mailbox import ABORT, JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, new_mailbox
 from framework.workflows.rank import Outcome, run_rank
 
 
@@ -17,7 +17,7 @@ def launch(job: Job, signals: StopSignals, processes: int) -> Outcome:
 
 def _supervise(job: Job, signals: StopSignals, claim: Claim, processes: int) -> Outcome:
     # On use: a single process has no need of the agent, and some builds of torch lack it.
-    from framework.workflows.agent import run_on_one_machine
+    from framework.workflows.launch.agent import run_on_one_machine
 
     signals.defer()
     # The agent gets a thread of its own, where it leaves the signals to us. Its handlers would undo nohup,

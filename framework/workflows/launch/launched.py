@@ -14,8 +14,8 @@ from framework.engine.ranks import LostRankError, RankTimeoutError
 from framework.host.children import die_with_parent
 from framework.host.errors import InputError, Interrupted, RunError, describe
 from framework.host.processes import StopSignals, is_alive, signal_main_thread
-from framework.workflows.failures import Failure, Kind
-from framework.workflows.mailbox import (
+from framework.workflows.launch.failures import Failure, Kind
+from framework.workflows.launch.mailbox import (
     ABORT,
     FAILURE,
     JOB,

@@ -9,8 +9,8 @@ from framework.config.schema import Run
 from framework.host.children import kill_with_children
 from framework.host.errors import Interrupted
 from framework.host.processes import is_suspended
-from framework.workflows.failures import Failure, Kind, no_answer, silent_death
-from framework.workflows.mailbox import ABORT, FAILURE, LEAVE, OUTCOME, STOP, Mailbox, wait_until
+from framework.workflows.launch.failures import Failure, Kind, no_answer, silent_death
+from framework.workflows.launch.mailbox import ABORT, FAILURE, LEAVE, OUTCOME, STOP, Mailbox, wait_until
 
 # For the main rank to finish a save that is under way.
 SECONDS_TO_LEAVE = 30.0
