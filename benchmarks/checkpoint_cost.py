@@ -1,6 +1,6 @@
 """What checkpoints cost at the default interval, as a share of training time.
 
-    python benchmarks/checkpoint_cost.py DATA_FOLDER
+    python benchmarks/checkpoint_cost.py DATA_FOLDER [CASE ...]
 
 A machine's speed drifts by more than this cost, so it is not read off two runs. Within one run, it is all the
 time for which the loop stands still, plus all the CPU time of the thread that writes, as if each second of
@@ -22,10 +22,10 @@ from framework.engine.checkpoints import Checkpoints
 from framework.engine.loop import Loop
 
 CASES = {
-    "the default recipe": ["configs/config.yaml"],
-    "resnet18, AdamW, one epoch": [
+    "default": ["configs/config.yaml"],
+    "resnet18": [
         *("configs/config.yaml", "model.name=resnet18", "training.optimizer.name=adamw"),
-        *("training.optimizer.lr=1e-3", "training.epochs=1"),
+        *("training.optimizer.lr=1e-3", "training.max_steps=12"),
     ],
     "quickstart": ["quickstart"],
 }
@@ -44,17 +44,17 @@ def timed(owner: type, name: str, clock: Callable[[], float], spans: list[float]
     setattr(owner, name, wrapped)
 
 
-def main(data: str) -> None:
+def main(data: str, *chosen: str) -> None:
     spans: dict[str, list[float]] = {name: [] for name in ("fit", "save", "wait", "write")}
     timed(Loop, "fit", time.perf_counter, spans["fit"])
     timed(Loop, "save", time.perf_counter, spans["save"])
     timed(Checkpoints, "wait", time.perf_counter, spans["wait"])
     timed(Checkpoints, "_write", background_cpu_time, spans["write"])
-    for name, arguments in CASES.items():
+    for name in chosen or CASES:
         for one in spans.values():
             one.clear()
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            config = load_config(*arguments, "data.mirrors=[]")
+            config = load_config(*CASES[name], "data.mirrors=[]")
             config.data.root, config.run.dir, config.run.processes = data, folder, 1
             train(config)
             megabytes = Path(folder, "checkpoints/last.pt").stat().st_size / 1e6

@@ -17,9 +17,21 @@ def cpus_per_rank() -> int:
     return max(1, usable_cpus() // local_ranks())
 
 
+def kernel_id() -> str | None:
+    """The same for all containers on one host. Only Linux tells."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return None
+
+
+def physical_cores() -> int:
+    """A second thread on a core slows torch's kernels."""
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
 def usable_cpus() -> int:
-    # Physical cores: a second thread on a core slows torch's kernels.
-    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    limits: list[float] = [physical_cores()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     if (quota := cpu_quota()) is not None:

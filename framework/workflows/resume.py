@@ -18,6 +18,7 @@ from framework.engine.devices import choose_precision, choose_threads
 from framework.engine.events import Event
 from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
+from framework.host.cpus import kernel_id, physical_cores
 from framework.host.errors import ResumeError
 from framework.report.json_files import SUMMARY
 from framework.workflows import provenance
@@ -43,6 +44,10 @@ def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
     """With no `auto` for threads and precision. A resumed run keeps its own, where this machine can."""
     starts = ranks.from_main(lambda: (folder.record() or {}).get("starts"))
     threads, precision = choose_threads(config.run), choose_precision(config.training.precision, ranks.device)
+    # Containers on one host each see all of its cores.
+    neighbours = ranks.gather(kernel := kernel_id()).count(kernel)
+    if config.run.threads == "auto" and kernel and neighbours > 1:
+        threads = max(1, min(threads, physical_cores() // neighbours))
     if before := starts and starts[-1]["platform"]:
         if config.run.threads == "auto" and before["threads"] != threads:
             if before["processes"] == ranks.size and before["threads"] < threads:
