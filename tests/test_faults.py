@@ -134,3 +134,13 @@ def test_buffers_of_every_kind_are_put_back(model, batch):
         run(HALT, *chosen, "run.dir=out")
     saved = checkpoint({"run_dir": "out"})
     assert (saved["progress"]["skipped_steps"], is_finite(saved["model"])) == (1, True)
+
+
+def test_what_a_skipped_step_undoes_does_not_depend_on_where_the_run_was_resumed():
+    chosen = f"data.source={lasting('poisoned')}", "data.args.bad=[7]", f"model.name={lasting('Banked')}"
+    halted("step 1 SIGTERM", *chosen, "training.batch_size=8")
+    resumed, unbroken = (
+        run(HALT, *chosen, "training.batch_size=8", f"run.dir={name}") for name in ("out", "b")
+    )
+    assert_same_run(resumed, unbroken)
+    assert resumed["skipped_steps"] == 2

@@ -185,6 +185,12 @@ def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
     assert (result(folder), list(Path("runs").iterdir())) == (unbroken, [folder])
 
 
+def test_the_summary_holds_the_real_error_from_another_machine(cluster):
+    machines = [cluster.start(mishaps([7, 1, "fail"]), "run.dir=out") for _ in range(2)]
+    assert [machine.job.wait(240) for machine in machines] == [1, 1]
+    assert "fault in step 7" in read_json("out/summary.json")["error"]
+
+
 def test_machines_with_different_settings_are_refused(cluster):
     for machine in cluster.start("run.max_restarts=1"), cluster.start("run.max_restarts=1", "seed=1"):
         machine.ends_with(2, "different settings", "seed: ")

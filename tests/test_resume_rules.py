@@ -330,3 +330,13 @@ def test_a_mistyped_folder_does_not_start_the_default_run():
         True,
         False,
     )
+
+
+@pytest.mark.parametrize(("name", "option"), [("adam", "args.amsgrad=true"), ("rmsprop", "momentum=0.5")])
+def test_an_option_that_needs_more_state_can_be_turned_on(name, option, caplog):
+    halted("step 5 SIGTERM", f"training.optimizer.name={name}")
+    summary = run(*OUT, f"training.optimizer.name={name}", f"training.optimizer.{option}", allow_changes=True)
+    assert (summary["status"], "turned on, the optimiser starts with no state" in caplog.text) == (
+        "finished",
+        True,
+    )

@@ -10,12 +10,16 @@ MOST_ALWAYS_COPIED = 1 << 12
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
-        named = [(layer, name, one) for layer in model.modules() for name, one in layer._buffers.items()]
-        self._places = [(layer, name) for layer, name, one in named if one is not None and not one.is_sparse]
-        self._of_statistics = [(layer, name) for layer, name in self._places if name.startswith("running_")]
-        self._held: list[Tensor | None] = []
-        self._copies: list[Tensor] = []
-        self._knows_constants = False
+        self._places = {
+            f"{path}.{name}": (layer, name)
+            for path, layer in model.named_modules()
+            for name in layer._buffers
+        }
+        self._of_statistics = [place for place in self._places.values() if place[1].startswith("running_")]
+        self._held: dict[str, Tensor | None] = {}
+        self._copies: dict[str, Tensor] = {}
+        # Checkpoints keep this, or what is undone would depend on where a run was resumed.
+        self.constants: list[str] | None = None
 
     def statistics(self) -> list[Tensor]:
         """Only what training changes: a mask may hold -inf."""
@@ -24,34 +28,42 @@ class Buffers:
 
     @torch.no_grad()
     def remember(self) -> None:
-        held = [layer._buffers.get(name) for layer, name in self._places]
-        self._held = [None if one is None or is_lazy(one) else one for one in held]
-        present = [one for one in self._held if one is not None]
-        if [one.shape for one in present] != [one.shape for one in self._copies]:
-            self._copies = [one.clone() for one in present]
+        self._held = {key: layer._buffers.get(name) for key, (layer, name) in self._places.items()}
+        present = {
+            key: one for key, one in self._held.items() if not (one is None or is_lazy(one) or one.is_sparse)
+        }
+        if _shapes(present) != _shapes(self._copies):
+            self._copies = {key: one.clone() for key, one in present.items()}
         elif present:
-            torch._foreach_copy_(self._copies, present)
+            torch._foreach_copy_(list(self._copies.values()), list(present.values()))
 
     @torch.no_grad()
     def undo(self) -> None:
-        copies = iter(self._copies)
-        for (layer, name), held in zip(self._places, self._held, strict=True):
-            if held is None:
-                # It had no size yet, and so no statistics.
-                if name == "running_mean" and not is_lazy(getattr(layer, name)):
-                    getattr(layer, "reset_running_stats", bool)()
-            elif not torch.equal(held, copy := next(copies)):
-                layer._buffers[name] = held.copy_(copy) if held.shape == copy.shape else copy.clone()
-            else:
+        for key, (layer, name) in self._places.items():
+            held, copy = self._held[key], self._copies.get(key)
+            if held is not None and copy is not None and not torch.equal(held, copy):
+                held = held.copy_(copy) if held.shape == copy.shape else copy.clone()
+            if name in layer._buffers:
                 layer._buffers[name] = held
+            # A lazy layer had no statistics yet.
+            if held is not None and copy is None and name == "running_mean" and not is_lazy(held):
+                getattr(layer, "reset_running_stats", bool)()
 
     def note_good_step(self) -> None:
-        if self._knows_constants:
-            return
-        self._knows_constants, copies, changing = True, iter(self._copies), []
-        for (layer, name), held in zip(self._places, self._held, strict=True):
-            copy = None if held is None else next(copies)
-            is_small = copy is None or copy.numel() <= MOST_ALWAYS_COPIED or name.startswith("running_")
-            if is_small or not torch.equal(getattr(layer, name), copy):  # type: ignore[arg-type]
-                changing.append((layer, name))
-        self._places = changing
+        if self.constants is None:
+            large = [key for key, copy in self._copies.items() if copy.numel() > MOST_ALWAYS_COPIED]
+            self.pass_over([key for key in large if self._is_unchanged(key)])
+
+    def _is_unchanged(self, key: str) -> bool:
+        layer, name = self._places[key]
+        now = layer._buffers.get(name)
+        return now is not None and not name.startswith("running_") and torch.equal(now, self._copies[key])
+
+    def pass_over(self, constants: list[str] | None) -> None:
+        self.constants = constants
+        for key in constants or ():
+            self._places.pop(key, None)
+
+
+def _shapes(tensors: dict[str, Tensor]) -> list[tuple[str, torch.Size]]:
+    return [(key, tensor.shape) for key, tensor in tensors.items()]

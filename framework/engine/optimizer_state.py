@@ -14,6 +14,8 @@ from framework.engine.sharding import is_sharded, sliced_like
 from framework.host.errors import ResumeError
 
 log = logging.getLogger("crosstrain")
+# Options whose state torch makes only in a parameter's first step.
+_NEED_STATE = "amsgrad", "centered", "momentum", "fused", "capturable"
 Given = Mapping[str, list[dict[str, Any]]]
 
 
@@ -85,6 +87,9 @@ def _retune(optimizer: Optimizer, before: list[dict[str, Any]], now: list[dict[s
                 group[key] = copy.deepcopy(new[key])
                 if key == "lr":
                     group.pop(PEAK_RATE, None)
+                elif key in _NEED_STATE and new[key] and not old[key] and optimizer.state:
+                    log.warning("With %s turned on, the optimiser starts with no state.", key)
+                    optimizer.state.clear()
 
 
 def _own(values: Any, parameter: Tensor | None) -> Any:

@@ -2,17 +2,16 @@
 
 import copy
 import logging
-import random
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from framework.config.changes import LENGTH, settings_of
 from framework.engine.optimizer_state import load_optimizers, optimizers_state
 from framework.engine.plain import as_plain, digest
+from framework.engine.random_state import random_state, set_random_state
 from framework.engine.sharding import sliced_like
 from framework.host.errors import ResumeError
 from framework.loader.keys import key, seed_globals
@@ -57,7 +56,7 @@ def capture(loop: "Loop") -> dict[str, Any]:
     digests = ranks.gather([digest(state) for state in components] if ranks.size > 1 else [])
     own = {n: components[n] for n, mains in enumerate(digests[0]) if mains != digests[ranks.rank][n]}
     tallies = {"recent": loop.recent.state_dict(), "whole": loop.whole.state_dict()}
-    each_rank = ranks.gather({"random": _random_state(ranks.device), "components": own, **tallies})
+    each_rank = ranks.gather({"random": random_state(ranks.device), "components": own, **tallies})
     if not (ranks.is_main or loop.stepper.sharding):
         return {}
     tensors = {
@@ -80,6 +79,7 @@ def capture(loop: "Loop") -> dict[str, Any]:
         # The best epoch's own checkpoint need not hold its weights twice.
         "best": loop.best and {**loop.best, **({"model": None} if loop.is_at_best else {})},
         "switches": loop.switches.note_flips(),
+        "constant_buffers": loop.stepper.guard.buffers.constants,
         "task": components[0],
         "callbacks": components[1:],
         "ranks": each_rank,
@@ -94,6 +94,7 @@ def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bo
     _restore_components(loop, saved, own["components"] if own else {})
     averaging = saved.get("averaging")
     load_model(model, averaging["live_model"] if averaging else saved["model"])
+    loop.stepper.guard.buffers.pass_over(saved["constant_buffers"])
     loop.switches.restore(saved["switches"])
     if loop.average and averaging and averaging["updates"]:
         load_model(loop.average.begin(averaging["updates"]), saved["model"])
@@ -112,11 +113,12 @@ def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bo
     for theirs in saved["ranks"][ranks.rank :: ranks.size]:
         loop.recent.add_state(theirs["recent"])
         loop.whole.add_state(theirs["whole"])
+    # For a rank or a device that the checkpoint does not know.
     bits = key(loop.run.config.seed, "resumed", ranks.rank, saved["step"])
     torch.manual_seed(bits)
     seed_globals(bits)
     if own and "seed" not in changed:
-        _set_random_state(own["random"], ranks.device)
+        set_random_state(own["random"], ranks.device)
 
 
 def _restore_components(loop: "Loop", saved: dict[str, Any], own: dict[int, Any]) -> None:
@@ -141,23 +143,3 @@ def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
         found = "\n".join(f"  {line.strip()[:200]}" for line in str(error).splitlines()[1:4])
         cure = "Restore the model that it was trained with, or start a new run."
         raise ResumeError(f"The checkpoint's weights don't fit the model:\n{found}\n{cure}") from None
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    of_numpy: Any = np.random.get_state(legacy=False)
-    of_numpy["state"] = {name: np.asarray(part).tolist() for name, part in of_numpy["state"].items()}
-    state = {"python": random.getstate(), "numpy": of_numpy, "cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    try:
-        torch.set_rng_state(state["cpu"].clone())
-        if device.type != "cpu" and device.type in state:
-            torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
-    except RuntimeError:
-        log.warning("This build of torch can't read the saved random state, so dropout draws anew.")

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from framework.config.changes import LENGTH, Change, changes, settings_of
 from framework.config.schema import Config
+from framework.engine.ranks import LostRankError
 from framework.host.errors import InputError, ResumeError, SettingError
 from framework.host.files import local_path, why_unwritable
 from framework.host.locks import try_lock
@@ -81,7 +82,7 @@ def claimed(job: Job) -> Iterator[Claim]:
                     not folder.starts or isinstance(error, InputError | KeyboardInterrupt)
                 ):
                     folder.clear()
-                elif folder.starts > starts:
+                elif folder.starts > starts and not (folder.is_finished and isinstance(error, LostRankError)):
                     folder.note_failure(error)
             raise
         if not (folder.has_results or folder.is_finished):

@@ -72,6 +72,12 @@ def _require_same_settings(config: Config, ranks: Ranks) -> None:
             raise InputError("\n".join(["The ranks were given different settings.", *lines, cure]))
 
 
+def noted_folder(memo: Path) -> RunFolder | None:
+    """The folder in which this machine's ranks last trained."""
+    note = max(memo.glob("run-*"), key=os.path.getmtime, default=None)
+    return RunFolder(Path(os.fsdecode(note.read_bytes()))) if note else None
+
+
 def _torchruns_logs() -> Path | None:
     """It gives each rank LOGS/attempt_N/RANK/error.json, where LOGS is new for each command."""
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
@@ -92,7 +98,7 @@ def _as_before(job: Job, ranks: Ranks, note: Path | None) -> Job:
     is_blind = note is None and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     # The main rank's machine may be the one that has just come back, and knows nothing.
     folders, blind = zip(*ranks.gather((folder, is_blind)), strict=True)
-    if job.config.run.dir is None and (folder := next(filter(None, folders), None)):
+    if folder := next(filter(None, folders), None):
         config = job.config.model_copy(deep=True)
         config.run.dir = folder
         return replace(job, config=config)

@@ -88,8 +88,9 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
             for loader in loop.loaders.values():
                 loader.close()
         loop.run.summary["platform"]["workers"] = workers
-        # Every rank waits for the summary: a launcher ends them all when one of them exits.
-        summary = ranks.gather(_conclude(loop))[0]
+        # Every rank waits, even for an upload in on_end: a launcher ends them all when one of them exits.
+        own = _conclude(loop)
+        summary = ranks.from_main(lambda: own)
     return Outcome(summary, *ranks.highest(signals.received))
 
 

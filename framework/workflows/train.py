@@ -59,7 +59,8 @@ def _run_first_that_fits(job: "Job", signals: StopSignals) -> "Outcome":
                 raise
             refusals.add(str(refusal))
             if os.environ.get("RANK", "0") == "0":
-                log.warning("Passing over an unfinished run:\n%s", refusal)
+                # Its last line is a cure, for a run that was named.
+                log.warning("Passing over an unfinished run:\n%s", str(refusal).rsplit("\n", 1)[0])
 
 
 def _run(job: "Job", signals: StopSignals) -> "Outcome":

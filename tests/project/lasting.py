@@ -139,6 +139,23 @@ class Tempered(Net):
         return super().forward(inputs) * self.ones / self.temperature + self.seen[:3]
 
 
+class Banked(Net):
+    """One buffer is made in the first step, and a large one changes only now and then."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None, persistent=False)
+        self.register_buffer("bank", torch.zeros(5000))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean = inputs.mean() if self.mean is None else self.mean * 0 + inputs.mean()
+            self.bank += inputs.mean() if self.calls != 1 else 0
+            self.calls += 1
+        return super().forward(inputs) + self.bank[:3] + (self.mean * 0 if self.training else 0)
+
+
 class Anneal(Halt):
     def __call__(self, event):
         event.run.model.temperature = 1 + event.step / 4

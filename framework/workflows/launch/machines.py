@@ -9,13 +9,15 @@ import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from framework.config.schema import Run
 from framework.host.children import how_it_ended, kill_with_children, start_child
-from framework.host.errors import Interrupted, RunError, SettingError
+from framework.host.errors import InputError, Interrupted, RunError, SettingError
+from framework.host.locks import try_lock
 from framework.host.processes import StopSignals
 from framework.workflows.launch.failures import Failure, Kind, restart_notice, time_limit
 from framework.workflows.launch.mailbox import JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, Mailbox, new_mailbox
@@ -47,12 +49,40 @@ def launch_with_others(job: "Job", signals: StopSignals, processes: int) -> "Out
             end = _Attempt(job, signals, processes, lasting.path, is_last).run()
             if not isinstance(end, Verdict):
                 return end
+            if end.failure.kind is Kind.LOST and (outcome := _finished_anyway(job, lasting.path)):
+                return outcome
             if signals.received and end.failure.kind in (Kind.SIGNAL, Kind.LOST):
                 raise Interrupted(signals.received)
             if signals.received or is_last or end.is_last or end.failure.kind is Kind.FINAL:
+                _record(end.failure.error, lasting.path)
                 raise end.failure.error
             restarts += 1
             log.warning("%s", restart_notice(end.failure, restarts, run))
+
+
+def _finished_anyway(job: "Job", memo: Path) -> "Outcome | None":
+    """A machine may be lost after the summary was written."""
+    # On use: the agent's process imports this module, and must set torch's log level before it is imported.
+    from framework.workflows.claim import changes_to
+    from framework.workflows.peers import noted_folder
+    from framework.workflows.rank import Outcome
+
+    folder = noted_folder(memo)
+    is_done = folder and folder.is_finished and not changes_to(folder, job.config)
+    return Outcome(folder.summary(), 0) if folder and is_done else None
+
+
+def _record(error: BaseException, memo: Path) -> None:
+    """The main rank may have been killed, or have seen only a lost connection."""
+    from framework.workflows.peers import noted_folder
+    from framework.workflows.run_folder import LOCK
+
+    with suppress(Exception):
+        folder = noted_folder(memo)
+        if folder and folder.starts and not (folder.is_finished or isinstance(error, InputError)):
+            with try_lock(folder.path / LOCK, 1) as is_ours:
+                if is_ours:
+                    folder.note_failure(error)
 
 
 @dataclass
