@@ -145,11 +145,11 @@ class Loop:
             raise
         self.emit("epoch_end", progress.metrics)
         if is_best:
+            # Dropped first, so that two copies are never held.
             self.best = None
             if self._restores_best:
-                self.best = as_plain(
-                    {"model": self.final_model.state_dict(), "metrics": progress.metrics}, ""
-                )
+                weights = as_plain(self.final_model.state_dict(), "model")
+                self.best = {"model": weights, "metrics": progress.metrics}
         if reason := self.monitor.reason_to_stop:
             self.run.stop(reason)
         self._agree()
@@ -173,11 +173,8 @@ class Loop:
             return {}
         if self.average:
             self.average.follow_settings()
-        model, task, buffers = (
-            self.final_model,
-            state_of(self.run.task, "The task"),
-            Buffers(self.final_model),
-        )
+        model = self.final_model
+        task, buffers = state_of(self.run.task, "The task"), Buffers(model)
         buffers.remember()
         scores = self.evaluator.score(model, split, self.loaders[split], lambda: self.signals.received)
         if not scores:

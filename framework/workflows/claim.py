@@ -1,7 +1,6 @@
 """Chooses a job's run folder, and holds it against other jobs."""
 
 import logging
-import math
 import os
 import re
 import time
@@ -68,7 +67,7 @@ def claimed(job: Job) -> Iterator[Claim]:
         afterwards.callback(_remove_if_given_up, folder, existed)
         # The job that we waited for may have finished it.
         summary = _finished_summary(folder, job)
-        if not (summary or folder.has_results):
+        if not folder.has_results:
             folder.clear()
             folder.write_record({"settings": settings_of(job.config), "starts": []})
         _require_same_experiment(folder, job)
@@ -85,7 +84,7 @@ def claimed(job: Job) -> Iterator[Claim]:
                 elif folder.starts > starts and not (folder.is_finished and isinstance(error, LostRankError)):
                     folder.note_failure(error)
             raise
-        if not (folder.has_results or folder.is_finished):
+        if not folder.has_results:
             folder.clear()
 
 
@@ -123,9 +122,8 @@ def _finished_summary(folder: RunFolder, job: Job) -> dict[str, Any] | None:
     training, record = job.config.training, folder.record() or {}
     # max_steps may have ended it in the middle of an epoch.
     whole_epochs = summary["epochs"] - (summary["steps"] == record["settings"]["training"]["max_steps"])
-    has_room = (training.max_steps or math.inf) > summary["steps"] and (
-        training.epochs or math.inf
-    ) > whole_epochs
+    ends = (summary["steps"], training.max_steps), (whole_epochs, training.epochs)
+    has_room = all(limit is None or done < limit for done, limit in ends)
     if summary["stopped_early"]:
         found = [change for change in found if change.key not in LENGTH]
     return None if found and has_room else summary

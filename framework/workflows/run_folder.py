@@ -63,7 +63,8 @@ class RunFolder:
     @property
     def has_results(self) -> bool:
         metrics, saved = self.path / METRICS, self.path / checkpoints.FOLDER
-        return (metrics.exists() and metrics.stat().st_size > 0) or any(saved.glob("[!.]*"))
+        has_lines = metrics.exists() and metrics.stat().st_size > 0
+        return has_lines or any(saved.glob("[!.]*")) or self.is_finished
 
     def stranger(self) -> str | None:
         """A file that a run would overwrite, though none of ours has written it."""
