@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import xxhash
 
-from framework.host.errors import InputError
+from framework.host.errors import InputError, too_new
 from framework.host.files import CAN_RENAME_MAPPED_FILES, write_atomically
 
 FORMAT = 1
@@ -88,8 +88,7 @@ def read_checkpoint(source: Path | BinaryIO) -> dict[str, Any]:
         raise DamagedError("it holds something other than tensors and plain values") from None
     version = state.get("format") if isinstance(state, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        problem = f"has format {version}, but this Crosstrain reads up to {FORMAT}"
-        raise InputError(f"{source}: {problem}. Upgrade Crosstrain.")
+        raise InputError(f"{source}: {too_new(version, FORMAT)}")
     if not isinstance(version, int) or not {"step", "model", "progress", "ranks"} <= state.keys():
         raise DamagedError("it does not hold a whole run")
     return dict(state)

@@ -69,8 +69,7 @@ class Checkpoints:
         # that no checkpoint speaks of a best that was never written.
         if is_best:
             write_checkpoint(best := self._numbered("best", plain["step"]), plain)
-            if self._rename(best, self.folder / BEST):
-                best = self.folder / BEST
+            self._rename(best, self.folder / BEST)
             self._remove([path for path in self.files() if path.name.startswith("best-") and path != best])
         write_checkpoint(new := self._numbered("step", plain["step"]), plain)
         last = self.folder / LAST

@@ -43,6 +43,10 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped by {signal.Signals(self.number).name}."
 
 
+def too_new(version: int, known: int) -> str:
+    return f"has format {version}, but this Crosstrain reads up to {known}. Upgrade Crosstrain."
+
+
 def suggestion(wrong: str, choices: Iterable[str], prefix: str = "") -> str:
     """'Did you mean ...?', or nothing when no choice is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from framework.host.errors import too_new
 from framework.loader.followers import listen_to, scripts_call, stored_epoch, tell
 from framework.loader.generators import Generators
 
@@ -119,8 +120,7 @@ def check_state(state: Any, layout: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
         raise ValueError("This is no loader's state. Pass what the loader's state_dict() returned.")
     if state["format"] > FORMAT:
-        problem = f"The loader's state has format {state['format']}, but this Crosstrain reads up to {FORMAT}"
-        raise ValueError(f"{problem}. Upgrade Crosstrain.")
+        raise ValueError(f"The loader's state {too_new(state['format'], FORMAT)}")
     if missing := [
         name for name in (*Progress.__dataclass_fields__, "next_epoch", "seed", "layout") if name not in state
     ]:

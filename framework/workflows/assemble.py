@@ -51,11 +51,8 @@ def assemble(
     # An epoch ends with the shortest rank's data.
     samples = min(filter(None, ranks.gather(samples)), default=None)
     progress = saved.progress() if saved else Progress()
-    if saved and samples:
-        _recount(progress, cut, samples)
-    steps_per_epoch = None if samples is None else len(cut.totals(samples))
-    length = Length.of(training, steps_per_epoch, progress.extra_steps)
-    progress.steps_per_epoch = steps_per_epoch
+    _count_steps(progress, cut, samples)
+    length = Length.of(training, progress.steps_per_epoch, progress.extra_steps)
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     seed_globals(key(config.seed, "globals"))
@@ -105,10 +102,14 @@ def assemble(
     return Loop(run, ranks, loaders, *parts, callbacks, reports, signals, progress)
 
 
-def _recount(progress: Progress, cut: Cut, samples: int) -> None:
+def _count_steps(progress: Progress, cut: Cut, samples: int | None) -> None:
     """If an epoch now takes another number of steps, the schedule must still end where the run does."""
-    steps_per_epoch = len(cut.totals(samples))
-    if progress.steps_per_epoch not in (None, steps_per_epoch):
+    before = progress.steps_per_epoch
+    if samples is None:
+        progress.steps_per_epoch = None
+        return
+    progress.steps_per_epoch = steps_per_epoch = len(cut.totals(samples))
+    if before not in (None, steps_per_epoch):
         left = 0 if progress.epoch_done else len(cut.totals(samples, progress.position))
         progress.extra_steps = progress.step + left - progress.epoch * steps_per_epoch
 

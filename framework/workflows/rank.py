@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 
 from framework import __version__
 from framework.config.load import placing_faults
-from framework.config.schema import Config
 from framework.data.images import Images
 from framework.data.sources import Source
 from framework.engine.checkpoints import LAST
@@ -70,7 +69,7 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         loop = assemble(config, source, folder.path, ranks, reports, signals, saved)
         loop.progress.seconds += time.monotonic() - started
         parameters = sum(p.numel() for p in loop.run.model.parameters() if not is_lazy(p))
-        loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop, config))
+        loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
         try:
             with explaining_full_gpu(config, ranks, can_accumulate=not hasattr(loop.run.task, "step")):
                 _start(loop, saved, job.allow_changes)
@@ -146,8 +145,8 @@ def _conclude(loop: Loop, error: BaseException | None = None) -> dict[str, Any]:
         loop.emit("end", progress.metrics)
 
 
-def _platform(loop: Loop, config: Config) -> dict[str, Any]:
-    device = loop.run.device
+def _platform(loop: Loop) -> dict[str, Any]:
+    config, device = loop.run.config, loop.run.device
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "precision": config.training.precision,

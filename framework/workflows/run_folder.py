@@ -12,7 +12,7 @@ import yaml
 from framework.config.scalars import to_yaml
 from framework.config.schema import Config
 from framework.engine import checkpoints
-from framework.host.errors import InputError, ResumeError
+from framework.host.errors import InputError, ResumeError, too_new
 from framework.host.files import write_atomically
 from framework.report.json_files import METRICS, SUMMARY, read_summary, write_json, write_summary
 
@@ -36,8 +36,7 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError) as error:
             cure = "Restore it, or start a new run from the checkpoint with model.weights."
             raise ResumeError(f"{file}: can't be read ({type(error).__name__}: {error}). {cure}") from None
-        problem = f"has format {version}, but this Crosstrain reads up to {FORMAT}"
-        raise ResumeError(f"{file}: {problem}. Upgrade Crosstrain.")
+        raise ResumeError(f"{file}: {too_new(version, FORMAT)}")
 
     def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.path / RECORD, {**record, "format": FORMAT})
