@@ -54,6 +54,7 @@ class Optimizer(Component):
     lr: NonNegative | None = experiment(None, "The peak rate: by default 0.1 for sgd, else its own default.")
     momentum: Fraction | None = experiment(None, "By default, the optimiser's own.")
     weight_decay: NonNegative | None = experiment(None, "By default, the optimiser's own.")
+    bias_lr_factor: Positive = experiment(1.0, "How much faster the biases of normalisation layers learn.")
     args: dict[str, Any] = experiment({}, "Its other keyword arguments, such as betas or nesterov.")
 
     @field_validator("args")
@@ -110,6 +111,7 @@ class OsSettings(Section):
     start_method: Literal["auto", "fork", "spawn", "forkserver"] = platform("auto", "How workers start.")
     prefetch_factor: Natural | None = platform(None, "Batches that each worker keeps ready; by default 2.")
     preload: Flag = platform(False, "Read a built-in source's files into memory once, before training.")
+    on_device: AutoFlag = platform("auto", "Keep data in the GPU's memory and augment it there, if it fits.")
     data_root: Folder | None = platform(None, "Replaces data.root on this system.")
 
 
@@ -182,6 +184,7 @@ class Run(Section):
     threads: AutoCount = platform("auto", "torch threads in each rank; auto: its share of the CPU quota.")
     deterministic: Flag = platform(False, "Use only kernels that repeat bit for bit; matters on CUDA.")
     compile: Flag = platform(False, "Run the model through torch.compile.")
+    channels_last: AutoFlag = platform("auto", "Lay filters out as convolutions like; auto: built-in models.")
     debug: Flag = platform(False, "Detect anomalies, check each batch, and print tensors in full.")
     find_unused_parameters: Flag = platform(False, "Let DDP train a model that skips parameters in a step.")
     log_every_steps: Count = platform(10, "Steps between lines of metrics.jsonl.")
