@@ -1,0 +1,1 @@
+"""Crosstrain and its peers, side by side: `python -m benchmarks --help`."""
