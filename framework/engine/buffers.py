@@ -26,8 +26,12 @@ class Buffers:
         held = (layer._buffers.get(name) for layer, name in self._of_statistics)
         return [one for one in held if one is not None and not is_lazy(one)]
 
-    @torch.no_grad()
     def remember(self) -> None:
+        if self._places:
+            self._remember()
+
+    @torch.no_grad()
+    def _remember(self) -> None:
         self._held = {key: layer._buffers.get(name) for key, (layer, name) in self._places.items()}
         present = {
             key: one for key, one in self._held.items() if not (one is None or is_lazy(one) or one.is_sparse)

@@ -8,17 +8,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from framework.config.schema import Run
 from framework.host import nvidia
 from framework.host.cpus import cpus_per_rank
 from framework.host.errors import SettingError
-from framework.host.system import has_compiler
 from framework.loader.keys import seeded
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -131,25 +128,12 @@ def seeded_on(device: torch.device, bits: int) -> Iterator[None]:
         yield
 
 
-def compile_model(model: nn.Module, device: torch.device) -> None:
-    """In place, so that the weights keep their names. Where it can't work, the run is only slower."""
-    if not has_compiler():
-        log.warning("run.compile is ignored: torch.compile needs a C++ compiler. Install g++, clang or MSVC.")
-    elif device.type == "cuda" and find_spec("triton") is None:
-        log.warning("run.compile is ignored: on CUDA, torch.compile needs the triton package.")
-    else:
-        # What model.compile() does, but through a function of ours: torch 2.6 skips a bare nn.Sequential.
-        def forward(*inputs: Any, **named: Any) -> Any:
-            return model._call_impl(*inputs, **named)
-
-        # Compiled code would otherwise draw other dropout masks.
-        model._compiled_call_impl = torch.compile(forward, options={"fallback_random": True})
-
-
 def move(value: Any, device: torch.device) -> Any:
     """A batch of any shape, on `device`."""
     # A copy towards the CPU must have ended before it is read.
     if isinstance(value, torch.Tensor):
+        if value.device == device:
+            return value
         # MPS has no float64, which is what collation makes of Python's floats.
         if device.type == "mps" and value.dtype == torch.float64:
             value = value.float()

@@ -49,6 +49,9 @@ class Listeners:
     def __init__(self, listeners: Sequence[Any]) -> None:
         self._handlers = {name: [h for one in listeners if (h := _handler(one, name))] for name in EVENTS}
 
+    def take(self, name: str) -> bool:
+        return bool(self._handlers[name])
+
     def send(self, event: Event) -> None:
         for handler in self._handlers[event.name]:
             handler(event)

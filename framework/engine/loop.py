@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from framework.engine.checkpoints import Checkpoints
 from framework.engine.evaluation import Evaluator
 from framework.engine.events import Event, Listeners, Run
 from framework.engine.faults import MEND_CURE, NOT_FINITE_CURE
-from framework.engine.feed import Feed
+from framework.engine.feed import Feed, Held
 from framework.engine.glimpse import Glimpse
 from framework.engine.meter import Meter
 from framework.engine.monitor import Monitor
@@ -73,6 +73,9 @@ class Loop:
         self.meter = Meter(self.run, self.ranks, self.loaders, self._feed)
         self._skips = Skips(self.run, self.progress, self.ranks)
         self._listeners = Listeners([*self.reports, *self.callbacks])
+        self._has_onlookers = Listeners(self.callbacks).take("step")
+        # The size and shards of the step that has begun, until it is known whether that was skipped.
+        self._unsettled: tuple[int, Held] | None = None
         self._saved = self.progress.step, self.progress.scored_step
         self._saved_at = self._timed_at = time.monotonic()
 
@@ -103,38 +106,51 @@ class Loop:
             progress.begin_epoch()
             self.whole = Tally()
         for samples, parts in self._feed.batches(progress.epoch, progress.position):
+            # Only now, so that a GPU has had work while this batch was fetched.
+            self._settle()
             # Here, not after the step, so that an epoch's last step has one line: the one with its scores.
             if progress.step > progress.logged_step and progress.step % settings.log_every_steps == 0:
                 self._log({})
-            self.meter.stopwatch.start()
-            self._step(samples, self.glimpse.watch(self._skips.watch(parts)))
+            self.meter.begin_step()
+            self.stepper.begin(progress.step, self.glimpse.watch(self._skips.watch(parts)))
+            progress.take_step(samples)
+            self._unsettled = samples, self._feed.held()
             self.meter.end_step(samples)
+            if self._has_onlookers:
+                self._settle()
             self.emit("step")
             self._agree()
             every = settings.checkpoint_every_steps
             if self._save_is_due or (every and progress.step % every == 0):
+                self._settle()
                 self.save()
             if self.signal or self._is_over():
+                self._settle()
                 return
+        self._settle()
         if not progress.position:
             cure = "A stream must start again each time that it is iterated."
             raise SettingError("data.source", f"gave no training samples in epoch {progress.epoch}. {cure}")
         progress.epoch_done = True
 
-    def _step(self, samples: int, parts: Iterator[Part]) -> None:
-        progress = self.progress
-        taken = self.stepper.step(progress.step, parts, self.recent)
-        if not taken:
-            self._count_skipped(samples)
-        progress.take_step(samples)
-        if self.average and taken:
+    def _settle(self) -> None:
+        if self._unsettled is None:
+            return
+        progress, began = self.progress, time.perf_counter()
+        (samples, held), self._unsettled = self._unsettled, None
+        if not self.stepper.finish(self.recent):
+            progress.take_back_step(samples)
+            self._count_skipped(samples, held)
+            progress.take_step(samples)
+        elif self.average:
             self.average.update(progress.step)
+        self.meter.prolong_step(time.perf_counter() - began)
 
-    def _count_skipped(self, samples: int) -> None:
+    def _count_skipped(self, samples: int, held: Held) -> None:
         progress, budget = self.progress, self.run.config.run.max_skipped_steps
         self.stepper.guard.check_weights(progress.step)
         problem = f"The loss or its gradient is not finite in step {progress.step + 1}"
-        found = culprits(self._feed.named_shards(progress.position, samples), self.run, self.amp, self.ranks)
+        found = culprits(held.named_shards(progress.position, samples), self.run, self.amp, self.ranks)
         if len(progress.culprits) < MOST_CULPRITS_KEPT:
             progress.culprits |= found
         blame = f"{described(found, self.run)} " if found else ""

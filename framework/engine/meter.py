@@ -11,6 +11,7 @@ from framework.data.shards import Part
 from framework.engine.events import Run
 from framework.engine.feed import Feed, Waits
 from framework.engine.gauges import Gauges, Usage
+from framework.engine.overlap import Overlap
 from framework.engine.ranks import Ranks
 from framework.engine.trends import Costs, Spread
 from framework.host.stopwatch import Cost, Stopwatch
@@ -51,18 +52,25 @@ class Meter:
         self._startup: float | None = None
         self._steps = self._samples = 0
         self._in_steps = self._waited = 0.0
-        self.stopwatch, self._spread, self._costs = Stopwatch(), Spread(), Costs()
+        self._overlap = Overlap() if ranks.device.type == "cuda" else None
+        self._stopwatch, self._spread, self._costs = Stopwatch(), Spread(), Costs()
         self._gauges: Gauges | None = None
         self._gauges_due = 0.0
         self._reading: Reading | None = None
 
+    def begin_step(self) -> None:
+        if self._overlap:
+            self._overlap.begin_step(self._feed.waits.before_steps - self._waited)
+        self._stopwatch.start()
+
     def end_step(self, samples: int) -> None:
-        """The step began with `stopwatch.start()`."""
-        cost = self.stopwatch.stop()
+        cost = self._stopwatch.stop()
+        if self._overlap:
+            self._overlap.end_step()
         if self._startup is None:
             self._end_startup()
             return
-        seconds, waited = self.stopwatch.seconds, self._feed.waits.before_steps
+        seconds, waited = self._stopwatch.seconds, self._feed.waits.before_steps
         self._spread.pending.append(seconds + waited - self._waited)
         self._waited = waited
         self._in_steps += seconds
@@ -70,8 +78,16 @@ class Meter:
         self._samples += samples
         if cost and samples == self._batch_size:
             self._note_cost(cost)
-        if self.stopwatch.started + seconds >= self._gauges_due:
+        if self._stopwatch.started + seconds >= self._gauges_due:
             self._read_gauges()
+
+    def prolong_step(self, seconds: float) -> None:
+        """By the wait for the device to end it."""
+        if self._steps:
+            self._in_steps += seconds
+            self._spread.pending[-1] += seconds
+        elif self._startup is not None:
+            self._startup += seconds
 
     def _end_startup(self) -> None:
         self._feed.waits = Waits()
@@ -88,7 +104,9 @@ class Meter:
     def _read_gauges(self) -> None:
         now = perf_counter()
         if len(self._spread.pending) > MOST_PENDING:
+            latest = self._spread.pending.pop()
             self._spread.fold()
+            self._spread.pending.append(latest)
         self._gauges_due = now + 1
         # No figure is worth a run.
         with suppress(Exception):
@@ -112,10 +130,11 @@ class Meter:
     def _read(self) -> Reading:
         whole = perf_counter() - self.started - sum(self._asides.values())
         waits = self._feed.waits if self._steps else Waits()
+        hidden = self._overlap.seconds if self._overlap else 0.0
         seconds = {
             "startup": whole if self._startup is None else self._startup + waits.for_workers,
-            "data_wait": waits.before_steps + waits.in_steps,
-            "compute": max(0.0, self._in_steps - waits.in_steps - waits.for_workers_in_steps),
+            "data_wait": waits.before_steps + waits.in_steps - hidden,
+            "compute": max(0.0, self._in_steps - waits.in_steps - waits.for_workers_in_steps) + hidden,
         }
         seconds |= {**self._asides, "other": max(0.0, whole - sum(seconds.values()))}
         usage, crew = Usage(), self._crews["train"]
@@ -123,6 +142,6 @@ class Meter:
             usage = self._gauges.close() if self._gauges else usage
         self._costs.count = self._steps
         counts = self._ranks.rank, self._steps, self._samples
-        costs = waits.own, waits.loads, self._costs
+        costs = max(0.0, waits.own - hidden), waits.loads, self._costs
         staff = len(crew.pool.workers), crew.is_short_handed
         return Reading(*counts, seconds, self._spread.figures(), *costs, usage, *staff)

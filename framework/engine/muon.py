@@ -53,22 +53,33 @@ class Muon(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
+        # As for torch's fused optimisers: 1 on the device, if this step is to change nothing.
+        found_inf = getattr(self, "found_inf", None)
+        is_spoilt = None if found_inf is None else found_inf.bool()
         with torch.no_grad():
             for group in self.param_groups:
                 for weight in group["params"]:
                     if weight.grad is not None:
-                        self._update(weight, weight.grad, group)
+                        self._update(weight, weight.grad, group, is_spoilt)
         return loss
 
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(
+        self, weight: Tensor, gradient: Tensor, group: dict[str, Any], is_spoilt: Tensor | None
+    ) -> None:
         state = self.state[weight]
         if not state:
             state["velocity"] = torch.zeros_like(weight)
-        velocity = state["velocity"].mul_(group["momentum"]).add_(gradient)
+        velocity = state["velocity"].mul(group["momentum"]).add_(gradient)
         direction = whole(gradient.add(velocity, alpha=group["momentum"])).flatten(1)
+        moved = weight
         if group["fixed_norm"]:
-            weight.mul_(len(weight) ** 0.5 / whole(weight).norm().clamp_min(1e-12))
+            moved = moved * (len(weight) ** 0.5 / whole(weight).norm().clamp_min(1e-12))
         if group["weight_decay"]:
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            moved = moved * (1 - group["lr"] * group["weight_decay"])
         update = orthogonalize(direction, group["ns_steps"]).reshape(weight.shape)
-        weight.sub_(sliced_like(update, weight), alpha=group["lr"])
+        moved = moved.sub(sliced_like(update, weight), alpha=group["lr"])
+        for old, new in (state["velocity"], velocity), (weight, moved):
+            if is_spoilt is None:
+                old.copy_(new)
+            else:
+                torch.where(is_spoilt, old, new, out=old)

@@ -7,14 +7,17 @@ import torch
 
 from framework.engine.devices import Precision
 
+NOTHING = nullcontext()
+
 
 class Amp:
     def __init__(self, precision: Precision, device: torch.device) -> None:
         self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
         self._device = device.type
-        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self.is_scaled = precision == "fp16"
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.is_scaled)
 
     def autocast(self, enabled: bool = True, cache: bool = True) -> AbstractContextManager[Any]:
         if self._dtype is None:
-            return nullcontext()
+            return NOTHING
         return torch.autocast(self._device, self._dtype, enabled, cache_enabled=cache)

@@ -34,3 +34,8 @@ class Progress:
         self.step += 1
         self.samples += samples
         self.position += samples
+
+    def take_back_step(self, samples: int) -> None:
+        self.step -= 1
+        self.samples -= samples
+        self.position -= samples

@@ -72,6 +72,11 @@ class Ranks:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
         return list(values.tolist())
 
+    def raise_to_highest(self, flag: Tensor) -> None:
+        """In place and on the device, so that the host does not wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(flag, dist.ReduceOp.MAX)
+
     def from_main(self, find: Callable[[], Value]) -> Value:
         """What `find` gives on the main rank. A refusal reaches all, or they would report a lost rank."""
         outcome: list[Any] = [None]

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,19 @@ from torch.optim import Optimizer
 from framework.config.schema import Config
 from framework.data.plan import Share
 from framework.data.shards import Part
+from framework.engine.alarm import Alarm
+from framework.engine.built_in_tasks import BuiltInTask
 from framework.engine.debugging import BatchChecks
 from framework.engine.devices import move
 from framework.engine.faults import Guard
+from framework.engine.fusion import Fusion, step_fused
 from framework.engine.optimizer_state import given_settings
-from framework.engine.precision import Amp
+from framework.engine.precision import NOTHING, Amp
 from framework.engine.ranks import Ranks
 from framework.engine.replicas import check_reduced, replicated
 from framework.engine.schedules import Rates
 from framework.engine.sharding import Sharding, unfit
-from framework.engine.tally import Tally
+from framework.engine.tally import Entry, Tally, entries_of
 from framework.engine.tasks import as_result
 from framework.host.errors import SettingError
 
@@ -51,6 +54,11 @@ class Stepper:
         self._model, self._task, self._amp, self._ranks = model, task, amp, ranks
         self._clip = config.training.clip_grad_norm
         self._find_unused = config.run.find_unused_parameters
+        self._fusion, self._alarm = Fusion(ranks.device), Alarm(ranks)
+        self._is_watched, self._is_built_in = config.run.debug, isinstance(task, BuiltInTask)
+        # Of the step that has begun: what the task returned, or None if it is skipped.
+        self._entries: list[Entry] | None = None
+        self._is_in_doubt = False
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
         self._take = self._plain_step
@@ -64,7 +72,7 @@ class Stepper:
             if _needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor | torch.optim.Rprop):
                 raise unfit(f"{type(optimizer).__name__} needs whole weights", "another optimiser")
         if any(map(_needs_closure, optimizers.values())):
-            if amp.scaler.is_enabled() or len(optimizers) > 1:
+            if amp.is_scaled or len(optimizers) > 1:
                 problem = "evaluates the loss several times a step, so it must be the only optimiser"
                 raise SettingError("training.optimizer.name", f"{problem}, in fp32 or bf16.")
             self._take = self._closure_step
@@ -72,31 +80,44 @@ class Stepper:
 
     def step(self, number: int, parts: Iterable[Part], tally: Tally) -> bool:
         """False if it was skipped, as it is on all ranks when any meets a number that isn't finite."""
+        self.begin(number, parts)
+        return self.finish(tally)
+
+    def begin(self, number: int, parts: Iterable[Part]) -> None:
+        """Gives the device the whole step. Nothing may read or save the model before `finish`."""
         self.rates.set(number)
         if self._ranks.size > 1 and not self._ddp:
             # As DDP does: only the main rank's are saved.
             self._ranks.copy_from_main(self._model.buffers())
         self.guard.buffers.remember()
-        self.unfinished = number
+        self.unfinished, self._is_in_doubt = number, False
         try:
-            with closing(self.checks.watch(parts)) as checked:
-                self._take(checked, tally)
+            if self._is_watched:
+                with closing(self.checks.watch(parts)) as checked:
+                    self._entries = self._take(checked)
+            else:
+                self._entries = self._take(parts)
         except _NotFiniteError:
-            self.guard.buffers.undo()
-            for optimizer in self.optimizers.values():
-                optimizer.zero_grad()
-            return False
+            self._entries = None
+            _clear_gradients(self.optimizers.values())
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
             raise lone_sample_error() from None
+
+    def finish(self, tally: Tally) -> bool:
+        """As `step` returns."""
+        if self._entries is None or (self._is_in_doubt and self._alarm.has_rung()):
+            self.guard.buffers.undo()
+            return False
+        tally.extend(self._entries)
         self.guard.buffers.note_good_step()
         self.unfinished = self.checks.finding = None
         return True
 
     def _check(self, losses: list[Tensor], optimizers: list[Optimizer]) -> None:
         # Overflows are how the scaler finds its scale, until that is too low to be their cause.
-        is_searching = self._amp.scaler.is_enabled() and self._amp.scaler.get_scale() >= 1
+        is_searching = self._amp.is_scaled and self._amp.scaler.get_scale() >= 1
         if not self.guard.is_sound(losses, [] if is_searching else _parameters(optimizers)):
             raise _NotFiniteError
 
@@ -109,36 +130,57 @@ class Stepper:
             self._trainable = trainable
             self._ddp = replicated(self._model, partial(self._task.loss, self._model), self._find_unused)
 
-    def _plain_step(self, parts: Iterable[Part], tally: Tally) -> None:
-        tally.extend(self._accumulate(parts))
-        self._apply(list(self.optimizers.values()))
+    def _plain_step(self, parts: Iterable[Part]) -> list[Entry]:
+        entries, losses = self._accumulate(parts)
+        optimizers = list(self.optimizers.values())
+        # The loss scaler asks the device for itself, so nothing would be gained under fp16.
+        gradients = None if self._amp.is_scaled else self._fusion.gradients(optimizers)
+        if gradients is None:
+            self._check(losses, optimizers)
+            self._apply(optimizers)
+        else:
+            self._apply_fused(optimizers, self._inspect(losses, gradients))
+        return entries
 
-    def _accumulate(self, parts: Iterable[Part]) -> Tally:
+    def _inspect(self, losses: list[Tensor], gradients: list[Tensor]) -> Tensor:
+        self._is_in_doubt = True
+        return self._alarm.inspect(gradients, losses + self.guard.buffers.statistics())
+
+    def _apply_fused(self, optimizers: list[Optimizer], is_spoilt: Tensor) -> None:
+        if self._clip is not None:
+            nn.utils.clip_grad_norm_(_parameters(optimizers), self._clip)
+        for optimizer in optimizers:
+            step_fused(optimizer, is_spoilt)
+        _clear_gradients(optimizers)
+
+    def _accumulate(self, parts: Iterable[Part]) -> tuple[list[Entry], list[Tensor]]:
+        """Returns what the task gave, and each shard's loss."""
         self._wrap_for_ranks()
         loss_of = self._ddp or partial((self.sharding or self._task).loss, self._model)
-        tally, losses = Tally(), []
+        entries, losses = [], []
         for batch, share in parts:
             batch = move(batch, self._ranks.device)
-            with self._ddp.no_sync() if self._ddp and not share.last else nullcontext():
+            with self._ddp.no_sync() if self._ddp and not share.last else NOTHING:
                 with self._amp.autocast():
                     result = as_result(loss_of(batch))
                 self._scaled(result["loss"], share).backward()
-            tally.add(result, share.samples)
-            losses.append(result["loss"].detach())
+            result["loss"] = result["loss"].detach()
+            entries += entries_of(result, share.samples, self._is_built_in)
+            losses.append(result["loss"])
         if self._ddp:
             check_reduced(self._ddp)
-        self._check(losses, list(self.optimizers.values()))
-        return tally
+        return entries, losses
 
     def _scaled(self, loss: Tensor, share: Share) -> Tensor:
         """Ranks' gradients are averaged, so this weight makes theirs the mean over the global batch."""
         weight = share.samples * self._ranks.size / share.total
-        return self._amp.scaler.scale(loss if weight == 1 else loss * weight)
+        weighted = loss if weight == 1 else loss * weight
+        return self._amp.scaler.scale(weighted) if self._amp.is_scaled else weighted
 
     def _apply(self, optimizers: list[Optimizer]) -> None:
         scaler = self._amp.scaler
         # The scaler refuses an optimiser that has no gradient at all.
-        if scaler.is_enabled():
+        if self._amp.is_scaled:
             optimizers = [one for one in optimizers if any(p.grad is not None for p in _parameters([one]))]
         if self._clip is not None:
             for optimizer in optimizers:
@@ -150,16 +192,19 @@ class Stepper:
         if optimizers:
             scaler.update()
 
-    def _closure_step(self, parts: Iterable[Part], tally: Tally) -> None:
+    def _closure_step(self, parts: Iterable[Part]) -> list[Entry]:
         """For L-BFGS, which evaluates the same batch as often as it likes."""
-        (optimizer,), kept, tallies = self.optimizers.values(), list(parts), []
+        (optimizer,), kept, results = self.optimizers.values(), list(parts), []
 
         def evaluate() -> float:
             optimizer.zero_grad()
-            tallies.append(self._accumulate(kept))
+            entries, losses = self._accumulate(kept)
+            self._check(losses, [optimizer])
+            results.append(entries)
             if self._clip is not None:
                 nn.utils.clip_grad_norm_(_parameters([optimizer]), self._clip)
-            return tallies[-1].means(self._ranks, "train")["train/loss"]
+            (tally := Tally()).extend(entries)
+            return tally.means(self._ranks, "train")["train/loss"]
 
         # It moves the weights between evaluations, any of which may be the one that is not finite.
         before = [(one, one.detach().clone()) for one in _parameters([optimizer])]
@@ -172,9 +217,9 @@ class Stepper:
             optimizer.state.clear()
             optimizer.state.update(state)
             raise
-        tally.extend(tallies[0])
+        return results[0]
 
-    def _tasks_own_step(self, parts: Iterable[Part], tally: Tally) -> None:
+    def _tasks_own_step(self, parts: Iterable[Part]) -> list[Entry]:
         ((batch, share),) = parts
 
         def update(loss: Tensor, optimizer: str | Optimizer | None = None) -> None:
@@ -189,7 +234,7 @@ class Stepper:
         # No cache: weights change inside this block, and their cast copies would go stale.
         with self._amp.autocast(cache=False):
             returned = self._task.step(self._model, move(batch, self._ranks.device), update)
-        tally.add(as_result(returned), share.samples)
+        return entries_of(as_result(returned), share.samples)
 
     def _chosen(self, optimizer: str | Optimizer | None) -> list[Optimizer]:
         if optimizer is None:
@@ -211,8 +256,14 @@ class _NotFiniteError(Exception):
     pass
 
 
-def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:
+def _parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def _clear_gradients(optimizers: Iterable[Optimizer]) -> None:
+    """As zero_grad does, which takes several times as long over a small model."""
+    for parameter in _parameters(optimizers):
+        parameter.grad = None
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,44 +13,43 @@ from framework.engine.ranks import Ranks
 from framework.host.errors import SettingError
 
 MOST_PENDING = 1000
+# A name, a mean over some samples or an entry for each, and their number.
+Entry = tuple[str, Tensor, int]
+
+
+def entries_of(result: Mapping[str, Any], samples: int, are_fresh: bool = False) -> list[Entry]:
+    """Tensors are copied unless they `are_fresh`: one may be a weight, which later steps change."""
+    entries = []
+    for name, value in result.items():
+        if name == "outputs" or not samples:
+            continue
+        if name in ("count", "lr") or str(name).startswith("_"):
+            raise SettingError("task.name", f"returned {name!r}, a name that Crosstrain keeps. Rename it.")
+        if not isinstance(value, Tensor):
+            try:
+                value = torch.tensor(float(value), dtype=torch.float64)
+            except (TypeError, ValueError):
+                problem = f"returned a {type(value).__name__} as {name!r}, which can't be averaged"
+                raise SettingError("task.name", f"{problem}. Return numbers or tensors.") from None
+        elif value.requires_grad:
+            value = value.detach()
+        if value.numel():
+            entries.append((name, value if are_fresh else value.clone(), samples))
+    return entries
 
 
 class Tally:
     def __init__(self) -> None:
-        self._pending: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
+        self._pending: list[Entry] = []
         self._sums: dict[str, tuple[float, int]] = {}
 
     def add(self, result: Mapping[str, Any], samples: int) -> None:
         """Each value is a mean over `samples`, or has an entry for each of them."""
-        for name, value in result.items():
-            if name == "outputs" or not samples:
-                continue
-            if name in ("count", "lr") or str(name).startswith("_"):
-                raise SettingError(
-                    "task.name", f"returned {name!r}, a name that Crosstrain keeps. Rename it."
-                )
-            if not isinstance(value, Tensor):
-                try:
-                    value = torch.tensor(float(value), dtype=torch.float64)
-                except (TypeError, ValueError):
-                    problem = f"returned a {type(value).__name__} as {name!r}, which can't be averaged"
-                    raise SettingError("task.name", f"{problem}. Return numbers or tensors.") from None
-            if value.numel():
-                # A copy: it may be a weight, which later steps change.
-                self._pending[name].append((value.detach().clone().reshape(-1), samples))
-        self._bound()
+        self.extend(entries_of(result, samples))
 
-    def extend(self, other: "Tally") -> None:
-        """As if its results had been added here, with no wait for the device."""
-        if other._sums:
-            self._settle()
-            self.add_state(other._sums)
-        for name, entries in other._pending.items():
-            self._pending[name] += entries
-        self._bound()
-
-    def _bound(self) -> None:
-        if any(len(entries) >= MOST_PENDING for entries in self._pending.values()):
+    def extend(self, entries: list[Entry]) -> None:
+        self._pending += entries
+        if len(self._pending) >= MOST_PENDING:
             self._settle()
 
     def state_dict(self) -> dict[str, tuple[float, int]]:
@@ -71,7 +72,16 @@ class Tally:
         self._sums[name] = so_far[0] + total, so_far[1] + samples
 
     def _settle(self) -> None:
-        for name, entries in self._pending.items():
-            for values, samples in entries:
-                self._count(name, float(values.cpu().double().sum()) * samples / len(values), samples)
-        self._pending.clear()
+        """Like tensors leave the device together. Each is summed alone, so the grouping has no effect."""
+        by_name: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self._pending:
+            by_name[entry[0]].append(entry)
+        self._pending = []
+        for name, entries in by_name.items():
+            for _, group in groupby(entries, lambda one: (one[1].shape, one[1].device, one[2])):
+                _, values, counts = zip(*group, strict=True)
+                rows = torch.stack(values).cpu().double().numpy().reshape(len(values), -1)
+                with np.errstate(all="ignore"):
+                    totals = rows.sum(1).tolist()
+                for total in totals:
+                    self._count(name, total * counts[0] / rows.shape[1], counts[0])

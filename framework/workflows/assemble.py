@@ -15,7 +15,7 @@ from framework.data.plan import Cut
 from framework.data.sources import Source
 from framework.engine.averaging import WeightAverage
 from framework.engine.built_in_tasks import BuiltInTask, Classification
-from framework.engine.devices import compile_model
+from framework.engine.compiling import speed_up
 from framework.engine.evaluation import Evaluator
 from framework.engine.events import Run, build_callbacks
 from framework.engine.loop import Loop
@@ -83,6 +83,7 @@ def assemble(
         freeze_batch_norm(model)
     _check_batch_norm(model, cut, samples)
     callbacks = build_callbacks(config.callbacks)
+    speed_up(model, config, ranks)
     average = WeightAverage(model, training.averaging, length) if training.averaging else None
     sharding = Sharding(task, ranks) if is_sharded else None
     if sharding:
@@ -92,8 +93,6 @@ def assemble(
     optimizers = build_optimizers(training.optimizer, model, task)
     if (factor := config.model.backbone_lr_factor) != 1:
         slow_down(optimizers.values(), set(backbone_of(model, config.model).values()), factor)
-    if config.run.compile:
-        compile_model(model, device)
     if not ranks.is_main:
         # Each rank drops out other units.
         seed_globals(key(config.seed, "globals", ranks.rank))

@@ -15,7 +15,7 @@ from framework.data import augment, augmentation, shards
 from framework.data.image_files import ImageFiles
 from framework.data.listing import ArrayStore
 from framework.data.samples import Samples
-from framework.engine import stepper
+from framework.engine import feed, stepper
 from framework.loader.parts import CONTAINERS, LONG, entry_count, parts_of
 from framework.workflows.profiling.workload import Workload, wait_for
 
@@ -119,12 +119,14 @@ class _Wrapper:
     def step(self, workload: Workload) -> None:
         own = workload.loop.stepper
         self.attribute(stepper, "move", TRANSFER)
+        self.attribute(feed, "ferried", TRANSFER)
         self.attribute(torch.autograd, "backward", BACKWARD)
         # What is left of these two, once the stages inside them are taken out.
         self.attribute(own, "_take", FORWARD if hasattr(workload.loop.run.task, "step") else OPTIMISER)
         self.attribute(own, "_accumulate", FORWARD)
         self.attribute(own, "_apply", OPTIMISER)
         self.attribute(own, "_check", OTHER)
+        self.attribute(own, "_inspect", OTHER)
 
     def built_in(self, samples: Samples) -> None:
         assert samples.augmentation
@@ -135,13 +137,14 @@ class _Wrapper:
         is_sliced = isinstance(files, ArrayStore) and samples.is_quick
         self.attribute(samples, "_stored", READING if is_sliced else COLLATION)
         mixing = " and ".join(name for name in ("mixup", "cutmix") if getattr(settings, name))
+        blanking = " and ".join(name for name in ("erasing", "cutout") if getattr(settings, name))
         for holder, function, name in (
             (samples.preprocessing, "resized", "resized_crop" if settings.resized_crop else "resizing"),
             (samples.augmentation, "pixels", settings.color and "color"),
             (augment, "_flip", "flip"),
             (augmentation, "augment", settings.shift and "shift"),
             (samples.preprocessing, "normalised", "normalisation"),
-            (samples.augmentation, "finish", settings.erasing and "erasing"),
+            (samples.augmentation, "finish", blanking),
             (shards, "mixed", mixing),
         ):
             if name:

@@ -1,0 +1,66 @@
+"""Changes how a model is computed, and not what: the layout of its images in memory, and torch.compile."""
+
+import logging
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.config.schema import Config
+from framework.engine.ranks import Ranks
+from framework.host.system import has_compiler
+
+log = logging.getLogger("crosstrain")
+
+
+def speed_up(model: nn.Module, config: Config, ranks: Ranks) -> None:
+    """In place, so that the weights keep their names."""
+    on_cuda, has_own_task = ranks.device.type == "cuda", ":" in config.task.name
+    # A user's code may call `view` on activations, which this layout refuses.
+    is_safe = not has_own_task and ":" not in config.model.name and config.model.name != "mlp"
+    if config.run.channels_last is True or (config.run.channels_last == "auto" and on_cuda and is_safe):
+        model.register_forward_pre_hook(_with_channels_last)
+    if config.run.compile:
+        fixed_shapes = ":" not in config.data.source and config.data.collate is None
+        # A graph writes its results to the same memory each time, so a step must call the model once.
+        once_a_step = not has_own_task and config.training.accumulation_steps == 1 and ranks.size == 1
+        _compile(model, on_cuda, fixed_shapes, graphs=on_cuda and fixed_shapes and once_a_step)
+
+
+def _with_channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Convolutions hand the layout on. The weights keep theirs, for optimisers, callbacks and files."""
+    layout = torch.channels_last
+    return tuple(
+        one.contiguous(memory_format=layout) if isinstance(one, Tensor) and one.ndim == 4 else one
+        for one in inputs
+    )
+
+
+def _compile(model: nn.Module, on_cuda: bool, fixed_shapes: bool, graphs: bool) -> None:
+    """Where it can't work, the run is only slower."""
+    if not has_compiler():
+        log.warning("run.compile is ignored: torch.compile needs a C++ compiler. Install g++, clang or MSVC.")
+        return
+    if on_cuda and find_spec("triton") is None:
+        log.warning("run.compile is ignored: on CUDA, torch.compile needs the triton package.")
+        return
+
+    # What model.compile() does, but through a function of ours: torch 2.6 skips a bare nn.Sequential.
+    def forward(*inputs: Any, **named: Any) -> Any:
+        return model._call_impl(*inputs, **named)
+
+    # Compiled code would otherwise draw other dropout masks.
+    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": graphs}
+    # Code for any size would take over at an epoch's short batch, and a resumed run would round otherwise.
+    compiled = torch.compile(forward, options=options, dynamic=False if fixed_shapes else None)
+
+    def call(*inputs: Any, **named: Any) -> Any:
+        # Scoring would compile again for each size of batch, which takes longer than it saves.
+        if not (model.training or torch.is_grad_enabled()):
+            return forward(*inputs, **named)
+        if graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*inputs, **named)
+
+    model._compiled_call_impl = call
