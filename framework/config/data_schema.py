@@ -16,6 +16,7 @@ from framework.config.source_args import ArraysArgs, TableArgs
 from framework.config.values import (
     Count,
     Flag,
+    Flip,
     Folder,
     Fraction,
     Natural,
@@ -30,6 +31,7 @@ DATA_ROOT = "data"
 TORCHVISION = "torchvision/"
 MAX_IMAGE_SIZE = 8192
 OVERFIT_REPEATS = 25
+NO_FILES_TO_CACHE = "works on the image files of a built-in source, and {} has none. Remove it."
 LabelKind = Literal["classification", "multilabel", "regression"]
 
 
@@ -53,10 +55,11 @@ class Augment(Section):
     crop_ratio: Range = experiment([0.75, 4 / 3], "How far the part may be stretched, in width over height.")
     shift: Natural | None = experiment(None, "Pad by this many pixels, then crop: by default 4 for CIFAR.")
     padding: Literal["reflect", "zeros"] = experiment("reflect", "What a shift brings into view.")
-    flip: Flag | None = experiment(None, "Mirror half of the images: by default, for CIFAR and files.")
+    flip: Flip | None = experiment(None, "Mirror half of the images, or alternate; on for CIFAR and files.")
     color: Share = experiment(0.0, "Change brightness, contrast and saturation by up to this share.")
     transforms: list[Transform] = experiment([], "Further transforms, each with a name and args.")
     erasing: Share = experiment(0.0, "The chance that a rectangle of an image is blanked.")
+    cutout: Natural = experiment(0, "The side of a square that is blanked in every image; 0 turns it off.")
     mixup: NonNegative = experiment(0.0, "MixUp's alpha; 0 turns it off.")
     cutmix: NonNegative = experiment(0.0, "CutMix's alpha; 0 turns it off.")
 
@@ -69,8 +72,8 @@ class Augment(Section):
 
     @property
     def in_use(self) -> list[str]:
-        switches = "resized_crop", "shift", "flip", "color", "transforms", "erasing", "mixup", "cutmix"
-        return [name for name in switches if getattr(self, name)]
+        switches = "resized_crop", "shift", "flip", "color", "transforms", "erasing", "cutout"
+        return [name for name in (*switches, "mixup", "cutmix") if getattr(self, name)]
 
 
 class Normalize(Section):
@@ -119,7 +122,7 @@ class Data(Component):
         None, "A side, or [height, width]. By default a pretrained model's own, else 224 for files."
     )
     normalize: Normalize | None = experiment(None, "By default a pretrained model's own, else the source's.")
-    cache: None = experiment(None, "Only null: CIFAR is always cached, and other sources never are.")
+    cache: Literal["decoded"] | None = experiment(None, "Decode and reduce image files once, into cache_dir.")
     on_error: Literal["raise", "skip"] = experiment("raise", "What a sample that can't be read does.")
     sampler: Annotated[str, built_in_or_callable("balanced")] | None = experiment(
         None, "balanced, or a callable that takes the training set and gives indices."
@@ -128,12 +131,20 @@ class Data(Component):
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
 
-    @field_validator("augment", "image_size", "normalize", "label_kind", "test_fraction")
+    @field_validator("augment", "image_size", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
     def _needs_built_in_source(cls, value: Any, info: ValidationInfo) -> Any:
         if (value.in_use if isinstance(value, Augment) else value) and ":" in info.data.get("source", ""):
             raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
         return value
+
+    @field_validator("cache")
+    @classmethod
+    def _needs_image_files(cls, cache: str | None, info: ValidationInfo) -> str | None:
+        source = info.data.get("source", "folder")
+        if cache and source not in ("folder", "table") and not source.startswith(TORCHVISION):
+            raise ValueError(NO_FILES_TO_CACHE.format(source))
+        return cache
 
     @field_validator("overfit")
     @classmethod

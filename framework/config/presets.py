@@ -15,7 +15,7 @@ DEBUG_SAMPLES, OVERFIT_SAMPLES, OVERFIT_EPOCHS = 100, 32, 20
 JUDGE = "framework.engine.overfit:Judge"
 _NO_AUGMENT = {
     **dict.fromkeys(["resized_crop", "flip"], False),
-    **dict.fromkeys(["shift", "color", "erasing", "mixup", "cutmix"], 0),
+    **dict.fromkeys(["shift", "color", "erasing", "cutout", "mixup", "cutmix"], 0),
     "transforms": [],
 }
 _OWN_SOURCE = (

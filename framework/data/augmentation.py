@@ -8,13 +8,13 @@ from random import Random
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageEnhance
+from PIL import ImageEnhance
 from torch import Tensor
 
 from framework.config.data_schema import Augment
-from framework.data.augment import augment
+from framework.data.augment import augment, below, blank
 from framework.data.preprocessing import Box, Preprocessing
-from framework.loader.keys import key, seed_globals
+from framework.loader.keys import bits_at, key, seed_globals
 
 # Zhong et al., "Random Erasing Data Augmentation", at torchvision's defaults.
 ERASED_SCALE, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)
@@ -35,16 +35,17 @@ class Augmentation:
     def works_singly(self) -> bool:
         return bool(self.settings.resized_crop or self.settings.color or self.transforms)
 
-    def pixels(self, image: Image.Image, bits: int) -> NDArray[np.uint8]:
-        """The changes that take one image at a time."""
-        settings = self.settings
-        box = self._part(image, draws(bits, "crop")) if settings.resized_crop else None
-        image = self.preprocessing.resized(image, box)
-        if settings.color:
-            drawn = draws(bits, "color")
+    @property
+    def mixes(self) -> bool:
+        return bool(self.settings.mixup or self.settings.cutmix)
+
+    def pixels(self, pixels: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+        """The changes that take one image at a time, once it has the input's size."""
+        if (settings := self.settings).color:
+            drawn, image = draws(bits, "color"), self.preprocessing.image_of(pixels)
             for quality in ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color:
                 image = quality(image).enhance(1 + drawn.uniform(-settings.color, settings.color))
-        pixels = self.preprocessing.planes(image)
+            pixels = self.preprocessing.planes(image)
         if not self.transforms:
             return pixels
         seed_globals(key(bits, "transforms"))
@@ -54,20 +55,31 @@ class Augmentation:
             changed = transform(changed)
         return _rescaled(changed, 255, white).numpy()
 
-    def _part(self, image: Image.Image, drawn: Random) -> Box:
+    def part(self, bits: int, *size: int) -> Box:
+        """The resized crop of an image whose `size` is this width and height."""
         _, height, width = self.preprocessing.shape
         ratios = [ratio * width / height for ratio in self.settings.crop_ratio]
-        return random_box(drawn, *image.size, self.settings.crop_scale, ratios)
+        return random_box(draws(bits, "crop"), size[0], size[1], self.settings.crop_scale, ratios)
 
     def finish(self, batch: Tensor, bits: NDArray[np.uint64]) -> Tensor:
         """The changes that take a batch, with its normalisation."""
-        inputs = self.preprocessing.normalised(augment(batch, bits, self.settings))
-        for image, own in zip(inputs, bits.tolist(), strict=True) if self.settings.erasing else ():
-            if (drawn := draws(own, "erasing")).random() < self.settings.erasing:
-                box = random_box(drawn, image.shape[2], image.shape[1], ERASED_SCALE, ERASED_RATIO)
-                left, top, right, bottom = map(round, box)
-                image[:, top:bottom, left:right] = 0
+        return self.blanked(self.preprocessing.normalised(augment(batch, bits, self.settings)), bits)
+
+    def blanked(self, inputs: Tensor, bits: NDArray[np.uint64]) -> Tensor:
+        """The changes that follow normalisation."""
+        if self.settings.erasing:
+            blank(inputs, np.array([self._erased(own) for own in bits.tolist()], np.int64))
+        if side := self.settings.cutout:
+            # DeVries and Taylor's Cutout, but with the whole square inside the image.
+            fresh, (_, height, width) = bits_at(key("cutout"), bits), self.preprocessing.shape
+            left, top = below(fresh, 0, width - side + 1), below(fresh, 24, height - side + 1)
+            blank(inputs, np.stack([left, top, left + side, top + side], 1))
         return inputs
+
+    def _erased(self, bits: int) -> Box:
+        drawn, (_, height, width) = draws(bits, "erasing"), self.preprocessing.shape
+        is_chosen = drawn.random() < self.settings.erasing
+        return random_box(drawn, width, height, ERASED_SCALE, ERASED_RATIO) if is_chosen else (0, 0, 0, 0)
 
 
 def _rescaled(pixels: Tensor, white: int, new_white: int) -> Tensor:

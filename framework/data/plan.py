@@ -115,12 +115,12 @@ class Plan(SelfKeyed):
 
     def __iter__(self) -> Iterator[Shard]:
         order, epoch = self._order(), self.epoch
-        for number, total in enumerate(self.cut.totals(len(order), self.start)):
-            start = self.start + number * self.cut.batch_size
-            for part, share in self.cut.own(total):
-                after = start + part.stop % total
-                indices = order[start : start + total][part]
-                yield Shard(epoch, start + part.start, indices, share, (after, int(order[after])))
+        totals = self.cut.totals(len(order), self.start)
+        own = {total: self.cut.own(total) for total in set(totals)}
+        for start, total in zip(range(self.start, len(order), self.cut.batch_size), totals, strict=False):
+            for part, share in own[total]:
+                first, after = start + part.start, start + part.stop % total
+                yield Shard(epoch, first, order[first : start + part.stop], share, (after, order.item(after)))
 
     def names(self, position: int, count: int) -> list[str]:
         return [name_in_source(self._dataset, i) for i in self._order()[position : position + count].tolist()]

@@ -95,7 +95,7 @@ def choose_augmentation(data: Data, listing: Listing, preprocessing: Preprocessi
             raise SettingError(key, f"has no use: {_no_images(preprocessing.shape)}. Remove it.")
         if name in ("resized_crop", "color", "transforms") and channels not in (1, 3):
             raise SettingError(key, f"needs images of 1 or 3 channels, not {channels}. Remove it.")
-        if name == "shift" and (settings.shift or 0) >= min(sides):
+        if name in ("shift", "cutout") and getattr(settings, name) >= min(sides):
             raise SettingError(key, f"must be less than the images' {min(sides)} pixels.")
     return Augmentation(settings, preprocessing, build_transforms(settings.transforms, preprocessing.shape))
 

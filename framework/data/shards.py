@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from framework.data.listing import HOW_TO_SKIP, Faults, Indices, UnreadableSampleError
 from framework.data.mixing import mixed
 from framework.data.plan import Cut, Shard, Share, name_in_source
-from framework.data.samples import Samples
+from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, holds_tensors
+from framework.data.samples import Bits, Samples
 from framework.host.errors import SettingError
 from framework.loader.followers import tell
 from framework.loader.generators import reseed, reseed_stream
-from framework.loader.keys import SelfKeyed, key, random_bits
+from framework.loader.keys import SelfKeyed, bits_at, key, random_bits
 from framework.loader.orders import End, note_sample
 
 Collate = Callable[[list[Any]], Any]
@@ -138,19 +139,35 @@ class BuiltInShards(_IndexedShards):
 
     def _read(self, shard: Shard, faults: Faults | None) -> tuple[Tensor, Tensor]:
         samples: Samples = self.dataset
-        stream = self._key(shard.epoch)
-        bits = random_bits(stream, shard.position, len(shard.indices))
-        settings = samples.augmentation.settings if samples.augmentation else None
-        if not (settings and (settings.mixup or settings.cutmix)):
-            return samples.fetch(shard.indices, bits, faults)
+        positions = np.arange(shard.position, shard.position + len(shard.indices))
+        if not (samples.augmentation and samples.augmentation.mixes):
+            return self._fetch(shard.indices, self._bits(shard.epoch, positions, shard.indices), faults)
         position, index = shard.following
-        bits = np.append(bits, random_bits(stream, position, 1))
-        inputs, labels = samples.fetch(np.append(shard.indices, index), bits, faults)
-        batch = mixed(inputs, labels, bits, settings, len(samples.classes), faults or ())
+        indices = np.append(shard.indices, index)
+        bits = self._bits(shard.epoch, np.append(positions, position), indices)
+        assert bits is not None
+        inputs, labels = samples.fetch(indices, bits, faults)
+        batch = mixed(inputs, labels, bits, samples.augmentation.settings, len(samples.classes), faults or ())
         if faults:
             # Its own shard reports that one.
             faults.pop(len(shard.indices), None)
         return batch
+
+    def _fetch(self, indices: Indices, bits: Bits | None, faults: Faults | None) -> tuple[Tensor, Tensor]:
+        samples: Samples = self.dataset
+        return samples.fetch(indices, bits, faults)
+
+    def _bits(self, epoch: int, positions: Indices, indices: Indices) -> Bits | None:
+        """Each sample's randomness, if any is needed."""
+        samples: Samples = self.dataset
+        if not (samples.augmentation and samples.augmentation.settings.in_use):
+            return None
+        bits, one = bits_at(self._key(epoch), positions), np.uint64(1)
+        if samples.augmentation.settings.flip != "alternate":
+            return bits
+        # Keller Jordan, arXiv:2404.00498. An image's first flip goes by its row, which no order changes.
+        first = bits_at(key(self.seed, "flip"), samples.rows[indices])
+        return bits & ~one | (first ^ np.uint64(epoch)) & one
 
     def _only(self, read: Any, places: list[int]) -> Any:
         return tuple(part[places] for part in read)
@@ -166,10 +183,33 @@ class BuiltInShards(_IndexedShards):
 class QuickShards(BuiltInShards, SelfKeyed):
     """For one that gives a batch in a few operations, and so needs no workers."""
 
+    def joined(self, shards: list[Shard]) -> tuple[Tensor, Tensor] | None:
+        """The rows of several shards of an epoch, unless they depend on where one ends."""
+        if self.dataset.augmentation and self.dataset.augmentation.mixes:
+            return None
+        indices = np.concatenate([shard.indices for shard in shards])
+        sizes = np.array([len(shard.indices) for shard in shards])
+        gaps = np.array([shard.position for shard in shards]) - (sizes.cumsum() - sizes)
+        positions = np.arange(len(indices)) + gaps.repeat(sizes)
+        return self._fetch(indices, self._bits(shards[0].epoch, positions, indices), None)
+
+
+@dataclass(eq=False)
+class ResidentShards(QuickShards):
+    """For one that is kept on the device. All of it has been read, so there is nothing to skip."""
+
+    resident: ResidentSamples
+
+    def _fetch(self, indices: Indices, bits: Bits | None, faults: Faults | None) -> tuple[Tensor, Tensor]:
+        return self.resident.fetch(indices, bits)
+
 
 class TensorShards(_Split, SelfKeyed, Dataset[Part]):
     def __getitem__(self, shard: Any) -> Part:
-        return Part(self.dataset[torch.from_numpy(shard.indices)], shard.share)
+        return Part(self.dataset[shard.indices], shard.share)
+
+    def joined(self, shards: list[Shard]) -> Any:
+        return self.dataset[np.concatenate([shard.indices for shard in shards])]
 
 
 @dataclass(eq=False)
@@ -222,26 +262,12 @@ def shards_of(
     if isinstance(dataset, Samples):
         kind = QuickShards if dataset.is_quick and collate is None else BuiltInShards
         return kind(dataset, name, seed, collate, skips)
-    if collate is None and _holds_tensors(dataset):
-        return TensorShards(_TensorRows(dataset), name, seed, None, skips)
+    if collate is None and holds_tensors(dataset):
+        return TensorShards(TensorRows(dataset), name, seed, None, skips)
     return SampledShards(dataset, name, seed, collate, skips)
 
 
-def _holds_tensors(dataset: Any) -> bool:
-    # Exact types: a subclass may do something of its own to each sample.
-    return _holds_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
-
-
-class _TensorRows:
-    """A TensorDataset under any number of Subsets, as random_split makes them."""
-
-    def __init__(self, dataset: Any) -> None:
-        rows: Indices = np.arange(len(dataset))
-        while type(dataset) is Subset:
-            rows, dataset = np.asarray(dataset.indices, np.int64)[rows], dataset.dataset
-        self._rows = torch.from_numpy(rows)
-        self._dataset = dataset
-
-    def __getitem__(self, indices: torch.Tensor) -> Any:
-        # A list, as default_collate gives.
-        return list(self._dataset[self._rows[indices]])
+def resident_shards(dataset: Any, name: str, seed: int, device: torch.device) -> Dataset[Part]:
+    if isinstance(dataset, Samples):
+        return ResidentShards(dataset, name, seed, None, False, ResidentSamples(dataset, device))
+    return TensorShards(ResidentRows(dataset, device), name, seed, None, False)

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from framework.data.plan import Plan
-from framework.data.shards import Part
+from framework.data.gathering import Gatherer
+from framework.data.plan import Cut, Plan
+from framework.data.shards import Part, QuickShards, TensorShards
+from framework.engine.ferry import ferried
 from framework.engine.ranks import Ranks
 from framework.engine.trends import Costs
 from framework.loader.keys import SelfKeyed
@@ -36,6 +38,29 @@ class Waits:
     loads: Costs = field(default_factory=Costs)
 
 
+class Held(NamedTuple):
+    """What is kept of one batch. It can be named until the next epoch begins."""
+
+    kept: list[Part]
+    # This rank's shards before those.
+    dropped: int
+    cut: Cut
+    plan: Plan | None
+
+    def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
+        """Of the batch at `position`, with a name for each row."""
+        if self.plan is None:
+            names = [f"{place} of the stream" for place in range(position, position + total)]
+        else:
+            names = self.plan.names(position, total)
+        shards = []
+        for (rows, _), part in zip(self.cut.own(total)[self.dropped :], self.kept, strict=False):
+            unread = {name.removeprefix("train sample ") for name, _ in part.share.skipped}
+            if part.share.samples:
+                shards.append((part.batch, [name for name in names[rows] if name not in unread]))
+        return shards
+
+
 class Feed:
     def __init__(self, loader: PlatformAgnosticDataLoader[Part], ranks: Ranks) -> None:
         self.waits = Waits()
@@ -44,15 +69,19 @@ class Feed:
         self._loader, self._ranks, self._crew = loader, ranks, crew_of(loader)
         self._plan = loader.sampler if isinstance(loader.sampler, Plan) else None
         self._reader: Any = loader.dataset if self._plan is None else self._plan
+        self._to_gpu = ranks.device.type == "cuda"
+        self._gatherer = None
+        is_plain = not (loader.num_workers or loader.pin_memory)
+        if is_plain and isinstance(loader.dataset, QuickShards | TensorShards):
+            self._gatherer = Gatherer(loader.dataset)
         self._warned = False
         self._debuts = self._dropped = 0
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[Part]]]:
         """Each batch's size, and this rank's shards of it. `epoch` counts from 1."""
         self._reader.start = position
-        self._loader.set_epoch(epoch - 1)
         asked, is_first = perf_counter(), True
-        parts = iter(self._loader)
+        parts = self._parts(epoch - 1)
         while True:
             part = next(parts, None)
             # A stream opens its files in the first.
@@ -68,9 +97,16 @@ class Feed:
             yield total, self._one_batch(part, parts)
             self.kept, asked, is_first = [], perf_counter(), False
 
+    def _parts(self, epoch: int) -> Iterator[Part]:
+        if self._gatherer is None:
+            self._loader.set_epoch(epoch)
+            return iter(self._loader)
+        self._reader.set_epoch(epoch)
+        return self._gatherer.parts(self._reader, lambda cost: self.waits.loads.add(cost))
+
     def _one_batch(self, part: Part, following: Iterator[Part]) -> Iterator[Part]:
         """Each shard is loaded as it is needed."""
-        yield part
+        yield self._ferried(part) if self._to_gpu else part
         if not part.share.last:
             keeps = array_bytes(part.batch) * self._reader.cut.accumulation <= MOST_BYTES_KEPT
         while not part.share.last:
@@ -83,7 +119,10 @@ class Feed:
             waits.untold += waited
             waits.for_workers_in_steps += seconds - waited
             self.kept, self._dropped = ([*self.kept, part], 0) if keeps else ([part], self._dropped + 1)
-            yield part
+            yield self._ferried(part) if self._to_gpu else part
+
+    def _ferried(self, part: Part) -> Part:
+        return Part(ferried(part.batch, self._ranks.device), part.share)
 
     def _note(self, seconds: float, part: Part | None, is_odd: bool) -> float:
         """Returns the seconds that count as waiting for data. An odd load is not compared with others."""
@@ -127,15 +166,9 @@ class Feed:
         rest = f" and {count - most:,} more" if count > most else ""
         return f"samples {', '.join(names)}{rest}"
 
+    def held(self) -> Held:
+        """The batch in hand, as far as it has been read."""
+        return Held(self.kept, self._dropped, self._reader.cut, self._plan)
+
     def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
-        """What is kept of the batch at `position`, with a name for each row."""
-        if self._plan is None:
-            names = [f"{place} of the stream" for place in range(position, position + total)]
-        else:
-            names = self._plan.names(position, total)
-        shards = []
-        for (rows, _), part in zip(self._reader.cut.own(total)[self._dropped :], self.kept, strict=False):
-            unread = {name.removeprefix("train sample ") for name, _ in part.share.skipped}
-            if part.share.samples:
-                shards.append((part.batch, [name for name in names[rows] if name not in unread]))
-        return shards
+        return self.held().named_shards(position, total)

@@ -27,7 +27,11 @@ def key(*parts: int | str) -> int:
 
 def random_bits(stream: int, start: int, count: int) -> NDArray[np.uint64]:
     """64 bits for each of `count` positions from `start` on: SplitMix64 (Steele, Lea and Flood, 2014)."""
-    steps = np.arange(start + 1, start + count + 1, dtype=np.uint64)
+    return bits_at(stream, np.arange(start, start + count, dtype=np.uint64))
+
+
+def bits_at(stream: int, positions: NDArray[Any]) -> NDArray[np.uint64]:
+    steps = positions.astype(np.uint64, copy=False) + np.uint64(1)
     bits: NDArray[np.uint64] = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from framework.config.data_schema import LabelKind
 from framework.config.load import placing_faults
 from framework.config.references import call, check_fit, resolve
 from framework.config.schema import Config, OsSettings
 from framework.data.labelled import labels_of
-from framework.data.listing import ImageStore
+from framework.data.listing import ImageStore, UnreadableSampleError
 from framework.data.plan import Cut, Plan
 from framework.data.preloading import has_files, preloaded
 from framework.data.preprocessing import Preprocessing
-from framework.data.shards import Collate, Part, shards_of, unchanged
+from framework.data.resident import resident_bytes, why_not_resident
+from framework.data.samples import Samples
+from framework.data.shards import Collate, Part, resident_shards, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
 from framework.host.children import default_start_method
 from framework.host.errors import InputError, SettingError
@@ -27,6 +29,9 @@ from framework.loader.tools.samplers import BalancedSampler
 from framework.models.pretrained import input_format
 
 log = logging.getLogger("crosstrain")
+
+# For each split. The model has not yet taken its part.
+MOST_OF_FREE_GPU_MEMORY = 0.1
 
 
 def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoader[Any]:
@@ -39,7 +44,7 @@ def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoa
             )
         cuda = config.run.device in ("auto", "cuda") and torch.cuda.is_available()
         source = _preloaded_if_set(config, Source({split: source.splits[split]}))
-        return _BatchLoader(**loader_arguments(config, source, split, cuda))
+        return _BatchLoader(**loader_arguments(config, source, split, cuda, on_cpu=True))
 
 
 class _BatchLoader(PlatformAgnosticDataLoader[Any]):
@@ -92,6 +97,9 @@ def _preloaded_if_set(config: Config, source: Source) -> Source:
         cure = "Wrap the part that only reads in a PreloadedDataset (docs/loader-tools.md)."
         log.warning("preload is ignored: %s. %s", why, cure)
         return source
+    if config.data.cache:
+        log.warning("preload is ignored: data.cache is read in place of the files.")
+        return source
     if any(isinstance(one.inputs, ImageStore) and not has_files(one) for one in source.splits.values()):
         log.warning("preload is ignored: %s reads its images by itself.", config.data.source)
         return source
@@ -124,7 +132,41 @@ def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | N
     return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
 
 
-def loader_arguments(config: Config, source: Source, split: str, cuda: bool) -> dict[str, Any]:
+def _on_device(config: Config, dataset: Any, split: str, cuda: bool) -> Dataset[Part] | None:
+    """The split as it is kept on the model's device, if it is to be."""
+    wish = config.training.platform_settings.here.on_device
+    if not (cuda if wish == "auto" else wish):
+        return None
+    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+    why = "data.collate works on the CPU" if config.data.collate else why_not_resident(dataset)
+    if why is None and (wish is True or resident_bytes(dataset) <= _room_on(device)):
+        try:
+            return resident_shards(dataset, split, config.seed, device)
+        except UnreadableSampleError:
+            why = "it has samples that can't be read"
+        except torch.OutOfMemoryError:
+            why = "it does not fit in the GPU's memory"
+    if wish is True:
+        log.warning("on_device is ignored for the %s set: %s. The result is the same.", split, why)
+    return None
+
+
+def _room_on(gpu: torch.device) -> float:
+    return MOST_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(gpu)[0]
+
+
+def _needs_no_workers(config: Config, dataset: Any) -> bool:
+    """Beside a GPU they load during the step. A step on the CPU leaves them no core."""
+    steps_on_cpu = config.run.device == "cpu" or not torch.accelerator.is_available()
+    return (
+        steps_on_cpu and isinstance(dataset, Samples) and dataset.fills_the_cpus and not config.data.collate
+    )
+
+
+def loader_arguments(
+    config: Config, source: Source, split: str, cuda: bool, on_cpu: bool = False
+) -> dict[str, Any]:
+    """With `on_cpu`, the batches are never on the GPU."""
     dataset, cut, platform = (
         source.splits[split],
         cut_of(config, split),
@@ -144,13 +186,16 @@ def loader_arguments(config: Config, source: Source, split: str, cuda: bool) -> 
     workers, skips = platform.num_workers, config.data.on_error == "skip"
     if plan is None and workers != "auto":
         workers = min(workers, 1)
+    if workers == "auto" and _needs_no_workers(config, dataset):
+        workers = 0
+    resident = None if on_cpu else _on_device(config, dataset, split, cuda)
     return {
-        "dataset": shards_of(dataset, split, config.seed, collate_of(config), cut, skips),
+        "dataset": resident or shards_of(dataset, split, config.seed, collate_of(config), cut, skips),
         "batch_size": None,
         "sampler": plan,
         "collate_fn": unchanged,
-        "num_workers": workers,
-        "pin_memory": cuda and platform.pin_memory is not False,
+        "num_workers": 0 if resident else workers,
+        "pin_memory": cuda and not resident and platform.pin_memory is not False,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
         "prefetch_factor": platform.prefetch_factor,
         "seed": key(config.seed, split),

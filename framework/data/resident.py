@@ -1,0 +1,130 @@
+"""A split that is kept on the model's device, where its batches are gathered and augmented."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from framework.data.augment import sent
+from framework.data.listing import ArrayStore, Indices, UnreadableSampleError
+from framework.data.samples import Bits, Samples
+
+BYTES_AT_A_TIME = 2**26
+# Those that every supported torch can gather on a GPU.
+_USUAL_TYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
+
+def holds_tensors(dataset: Any) -> bool:
+    # Exact types: a subclass may do something of its own to each sample.
+    return holds_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+
+
+class TensorRows:
+    """A TensorDataset under any number of Subsets, as random_split makes them."""
+
+    def __init__(self, dataset: Any) -> None:
+        rows: Indices = np.arange(len(dataset))
+        while type(dataset) is Subset:
+            rows, dataset = np.asarray(dataset.indices, np.int64)[rows], dataset.dataset
+        # A Subset may count from the end.
+        self.rows, self.whole = np.where(rows < 0, rows + len(dataset), rows), dataset
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a copy of some rows is as good as the rows themselves."""
+        return all(map(_is_plain, self.whole.tensors))
+
+    def __getitem__(self, indices: Indices) -> list[Tensor]:
+        """A list, as default_collate gives."""
+        return _gathered(self.whole.tensors, self.rows[indices])
+
+
+def _is_plain(one: Any) -> bool:
+    is_dense = type(one) is Tensor and one.layout is torch.strided and not one.is_nested
+    return is_dense and one.dtype in _USUAL_TYPES and not one.requires_grad
+
+
+def _gathered(tensors: Sequence[Any], rows: Indices) -> list[Tensor]:
+    here = torch.from_numpy(rows)
+    there = {one.device: sent(rows, one.device) for one in tensors if getattr(one, "is_cuda", False)}
+    return [
+        one.index_select(0, there.get(one.device, here)) if _is_plain(one) else one[here] for one in tensors
+    ]
+
+
+def why_not_resident(dataset: Any) -> str | None:
+    if not isinstance(dataset, Samples):
+        is_fit = holds_tensors(dataset) and TensorRows(dataset).is_plain
+        return None if is_fit else "it is no TensorDataset of plain tensors"
+    if not dataset.is_quick:
+        return "its images are decoded, resized or transformed one at a time"
+    return "MixUp and CutMix work on the CPU" if dataset.augmentation and dataset.augmentation.mixes else None
+
+
+def resident_bytes(dataset: Any) -> int:
+    if isinstance(dataset, Samples):
+        assert isinstance(dataset.inputs, ArrayStore)
+        first = dataset.rows[:1]
+        return len(dataset) * int(dataset.inputs.with_faults(first)[0].nbytes + dataset.labels[first].nbytes)
+    tensors = TensorRows(dataset).whole.tensors
+    return len(dataset) * sum(math.prod(one.shape[1:]) * int(one.itemsize) for one in tensors)
+
+
+class ResidentSamples:
+    """Only the split's own rows, so splits that were held out of one array add up to one copy of it."""
+
+    def __init__(self, samples: Samples, device: torch.device) -> None:
+        store = samples.inputs
+        assert isinstance(store, ArrayStore)
+        rows, self._places = np.unique(samples.rows, return_inverse=True)
+        self._samples, self._labels = samples, torch.from_numpy(samples.labels[rows]).to(device)
+        first = torch.from_numpy(store.with_faults(rows[:1])[0])
+        self._inputs = first.new_empty((len(rows), *first.shape[1:]), device=device)
+        step = max(1, BYTES_AT_A_TIME // max(1, first.nbytes))
+        for start in range(0, len(rows), step):
+            values, faults = store.with_faults(rows[start : start + step])
+            if faults:
+                raise UnreadableSampleError(faults[min(faults)])
+            self._inputs[start : start + step] = torch.from_numpy(values)
+
+    def fetch(self, indices: Indices, bits: Bits | None) -> tuple[Tensor, Tensor]:
+        inputs, labels = _gathered([self._inputs, self._labels], self._places[indices])
+        if self._samples.augmentation is None or bits is None:
+            return self._samples.preprocessing.normalised(inputs), labels
+        return self._samples.augmentation.finish(inputs, bits), labels
+
+
+class ResidentRows(TensorRows):
+    """The copy is made anew if the run's own code changes or replaces the tensors."""
+
+    def __init__(self, dataset: Any, device: torch.device) -> None:
+        super().__init__(dataset)
+        self._own, self._places = np.unique(self.rows, return_inverse=True)
+        self._device = device
+        self._copy()
+
+    def _versions(self) -> list[tuple[int, int]]:
+        return [(id(one), 0 if one.is_inference() else one._version) for one in self.whole.tensors]
+
+    def _copy(self) -> None:
+        # The originals are held so that no other tensor can take their ids.
+        self._originals, self._copied = list(self.whole.tensors), self._versions()
+        self._tensors: list[Tensor] = []
+        for one in self._originals:
+            copy = torch.empty((len(self._own), *one.shape[1:]), dtype=one.dtype, device=self._device)
+            step = max(1, BYTES_AT_A_TIME // max(1, copy[0].nbytes))
+            for start in range(0, len(copy), step):
+                copy[start : start + step] = _gathered([one], self._own[start : start + step])[0]
+            self._tensors.append(copy)
+
+    def __getitem__(self, indices: Indices) -> list[Tensor]:
+        if self._versions() != self._copied:
+            self._copy()
+        return _gathered(self._tensors, self._places[indices])
