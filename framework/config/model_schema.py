@@ -24,11 +24,36 @@ class MlpArgs(Section):
 
 class ConvNetArgs(Section):
     widths: Annotated[list[Count], Field(min_length=1)] = experiment([32, 64, 128], "One for each block.")
+    depths: list[Count] | None = experiment(None, "Convolutions in each block; by default 2.")
+    stride: Literal[1, 2] = experiment(1, "Of the whitening layer. 2 leaves a quarter of the work.")
+    pool: Literal["inside", "between"] = experiment(
+        "inside", "Max-pool after each block's first convolution, or only between blocks."
+    )
+    logit_scale: Positive | None = experiment(None, "A factor on the outputs; by default 4 / sqrt(width).")
     num_classes: Count | None = experiment(None, "The number of outputs; by default, from the data.")
+
+    @field_validator("depths")
+    @classmethod
+    def _one_for_each_block(cls, depths: list[int] | None, info: ValidationInfo) -> list[int] | None:
+        blocks = len(info.data.get("widths", depths or ()))
+        if depths is not None and len(depths) != blocks:
+            raise ValueError(f"can't be {shown(depths)}. Give one for each of the {blocks} widths, or null.")
+        return depths
 
 
 class ClassificationArgs(Section):
     label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
+    tta: Literal["mirror", "mirror_shift"] | None = experiment(
+        None, "Also score the test set by the mean answer over these views of each image."
+    )
+    tta_on_val: Flag = experiment(False, "Do that for the validation set too, in every epoch.")
+
+    @field_validator("tta_on_val")
+    @classmethod
+    def _needs_views(cls, on_val: bool, info: ValidationInfo) -> bool:
+        if on_val and info.data.get("tta", "") is None:
+            raise ValueError("needs task.args.tta. Set that to mirror or mirror_shift.")
+        return on_val
 
 
 class MultilabelArgs(Section):

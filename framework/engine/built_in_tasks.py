@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from framework.config.model_schema import ClassificationArgs, MultilabelArgs, RegressionArgs
 from framework.data.labelled import inputs_and_labels
 from framework.engine.score_sheets import ClassSheet, LabelSheet, Sheet, TargetSheet
+from framework.engine.views import check_images, over_views
 from framework.host.errors import SettingError
 from framework.models.target_scale import STD
 
@@ -31,6 +32,8 @@ class BuiltInTask(ABC):
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         self.classes = list(classes)
+        # The split that is being scored, if any.
+        self.scoring: str | None = None
         self._checked = False
 
     @abstractmethod
@@ -62,13 +65,21 @@ class Classification(BuiltInTask):
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)
-        self.label_smoothing = ClassificationArgs.model_validate(args).label_smoothing
+        settings = ClassificationArgs.model_validate(args)
+        self.label_smoothing = settings.label_smoothing
+        self._tta, self._tta_on_val = settings.tta, settings.tta_on_val
+
+    @property
+    def gives(self) -> list[str]:
+        return super().gives + ["val/tta_accuracy"] * self._tta_on_val
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         inputs, labels = inputs_and_labels(batch)
         logits, soft = model(inputs), labels.is_floating_point()
         if self._is_first_batch():
             _check_classification(logits, labels)
+            if self._tta:
+                check_images(inputs)
         # Scores stay comparable between runs that smooth differently.
         smoothing = self.label_smoothing if model.training else 0.0
         try:
@@ -81,7 +92,12 @@ class Classification(BuiltInTask):
                 "model.name", f"{found}. Number them from 0, with an output for each."
             ) from None
         true = labels.argmax(1) if soft else labels
-        return {"loss": loss, "accuracy": logits.argmax(1) == true, "outputs": (logits.detach(), true)}
+        result = {"loss": loss, "accuracy": logits.argmax(1) == true}
+        if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
+            # Under CUDA graphs, the model's next call writes over its last outputs.
+            logits = logits.clone()
+            result["tta_accuracy"] = over_views(model, inputs, logits, self._tta).argmax(1) == true
+        return {**result, "outputs": (logits.detach(), true)}
 
     def new_sheet(self) -> Sheet:
         return ClassSheet()

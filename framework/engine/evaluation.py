@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from framework.data.shards import Part
 from framework.engine.built_in_tasks import BuiltInTask
 from framework.engine.devices import move, seeded_on
+from framework.engine.ferry import ferried
 from framework.engine.mistakes import Mistake, Mistakes, worst
 from framework.engine.precision import Amp
 from framework.engine.ranks import Ranks
@@ -54,13 +55,14 @@ class Evaluator:
         for metric in self.metrics.values():
             metric.reset()
         randomness = seeded_on(ranks.device, key(self._seed, split, ranks.rank))
-        with torch.no_grad(), _evaluating(model, self._task), randomness:
+        with torch.no_grad(), _evaluating(model, self._task), _scoring(self._task, split), randomness:
             for batch, share in parts:
                 # Sharded ranks can't leave one by one.
                 if ranks.highest(bool(cancelled()))[0] if self._sharding else cancelled():
                     break
+                moved = move(ferried(batch, ranks.device), ranks.device)
                 with self._amp.autocast():
-                    result = as_result((self._sharding or self._task).loss(model, move(batch, ranks.device)))
+                    result = as_result((self._sharding or self._task).loss(model, moved))
                 tally.add(result, share.samples)
                 samples += share.samples
                 if sheet and share.samples:
@@ -119,6 +121,17 @@ def _evaluating(*components: Any) -> Iterator[None]:
             component.train(modes[component])
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def _scoring(task: Any, split: str) -> Iterator[None]:
+    if isinstance(task, BuiltInTask):
+        task.scoring = split
+    try:
+        yield
+    finally:
+        if isinstance(task, BuiltInTask):
+            task.scoring = None
 
 
 def metrics_of(task: Any, device: torch.device) -> dict[str, Any]:

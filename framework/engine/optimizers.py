@@ -1,6 +1,7 @@
 """From the `optimizer` section, or from the task, to the run's optimisers by name."""
 
-from collections.abc import Iterable, Mapping, Set
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import compress
 from typing import Any
 
@@ -10,15 +11,24 @@ from torch.optim import Optimizer
 
 from framework.config import schema
 from framework.config.references import call, resolve
-from framework.config.values import choice_hint
+from framework.config.values import choice_hint, shown
 from framework.engine.muon import Muon
 from framework.host.errors import InputError, SettingError
+
+log = logging.getLogger("crosstrain")
 
 KEY = "training.optimizer"
 SGD_RATE = 0.1
 
 
 def build_optimizers(settings: schema.Optimizer, model: nn.Module, task: Any) -> dict[str, Optimizer]:
+    optimizers = _built(settings, model, task)
+    if (factor := settings.bias_lr_factor) != 1:
+        _hasten_biases(optimizers.values(), model, factor)
+    return optimizers
+
+
+def _built(settings: schema.Optimizer, model: nn.Module, task: Any) -> dict[str, Optimizer]:
     if callable(getattr(task, "optimizers", None)):
         return _named("task.name", task.optimizers(model))
     parameters = _weights(model)
@@ -45,23 +55,43 @@ def build_optimizers(settings: schema.Optimizer, model: nn.Module, task: Any) ->
 
 
 def slow_down(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: float) -> None:
-    """Moves `backbone` to groups of its own. The head's stay first, so theirs is the rate that is logged."""
+    cure = "Take another optimiser, or use model.freeze_backbone."
+    for group in _own_groups(optimizers, backbone, "model.backbone_lr_factor", cure):
+        group["lr"] = group["lr"] * factor
+
+
+def _hasten_biases(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
+    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
+    norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
+    biases = {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
+    if not biases:
+        log.warning("%s.bias_lr_factor has no effect: no normalisation layer of the model has a bias.", KEY)
+    for group in _own_groups(optimizers, biases, f"{KEY}.bias_lr_factor", "Take another, or set it to 1."):
+        group["lr"] = group["lr"] * factor
+        # A step's decay is the product of the two, and it must not grow with the rate.
+        if group.get("weight_decay"):
+            group["weight_decay"] = group["weight_decay"] / factor
+
+
+def _own_groups(
+    optimizers: Iterable[Optimizer], chosen: Set[Any], key: str, cure: str
+) -> Iterator[dict[str, Any]]:
+    """Moves `chosen` to groups of their own. The rest stay first, so theirs is the rate that is logged."""
     for optimizer in optimizers:
         for group in list(optimizer.param_groups):
-            is_slow = [parameter in backbone for parameter in group["params"]]
-            if not any(is_slow):
+            moves = [parameter in chosen for parameter in group["params"]]
+            if not any(moves):
                 continue
             if group.get("lr") is None or isinstance(optimizer, torch.optim.LBFGS):
                 problem = f"needs a rate for each group of parameters, which {type(optimizer).__name__} lacks"
-                cure = "Take another optimiser, or use model.freeze_backbone."
-                raise SettingError("model.backbone_lr_factor", f"{problem}. {cure}")
-            if not all(is_slow):
-                head, group = group, dict(group)
+                raise SettingError(key, f"{problem}. {cure}")
+            if not all(moves):
+                rest, group = group, dict(group)
                 for name in {"params", "param_names"} & group.keys():
-                    head[name] = [one for one, slow in zip(group[name], is_slow, strict=True) if not slow]
-                    group[name] = list(compress(group[name], is_slow))
+                    rest[name] = [one for one, moved in zip(group[name], moves, strict=True) if not moved]
+                    group[name] = list(compress(group[name], moves))
                 optimizer.param_groups.append(group)
-            group["lr"] = group["lr"] * factor
+            yield group
 
 
 def muon(
@@ -71,9 +101,14 @@ def muon(
     weight_decay: float = 0.0,
     ns_steps: int = 5,
     fixed_norm: bool = False,
+    other: str = "adamw",
     other_lr: float = 1e-3,
+    other_momentum: float = 0.9,
+    other_weight_decay: float = 0.0,
 ) -> dict[str, Optimizer]:
-    """Muon for filters and hidden matrices; AdamW at `other_lr` for the rest, which Muon does not suit."""
+    """Muon for filters and hidden matrices; the `other` optimiser for the rest, which Muon does not suit."""
+    if other not in (known := ["adamw", "sgd"]):
+        raise SettingError(f"{KEY}.args.other", f"can't be {shown(other)}. {choice_hint(str(other), known)}")
     kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
     weights = [layer.weight for layer in model.modules() if isinstance(layer, kinds)]
     tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
@@ -84,7 +119,12 @@ def muon(
     if filters := [parameter for parameter in parameters if parameter in hidden]:
         optimizers["muon"] = Muon(filters, lr, momentum, weight_decay, ns_steps, fixed_norm)
     if others := [parameter for parameter in parameters if parameter not in hidden]:
-        optimizers["adamw"] = torch.optim.AdamW(others, other_lr, weight_decay=0.0)
+        shared: dict[str, Any] = {"lr": other_lr, "weight_decay": other_weight_decay}
+        optimizers[other] = (
+            torch.optim.AdamW(others, betas=(float(other_momentum), 0.999), **shared)
+            if other == "adamw"
+            else torch.optim.SGD(others, momentum=other_momentum, nesterov=other_momentum > 0, **shared)
+        )
     return optimizers
 
 

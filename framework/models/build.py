@@ -9,7 +9,7 @@ from framework.config.references import build
 from framework.data.examples import Examples
 from framework.host.errors import SettingError
 from framework.host.files import local_path
-from framework.models.convnet import ConvNet
+from framework.models.convnet import PATCH, ConvNet
 from framework.models.mlp import mlp
 from framework.models.target_scale import add_target_scale
 from framework.models.timm_models import timm_model
@@ -75,14 +75,14 @@ def _with_weights(model: nn.Module, settings: Model, fresh: bool) -> nn.Module:
 
 def _convnet(args: ConvNetArgs, outputs: int, images: Tensor) -> ConvNet:
     _, channels, height, width = images.shape
-    # The whitening layer takes a pixel off, and each block halves the rest.
-    room = (min(height, width) - 1).bit_length() - 1
+    # Each pool halves what the whitening layer leaves.
+    room = ((min(height, width) - PATCH) // args.stride + 1).bit_length() - (args.pool == "inside")
     if len(args.widths) > room:
         problem = (
             f"has {len(args.widths)} blocks, but images of {height} x {width} pixels allow {max(room, 0)}"
         )
         raise SettingError("model.args.widths", f"{problem}. Give fewer widths.")
-    return ConvNet(channels, outputs, args.widths)
+    return ConvNet(channels, outputs, args)
 
 
 def _images(name: str, inputs: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ It follows the method of Keller Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Si
 (arXiv:2404.00498): patch whitening, identity initialisation and frozen BatchNorm scales.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from framework.config.model_schema import ConvNetArgs
 
 PATCH = 2
 # Keeps the directions in which the images hardly vary from being amplified into noise.
@@ -16,14 +16,18 @@ VARIANCE_FLOOR = 5e-4
 
 
 class ConvNet(nn.Module):
-    def __init__(self, channels: int, num_classes: int, widths: Sequence[int]) -> None:
+    def __init__(self, channels: int, num_classes: int, args: ConvNetArgs) -> None:
         super().__init__()
-        whitened = 2 * channels * PATCH * PATCH
-        self.whiten = nn.Conv2d(channels, whitened, PATCH, bias=False).requires_grad_(False)
-        sizes = zip([whitened, *widths], widths, strict=False)
-        self.blocks = nn.Sequential(*(_block(inputs, outputs) for inputs, outputs in sizes))
+        whitened, widths = 2 * channels * PATCH * PATCH, args.widths
+        self.whiten = nn.Conv2d(channels, whitened, PATCH, args.stride, bias=False).requires_grad_(False)
+        sizes = zip([whitened, *widths], widths, args.depths or [2] * len(widths), strict=False)
+        blocks = [_block(*size, pools=args.pool == "inside") for size in sizes]
+        if args.pool == "between":
+            for block in blocks[:-1]:
+                block.append(nn.MaxPool2d(2))
+        self.blocks = nn.Sequential(*blocks)
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
-        self.logit_scale = widths[-1] ** -0.5 * 4
+        self.logit_scale = args.logit_scale or widths[-1] ** -0.5 * 4
 
     @torch.no_grad()
     def fit_whitening(self, images: Tensor) -> None:
@@ -44,9 +48,22 @@ class ConvNet(nn.Module):
         return logits
 
 
-def _block(inputs: int, outputs: int) -> nn.Sequential:
-    first = [_convolution(inputs, outputs), nn.MaxPool2d(2), _norm(outputs), nn.GELU()]
-    return nn.Sequential(*first, _convolution(outputs, outputs), _norm(outputs), nn.GELU())
+class Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        changes = input
+        for layer in self:
+            changes = layer(changes)
+        return input + changes
+
+
+def _block(inputs: int, outputs: int, depth: int, pools: bool) -> nn.Sequential:
+    first = [_convolution(inputs, outputs), *[nn.MaxPool2d(2)] * pools, _norm(outputs), nn.GELU()]
+    later: list[nn.Module] = []
+    for _ in range(depth - 1):
+        later += [_convolution(outputs, outputs), _norm(outputs), nn.GELU()]
+    if depth > 2:
+        later = [Residual(*later[:-1]), later[-1]]
+    return nn.Sequential(*first, *later)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:

@@ -1,0 +1,33 @@
+# CIFAR-10 to 77% in the least time on two CPU cores. See docs/recipes.md.
+# The method is Keller Jordan's, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (arXiv:2404.00498)
+# and its Muon follow-up, on a much cheaper net.
+data:
+  source: cifar10
+  val_fraction: 0.04
+  augment: {shift: 0, flip: alternate}
+
+model:
+  name: convnet
+  args: {widths: [48, 96, 128], stride: 2}
+
+task:
+  name: classification
+  args: {label_smoothing: 0.2}
+
+training:
+  epochs: 1
+  batch_size: 192
+  precision: fp32
+  optimizer:
+    name: muon
+    lr: 0.15
+    momentum: 0.6
+    bias_lr_factor: 64
+    args:
+      ns_steps: 3
+      fixed_norm: true
+      other: sgd
+      other_lr: 0.2
+      other_momentum: 0.85
+      other_weight_decay: 0.005
+  schedule: {name: linear}

@@ -1,0 +1,164 @@
+"""The options that the recipes in configs/ are made of."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from framework import load_config, train
+from framework.config.model_schema import ConvNetArgs
+from framework.engine.built_in_tasks import Classification
+from framework.engine.optimizers import build_optimizers, slow_down
+from framework.engine.views import over_views
+from framework.host.errors import InputError
+from framework.models.convnet import ConvNet
+from framework.workflows.trained.evaluate import evaluate
+from framework.workflows.trained.request import Request
+from support import ROOT, config_of, fake_cifar, logged, quick_config, read_json, run, two_ranks
+
+TTA = "task.args.tta=mirror_shift"
+CONVNET = "model.name=convnet", "model.args.widths=[8, 8]"
+
+
+def convnet(**args):
+    return ConvNet(3, 10, ConvNetArgs(**{"widths": [8, 16], **args}))
+
+
+def optimizers_of(model, *overrides):
+    settings = config_of(*(f"training.optimizer.{one}" for one in overrides)).training.optimizer
+    return build_optimizers(settings, model, None)
+
+
+@pytest.mark.parametrize("name", ["sprint", "94", "96"])
+def test_a_recipe_learns(name):
+    fake_cifar("data", per_file=40)
+    path = ROOT / "configs" / f"cifar10-{name}.yaml"
+    blocks = len(load_config(path).model.args["widths"])
+    small = f"model.args.widths={[8] * blocks}", "training.batch_size=48", "training.epochs=3"
+    here = "data.mirrors=[]", "training.precision=fp32", "run.device=cpu", "run.threads=1"
+    summary = train(load_config(path, *small, *here, "run.log_every_steps=1", "run.compile=false"))
+    losses = logged(summary, "train/loss")
+    assert min(losses[-3:]) < losses[0]
+    assert not summary["skipped_steps"]
+    assert ("test/tta_accuracy" in summary["metrics"]) == (name != "sprint")
+
+
+def test_the_gpu_recipes_have_only_full_batches():
+    for name in "cifar10-94", "cifar10-96":
+        config = load_config(name)
+        assert round(50_000 * (1 - config.data.val_fraction)) % config.training.batch_size == 0
+
+
+def test_the_usual_net_keeps_the_names_that_checkpoints_hold():
+    layers = {name.rpartition(".")[0] for name in convnet(widths=[8]).state_dict()}
+    assert layers == {"whiten", "blocks.0.0", "blocks.0.2", "blocks.0.4", "blocks.0.5", "head"}
+
+
+def test_a_deep_block_adds_to_what_its_first_convolution_gave():
+    block, inputs = convnet(depths=[3, 1]).blocks[0].eval(), torch.randn(2, 24, 8, 8)
+    convolutions = [layer for layer in block.modules() if isinstance(layer, nn.Conv2d)]
+    nn.init.zeros_(convolutions[2].weight)
+    assert len(convolutions) == 3
+    assert torch.equal(block(inputs), F.gelu(block[:4](inputs)))
+
+
+@pytest.mark.parametrize(
+    ("args", "side"), [({}, 7), ({"stride": 2}, 4), ({"stride": 2, "pool": "between", "depths": [1, 3]}, 8)]
+)
+def test_a_net_has_its_size_and_compiles_whole(args, side):
+    model, images = convnet(**args).eval(), torch.randn(2, 3, 32, 32)
+    assert model.blocks(model.whiten(images)).shape == (2, 16, side, side)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
+
+
+def test_biases_learn_faster_and_decay_no_faster():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LayerNorm(2))
+    (sgd,) = optimizers_of(model, "lr=0.1", "weight_decay=0.5", "bias_lr_factor=8").values()
+    for parameter in model.parameters():
+        nn.init.ones_(parameter).grad = torch.ones_like(parameter)
+    sgd.step()
+    after = {name: one.flatten()[0].item() for name, one in model.named_parameters()}
+    assert after == pytest.approx({name: 0.15 if name in ("1.bias", "2.bias") else 0.85 for name in after})
+    slow_down([sgd], set(model[:2].parameters()), 0.5)
+    assert [group["lr"] for group in sgd.param_groups] == [0.1, 0.8, 0.05, 0.4]
+
+
+def test_a_factor_with_no_bias_to_act_on_is_told(caplog):
+    optimizers_of(nn.Linear(2, 2), "bias_lr_factor=8")
+    assert "bias_lr_factor has no effect" in caplog.text
+
+
+def test_the_94_recipe_takes_the_published_steps():
+    """airbench94_muon.py sums the loss of 2,000 images, and divides its logits by 256."""
+    config = load_config("cifar10-94")
+    model = ConvNet(3, 10, ConvNetArgs(**config.model.args))
+    head, biases = build_optimizers(config.training.optimizer, model, None)["sgd"].param_groups
+    assert head["nesterov"]
+    assert len(biases["params"]) == 6
+    assert head["lr"] * model.logit_scale**2 == pytest.approx(0.67 * 2000 / 256**2, rel=0.01)
+    assert biases["lr"] == pytest.approx(0.053 * 2000, rel=0.01)
+    assert [one["lr"] * one["weight_decay"] for one in (head, biases)] == pytest.approx([0.004] * 2, rel=0.01)
+
+
+def test_views_are_mirrors_and_diagonal_shifts():
+    def one_pixel(images):
+        return images[:, :, 1, 1]
+
+    # A channel for each place, so the answer shows where the pixel came from.
+    images = torch.eye(25).view(1, 25, 5, 5)
+    mirror = {(1, 1): 1 / 2, (1, 3): 1 / 2}
+    shifts = {(1, 1): 1 / 4, (1, 3): 1 / 4, **dict.fromkeys([(0, 0), (0, 2), (2, 2), (2, 4)], 1 / 8)}
+    for tta, weights in ("mirror", mirror), ("mirror_shift", shifts):
+        found = over_views(one_pixel, images, one_pixel(images), tta)[0].tolist()
+        assert {divmod(place, 5): weight for place, weight in enumerate(found) if weight} == weights
+
+
+def test_views_can_change_an_answer_and_are_never_trained_on():
+    task, batch = Classification({"tta": "mirror"}, []), (torch.zeros(1, 2, 2, 2), torch.tensor([1]))
+    batch[0][0, 0, 0, 0], batch[0][0, 1, 0, 1] = 1, 3
+    model = nn.Identity()
+    model.forward = lambda images: images[:, :, 0, 0]
+    assert "tta_accuracy" not in task.loss(model, batch)
+    task.scoring = "test"
+    result = task.loss(model, batch)
+    assert (result["accuracy"].item(), result["tta_accuracy"].item()) == (False, True)
+
+
+def test_views_add_one_figure_and_change_no_other(capsys):
+    plain, viewed = run(), run(TTA, "run.dir=out")
+    figure = viewed["metrics"].pop("test/tta_accuracy")
+    assert (viewed["metrics"], viewed["weights_sha256"]) == (plain["metrics"], plain["weights_sha256"])
+    # A mirrored digit is another shape.
+    assert figure < plain["metrics"]["test/accuracy"]
+    assert f"test/tta_accuracy {figure:.4f}" in capsys.readouterr().out
+    assert evaluate(Request("out")).metrics["test/tta_accuracy"] == figure
+
+
+def test_two_ranks_score_the_views_as_one_does():
+    settings = TTA, "task.args.tta_on_val=true", "training.monitor=val/tta_accuracy"
+    alone = run(*settings)
+    two_ranks("-m", "framework", "train", quick_config(), *settings, "run.dir=two")
+    together = read_json("two/summary.json")
+    assert len(logged(alone, "val/tta_accuracy")) == 2
+    for name in "val/tta_accuracy", "test/tta_accuracy":
+        assert together["metrics"][name] == pytest.approx(alone["metrics"][name])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ((*CONVNET, "model.args.depths=[2]"), "one for each of the 2 widths"),
+        ((*CONVNET, "model.args.widths=[8, 8, 8]", "model.args.stride=2"), "8 x 8 pixels allow 2"),
+        (("task.args.tta_on_val=true",), "needs task.args.tta"),
+        (("training.optimizer={name: muon, args: {other: sdg}}",), "Choose from: adamw, sgd"),
+        ((*CONVNET, "training.optimizer={name: lbfgs, bias_lr_factor: 2}"), "which LBFGS lacks"),
+    ],
+)
+def test_a_wrong_setting_is_named(overrides, message):
+    with pytest.raises(InputError, match=message):
+        run(*overrides)
+
+
+def test_views_need_images():
+    with pytest.raises(InputError, match=r"needs images .* but a sample is \[4\]"):
+        Classification({"tta": "mirror"}, []).loss(nn.Linear(4, 2), (torch.zeros(1, 4), torch.tensor([0])))
