@@ -1,5 +1,7 @@
 """The paths that need a GPU."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from framework import PlatformAgnosticDataLoader, load_config, make_loader, trai
 from framework.config.data_schema import Augment
 from framework.data.augment import augment
 from framework.engine.devices import seeded_on
+from framework.engine.loop import Loop
 from framework.host.errors import InputError, RunError
+from framework.host.system import has_compiler, os_name
 from framework.loader.keys import random_bits
 from support import (
     GAN,
@@ -20,6 +24,7 @@ from support import (
     lasting,
     own,
     run,
+    write,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -137,3 +142,95 @@ def test_fsdp_on_gpus_ends_as_one_does():
     halted("step 5 SIGTERM", *chosen, "run.device=cuda", "run.strategy=fsdp")
     many = run(HALT, *chosen, "run.device=cuda", "run.strategy=fsdp", "run.dir=out")
     assert many["metrics"] == pytest.approx(run(*chosen, *CUDA)["metrics"], abs=1e-4)
+
+
+@pytest.fixture
+def _no_waiting(monkeypatch):
+    """After the first epoch, which tunes kernels and checks labels, a wait for the GPU raises an error."""
+    train_epoch = Loop._train_epoch
+
+    def strictly(loop):
+        torch.cuda.set_sync_debug_mode("error" if loop.progress.epoch else "default")
+        try:
+            train_epoch(loop)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "_train_epoch", strictly)
+
+
+QUICKSTART = "quickstart", *CUDA, "run.log_every_steps=10000", "training.epochs=3"
+
+
+@pytest.mark.usefixtures("_no_waiting")
+@pytest.mark.parametrize(
+    "change",
+    [
+        "training={precision: auto, clip_grad_norm: 1, accumulation_steps: 2, averaging: {}}",
+        "training.optimizer={name: muon, lr: 0.02, args: {fixed_norm: true}}",
+        "training.optimizer={name: sgd, lr: 0.1, momentum: 0.9}",
+        "data.augment={shift: 1, flip: alternate, erasing: 0.5}",
+        f"training.platform_settings.{os_name()}.on_device=false",
+    ],
+)
+def test_no_step_waits_for_the_gpu(change):
+    if "auto" in change and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has no bf16, and fp16's loss scaler waits")
+    assert train(load_config(*QUICKSTART, change))["status"] == "finished"
+
+
+@pytest.mark.usefixtures("_no_waiting")
+def test_an_optimiser_that_cannot_skip_by_itself_does_wait():
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        train(load_config(*QUICKSTART, "training.optimizer={name: rmsprop}"))
+
+
+@pytest.mark.skipif(find_spec("triton") is None or not has_compiler(), reason="needs Triton and a compiler")
+def test_cuda_graphs_are_replayed_and_resume_exactly(monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    model = "model={name: convnet, args: {widths: [16]}}"
+    chosen = *CUDA, model, "run.compile=true", "run.deterministic=true", "training.optimizer.momentum=0.9"
+    unbroken = run(HALT, *chosen)
+    assert len(replays) > unbroken["steps"]
+    halted("step 17 SIGTERM", *chosen)
+    assert_same_run(run(HALT, *chosen, "run.dir=out"), unbroken)
+    assert unbroken["metrics"] == pytest.approx(run(*chosen, "run.compile=false")["metrics"], abs=0.02)
+
+
+@pytest.mark.parametrize(("busy_ms", "is_starved"), [(60, False), (0, True)])
+def test_loading_that_the_gpu_does_not_notice_is_not_called_waiting(busy_ms, is_starved):
+    write(
+        "slow.py",
+        """
+        import time, torch
+
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 60
+
+            def __getitem__(self, index):
+                time.sleep(0.01)
+                return torch.rand(4), index % 2
+
+        def rows():
+            return {"train": Rows()}
+
+        class Busy(torch.nn.Linear):
+            def __init__(self, ms):
+                super().__init__(4, 2)
+                self.cycles = ms * 2_000_000
+
+            def forward(self, inputs):
+                torch.cuda._sleep(self.cycles)
+                return super().forward(inputs)
+        """,
+    )
+    model = f"model={{name: 'slow.py:Busy', args: {{ms: {busy_ms}}}}}"
+    workers = f"training.platform_settings.{os_name()}.num_workers=0"
+    summary = run(*CUDA, "data.source=slow.py:rows", model, workers, "training.batch_size=2")
+    assert (summary["data_wait_share"] > 0.2) == is_starved
+
+
+def test_a_launched_rank_joins_its_group_on_the_gpu():
+    assert run(*CUDA, "run.max_restarts=1")["metrics"] == pytest.approx(run(*CUDA)["metrics"], abs=1e-4)

@@ -10,60 +10,31 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from framework.engine.muon import Muon
 
 
-class Fusion:
-    """A group is marked as fused only during its step, so a checkpoint says nothing of where it was made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        # The optimiser's state for each parameter, as it was when that was last made ready.
-        self._ready: dict[int, tuple[Tensor, Any, bool]] = {}
-
-    def gradients(self, optimizers: Iterable[Optimizer]) -> list[Tensor] | None:
-        """All that there are, if every optimiser can take this step fused."""
-        found = []
-        for optimizer in optimizers:
-            if type(optimizer) not in (SGD, Adam, AdamW, Muon):
+def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
+    """Every gradient, if all optimisers can take this step fused. Asked each step: callbacks change them."""
+    gradients = []
+    for optimizer in optimizers:
+        if type(optimizer) not in (SGD, Adam, AdamW, Muon) or device.type not in ("cpu", "cuda"):
+            return None
+        for group in optimizer.param_groups:
+            if _rules_it_out(group):
                 return None
-            for group in optimizer.param_groups:
-                if _rules_it_out(group):
+            needs_momentum = type(optimizer) is SGD and group["momentum"]
+            for weight in group["params"]:
+                if (gradient := weight.grad) is None:
+                    continue
+                if not _fits_kernels(weight, gradient, device):
                     return None
-                needs_momentum = type(optimizer) is SGD and bool(group["momentum"])
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is None:
-                        continue
-                    state, known = optimizer.state.get(parameter), self._ready.get(id(parameter))
-                    is_ready = known is not None and known[1] is state and known[2] == needs_momentum
-                    if gradient.is_sparse or not (
-                        is_ready or self._prepare(optimizer, parameter, needs_momentum)
-                    ):
-                        return None
-                    found.append(gradient)
-        return found
-
-    def _prepare(self, optimizer: Optimizer, parameter: Tensor, needs_momentum: bool) -> bool:
-        """The kernels walk the memory of a weight, its gradient and its state side by side."""
-        is_plain = type(parameter) is nn.Parameter and parameter.dtype == torch.float32
-        if not (is_plain and parameter.device == self._device and self._device.type in ("cpu", "cuda")):
-            return False
-        if parameter.grad is None or not _steps(torch.empty_like(parameter, device="meta")) == _steps(
-            parameter
-        ) == _steps(parameter.grad):
-            return False
-        # Fused SGD would start from memory that is not cleared, and keep that if it leaves its step out.
-        if needs_momentum and optimizer.state[parameter].get("momentum_buffer") is None:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        state = optimizer.state.get(parameter)
-        for name, value in state.items() if state else ():
-            if name == "step":
-                state[name] = value.to(parameter.device, torch.float32)  # type: ignore[index]
-            elif isinstance(value, Tensor) and (value.is_sparse or _steps(value) != _steps(parameter)):
-                state[name] = torch.empty_like(parameter).copy_(value.to_dense())  # type: ignore[index]
-        self._ready[id(parameter)] = parameter, state, needs_momentum
-        return True
+                state = optimizer.state[weight] if needs_momentum else optimizer.state.get(weight)
+                if state is not None and not _made_to_fit(state, weight, needs_momentum):
+                    return None
+                gradients.append(gradient)
+    return gradients
 
 
-def step_fused(optimizer: Optimizer, is_spoilt: Tensor | None) -> None:
-    """After `Fusion.gradients`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
+def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
+    """After `ready_to_fuse`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
+    # Marked only for the step, so that a checkpoint goes on wherever these kernels are missing.
     groups = [group for group in optimizer.param_groups if group.get("fused", True) is None]
     for group in groups:
         group["fused"] = True
@@ -83,6 +54,35 @@ def _rules_it_out(group: dict[str, Any]) -> bool:
     return bool(chosen or group.get("dampening"))
 
 
-def _steps(tensor: Tensor) -> list[int]:
-    """Its strides, without those of axes that have one entry."""
-    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+def _fits_kernels(weight: Tensor, gradient: Tensor, device: torch.device) -> bool:
+    """They walk the memory of a weight, its gradient and its state side by side, and on a CPU never check."""
+    if type(weight) is not nn.Parameter or weight.dtype is not torch.float32 or weight.device != device:
+        return False
+    has_no_gaps = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    return has_no_gaps and _lies_like(gradient, weight)
+
+
+def _made_to_fit(state: dict[str, Any], weight: Tensor, needs_momentum: bool) -> bool:
+    # Fused SGD would start from memory that is not cleared, and keep that if it leaves its step out.
+    if needs_momentum and state.get("momentum_buffer") is None:
+        state["momentum_buffer"] = torch.zeros_like(weight)
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
+        if name == "step":
+            # Other kernels keep it on the CPU, and so does a checkpoint.
+            if value.device != weight.device or value.dtype is not torch.float32:
+                state[name] = value.to(weight)
+        elif not _lies_like(value, weight):
+            if value.shape != weight.shape:
+                return False
+            state[name] = torch.empty_like(weight).copy_(value.to_dense())
+    return True
+
+
+def _lies_like(tensor: Tensor, weight: Tensor) -> bool:
+    if tensor.is_sparse or tensor.dtype is not weight.dtype or tensor.shape != weight.shape:
+        return False
+    if weight.is_contiguous():
+        return tensor.is_contiguous()
+    return tensor.is_contiguous(memory_format=torch.channels_last)

@@ -20,7 +20,7 @@ from framework.engine.built_in_tasks import BuiltInTask
 from framework.engine.debugging import BatchChecks
 from framework.engine.devices import move
 from framework.engine.faults import Guard
-from framework.engine.fusion import Fusion, step_fused
+from framework.engine.fusion import ready_to_fuse, step_fused
 from framework.engine.optimizer_state import given_settings
 from framework.engine.precision import NOTHING, Amp
 from framework.engine.ranks import Ranks
@@ -54,7 +54,7 @@ class Stepper:
         self._model, self._task, self._amp, self._ranks = model, task, amp, ranks
         self._clip = config.training.clip_grad_norm
         self._find_unused = config.run.find_unused_parameters
-        self._fusion, self._alarm = Fusion(ranks.device), Alarm(ranks)
+        self._alarm = Alarm(ranks)
         self._is_watched, self._is_built_in = config.run.debug, isinstance(task, BuiltInTask)
         # Of the step that has begun: what the task returned, or None if it is skipped.
         self._entries: list[Entry] | None = None
@@ -134,7 +134,7 @@ class Stepper:
         entries, losses = self._accumulate(parts)
         optimizers = list(self.optimizers.values())
         # The loss scaler asks the device for itself, so nothing would be gained under fp16.
-        gradients = None if self._amp.is_scaled else self._fusion.gradients(optimizers)
+        gradients = None if self._amp.is_scaled else ready_to_fuse(optimizers, self._ranks.device)
         if gradients is None:
             self._check(losses, optimizers)
             self._apply(optimizers)

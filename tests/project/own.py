@@ -307,3 +307,11 @@ class Unsaveable:
 
     def state_dict(self):
         return {"folder": Path()}
+
+
+def pictures():
+    return {"train": TensorDataset(torch.rand(8, 3, 4, 4), torch.arange(8) % 2)}
+
+
+def small_cnn():
+    return nn.Sequential(nn.Conv2d(3, 2, 1), nn.Flatten(), nn.Linear(32, 2))
