@@ -111,7 +111,7 @@ def test_all_faults_are_reported_at_once_in_order():
         ("seed: " + "[" * 3000, "nested"),
         ("extends: [a, b]", "one file"),
         ("extends: c.yaml", "circle"),
-        ("data: {cache: decoded}", "data.cache can only be null"),
+        ("data: {cache: decoded}", "data.cache works on the image files of a built-in source"),
         ("data: {image_size: 100000}", "of up to 8192 pixels"),
         ("data: {image_size: 224x224}", "or [height, width]"),
         ("data: {source: 'json:loads', image_size: 8}", "built-in sources only"),

@@ -231,8 +231,7 @@ def test_the_verdict_names_a_windows_drive_under_docker_desktop_and_the_cure(mon
     coloured_folders("my data/train", per_class=16)
     place = str(Path("my data").resolve()).replace(" ", r"\040")
     mounted(monkeypatch, rf"C:\134 {place} 9p rw,noatime,aname=drvfs;path=C:\;uid=0,trans=fd")
-    read = ImageFiles.image
-    monkeypatch.setattr(ImageFiles, "image", lambda *asked: time.sleep(0.015) or read(*asked))
+    monkeypatch.setattr(ImageFiles, "held", lambda *_: time.sleep(0.015))
     chosen = "data.source=folder", "data.root=my data", "data.image_size=8", f"{HERE}.num_workers=0"
     summary = run(*chosen, "training.batch_size=8")
     assert findings(summary) == ["slow_disk"]

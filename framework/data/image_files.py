@@ -5,9 +5,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from PIL.Image import Image
 
 from framework.data.decoding import SUFFIXES, open_image
+from framework.data.jpeg import START, Chooser, Rgb, jpeg_part
 from framework.data.listing import ImageStore, UnreadableSampleError
 from framework.data.paths import FlatPaths, portable
 from framework.host.errors import InputError
@@ -47,8 +49,27 @@ class ImageFiles(ImageStore):
                 return open_image(self.path(row), content)
         return open_image(self.path(row))
 
+    def part(self, row: int, choose: Chooser, least: tuple[int, int]) -> Rgb:
+        """A part of `image`. A JPEG's may come reduced, but not to less than `least` in height or width."""
+        content = self.held(row) or _jpeg_in(self.path(row))
+        if content.startswith(START) and (pixels := jpeg_part(content, choose, least)) is not None:
+            return pixels
+        image = self.image(row)
+        # Not by `crop`, which has a limit of its own on the size.
+        left, top, right, bottom = choose(*image.size)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))[top:bottom, left:right]
+
     def name(self, row: int) -> str:
         return str(self.path(row))
+
+
+def _jpeg_in(path: Path) -> bytes:
+    """Empty for any other file. `open_image` says why one can't be read."""
+    with suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
+        if file.read(len(START)) == START:
+            file.seek(0)
+            return file.readall()
+    return b""
 
 
 def is_image_name(name: str) -> bool:

@@ -44,7 +44,7 @@ class PreloadedFiles(ImageFiles):
 
 def has_files(dataset: Any) -> bool:
     """Whether there is anything to preload."""
-    if not isinstance(dataset, Samples):
+    if not isinstance(dataset, Samples) or dataset.decoded:
         return False
     return isinstance(dataset.inputs, ImageFiles) or _mapped(dataset.inputs) is not None
 

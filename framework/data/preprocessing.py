@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-Box = tuple[float, float, float, float]
+from framework.data.augment import sent
+
+# Left, top, right and bottom, in whole pixels.
+Box = tuple[int, int, int, int]
 
 
 class InputFormat(NamedTuple):
@@ -56,12 +61,36 @@ class Preprocessing:
         resized = image.resize((width, height), resampling, box or self._centre(*image.size))
         return resized.convert("L" if channels == 1 else "RGB")
 
+    def cropped(self, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """All of `part`, which is height x width x RGB, as the input's planes."""
+        channels, height, width = self.shape
+        pixels = self.scaled(part, height, width)
+        return (
+            pixels.transpose(2, 0, 1) if channels == 3 else self.planes(Image.fromarray(pixels).convert("L"))
+        )
+
+    def scaled(self, pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+        """For training, as height x width x RGB. torch's is Pillow's filter to a rounding, and quicker."""
+        # A copy of our own: torch's may start threads, and it takes no mirrored or read-only array.
+        pixels = np.require(pixels, requirements="CW")
+        if self.interpolation not in ("bilinear", "bicubic"):
+            resampling = Image.Resampling[self.interpolation.upper()]
+            return np.asarray(Image.fromarray(pixels).resize((width, height), resampling))
+        # With exactly these strides, it leaves the channels side by side, which saves two passes.
+        batch = torch.from_numpy(pixels.reshape(-1)).view(1, *pixels.shape).permute(0, 3, 1, 2)
+        scaled = F.interpolate(batch, (height, width), mode=self.interpolation, antialias=True)
+        return scaled.numpy()[0].transpose(1, 2, 0)
+
     @staticmethod
     def planes(image: Image.Image) -> NDArray[np.uint8]:
         """As channels x height x width."""
         return np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
 
-    def _centre(self, width: int, height: int) -> Box:
+    @staticmethod
+    def image_of(planes: NDArray[np.uint8]) -> Image.Image:
+        return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+
+    def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The largest part that has the input's proportions, less the margin that `crop_share` leaves."""
         scale = min(height / self.shape[1], width / self.shape[2]) * self.crop_share
         left = max(0.0, (width - scale * self.shape[2]) / 2)
@@ -73,10 +102,30 @@ class Preprocessing:
         pixels = torch.from_numpy(self.pixels(image).copy()).float()
         return self.normalised(pixels[None].mul_(self.white / 255))[0]
 
+    def normalise_into(self, target: NDArray[np.float32], planes: NDArray[np.uint8]) -> None:
+        """As `normalised`, for one image, which stays in the core's cache through all three steps."""
+        mean, scale = _for_planes(self.mean, self.std)
+        np.copyto(target, planes)
+        target -= mean
+        target *= scale
+
     def normalised(self, batch: Tensor) -> Tensor:
         """As float32. A batch that already has that type is changed in place."""
-        along_first_axis = (-1, *[1] * (len(self.shape) - 1))
         # A table's column may be large and vary little, as times do.
         exact = torch.float64 if self.kind == "array" and batch.dtype != torch.float32 else torch.float32
-        mean, std = (torch.tensor(one, dtype=exact).view(along_first_axis) for one in (self.mean, self.std))
-        return batch.to(exact).sub_(mean).mul_(1 / std).float()
+        mean, scale = _mean_and_scale(self, exact, batch.device)
+        return batch.to(exact).sub_(mean).mul_(scale).float()
+
+
+@lru_cache(maxsize=16)
+def _for_planes(*statistics: tuple[float, ...]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in statistics)
+    return mean, np.float32(1) / std
+
+
+@lru_cache(maxsize=16)
+def _mean_and_scale(steps: Preprocessing, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Worked out on the CPU, so that every device gives the same bits. The host does not wait for a GPU."""
+    along_first_axis = (-1, *[1] * (len(steps.shape) - 1))
+    mean, std = (torch.tensor(one, dtype=dtype).view(along_first_axis) for one in (steps.mean, steps.std))
+    return sent(mean.numpy(), device), sent((1 / std).numpy(), device)

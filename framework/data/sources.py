@@ -13,6 +13,7 @@ from framework.config.data_schema import DATA_ROOT, Data, LabelKind
 from framework.config.references import call, resolve, signature_of
 from framework.data.built_in import by_chance, with_held_out
 from framework.data.built_in import list_source as list_source
+from framework.data.decoded_folder import with_decoded
 from framework.data.limiting import splits_to_overfit, spread_rows, start_of
 from framework.data.listing import Indices, Listing
 from framework.data.preparation import choose_augmentation, choose_preprocessing
@@ -52,6 +53,8 @@ def open_source(
         source.splits = {n: _limited(one, most, key(seed, "limit", n)) for n, one in source.splits.items()}
         if data.overfit:
             source.splits = splits_to_overfit(source.splits["train"], most, seed)
+    if data.cache:
+        source.splits = with_decoded(source.splits, data, local_path(root or data.root))
     sizes = {name: size_of(dataset) for name, dataset in source.splits.items()}
     if data.overfit:
         sizes["train"] = sizes["val"]

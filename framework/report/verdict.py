@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from framework.data.image_files import ImageFiles
 from framework.data.labelled import whole_of
 from framework.data.preloading import has_files
 from framework.engine.blame import described
@@ -135,6 +136,8 @@ class _Speed:
         cpu = _duration(self._loads.cpu / self._loads.timed)
         problem = f"{waited}, because of heavy preprocessing: a batch takes {cpu} of CPU time."
         cure = "`crosstrain profile` shows what each transform costs."
+        if has_files(self._dataset) and isinstance(self._dataset.inputs, ImageFiles):
+            cure += " data.cache=decoded decodes each image only once, which changes training crops a little."
         return "heavy_preprocessing", _joined(problem, self._mount(), self._workers(), cure)
 
     def _workers(self) -> str:

@@ -39,8 +39,8 @@ class Audit:
 
 
 def audit(config: Config) -> Audit:
-    # Or the first row that is not finite would end the listing.
-    patient = config.data.model_copy(update={"on_error": "skip"})
+    # Or the first row that is not finite would end the listing. It reads the files, and so needs no cache.
+    patient = config.data.model_copy(update={"on_error": "skip", "cache": None})
     with placing_faults(config):
         source = source_of(config.model_copy(update={"data": patient}))
         check_numbering(source.splits)

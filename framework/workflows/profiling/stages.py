@@ -133,6 +133,14 @@ class _Wrapper:
         settings, files = samples.augmentation.settings, samples.inputs
         if isinstance(files, ImageFiles):
             self.attribute(files, "held", READING, partial(_content, files, files.held))
+            # The clock follows one thread.
+            self.attribute(samples, "_threads", COLLATION, lambda: 1)
+            self.attribute(samples, "_part", READING if samples.decoded else DECODING)
+            self.attribute(samples, "_finished", COLLATION)
+            self.attribute(samples.preprocessing, "cropped", Stage("transform", "resized_crop"))
+            self.attribute(samples.preprocessing, "normalise_into", Stage("transform", "normalisation"))
+        if samples.decoded:
+            self.attribute(samples.decoded, "image", READING)
         self.attribute(samples, "_image", DECODING if isinstance(files, ImageFiles) else READING)
         is_sliced = isinstance(files, ArrayStore) and samples.is_quick
         self.attribute(samples, "_stored", READING if is_sliced else COLLATION)
@@ -144,7 +152,7 @@ class _Wrapper:
             (augment, "_flip", "flip"),
             (augmentation, "augment", settings.shift and "shift"),
             (samples.preprocessing, "normalised", "normalisation"),
-            (samples.augmentation, "finish", blanking),
+            (samples.augmentation, "blanked", blanking),
             (shards, "mixed", mixing),
         ):
             if name:
