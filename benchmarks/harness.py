@@ -85,7 +85,7 @@ def search(
 
 def counts_to_try(cpus: int) -> list[int]:
     """Of workers or threads."""
-    return sorted({max(1, cpus // 2), cpus, cpus + max(1, cpus // 4), 2 * cpus})
+    return sorted({max(min(2, cpus), cpus // 2), cpus, cpus + max(1, cpus // 4), 2 * cpus})
 
 
 def until_quiet(epoch: Epoch, repeats: int = 1) -> Turn:
@@ -99,19 +99,20 @@ def until_quiet(epoch: Epoch, repeats: int = 1) -> Turn:
         for _ in range(repeats):
             for _batch in epoch():
                 pass
-        return (time.perf_counter() - started + _seconds_still_busy()) / repeats
+        return (time.perf_counter() - started + wait_for_quiet()) / repeats
 
     return turn
 
 
-def _seconds_still_busy() -> float:
+def wait_for_quiet() -> float:
+    """Returns the seconds for which this process and those below it were still busy."""
     began = time.perf_counter()
     children, total = psutil.Process().children(recursive=True), 0.0
     # A busy side goes on working while its processes are listed.
     uncounted = time.perf_counter() - began
     for _ in range(MOST_WINDOWS):
         used = _cpu_seconds_in(WINDOW_SECONDS, children)
-        if used < WINDOW_SECONDS / 2:
+        if used < WINDOW_SECONDS / 10:
             return total
         total, uncounted = total + uncounted + min(used, WINDOW_SECONDS), 0.0
     raise RaceError("A side keeps working between its turns, which would slow the others.")

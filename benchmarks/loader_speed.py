@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from results import spread
 from torch.utils.data import DataLoader, Dataset
 from user_datasets import Cifar, Photographs, Trivial
 
@@ -28,10 +29,6 @@ LEAST_SECONDS = 25
 def samples_per_second(loader: DataLoader[Any]) -> float:
     started = time.perf_counter()
     return sum(len(inputs) for inputs, _ in loader) / (time.perf_counter() - started)
-
-
-def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def compare_epochs(name: str, dataset: Dataset[Any], batch: int, rounds: int, method: str | None) -> None:

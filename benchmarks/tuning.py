@@ -9,13 +9,14 @@ have been lucky, so that one and the tuned one are timed again, in turns. --quic
 import argparse
 import io
 import os
-import shutil
 import statistics
 import tempfile
 import time
 from contextlib import chdir, redirect_stdout
 from itertools import product
 from pathlib import Path
+
+from user_datasets import in_class_folders
 
 from framework import load_config, train
 from framework.host.cpus import usable_cpus
@@ -52,16 +53,6 @@ class Remote:
 def source():
     return {"train": Remote()}
 """
-
-
-def in_class_folders(folder: Path, count: int) -> None:
-    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))[:count]
-    if not files:
-        raise SystemExit(f"{folder}: holds no JPEG files.")
-    for number in range(count):
-        target = Path("data", f"class{number % 4}", f"{number}.jpg")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(files[number % len(files)], target)
 
 
 def speed(workload: Workload, setting: Setting, seconds: float) -> float:
@@ -142,7 +133,7 @@ def main() -> None:
         search.MOST_WORKERS, search.REPEATS, trial.SECONDS = 2, 1, 0.1
     print(f"{os_name()}, {cpus} of {os.cpu_count()} CPUs")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
-        in_class_folders(photographs, 100 if quick else PHOTOGRAPHS)
+        in_class_folders(photographs, Path("data"), 100 if quick else PHOTOGRAPHS)
         Path("remote.py").write_text(REMOTE)
         files = "{source: folder, image_size: 32, val_fraction: 0, test_fraction: 0}"
         counts = sorted({0, 1, 2, 3, 4, cpus, 2 * cpus})

@@ -1,6 +1,7 @@
 """Per-sample datasets as users write them, for the loader's benchmarks."""
 
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ class Photographs(Dataset[tuple[Tensor, int]]):
     """The JPEG files under a folder, repeated."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+        files = jpeg_files(folder)
         self.files = [files[number % len(files)] for number in range(size)]
         self.transform = _augmentation(transforms.RandomResizedCrop(224))
 
@@ -54,6 +55,24 @@ class Photographs(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         with Image.open(self.files[index]) as image:
             return self.transform(image.convert("RGB")), index
+
+
+def jpeg_files(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not files:
+        raise FileNotFoundError(f"{folder} holds no JPEG files.")
+    return files
+
+
+def in_class_folders(folder: Path, root: Path, count: int) -> list[tuple[str, int]]:
+    """Copies the JPEG files under `folder`, repeated, into four classes. Returns each path and label."""
+    files, samples = jpeg_files(folder), []
+    for number in range(count):
+        target = root / f"class{number % 4}" / f"{number}.jpg"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(files[number % len(files)], target)
+        samples.append((str(target), number % 4))
+    return samples
 
 
 def _augmentation(crop: object) -> transforms.Compose:

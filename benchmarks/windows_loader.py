@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from loader_speed import samples_per_second, spread
+from loader_speed import samples_per_second
+from results import spread
 from torch.utils.data import DataLoader
 from user_datasets import Photographs
 

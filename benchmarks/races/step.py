@@ -130,11 +130,11 @@ class Script:
 
 
 def ready(steps: int) -> list[tuple[Tensor, ...]]:
-    return list(zip(*(one.split(BATCH) for one in source(steps)["train"].tensors), strict=True))
+    return list(zip(*(one.split(BATCH) for one in source(steps=steps)["train"].tensors), strict=True))
 
 
 def gathered(steps: int) -> Iterator[tuple[Tensor, ...]]:
-    inputs, labels = source(steps)["train"].tensors
+    inputs, labels = source(steps=steps)["train"].tensors
     for rows in torch.randperm(len(inputs)).split(BATCH):
         yield inputs.index_select(0, rows), labels.index_select(0, rows)
 

@@ -1,0 +1,52 @@
+import pickle
+from collections import Counter
+
+import pytest
+
+from benchmarks import harness
+from benchmarks.__main__ import main
+from benchmarks.results import Row, figure
+from support import fake_cifar, read_json
+
+
+def test_ratios_are_taken_within_rounds_and_judged_by_their_median():
+    row = Row("Work", "peer", "s", [2, 30, 8], [1, 10, 2], ("at least", 3))
+    assert row.cells()[2:] == ["8.00 s", "2.00 s", "3.00 (2.00 to 4.00)", "at least 3", row.verdict]
+    assert row.verdict == "yes (met in 2 of 3 rounds)"
+    assert Row("", "", "s", [3], [1], ("over", 3)).verdict == "no"
+    assert Row("", "", "s", [1], [30], ("at least", 25), sooner=True).verdict == "yes"
+    assert Row("", "", "s", [1], [30], ("at least", 25), sooner=True, fault="why").verdict == "no: why"
+    assert Row("", "peer", fault="install it").verdict == "not run: install it"
+    assert [figure(one) for one in (0.01234, 99.96, 161_499)] == ["0.0123", "100", "161,000"]
+
+
+def test_each_side_goes_first_in_turn():
+    assert "".join(harness.rotations("abc", 4)) == "abc" + "bca" + "cab" + "abc"
+
+
+def test_sides_with_other_batches_are_refused():
+    with pytest.raises(harness.RaceError, match="peer: 1 of a"):
+        harness.same_batches({"ours": Counter("aa"), "peer": Counter("a")})
+
+
+def test_work_done_ahead_counts_in_the_turn(monkeypatch):
+    windows = iter([0.1, 0.03, 0.001])
+    monkeypatch.setattr(harness, "_cpu_seconds_in", lambda *_: next(windows))
+    assert harness.until_quiet(list)() >= harness.WINDOW_SECONDS + 0.03
+    assert not list(windows)
+
+
+def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
+    fake_cifar("data")
+    # torchvision needs the keys as text.
+    for file in (tmp_path / "data").glob("*/*_batch*"):
+        batch = pickle.loads(file.read_bytes())
+        file.write_bytes(pickle.dumps({key.decode(): value for key, value in batch.items()}))
+    (tmp_path / "empty").mkdir()
+    assert main(["cifar", "photos", "--quick", "--data=data", "--photos=empty", "--out=out.json"]) == 1
+    races, printed = read_json("out.json")["races"], capsys.readouterr().out
+    (row,) = races["cifar"]["rows"]
+    assert f"| {figure(row['ours'][0] / row['theirs'][0])} | at least 50 |" in printed
+    assert "1 of torch.float32 [100, 3, 32, 32] and torch.int64 [100]" in printed
+    assert "not run: it failed" in printed
+    assert "holds no JPEG files" in races["photos"]["notes"][0]
