@@ -10,12 +10,11 @@ from torch.utils.data import TensorDataset
 from framework import make_loader
 from framework.engine.ferry import ferried
 from support import assert_same_run, config_of, run
-from test_resident import ARRAYS, AUGMENTED, HERE, assert_same, fed, loaders_of, save_images
+from test_resident import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = "run.device=cuda", "run.processes=1"
 GPU = torch.device("cuda", 0)
-OFF = f"{HERE}.on_device=false"
 
 
 @contextmanager
@@ -47,7 +46,7 @@ def test_batches_that_are_made_on_the_gpu_equal_the_cpus_and_need_no_wait(count,
         with never_waiting():
             batches = fed(loader, device=GPU) if split == "train" else [part.batch for part in loader]
         assert next(iter(loader)).batch[0].is_cuda
-        assert_same(batches, list(make_loader(config_of(*ARRAYS, *changes), split)))
+        assert_same(batches, list(make_loader(config_of(*ARRAYS, *changes, OFF), split)))
 
 
 @pytest.mark.parametrize(("where", "kept"), [("cpu", "auto"), ("cpu", "false"), ("cuda", "auto")])

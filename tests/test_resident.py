@@ -22,7 +22,7 @@ from framework.workflows.loaders import part_loaders, source_of
 from support import HALT, assert_same_run, coloured_folders, config_of, halted, run
 
 HERE = f"training.platform_settings.{os_name()}"
-KEPT = f"{HERE}.on_device=true"
+KEPT, OFF = f"{HERE}.on_device=true", f"{HERE}.on_device=false"
 ARRAYS = "data.source=arrays", "data.root=data.npz", "training.batch_size=7"
 AUGMENTED = "data.augment={shift: 2, flip: alternate, erasing: 0.5, cutout: 3}"
 RAW = "data.normalize={mean: [0], std: [1]}"
@@ -50,7 +50,7 @@ def assert_same(batches, expected):
         assert all(torch.equal(one.cpu(), two) for one, two in zip(batch, other, strict=True))
 
 
-@pytest.mark.parametrize("kept", [KEPT, f"{HERE}.on_device=false"])
+@pytest.mark.parametrize("kept", [KEPT, OFF])
 @pytest.mark.parametrize(
     "data",
     [
@@ -66,7 +66,7 @@ def test_the_loop_gets_the_batches_of_make_loader(data, kept):
     Path("table.csv").write_text("a,b,label\n" + "".join(f"{1e9 + n},{n / 7},c{n % 2}\n" for n in range(90)))
     for split, loader in loaders_of(*data, kept).items():
         assert isinstance(loader.dataset, ResidentShards) == (kept == KEPT)
-        plain = make_loader(config_of(*data, kept), split)
+        plain = make_loader(config_of(*data, OFF), split)
         plain.set_epoch(1)
         batches = fed(loader, epoch=2) if split == "train" else [part.batch for part in loader]
         assert_same(batches, list(plain))
@@ -77,6 +77,24 @@ def test_splits_of_one_array_add_up_to_one_copy_and_use_no_workers():
     loaders = loaders_of(*ARRAYS, KEPT, f"{HERE}.num_workers=2").values()
     assert sum(len(loader.dataset.resident._inputs) for loader in loaders) == 90
     assert [loader.num_workers for loader in loaders] == [0, 0, 0]
+
+
+def test_make_loader_keeps_padded_images_if_they_take_little_of_the_free_memory(monkeypatch, caplog):
+    save_images()
+
+    def is_kept(*changes):
+        return isinstance(make_loader(config_of(*ARRAYS, *changes)).dataset, ResidentShards)
+
+    assert (is_kept(AUGMENTED), is_kept(), is_kept(AUGMENTED, f"{HERE}.num_workers=2")) == (
+        True,
+        False,
+        False,
+    )
+    # 72 images, twice, of 3 x 10 x 13 bytes.
+    monkeypatch.setattr("framework.workflows.loaders.available_memory", lambda: 60_000)
+    assert (is_kept(AUGMENTED), is_kept(AUGMENTED, KEPT), caplog.text) == (False, True, "")
+    assert not is_kept(AUGMENTED, KEPT, "data.augment.shift=3")
+    assert "is free" in caplog.text
 
 
 def test_a_run_is_the_same_with_its_data_on_the_device_and_after_a_resume():
@@ -96,7 +114,7 @@ def test_what_cannot_be_kept_stays_on_the_host_and_says_why(change, why, caplog)
     assert why in caplog.text
 
 
-@pytest.mark.parametrize("kept", [KEPT, f"{HERE}.on_device=false"])
+@pytest.mark.parametrize("kept", [KEPT, OFF])
 def test_a_sample_that_cannot_be_read_is_skipped_or_raised_in_its_turn(kept):
     values = np.arange(180.0).reshape(90, 2)
     values[40] = np.nan
@@ -114,7 +132,7 @@ def test_a_sample_that_cannot_be_read_is_skipped_or_raised_in_its_turn(kept):
         next(batches)
 
 
-@pytest.mark.parametrize("kept", [KEPT, f"{HERE}.on_device=false"])
+@pytest.mark.parametrize("kept", [KEPT, OFF])
 def test_tensors_equal_those_collated_singly_even_after_they_have_changed(kept):
     whole = TensorDataset(torch.rand(3, 60).T, torch.arange(60), torch.arange(60) > 9)
     dataset, cut = Subset(whole, range(-50, 0)), Cut(7, training=True)

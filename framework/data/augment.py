@@ -19,9 +19,9 @@ MOST_PIXELS_MASKED = 64 * 64
 
 
 def sent(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would wait for all the GPU's work."""
+    """To `device`, if it is a GPU. A copy from memory that is not pinned would wait for the GPU's work."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def below(bits: NDArray[np.uint64], first: int, count: int) -> Indices:
@@ -31,43 +31,38 @@ def below(bits: NDArray[np.uint64], first: int, count: int) -> Indices:
 
 def augment(images: Tensor, bits: NDArray[np.uint64], settings: Augment) -> Tensor:
     """Bit 0 of a uint8 image's `bits` flips it; the next 2 x 24 bits place the crop."""
-    shift, device = settings.shift or 0, images.device
-    if not (shift or settings.flip):
+    if not (settings.shift or settings.flip):
         return images
-    count, channels, height, width = images.shape
-    reflects = shift and settings.padding == "reflect"
     # Padding before the flip is the same, as it is symmetric.
-    padded = F.pad(images, [shift] * 4, "reflect") if reflects else images
-    pieces, places = [padded], np.arange(count)
+    images, places = padded(images, settings), np.arange(len(images))
     if settings.flip:
         chosen = np.flatnonzero(bits & np.uint64(1))
-        pieces.append(_flip(padded, chosen))
-        places[chosen] = count + np.arange(len(chosen))
-    if not shift:
-        return torch.cat(pieces).index_select(0, sent(places, device))
-    top, left = (below(bits, first, 2 * shift + 1) for first in (1, 25))
-    rows, columns = padded.shape[2:]
-    flat = [piece.reshape(-1) for piece in pieces]
-    starts = (places * channels * rows + top) * columns + left
-    shape, strides = (channels, height, width), (rows * columns, columns, 1)
-    if reflects:
-        return _windows(torch.cat(flat), starts, shape, strides)
-    # Unpadded, a window is one run of bytes. What it takes from the next row or image is then masked.
-    margin = flat[0][: shift * width + shift]
-    shifted = _windows(torch.cat([margin, *flat, margin]), starts, shape, strides)
-    seen, across = F.pad(images.new_full((height, width), 255), [shift] * 4), width + 2 * shift
-    return shifted.bitwise_and_(_windows(seen, top * across + left, (1, height, width), (0, across, 1)))
+        places[chosen] = len(images) + np.arange(len(chosen))
+        images = _flip(images, chosen)
+    return cropped(images, places, bits, settings.shift or 0)
+
+
+def padded(images: Tensor, settings: Augment) -> Tensor:
+    mode = "constant" if settings.padding == "zeros" else "reflect"
+    return F.pad(images, [settings.shift] * 4, mode) if settings.shift else images
 
 
 def _flip(images: Tensor, chosen: NDArray[np.intp]) -> Tensor:
-    return images.index_select(0, sent(chosen, images.device)).flip(-1)
+    """The mirrored ones go at the end: writing into chosen rows is several times slower."""
+    return torch.cat([images, images.index_select(0, sent(chosen, images.device)).flip(-1)])
 
 
-def _windows(values: Tensor, starts: Indices, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """One gather, from a view in which a window starts at every byte."""
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    view = values.as_strided((values.numel() - reach, *shape), (1, *strides))
-    return view.index_select(0, sent(starts, values.device))
+def cropped(images: Tensor, places: Indices, bits: NDArray[np.uint64], shift: int) -> Tensor:
+    """Of the padded images at `places`, in one gather: from a view in which a crop starts at every byte."""
+    if not shift:
+        return images.index_select(0, sent(places, images.device))
+    _, channels, rows, columns = images.shape
+    size, count = channels * rows * columns, 2 * shift + 1
+    starts = places * size + below(bits, 1, count) * columns + below(bits, 25, count)
+    last = images.numel() - size + 2 * shift * (columns + 1)
+    shape = last + 1, channels, rows - 2 * shift, columns - 2 * shift
+    crops = images.contiguous().as_strided(shape, (1, rows * columns, columns, 1))
+    return crops.index_select(0, sent(starts, images.device))
 
 
 def blank(images: Tensor, boxes: Indices) -> None:

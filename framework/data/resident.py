@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from framework.data.augment import sent
+from framework.data.augment import cropped, padded, sent
 from framework.data.listing import ArrayStore, Indices, UnreadableSampleError
 from framework.data.samples import Bits, Samples
 
-BYTES_AT_A_TIME = 2**26
+BYTES_AT_A_TIME = 2**23
 # Those that every supported torch can gather on a GPU.
 _USUAL_TYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -69,36 +69,59 @@ def why_not_resident(dataset: Any) -> str | None:
 
 
 def resident_bytes(dataset: Any) -> int:
-    if isinstance(dataset, Samples):
-        assert isinstance(dataset.inputs, ArrayStore)
-        first = dataset.rows[:1]
-        return len(dataset) * int(dataset.inputs.with_faults(first)[0].nbytes + dataset.labels[first].nbytes)
-    tensors = TensorRows(dataset).whole.tensors
-    return len(dataset) * sum(math.prod(one.shape[1:]) * int(one.itemsize) for one in tensors)
+    if not isinstance(dataset, Samples):
+        tensors = TensorRows(dataset).whole.tensors
+        return len(dataset) * sum(math.prod(one.shape[1:]) * int(one.itemsize) for one in tensors)
+    inputs = sum(version.nbytes for version in _versions_of(dataset, _first_of(dataset)))
+    return len(dataset) * int(inputs + dataset.labels[:1].nbytes)
+
+
+def _first_of(samples: Samples) -> Tensor:
+    assert isinstance(samples.inputs, ArrayStore)
+    return torch.from_numpy(samples.inputs.with_faults(samples.rows[:1])[0])
+
+
+def _versions_of(samples: Samples, inputs: Tensor) -> list[Tensor]:
+    """Padded, and mirrored too, so that all that is left to do for a batch is one gather."""
+    if samples.augmentation is None:
+        return [inputs]
+    inputs = padded(inputs, samples.augmentation.settings)
+    return [inputs, inputs.flip(-1)] if samples.augmentation.settings.flip else [inputs]
 
 
 class ResidentSamples:
-    """Only the split's own rows, so splits that were held out of one array add up to one copy of it."""
+    """Only the split's own rows, so splits that were held out of one array hold none of them twice."""
 
     def __init__(self, samples: Samples, device: torch.device) -> None:
-        store = samples.inputs
-        assert isinstance(store, ArrayStore)
+        assert isinstance(samples.inputs, ArrayStore)
         rows, self._places = np.unique(samples.rows, return_inverse=True)
         self._samples, self._labels = samples, torch.from_numpy(samples.labels[rows]).to(device)
-        first = torch.from_numpy(store.with_faults(rows[:1])[0])
-        self._inputs = first.new_empty((len(rows), *first.shape[1:]), device=device)
+        first = torch.stack(_versions_of(samples, _first_of(samples)))
+        shape = len(first), len(rows), *first.shape[2:]
+        if device.type == "cpu":
+            # NumPy asks for huge pages, which are quicker to fill and to gather from.
+            versions = torch.from_numpy(np.empty(shape, first.numpy().dtype))
+        else:
+            versions = first.new_empty(shape, device=device)
         step = max(1, BYTES_AT_A_TIME // max(1, first.nbytes))
         for start in range(0, len(rows), step):
-            values, faults = store.with_faults(rows[start : start + step])
+            values, faults = samples.inputs.with_faults(rows[start : start + step])
             if faults:
                 raise UnreadableSampleError(faults[min(faults)])
-            self._inputs[start : start + step] = torch.from_numpy(values)
+            for number, version in enumerate(_versions_of(samples, torch.from_numpy(values).to(device))):
+                versions[number, start : start + step] = version
+        self._inputs = versions.flatten(0, 1)
 
     def fetch(self, indices: Indices, bits: Bits | None) -> tuple[Tensor, Tensor]:
-        inputs, labels = _gathered([self._inputs, self._labels], self._places[indices])
-        if self._samples.augmentation is None or bits is None:
-            return self._samples.preprocessing.normalised(inputs), labels
-        return self._samples.augmentation.finish(inputs, bits), labels
+        places, steps = self._places[indices], self._samples.preprocessing
+        if (augmentation := self._samples.augmentation) is None or bits is None:
+            inputs, labels = _gathered([self._inputs, self._labels], places)
+            return steps.normalised(inputs), labels
+        labels = self._labels.index_select(0, sent(places, self._labels.device))
+        if augmentation.settings.flip:
+            places = np.where(bits & np.uint64(1), places + len(self._labels), places)
+        inputs = cropped(self._inputs, places, bits, augmentation.settings.shift or 0)
+        return augmentation.blanked(steps.normalised(inputs), bits), labels
 
 
 class ResidentRows(TensorRows):
@@ -110,12 +133,12 @@ class ResidentRows(TensorRows):
         self._device = device
         self._copy()
 
-    def _versions(self) -> list[tuple[int, int]]:
+    def _edits(self) -> list[tuple[int, int]]:
         return [(id(one), 0 if one.is_inference() else one._version) for one in self.whole.tensors]
 
     def _copy(self) -> None:
         # The originals are held so that no other tensor can take their ids.
-        self._originals, self._copied = list(self.whole.tensors), self._versions()
+        self._originals, self._copied = list(self.whole.tensors), self._edits()
         self._tensors: list[Tensor] = []
         for one in self._originals:
             copy = torch.empty((len(self._own), *one.shape[1:]), dtype=one.dtype, device=self._device)
@@ -125,6 +148,6 @@ class ResidentRows(TensorRows):
             self._tensors.append(copy)
 
     def __getitem__(self, indices: Indices) -> list[Tensor]:
-        if self._versions() != self._copied:
+        if self._edits() != self._copied:
             self._copy()
         return _gathered(self._tensors, self._places[indices])

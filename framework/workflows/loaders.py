@@ -22,6 +22,7 @@ from framework.data.shards import Collate, Part, resident_shards, shards_of, unc
 from framework.data.sources import Source, open_source, size_of
 from framework.host.children import default_start_method
 from framework.host.errors import InputError, SettingError
+from framework.host.memory import available_memory, in_units
 from framework.loader.group import place
 from framework.loader.keys import key
 from framework.loader.loader import PlatformAgnosticDataLoader
@@ -31,7 +32,7 @@ from framework.models.pretrained import input_format
 log = logging.getLogger("crosstrain")
 
 # For each split. The model has not yet taken its part.
-MOST_OF_FREE_GPU_MEMORY = 0.1
+MOST_OF_FREE_MEMORY = 0.15
 
 
 def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoader[Any]:
@@ -132,14 +133,21 @@ def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | N
     return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
 
 
-def _on_device(config: Config, dataset: Any, split: str, cuda: bool) -> Dataset[Part] | None:
-    """The split as it is kept on the model's device, if it is to be."""
-    wish = config.training.platform_settings.here.on_device
-    if not (cuda if wish == "auto" else wish):
+def _resident(config: Config, dataset: Any, split: str, cuda: bool, on_cpu: bool) -> Dataset[Part] | None:
+    """The split as it is kept on the device that its batches are for, if it is to be."""
+    platform, on_gpu = config.training.platform_settings.here, cuda and not on_cpu
+    wish = platform.on_device
+    shifts = isinstance(dataset, Samples) and dataset.augmentation and dataset.augmentation.settings.shift
+    # Our own steps on a CPU take far longer than their batches. Whoever calls make_loader may have a GPU.
+    saves_padding = on_cpu and platform.num_workers in (0, "auto") and shifts
+    if not (on_gpu or saves_padding if wish == "auto" else wish):
         return None
-    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-    why = "data.collate works on the CPU" if config.data.collate else why_not_resident(dataset)
-    if why is None and (wish is True or resident_bytes(dataset) <= _room_on(device)):
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    why = "data.collate takes samples one at a time" if config.data.collate else why_not_resident(dataset)
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else available_memory()
+    if why is None and resident_bytes(dataset) > free * (1 if wish is True else MOST_OF_FREE_MEMORY):
+        why = f"it needs {in_units(resident_bytes(dataset))}, and {in_units(free)} is free"
+    if why is None:
         try:
             return resident_shards(dataset, split, config.seed, device)
         except UnreadableSampleError:
@@ -149,10 +157,6 @@ def _on_device(config: Config, dataset: Any, split: str, cuda: bool) -> Dataset[
     if wish is True:
         log.warning("on_device is ignored for the %s set: %s. The result is the same.", split, why)
     return None
-
-
-def _room_on(gpu: torch.device) -> float:
-    return MOST_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(gpu)[0]
 
 
 def _needs_no_workers(config: Config, dataset: Any) -> bool:
@@ -188,14 +192,14 @@ def loader_arguments(
         workers = min(workers, 1)
     if workers == "auto" and _needs_no_workers(config, dataset):
         workers = 0
-    resident = None if on_cpu else _on_device(config, dataset, split, cuda)
+    resident = _resident(config, dataset, split, cuda, on_cpu)
     return {
         "dataset": resident or shards_of(dataset, split, config.seed, collate_of(config), cut, skips),
         "batch_size": None,
         "sampler": plan,
         "collate_fn": unchanged,
         "num_workers": 0 if resident else workers,
-        "pin_memory": cuda and not resident and platform.pin_memory is not False,
+        "pin_memory": cuda and (on_cpu or not resident) and platform.pin_memory is not False,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
         "prefetch_factor": platform.prefetch_factor,
         "seed": key(config.seed, split),
