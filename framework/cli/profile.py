@@ -19,6 +19,9 @@ def profile(
     """Show where a training step's time goes, and write a trace. It makes no run."""
     name, config = read_config(arguments)
     ensure_user_name()
+    from framework.host.allocator import keep_freed_memory
     from framework.workflows.profiling.profile import profile as run
 
+    # As `train` does.
+    keep_freed_memory()
     run(name, config, tune=tune or write, write=write)

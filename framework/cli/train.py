@@ -70,8 +70,12 @@ def _import_torch(config: "Config") -> None:
     ensure_user_name()
     with lasting_imports():
         import_module("framework.workflows.rank")
-        # Optimisers import it anyway, but a launcher makes none.
-        if config.run.processes in ("auto", 1) and config.run.nodes == 1 and not config.run.max_restarts:
+        from framework.engine.no_compiler import may_need_compiler, unwrap_optimizers
+
+        if not may_need_compiler(config):
+            unwrap_optimizers()
+        # Optimisers then import it anyway, but a launcher makes none.
+        elif config.run.processes in ("auto", 1) and config.run.nodes == 1 and not config.run.max_restarts:
             import_module("torch._dynamo")
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from xxhash import xxh3_128
 
 from framework.data.images import Images, MappedPixels, Pixels, channel_statistics
 from framework.data.listing import Indices
 from framework.host.files import HeldError, patiently, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 SPARE_FOLDERS = 2
 
 
@@ -63,17 +64,22 @@ def _open(folder: Path) -> Cached:
     for name, size in index["sizes"].items():
         pixels, labels = MappedPixels(folder / f"{name}-pixels.npy"), np.load(folder / f"{name}-labels.npy")
         splits[name] = Images(pixels, labels, np.arange(size), index["classes"], index["mean"], index["std"])
-    if _fingerprint((images.pixels[:], images.labels) for images in splits.values()) != index["fingerprint"]:
+    arrays = ((images.pixels[:], images.labels) for images in splits.values())
+    if _checksum(index["fingerprint"], arrays) != index["checksum"]:
         raise ValueError("the files have changed")
     return Cached(splits, index["official"], index["fingerprint"])
 
 
-def _fingerprint(splits: Iterable[tuple[Pixels, Indices]]) -> str:
-    digest = hashlib.sha256()
+def _checksum(fingerprint: str, splits: Iterable[tuple[Pixels, Indices]]) -> str:
+    """Ties the fingerprint to the arrays, and is many times quicker to work out again at each start."""
+    return _hashed(xxh3_128(fingerprint.encode()), splits)
+
+
+def _hashed(digest: Any, splits: Iterable[tuple[Pixels, Indices]]) -> str:
     for pixels, labels in splits:
         digest.update(np.ascontiguousarray(pixels).data)
         digest.update(np.ascontiguousarray(labels).data)
-    return digest.hexdigest()
+    return str(digest.hexdigest())
 
 
 def _write(folder: Path, decoded: Decoded) -> None:
@@ -83,6 +89,7 @@ def _write(folder: Path, decoded: Decoded) -> None:
             with write_atomically(folder / f"{name}-{part}.npy") as file:
                 np.save(file, array)
     mean, std = channel_statistics(decoded.splits["train"][0])
+    fingerprint = _hashed(hashlib.sha256(), decoded.splits.values())
     index: dict[str, Any] = {
         "format": FORMAT,
         "sizes": {name: len(labels) for name, (_, labels) in decoded.splits.items()},
@@ -90,7 +97,8 @@ def _write(folder: Path, decoded: Decoded) -> None:
         "mean": mean,
         "std": std,
         "official": decoded.official,
-        "fingerprint": _fingerprint(decoded.splits.values()),
+        "fingerprint": fingerprint,
+        "checksum": _checksum(fingerprint, decoded.splits.values()),
     }
     # Last: its presence says that the rest is whole.
     with write_atomically(folder / "index.json") as file:

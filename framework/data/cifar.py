@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
+from xxhash import xxh3_128
 
 from framework.data.cache import Cached, cached
 from framework.data.cifar_files import Cifar, Copy, DamagedError
@@ -85,10 +86,12 @@ def _open(copy: Copy, cache: Path, passed_over: list[str]) -> Cached:
 
 
 def _digest(copy: Copy) -> str:
-    content = hashlib.sha256()
+    """Every start reads all of the files, which would take SHA-256 a second."""
+    content = xxh3_128()
     for path in copy.files():
         with path.open("rb") as file:
-            content.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+            own = hashlib.file_digest(file, xxh3_128)
+        content.update(path.name.encode() + own.digest())
     return content.hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 import signal
 import traceback
 from collections.abc import Iterable
@@ -98,9 +99,11 @@ def depth_of_caller() -> int:
 
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
+_NOT_USERS = tuple(os.path.normcase(folder) + os.sep for folder in (_PACKAGE, _STANDARD_LIBRARY))
 
 
 def is_users_file(filename: str) -> bool:
+    """Each start asks this of every module, so it compares text: a path's parents are slow to list."""
     path = Path(filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not (installed or filename.startswith("<") or {_PACKAGE, _STANDARD_LIBRARY} & set(path.parents))
+    return not (installed or filename.startswith("<") or os.path.normcase(path).startswith(_NOT_USERS))
