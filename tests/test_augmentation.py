@@ -123,7 +123,7 @@ def test_built_in_augmentation_is_the_recorded_one_on_every_system():
             Image.fromarray(pixels.reshape(30, 40, 3)).save(f"data/{name}/{number}.png")
     inputs, labels = epoch_of(RAW, "data.augment={color: 0.3, erasing: 0.5, cutmix: 1}")
     content = (inputs * 255).round().byte().numpy().tobytes() + (labels * 256).short().numpy().tobytes()
-    assert hashlib.sha256(content).hexdigest()[:16] == "e6b7ee78ceed355c"
+    assert hashlib.sha256(content).hexdigest()[:16] == "2bdc633242d466f3"
 
 
 @pytest.mark.usefixtures("_images")

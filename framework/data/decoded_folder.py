@@ -53,7 +53,9 @@ def with_decoded(splits: Mapping[str, Any], data: Data, root: Path) -> dict[str,
         rows = np.arange(len(files)) if name == "train" and not data.limit else np.unique(samples.rows)
         place = _digest(root.resolve(), files.root.resolve(), name)
         form = steps.shape, steps.crop_share, steps.interpolation, reduction.for_crops
-        path = folder / f"{place}-{states[files]}-{_digest(FORMAT, form, xxh3_64_hexdigest(rows))}.pixels"
+        path = (
+            folder / f"{place}-{states[files]}-{_digest(FORMAT, form, xxh3_64_hexdigest(rows.data))}.pixels"
+        )
         changed[name] = replace(samples, decoded=_opened(files, reduction, path, rows, name))
     return changed
 

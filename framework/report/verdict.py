@@ -148,8 +148,9 @@ class _Speed:
         is_stream = isinstance(self._dataset, IterableDataset)
         if is_stream and have:
             return f"A stream has one reader, so raising {setting} won't help. Give the dataset indices."
+        are_taken = have >= cores or cores == 1 or getattr(self._dataset, "fills_the_cpus", False)
         # Workers that are blocked need no core.
-        if not self._is_blocked and (have >= cores or cores == 1 or (measured.cpu_share or 0) > FULL):
+        if not self._is_blocked and (are_taken or (measured.cpu_share or 0) > FULL):
             return f"The cores are full, so raising {setting} won't help. Do less to each sample."
         most = 1 if is_stream else max(8, 2 * have) if self._is_blocked else cores
         needed = math.ceil(loads.work * loads.scale / max(1e-6, measured.training - measured.waited))
