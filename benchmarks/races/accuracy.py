@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ def best_settings(setup: Setup, notes: list[str]) -> Settings:
     def side(settings: Settings) -> Iterator[Turn]:
         learner = recipe.Learner(1000 * cpus, settings.channels_last, settings.bf16)
         with stock_side(trial, recipe.BATCH, settings.workers) as epoch:
-            yield until_quiet(lambda: (learner.step(*batch) for batch in epoch()))
+            yield until_quiet(lambda: starmap(learner.step, epoch()))
 
     def best(tried: list[Settings]) -> Settings:
         named = {str(one): one for one in tried}

@@ -23,7 +23,7 @@ def race(setup: Setup) -> Result:
     candidates = {name: stock_side(trial, BATCH, count) for name, count in counts.items()}
     workers = counts[quickest("The stock loader", candidates, setup, result.notes)]
 
-    data = {"root": str(setup.data), "augment": stock.CIFAR_AUGMENT}
+    data: dict[str, object] = {"root": str(setup.data), "augment": stock.CIFAR_AUGMENT}
     if setup.quick:
         dataset = first(4 * BATCH)
         data["limit"] = len(dataset)

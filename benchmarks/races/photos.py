@@ -100,7 +100,7 @@ def race(setup: Setup) -> Result:
     cached = folder_config(setup, root, cache="decoded")
     result.notes.append(build_cache(cached, len(samples)))
 
-    sides = {OURS: our_side(folder_config(setup, root)), CACHED: our_side(cached)}
+    sides: dict[str, Side] = {OURS: our_side(folder_config(setup, root)), CACHED: our_side(cached)}
     sides |= {peer: make(samples) for peer, make in makers.items()}
     rates = images_a_second(sides, len(samples), setup, result.notes)
     for peer, target in TARGETS.items():

@@ -101,9 +101,9 @@ def training(setup: Setup, size: int) -> Callable[[], object]:
 # With what each counts, and its sizes: to warm up, and the smaller of the two.
 JOBS: dict[str, tuple[Job, str, int, int]] = {
     "An epoch of array batches": (arrays, "images", 512, 25_000),
-    "An epoch of photographs": (photographs, "files", 32, 192),
-    "Building the decoded cache": (building, "files", 32, 192),
-    "An epoch from the decoded cache": (reading, "files", 32, 192),
+    "An epoch of photographs": (photographs, "files", 32, 240),
+    "Building the decoded cache": (building, "files", 32, 240),
+    "An epoch from the decoded cache": (reading, "files", 32, 240),
     "Training the tiny MLP": (training, "steps", 20, 1000),
 }
 
@@ -157,6 +157,6 @@ def race(setup: Setup) -> Result:
             )
         mapped = " and ".join(f"{statistics.median(one[2]):,.0f}" for one in (small, large))
         result.notes.append(f"{name} also touched {mapped} MB of mapped files.")
-    fixed = "Imports and first calls are left out, and memory is the peak above what the process then held."
+    fixed = "There are no workers. Imports and first calls are left out, and memory is the peak above them."
     result.notes.insert(0, f"{fixed} Under {LEAST_MEGABYTES:g} MB counts as that much.")
     return result

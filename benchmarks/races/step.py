@@ -163,7 +163,7 @@ def with_lightning(trial: Trial) -> None:
     """In its quickest mode. Its own loggers would be slower than the script's."""
     import lightning
 
-    class Module(lightning.LightningModule):
+    class Module(lightning.LightningModule):  # type: ignore[misc]
         def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
             return script.loss(script.model(batch[0]), batch[1])
 
@@ -200,7 +200,8 @@ def race(setup: Setup) -> Result:
     sides = {OURS: ours} | {name: side for name, (module, side, _) in PEERS.items() if is_installed(module)}
     kinds: dict[str, Counter[str]] = {}
     for name, side in sides.items():
-        turn(side, kernels, seen := [])
+        seen: list[Any] = []
+        turn(side, kernels, seen)
         kinds[name] = kinds_of(seen)
     widths = "-".join(map(str, [FEATURES, *HIDDEN, CLASSES]))
     shared = f"Every side has those kernels, one thread and an MLP of {widths}. {OURS} shuffles and gathers."
