@@ -14,7 +14,19 @@ from framework.host.errors import InputError
 from framework.models.convnet import ConvNet
 from framework.workflows.trained.evaluate import evaluate
 from framework.workflows.trained.request import Request
-from support import ROOT, config_of, fake_cifar, logged, quick_config, read_json, run, two_ranks
+from support import (
+    HALT,
+    ROOT,
+    assert_same_run,
+    config_of,
+    fake_cifar,
+    halted,
+    logged,
+    quick_config,
+    read_json,
+    run,
+    two_ranks,
+)
 
 TTA = "task.args.tta=mirror_shift"
 CONVNET = "model.name=convnet", "model.args.widths=[8, 8]"
@@ -162,3 +174,10 @@ def test_a_wrong_setting_is_named(overrides, message):
 def test_views_need_images():
     with pytest.raises(InputError, match=r"needs images .* but a sample is \[4\]"):
         Classification({"tta": "mirror"}, []).loss(nn.Linear(4, 2), (torch.zeros(1, 4), torch.tensor([0])))
+
+
+def test_a_run_with_every_option_resumes_exactly():
+    optimizer = "training.optimizer={name: muon, bias_lr_factor: 8, args: {other: sgd, other_lr: 0.05}}"
+    settings = *CONVNET, "model.args.depths=[3, 1]", TTA, optimizer, "data.limit=300"
+    halted("step 2 SIGINT", *settings)
+    assert_same_run(run(HALT, "run.dir=out", *settings), run(HALT, *settings))
