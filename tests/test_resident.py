@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from framework import make_loader
 from framework.data.plan import Cut, Plan
-from framework.data.resident import ResidentRows
+from framework.data.resident import ResidentRows, TensorRows
 from framework.data.shards import ResidentShards, shards_of
 from framework.data.sources import Source
 from framework.engine.feed import Feed
@@ -148,6 +148,19 @@ def test_batches_that_were_gathered_together_share_no_memory():
     splits = {"train": TensorDataset(torch.rand(60, 3))}
     batches = fed(loaders_of("training.batch_size=5", splits=splits)["train"])
     assert {inputs.untyped_storage().nbytes() for (inputs,) in batches} == {5 * 3 * 4}
+
+
+@pytest.mark.parametrize(("width", "calls"), [(4, [2, 42]), (8000, [2, *[10] * 4, 2])])
+def test_only_small_batches_are_gathered_together_even_after_a_short_one(width, calls, monkeypatch):
+    loader = loaders_of("training.batch_size=10", splits={"train": TensorDataset(torch.ones(42, width))})[
+        "train"
+    ]
+    feed, gather, seen = Feed(loader, Ranks(CPU)), TensorRows.__getitem__, []
+    monkeypatch.setattr(
+        TensorRows, "__getitem__", lambda own, rows: seen.append(len(rows)) or gather(own, rows)
+    )
+    assert [total for place in [(1, 40), (2, 0)] for total, _ in feed.batches(*place)] == [2, *[10] * 4, 2]
+    assert seen == calls
 
 
 def test_a_batch_can_be_named_after_the_next_has_been_fetched():

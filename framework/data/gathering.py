@@ -1,14 +1,15 @@
-"""An epoch of a quick split, read with no loader in between: a small batch costs less than its ticket."""
+"""An epoch of a quick split, read with no loader, whose bookkeeping costs more than a small batch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.data.listing import UnreadableSampleError
-from framework.data.plan import Plan, Shard
+from framework.data.plan import Cut, Plan, Shard
 from framework.data.shards import Part, QuickShards, TensorShards
 from framework.host.stopwatch import Cost, Stopwatch
 from framework.loader.orders import note_sample
@@ -33,7 +34,7 @@ class Gatherer:
             parts = (len(some) > 1 and self._at_once(some)) or [self._singly(some[0])]
             if cost := self._stopwatch.stop():
                 note(Cost(*(seconds / len(parts) for seconds in cost)))
-            self._together = self._together or _how_many_like(parts[0])
+            self._together = self._together or _how_many_like(parts[0], plan.cut)
             yield from parts
             yield from map(self._singly, some[len(parts) :])
 
@@ -51,15 +52,16 @@ class Gatherer:
                 sizes = [len(shard.indices) for shard in shards]
                 # Not views: a kernel may round by its input's alignment, and a task may keep a batch.
                 batches = zip(*(torch.split_with_sizes_copy(one, sizes) for one in whole), strict=True)  # type: ignore[func-returns-value]
-                kind = type(whole)
+                kind: Any = type(whole)
                 return [Part(kind(batch), shard.share) for batch, shard in zip(batches, shards, strict=True)]
         return []
 
 
-def _how_many_like(part: Part) -> int:
+def _how_many_like(part: Part, cut: Cut) -> int:
     if not all(type(one) is Tensor and one.layout is torch.strided for one in part.batch):
         return 1
     if any(one.requires_grad or not one.is_contiguous() for one in part.batch):
         return 1
-    size = max(1, sum(one.nbytes for one in part.batch))
+    # Of a full one: a resumed run may begin with an epoch's short last batch.
+    size = max(1, sum(one[0].nbytes for one in part.batch) * cut.sizes(cut.batch_size)[0])
     return min(MOST_TOGETHER, MOST_BYTES_TOGETHER // size) if size <= MOST_BYTES_OF_ONE else 1

@@ -167,7 +167,8 @@ class BuiltInShards(_IndexedShards):
             return bits
         # Keller Jordan, arXiv:2404.00498. An image's first flip goes by its row, which no order changes.
         first = bits_at(key(self.seed, "flip"), samples.rows[indices])
-        return bits & ~one | (first ^ np.uint64(epoch)) & one
+        alternating: Bits = (bits & ~one) | ((first ^ np.uint64(epoch)) & one)
+        return alternating
 
     def _only(self, read: Any, places: list[int]) -> Any:
         return tuple(part[places] for part in read)

@@ -41,5 +41,4 @@ def with_host_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     """Only one, as torch keeps a pool of memory for each."""
-    stream: torch.cuda.Stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-    return stream
+    return torch.cuda.Stream(device)
