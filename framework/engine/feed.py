@@ -169,6 +169,3 @@ class Feed:
     def held(self) -> Held:
         """The batch in hand, as far as it has been read."""
         return Held(self.kept, self._dropped, self._reader.cut, self._plan)
-
-    def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
-        return self.held().named_shards(position, total)
