@@ -16,6 +16,7 @@ from support import HALT, NOISY, assert_same_run, checkpoint, lasting, own, run
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.01, nesterov=True),
+    "bare sgd": lambda weights: torch.optim.SGD(weights, 0.1, maximize=True),
     "adam": lambda weights: torch.optim.Adam(weights, 0.1, amsgrad=True),
     "adamw": lambda weights: torch.optim.AdamW(weights, 0.1),
     "muon": lambda weights: Muon(weights, 0.1, weight_decay=0.1, fixed_norm=True),
@@ -48,6 +49,16 @@ def test_fused_steps_are_torchs_own_with_the_bad_ones_left_out(name, device):
             plain.step()
         torch.testing.assert_close(ours, theirs)
     assert fused.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
+
+
+def test_an_optimisers_hooks_are_called():
+    weight, calls = nn.Parameter(torch.ones(2)), []
+    weight.grad, optimizer = torch.ones(2), torch.optim.SGD([weight], 0.25, momentum=0.5)
+    optimizer.register_step_post_hook(lambda *_: calls.append(weight.tolist()))
+    ready_to_fuse([optimizer], weight.device)
+    for is_spoilt in 1.0, 0.0:
+        step_fused(optimizer, torch.tensor(is_spoilt))
+    assert calls == [[1, 1], [0.75, 0.75]]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from framework.engine.muon import Muon
+
+_SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
 
 
 def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
@@ -34,6 +37,9 @@ def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list
 
 def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
     """After `ready_to_fuse`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
+    if type(optimizer) is SGD and not _is_watched(optimizer):
+        _step_sgd(optimizer, is_spoilt)
+        return
     # Marked only for the step, so that a checkpoint goes on wherever these kernels are missing.
     groups = [group for group in optimizer.param_groups if group.get("fused", True) is None]
     for group in groups:
@@ -46,6 +52,30 @@ def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
         del vars(optimizer)["found_inf"]
         for group in groups:
             group["fused"] = None
+
+
+def _step_sgd(optimizer: SGD, is_spoilt: Tensor) -> None:
+    """The kernel that `step` ends in. The Python around it is a seventh of a tiny model's step."""
+    with torch.no_grad():
+        for group in optimizer.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                state = optimizer.state
+                torch._fused_sgd_(
+                    weights,
+                    [weight.grad for weight in weights],
+                    [state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else [],
+                    **{name: group[name] for name in _SGD_SETTINGS},
+                    is_first_step=False,
+                    found_inf=is_spoilt,
+                )
+
+
+def _is_watched(optimizer: Optimizer) -> bool:
+    """By a hook, or by a scheduler, which wraps `step`."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks) or "step" in vars(
+        optimizer
+    )
 
 
 def _rules_it_out(group: dict[str, Any]) -> bool:

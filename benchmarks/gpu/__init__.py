@@ -1,0 +1,1 @@
+"""Checks the CUDA paths and measures them. See __main__.py."""
