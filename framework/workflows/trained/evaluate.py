@@ -116,7 +116,7 @@ def _watched(
                 line.say(printable(f"Skipped {fault}"))
         if data.renumbered is not None:
             inputs, labels = inputs_and_labels(batch)
-            batch = inputs, data.renumbered[labels.long()]
+            batch = inputs, data.renumbered.to(labels.device)[labels.long()]
         yield Part(batch, share)
         done += share.samples
         if line.due:
