@@ -49,7 +49,8 @@ def test_batches_that_are_made_on_the_gpu_equal_the_cpus_and_need_no_wait(count,
         assert_same(batches, list(make_loader(config_of(*ARRAYS, *changes, OFF), split)))
 
 
-@pytest.mark.parametrize(("where", "kept"), [("cpu", "auto"), ("cpu", "false"), ("cuda", "auto")])
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+@pytest.mark.parametrize("kept", ["auto", "false"])
 def test_tensors_reach_the_gpu_without_a_wait(where, kept):
     tensors = torch.rand(90, 3), torch.arange(90)
     expected = fed(loaders_of("training.batch_size=7", splits={"train": TensorDataset(*tensors)})["train"])

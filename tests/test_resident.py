@@ -72,6 +72,13 @@ def test_the_loop_gets_the_batches_of_make_loader(data, kept):
         assert_same(batches, list(plain))
 
 
+def test_tensors_that_their_owner_put_on_a_gpu_are_not_pinned_or_sent_to_workers():
+    on_gpu = torch.zeros(4).as_subclass(type("OnGpu", (torch.Tensor,), {"is_cuda": True}))
+    splits = {"train": Subset(TensorDataset(on_gpu), [0, 1]), "val": TensorDataset(torch.zeros(4))}
+    loaders = loaders_of(OFF, f"{HERE}.num_workers=2", splits=splits, cuda=True)
+    assert [(one.pin_memory, one.num_workers) for one in loaders.values()] == [(False, 0), (True, 2)]
+
+
 def test_splits_of_one_array_add_up_to_one_copy_and_use_no_workers():
     save_images()
     loaders = loaders_of(*ARRAYS, KEPT, f"{HERE}.num_workers=2").values()

@@ -26,6 +26,13 @@ def holds_tensors(dataset: Any) -> bool:
     return holds_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
 
 
+def is_on_gpu(dataset: Any) -> bool:
+    """Such tensors can't be pinned, nor read by a forked worker."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return type(dataset) is TensorDataset and any(getattr(one, "is_cuda", False) for one in dataset.tensors)
+
+
 class TensorRows:
     """A TensorDataset under any number of Subsets, as random_split makes them."""
 

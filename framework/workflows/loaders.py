@@ -16,7 +16,7 @@ from framework.data.listing import ImageStore, UnreadableSampleError
 from framework.data.plan import Cut, Plan
 from framework.data.preloading import has_files, preloaded
 from framework.data.preprocessing import Preprocessing
-from framework.data.resident import resident_bytes, why_not_resident
+from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.samples import Samples
 from framework.data.shards import Collate, Part, resident_shards, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
@@ -193,13 +193,14 @@ def loader_arguments(
     if workers == "auto" and _needs_no_workers(config, dataset):
         workers = 0
     resident = _resident(config, dataset, split, cuda, on_cpu)
+    stays_on_gpu = not on_cpu if resident else is_on_gpu(dataset)
     return {
         "dataset": resident or shards_of(dataset, split, config.seed, collate_of(config), cut, skips),
         "batch_size": None,
         "sampler": plan,
         "collate_fn": unchanged,
-        "num_workers": 0 if resident else workers,
-        "pin_memory": cuda and (on_cpu or not resident) and platform.pin_memory is not False,
+        "num_workers": 0 if resident or stays_on_gpu else workers,
+        "pin_memory": cuda and not stays_on_gpu and platform.pin_memory is not False,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
         "prefetch_factor": platform.prefetch_factor,
         "seed": key(config.seed, split),
