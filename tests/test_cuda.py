@@ -1,5 +1,6 @@
 """The paths that need a GPU."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -30,6 +31,9 @@ from support import (
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 CUDA = "run.device=cuda", "run.processes=1"
+if torch.cuda.is_available():
+    # A deterministic run sets it, but older releases of torch read it only at a process's first product.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def test_auto_takes_the_gpu_and_matches_the_cpu():
@@ -46,11 +50,15 @@ def test_auto_takes_the_gpu_and_matches_the_cpu():
         "training={precision: fp16, clip_grad_norm: 1, accumulation_steps: 2}",
         "training.optimizer={name: muon, lr: 0.02}",
         "training.averaging.decay=0.9",
-        "run.compile=true",
     ],
 )
 def test_the_quickstart_learns(change):
     assert train(load_config("quickstart", *CUDA, change))["metrics"]["test/accuracy"] > 0.95
+
+
+def test_it_learns_when_compiled_in_mixed_precision():
+    summary = train(load_config("quickstart", *CUDA, "run.compile=true", "training.precision=auto"))
+    assert (summary["metrics"]["test/accuracy"] > 0.95, summary["skipped_steps"]) == (True, 0)
 
 
 def test_deterministic_runs_repeat_bit_for_bit():

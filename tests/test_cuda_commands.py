@@ -15,7 +15,8 @@ CUDA = "run.device=cuda", "run.processes=1"
 
 
 def test_a_gpus_run_is_evaluated_predicted_from_and_exported():
-    summary = on_photos(*CUDA, "model={name: resnet18}", "training.precision=auto")
+    # Or cuDNN would pick its kernels by the clock in training alone, and they round differently.
+    summary = on_photos(*CUDA, "model={name: resnet18}", "training.precision=auto", "run.deterministic=true")
     assert command("evaluate", "out", "--json").json["metrics"] == pytest.approx(scores_in(summary, "test"))
     there, here = (predicted("out", "photos/red", f"run.device={device}") for device in ("cuda", "cpu"))
     assert [one["label"] for one in there] == [one["label"] for one in here]

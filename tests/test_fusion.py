@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from framework.engine.alarm import Alarm
 from framework.engine.fusion import ready_to_fuse, step_fused
@@ -51,14 +52,35 @@ def test_fused_steps_are_torchs_own_with_the_bad_ones_left_out(name, device):
     assert fused.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
 
 
-def test_an_optimisers_hooks_are_called():
-    weight, calls = nn.Parameter(torch.ones(2)), []
-    weight.grad, optimizer = torch.ones(2), torch.optim.SGD([weight], 0.25, momentum=0.5)
-    optimizer.register_step_post_hook(lambda *_: calls.append(weight.tolist()))
-    ready_to_fuse([optimizer], weight.device)
-    for is_spoilt in 1.0, 0.0:
-        step_fused(optimizer, torch.tensor(is_spoilt))
-    assert calls == [[1, 1], [0.75, 0.75]]
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gradient_gets_the_strides_of_its_weight_on_axes_of_one(device):
+    weight = nn.Parameter(torch.zeros(2, 3, 1, 1, device=device))
+    weight.grad = torch.arange(6.0, device=device).as_strided(weight.shape, (3, 1, 3, 3))
+    optimizer = torch.optim.SGD([weight], 1.0, momentum=0.5)
+    (gradient,) = ready_to_fuse([optimizer], weight.device)
+    assert gradient.stride() == weight.grad.stride() == weight.stride()
+    step_fused(optimizer, torch.zeros((), device=device))
+    assert weight.flatten().tolist() == [0, -1, -2, -3, -4, -5]
+
+
+def test_an_optimisers_hooks_see_only_the_good_steps():
+    seen = []
+    with register_optimizer_step_pre_hook(
+        lambda optimizer, *_: seen.append(optimizer.param_groups[0]["params"][0].grad.isfinite().all())
+    ):
+        summary = run(*POISONED)
+    assert (summary["skipped_steps"] > 0, seen) == (
+        True,
+        [True] * (summary["steps"] - summary["skipped_steps"]),
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_alarm_takes_a_loss_from_the_cpu(device):
+    alarm = Alarm(Ranks(torch.device(device)))
+    for loss in 1.0, torch.nan:
+        alarm.inspect([torch.ones(2, device=device)], [torch.tensor(loss)])
+        assert alarm.has_rung() == (loss != 1)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,6 +102,7 @@ def test_the_alarm_tells_large_numbers_from_infinite_ones(dtype, device):
         (nn.Embedding(3, 2).double(), {}),
         (nn.Embedding(3, 2), {"foreach": False}),
         (nn.Embedding(3, 2), {"fused": False}),
+        (nn.Embedding(3, 2), {"momentum": 0.5, "nesterov": 1}),
         (nn.Embedding(3, 2), {"momentum": 0.5, "dampening": 0.5}),
     ],
 )

@@ -46,7 +46,9 @@ class Clock:
         self.marks.append((step, time.perf_counter()))
 
     def on_log(self, event: Any) -> None:
-        self.mark(event.step)
+        # Not the line of the test set's scores.
+        if "train/loss" in event.metrics:
+            self.mark(event.step)
 
     def seconds_a_step(self) -> float:
         # Not the last mark, before which Crosstrain has ended its epoch.

@@ -37,6 +37,8 @@ class Alarm:
 
     def _as_floats(self, tensor: Tensor) -> Tensor:
         flag = self._flag
-        if tensor.dtype is flag.dtype and tensor.ndim < 2 and tensor.is_contiguous():
+        # A task may work its loss out on the CPU, as for CTC, whose CUDA kernels do not repeat.
+        is_fit = tensor.dtype is flag.dtype and tensor.device == flag.device
+        if is_fit and tensor.ndim < 2 and tensor.is_contiguous():
             return tensor.detach() if tensor.requires_grad else tensor
         return torch.where(tensor.to_dense().isfinite().all(), 0.0, torch.inf).to(flag)

@@ -38,8 +38,11 @@ class Buffers:
         }
         if _shapes(present) != _shapes(self._copies):
             self._copies = {key: one.clone() for key, one in present.items()}
-        elif present:
-            torch._foreach_copy_(list(self._copies.values()), list(present.values()))
+            return
+        # A GPU copies a list in one kernel only if it is all of one type, and BatchNorm has a counter.
+        for dtype in {one.dtype for one in present.values()}:
+            keys = [key for key, one in present.items() if one.dtype is dtype]
+            torch._foreach_copy_([self._copies[key] for key in keys], [present[key] for key in keys])
 
     @torch.no_grad()
     def undo(self) -> None:

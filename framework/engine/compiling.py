@@ -16,16 +16,23 @@ log = logging.getLogger("crosstrain")
 
 def speed_up(model: nn.Module, config: Config, ranks: Ranks) -> None:
     """In place, so that the weights keep their names."""
-    on_cuda, has_own_task = ranks.device.type == "cuda", ":" in config.task.name
-    # A user's code may call `view` on activations, which this layout refuses.
-    is_safe = not has_own_task and ":" not in config.model.name and config.model.name != "mlp"
-    if config.run.channels_last is True or (config.run.channels_last == "auto" and on_cuda and is_safe):
-        model.register_forward_pre_hook(_with_channels_last)
+    choose_layout(model, config, ranks.device)
     if config.run.compile:
+        on_cuda, training = ranks.device.type == "cuda", config.training
         fixed_shapes = ":" not in config.data.source and config.data.collate is None
-        # A graph writes its results to the same memory each time, so a step must call the model once.
-        once_a_step = not has_own_task and config.training.accumulation_steps == 1 and ranks.size == 1
-        _compile(model, on_cuda, fixed_shapes, graphs=on_cuda and fixed_shapes and once_a_step)
+        # A graph writes its results to the same memory each time. So a step must call the model once, and
+        # keep no gradient, as it would of a weight that a user's optimiser leaves out.
+        is_ours = ":" not in config.task.name and ":" not in training.optimizer.name
+        fits_graphs = is_ours and training.accumulation_steps == 1 and ranks.size == 1
+        _compile(model, on_cuda, fixed_shapes, graphs=on_cuda and fixed_shapes and fits_graphs)
+
+
+def choose_layout(model: nn.Module, config: Config, device: torch.device) -> None:
+    # A user's code may call `view` on activations, which this layout refuses.
+    is_safe = ":" not in config.task.name and ":" not in config.model.name and config.model.name != "mlp"
+    wish = config.run.channels_last
+    if (device.type == "cuda" and is_safe) if wish == "auto" else wish:
+        model.register_forward_pre_hook(_with_channels_last)
 
 
 def _with_channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

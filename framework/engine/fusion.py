@@ -15,18 +15,20 @@ _SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maxi
 
 def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
     """Every gradient, if all optimisers can take this step fused. Asked each step: callbacks change them."""
+    if device.type not in ("cpu", "cuda"):
+        return None
     gradients = []
     for optimizer in optimizers:
-        if type(optimizer) not in (SGD, Adam, AdamW, Muon) or device.type not in ("cpu", "cuda"):
+        if type(optimizer) not in (SGD, Adam, AdamW, Muon) or _is_watched(optimizer):
             return None
         for group in optimizer.param_groups:
             if _rules_it_out(group):
                 return None
             needs_momentum = type(optimizer) is SGD and group["momentum"]
             for weight in group["params"]:
-                if (gradient := weight.grad) is None:
+                if weight.grad is None:
                     continue
-                if not _fits_kernels(weight, gradient, device):
+                if (gradient := _fitting_gradient(weight, weight.grad, device)) is None:
                     return None
                 state = optimizer.state[weight] if needs_momentum else optimizer.state.get(weight)
                 if state is not None and not _made_to_fit(state, weight, needs_momentum):
@@ -37,7 +39,7 @@ def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list
 
 def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
     """After `ready_to_fuse`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
-    if type(optimizer) is SGD and not _is_watched(optimizer):
+    if type(optimizer) is SGD:
         _step_sgd(optimizer, is_spoilt)
         return
     # Marked only for the step, so that a checkpoint goes on wherever these kernels are missing.
@@ -71,25 +73,35 @@ def _step_sgd(optimizer: SGD, is_spoilt: Tensor) -> None:
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
-    """By a hook, or by a scheduler, which wraps `step`."""
+    """By a hook, or by a scheduler, which wraps `step`. Neither must ever be shown a bad step."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks) or "step" in vars(
-        optimizer
-    )
+    shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(own or shared or "step" in vars(optimizer))
 
 
 def _rules_it_out(group: dict[str, Any]) -> bool:
     """The user has chosen other kernels, or has dampening, under which the first momentum is not zero."""
     chosen = group.get("fused") is False or group.get("foreach") is not None or group.get("differentiable")
-    return bool(chosen or group.get("dampening"))
+    # The kernels refuse a 1 for true, which the others take.
+    flags = group.get("nesterov", False), group.get("amsgrad", False), group.get("maximize", False)
+    return bool(chosen or group.get("dampening") or {*map(type, flags)} != {bool})
 
 
-def _fits_kernels(weight: Tensor, gradient: Tensor, device: torch.device) -> bool:
-    """They walk the memory of a weight, its gradient and its state side by side, and on a CPU never check."""
+def _fitting_gradient(weight: Tensor, gradient: Tensor, device: torch.device) -> Tensor | None:
+    """Kernels walk the memory of a weight, its gradient and its state side by side. A CPU's never check."""
     if type(weight) is not nn.Parameter or weight.dtype is not torch.float32 or weight.device != device:
-        return False
-    has_no_gaps = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
-    return has_no_gaps and _lies_like(gradient, weight)
+        return None
+    if not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    if not _lies_like(gradient, weight):
+        if gradient.layout is not torch.strided or gradient.dtype is not weight.dtype:
+            return None
+        # As that of a 1 x 1 filter under channels-last: older CUDA kernels mind the strides of any axis.
+        axes = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
+        if gradient.shape != weight.shape or any(size > 1 and one != other for size, one, other in axes):
+            return None
+        weight.grad = gradient = gradient.as_strided(weight.shape, weight.stride())
+    return gradient
 
 
 def _made_to_fit(state: dict[str, Any], weight: Tensor, needs_momentum: bool) -> bool:
@@ -111,8 +123,5 @@ def _made_to_fit(state: dict[str, Any], weight: Tensor, needs_momentum: bool) ->
 
 
 def _lies_like(tensor: Tensor, weight: Tensor) -> bool:
-    if tensor.is_sparse or tensor.dtype is not weight.dtype or tensor.shape != weight.shape:
-        return False
-    if weight.is_contiguous():
-        return tensor.is_contiguous()
-    return tensor.is_contiguous(memory_format=torch.channels_last)
+    is_alike = tensor.layout is torch.strided and tensor.dtype is weight.dtype
+    return is_alike and tensor.shape == weight.shape and tensor.stride() == weight.stride()

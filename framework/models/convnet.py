@@ -44,8 +44,16 @@ class ConvNet(nn.Module):
         whitened = F.gelu(self.whiten(images.contiguous(memory_format=torch.channels_last)))
         # A one-channel batch is ambiguous in its layout, so the convolution may not have kept it.
         features = self.blocks(whitened.contiguous(memory_format=torch.channels_last))
-        logits: Tensor = self.head(features.amax((2, 3))) * self.logit_scale
+        logits: Tensor = self.head(_highest(features)) * self.logit_scale
         return logits
+
+
+def _highest(features: Tensor) -> Tensor:
+    """Of each channel."""
+    if features.requires_grad and torch.compiler.is_compiling():
+        # amax's gradient looks for the value again, and is NaN where compiled code has rounded only one.
+        return features.flatten(2).max(2).values
+    return features.amax((2, 3))
 
 
 class Residual(nn.Sequential):

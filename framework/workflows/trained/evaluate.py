@@ -12,6 +12,7 @@ import torch
 from framework.data.labelled import inputs_and_labels
 from framework.data.shards import Part
 from framework.data.sources import Source, size_of
+from framework.engine.compiling import choose_layout
 from framework.engine.devices import Precision, choose_precision
 from framework.engine.evaluation import Evaluator
 from framework.engine.precision import Amp
@@ -63,6 +64,8 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
         config, device = run.config, run.device
         data, precision = scored_data(run, split), _precision(run, device)
         model = run.model().to(device)
+        # Another layout would round otherwise than the run did.
+        choose_layout(model, config, device)
         with seeded(key(config.seed, "globals")):
             task = build_task(config.task, device, run.interface.classes)
         if _is_the_runs_task(run):
