@@ -94,8 +94,6 @@ class Classification(BuiltInTask):
         true = labels.argmax(1) if soft else labels
         result = {"loss": loss, "accuracy": logits.argmax(1) == true}
         if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
-            # Under CUDA graphs, the model's next call writes over its last outputs.
-            logits = logits.clone()
             result["tta_accuracy"] = over_views(model, inputs, logits, self._tta).argmax(1) == true
         return {**result, "outputs": (logits.detach(), true)}
 

@@ -15,12 +15,10 @@ from torch.optim import Optimizer
 from framework.config.schema import Config
 from framework.data.plan import Share
 from framework.data.shards import Part
-from framework.engine.alarm import Alarm
 from framework.engine.built_in_tasks import BuiltInTask
 from framework.engine.debugging import BatchChecks
 from framework.engine.devices import move
 from framework.engine.faults import Guard
-from framework.engine.fusion import ready_to_fuse, step_fused
 from framework.engine.optimizer_state import given_settings
 from framework.engine.precision import NOTHING, Amp
 from framework.engine.ranks import Ranks
@@ -29,6 +27,7 @@ from framework.engine.schedules import Rates
 from framework.engine.sharding import Sharding, unfit
 from framework.engine.tally import Entry, Tally, entries_of
 from framework.engine.tasks import as_result
+from framework.engine.updater import NotFiniteError, Updater, clear_gradients, parameters_of
 from framework.host.errors import SettingError
 
 
@@ -47,18 +46,16 @@ class Stepper:
         self.optimizers, self.sharding = optimizers, sharding
         self.given = given_settings(optimizers)
         self.guard = Guard(model, ranks)
+        self.updater = Updater(self.guard, amp, ranks, config.training.clip_grad_norm)
         self.rates = Rates(optimizers.values(), schedule)
         self.checks = BatchChecks(model, task, config.run.debug)
         # The step that has begun and not succeeded, counted from 0.
         self.unfinished: int | None = None
         self._model, self._task, self._amp, self._ranks = model, task, amp, ranks
-        self._clip = config.training.clip_grad_norm
         self._find_unused = config.run.find_unused_parameters
-        self._alarm = Alarm(ranks)
         self._is_watched, self._is_built_in = config.run.debug, isinstance(task, BuiltInTask)
         # Of the step that has begun: what the task returned, or None if it is skipped.
         self._entries: list[Entry] | None = None
-        self._is_in_doubt = False
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
         self._take = self._plain_step
@@ -90,16 +87,16 @@ class Stepper:
             # As DDP does: only the main rank's are saved.
             self._ranks.copy_from_main(self._model.buffers())
         self.guard.buffers.remember()
-        self.unfinished, self._is_in_doubt = number, False
+        self.unfinished = number
         try:
             if self._is_watched:
                 with closing(self.checks.watch(parts)) as checked:
                     self._entries = self._take(checked)
             else:
                 self._entries = self._take(parts)
-        except _NotFiniteError:
+        except NotFiniteError:
             self._entries = None
-            _clear_gradients(self.optimizers.values())
+            clear_gradients(self.optimizers.values())
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
@@ -107,19 +104,13 @@ class Stepper:
 
     def finish(self, tally: Tally) -> bool:
         """As `step` returns."""
-        if self._entries is None or (self._is_in_doubt and self._alarm.has_rung()):
+        if self._entries is None or self.updater.was_left_out():
             self.guard.buffers.undo()
             return False
         tally.extend(self._entries)
         self.guard.buffers.note_good_step()
         self.unfinished = self.checks.finding = None
         return True
-
-    def _check(self, losses: list[Tensor], optimizers: list[Optimizer]) -> None:
-        # Overflows are how the scaler finds its scale, until that is too low to be their cause.
-        is_searching = self._amp.is_scaled and self._amp.scaler.get_scale() >= 1
-        if not self.guard.is_sound(losses, [] if is_searching else _parameters(optimizers)):
-            raise _NotFiniteError
 
     def _wrap_for_ranks(self) -> None:
         """DDP shares only the gradients of what was trainable when it was built, so it follows unfreezing."""
@@ -132,26 +123,8 @@ class Stepper:
 
     def _plain_step(self, parts: Iterable[Part]) -> list[Entry]:
         entries, losses = self._accumulate(parts)
-        optimizers = list(self.optimizers.values())
-        # The loss scaler asks the device for itself, so nothing would be gained under fp16.
-        gradients = None if self._amp.is_scaled else ready_to_fuse(optimizers, self._ranks.device)
-        if gradients is None:
-            self._check(losses, optimizers)
-            self._apply(optimizers)
-        else:
-            self._apply_fused(optimizers, self._inspect(losses, gradients))
+        self.updater.update(losses, list(self.optimizers.values()))
         return entries
-
-    def _inspect(self, losses: list[Tensor], gradients: list[Tensor]) -> Tensor:
-        self._is_in_doubt = True
-        return self._alarm.inspect(gradients, losses + self.guard.buffers.statistics())
-
-    def _apply_fused(self, optimizers: list[Optimizer], is_spoilt: Tensor) -> None:
-        if self._clip is not None:
-            nn.utils.clip_grad_norm_(_parameters(optimizers), self._clip)
-        for optimizer in optimizers:
-            step_fused(optimizer, is_spoilt)
-        _clear_gradients(optimizers)
 
     def _accumulate(self, parts: Iterable[Part]) -> tuple[list[Entry], list[Tensor]]:
         """Returns what the task gave, and each shard's loss."""
@@ -177,21 +150,6 @@ class Stepper:
         weighted = loss if weight == 1 else loss * weight
         return self._amp.scaler.scale(weighted) if self._amp.is_scaled else weighted
 
-    def _apply(self, optimizers: list[Optimizer]) -> None:
-        scaler = self._amp.scaler
-        # The scaler refuses an optimiser that has no gradient at all.
-        if self._amp.is_scaled:
-            optimizers = [one for one in optimizers if any(p.grad is not None for p in _parameters([one]))]
-        if self._clip is not None:
-            for optimizer in optimizers:
-                scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(_parameters(optimizers), self._clip)
-        for optimizer in optimizers:
-            scaler.step(optimizer)
-            optimizer.zero_grad()
-        if optimizers:
-            scaler.update()
-
     def _closure_step(self, parts: Iterable[Part]) -> list[Entry]:
         """For L-BFGS, which evaluates the same batch as often as it likes."""
         (optimizer,), kept, results = self.optimizers.values(), list(parts), []
@@ -199,19 +157,18 @@ class Stepper:
         def evaluate() -> float:
             optimizer.zero_grad()
             entries, losses = self._accumulate(kept)
-            self._check(losses, [optimizer])
+            self.updater.check(losses, [optimizer])
+            self.updater.clip([optimizer])
             results.append(entries)
-            if self._clip is not None:
-                nn.utils.clip_grad_norm_(_parameters([optimizer]), self._clip)
             (tally := Tally()).extend(entries)
             return tally.means(self._ranks, "train")["train/loss"]
 
         # It moves the weights between evaluations, any of which may be the one that is not finite.
-        before = [(one, one.detach().clone()) for one in _parameters([optimizer])]
+        before = [(one, one.detach().clone()) for one in parameters_of([optimizer])]
         state = {parameter: copy.deepcopy(values) for parameter, values in optimizer.state.items()}
         try:
             optimizer.step(evaluate)
-        except _NotFiniteError:
+        except NotFiniteError:
             for parameter, value in before:
                 parameter.detach().copy_(value)
             optimizer.state.clear()
@@ -224,12 +181,12 @@ class Stepper:
 
         def update(loss: Tensor, optimizer: str | Optimizer | None = None) -> None:
             chosen = self._chosen(optimizer)
-            parameters = [parameter for parameter in _parameters(chosen) if parameter.requires_grad]
+            parameters = [parameter for parameter in parameters_of(chosen) if parameter.requires_grad]
             with self._amp.autocast(enabled=False):
                 self._scaled(loss.mean(), share).backward(inputs=parameters)
                 self._ranks.average_gradients(parameters)
-                self._check([loss.detach()], chosen)
-                self._apply(chosen)
+                self.updater.check([loss.detach()], chosen)
+                self.updater.apply(chosen)
 
         # No cache: weights change inside this block, and their cast copies would go stale.
         with self._amp.autocast(cache=False):
@@ -250,20 +207,6 @@ class Stepper:
 def lone_sample_error() -> SettingError:
     problem = "is too small: in a process or accumulation step, BatchNorm would get a single sample"
     return SettingError("training.batch_size", f"{problem}. Raise it, or have fewer of those.")
-
-
-class _NotFiniteError(Exception):
-    pass
-
-
-def _parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-
-
-def _clear_gradients(optimizers: Iterable[Optimizer]) -> None:
-    """As zero_grad does, which takes several times as long over a small model."""
-    for parameter in _parameters(optimizers):
-        parameter.grad = None
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -17,7 +17,7 @@ def over_views(model: nn.Module, images: Tensor, plain: Tensor, tta: str) -> Ten
     """The weighted mean of the logits. `plain` holds those of the images as they are."""
     total, weights = plain.float(), 1.0
     for view, weight in _other_views(images, shifts=tta == "mirror_shift"):
-        # In the images' own layout, or a compiled model would be compiled again.
+        # In the images' own layout, since a model may call `view` on them.
         total = total.add(model(torch.empty_like(images).copy_(view)), alpha=weight)
         weights += weight
     return total / weights

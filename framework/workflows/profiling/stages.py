@@ -124,9 +124,9 @@ class _Wrapper:
         # What is left of these two, once the stages inside them are taken out.
         self.attribute(own, "_take", FORWARD if hasattr(workload.loop.run.task, "step") else OPTIMISER)
         self.attribute(own, "_accumulate", FORWARD)
-        self.attribute(own, "_apply", OPTIMISER)
-        self.attribute(own, "_check", OTHER)
-        self.attribute(own, "_inspect", OTHER)
+        self.attribute(own.updater, "apply", OPTIMISER)
+        self.attribute(own.updater, "check", OTHER)
+        self.attribute(own.updater, "_inspect", OTHER)
 
     def built_in(self, samples: Samples) -> None:
         assert samples.augmentation
