@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data._utils import worker as torch_worker
 
 from framework import make_loader
-from framework.data import decoding, jpeg, threads
+from framework.data import decoding, image_files, jpeg, threads
 from framework.data.buffers import Buffers
 from framework.data.image_files import ImageFiles
 from framework.data.listing import UnreadableSampleError
@@ -78,6 +78,13 @@ def test_a_part_of_a_jpeg_is_that_of_the_whole_without_pillows_decoder(monkeypat
     half = part_of(files, (11, 16))
     assert half.shape == (20, 32, 3)
     assert distance(half, whole.crop(BOX).reduce(2)).mean() < 3
+
+
+def test_a_jpeg_longer_than_the_first_read_is_read_to_its_end(monkeypatch):
+    whole = (files := stored(photo())).image(0)
+    monkeypatch.setattr(image_files, "FIRST_READ", 100)
+    monkeypatch.delattr(ImageFiles, "image")
+    assert np.array_equal(part_of(files), whole.crop(BOX))
 
 
 def test_rows_below_the_crop_are_not_decoded(monkeypatch):
@@ -251,3 +258,4 @@ def test_memory_is_used_again_only_when_no_part_of_it_is_kept():
     assert other.ctypes.data != address
     del row
     assert buffers.take(4, 5).ctypes.data == address
+    assert not any(one.ctypes.data % 64 for one in [buffers.take(size) for size in range(1, 40)])

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_SPARE = 2
+# As torch's own tensors are. A kernel may round by its input's alignment.
+ALIGNMENT = 64
 
 
 class Buffers:
@@ -22,10 +24,10 @@ class Buffers:
         try:
             memory = self._spare.pop()
         except IndexError:
-            memory = np.empty(size, np.float32)
+            memory = _aligned(size)
         # A sample that is kept must not hold on to the memory of a batch.
         if not size <= len(memory) <= 2 * size:
-            memory = np.empty(size, np.float32)
+            memory = _aligned(size)
         # Through a memoryview, so that every view keeps this array alive, and not only `memory`.
         lent = np.frombuffer(memory.data, np.float32, size)
         weakref.finalize(lent, self._spare.append, memory)
@@ -33,3 +35,8 @@ class Buffers:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffers, ()
+
+
+def _aligned(size: int) -> NDArray[np.float32]:
+    memory = np.empty(size + ALIGNMENT // 4, np.float32)
+    return memory[-memory.ctypes.data % ALIGNMENT // 4 :][:size]

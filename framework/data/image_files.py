@@ -1,6 +1,7 @@
 """Images that are kept as files: which names count, how they are read, and their fingerprint."""
 
 import hashlib
+import io
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ __all__ = ["ImageFiles", "files_fingerprint", "is_image_name", "is_junk", "open_
 # Runs record fingerprints, so these two can't change.
 SPREAD_FILES = 64
 SPREAD_BYTES = 2**16
+# All of most photographs.
+FIRST_READ = 2**18
 _SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
 _JUNK = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
@@ -65,10 +68,9 @@ class ImageFiles(ImageStore):
 
 def _jpeg_in(path: Path) -> bytes:
     """Empty for any other file. `open_image` says why one can't be read."""
-    with suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
-        if file.read(len(START)) == START:
-            file.seek(0)
-            return file.readall()
+    with suppress(OSError, ValueError), io.FileIO(path) as file:
+        if (start := file.read(FIRST_READ)).startswith(START):
+            return start + file.readall()
     return b""
 
 

@@ -1,6 +1,7 @@
 """Decodes no more of a JPEG than a crop needs. Whatever is unusual or damaged is left to `decoding`."""
 
 import io
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ START = b"\xff\xd8\xff"
 DIVISORS = 8, 4, 2
 # Making sure that the rest of a file is sound costs as much as decoding a twentieth of it.
 MOST_OF_THE_ROWS = 0.94
-_BASELINE, _METADATA, _SCAN, _END, _RESTART = 0xC0, 0xE1, 0xDA, 0xD9, 0xD0
+_BASELINE, _METADATA, _SCAN = 0xC0, 0xE1, 0xDA
+# What ends a scan's data: any marker but a restart. A data byte of 0xFF has a zero after it.
+_MARKER, _END = re.compile(rb"\xff[^\0\xd0-\xd7]"), b"\xff\xd9"
 # By EXIF orientation: whether rows become columns, and then the steps down and across.
 _UPRIGHT = {
     2: (False, 1, -1),
@@ -97,9 +100,7 @@ def _cut_off(content: bytes, segments: dict[int, _Segment], rows: int) -> bytear
     scan = segments[_SCAN]
     if _BASELINE not in segments or content[scan.end - 3 : scan.end] != b"\0\x3f\0":
         return None
-    data = np.frombuffer(content, np.uint8)[scan.end :]
-    markers = data[1:][(data[:-1] == 0xFF) & (data[1:] != 0)]
-    if markers[markers & 0xF8 != _RESTART][:1].tolist() != [_END]:
+    if not (marker := _MARKER.search(content, scan.end)) or marker[0] != _END:
         return None
     shorter, at = bytearray(content), segments[_BASELINE].start + 5
     shorter[at : at + 2] = rows.to_bytes(2)

@@ -72,14 +72,17 @@ class Preprocessing:
     def scaled(self, pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
         """For training, as height x width x RGB. torch's is Pillow's filter to a rounding, and quicker."""
         # A copy of our own: torch's may start threads, and it takes no mirrored or read-only array.
-        pixels = np.require(pixels, requirements=["C", "W"])
+        if not pixels.flags.carray:
+            pixels = pixels.copy()
         if self.interpolation not in ("bilinear", "bicubic"):
             resampling = Image.Resampling[self.interpolation.upper()]
             return np.asarray(Image.fromarray(pixels).resize((width, height), resampling))
         # With exactly these strides, it leaves the channels side by side, which saves two passes.
-        batch = torch.from_numpy(pixels.reshape(-1)).view(1, *pixels.shape).permute(0, 3, 1, 2)
+        # The views are NumPy's, as each of torch's would hand the GIL to another thread.
+        batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
         scaled = F.interpolate(batch, (height, width), mode=self.interpolation, antialias=True)
-        return np.transpose(scaled.numpy()[0], (1, 2, 0))
+        planes: NDArray[np.uint8] = scaled.numpy()[0]
+        return planes.transpose(1, 2, 0)
 
     @staticmethod
     def planes(image: Image.Image) -> NDArray[np.uint8]:
