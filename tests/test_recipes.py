@@ -83,6 +83,20 @@ def test_a_net_has_its_size_and_compiles_whole(args, side):
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
 
 
+def test_a_compiled_net_finds_its_maxima_by_their_places_and_not_by_their_values():
+    model, images, calls = convnet(), torch.randn(2, 3, 32, 32), set()
+
+    def backend(graph, _):
+        calls.update(node.target for node in graph.graph.nodes)
+        return graph
+
+    outputs = torch.compile(model, backend=backend, fullgraph=True)(images), model(images)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one.sum(), model.blocks[0][0].weight) for one in outputs)
+    )
+    assert calls & {"max", "amax"} == {"max"}
+
+
 def test_biases_learn_faster_and_decay_no_faster():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LayerNorm(2))
     (sgd,) = optimizers_of(model, "lr=0.1", "weight_decay=0.5", "bias_lr_factor=8").values()
