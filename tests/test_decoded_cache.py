@@ -108,7 +108,7 @@ def test_seeds_share_the_training_file_and_old_copies_go():
 
 def test_a_limit_decodes_only_its_own_images(capsys):
     train_of("data.limit=2")
-    assert "Decoding 2 images for train" in capsys.readouterr().err
+    assert re.search("Decoding 2 images for train into .*: under 1 MB", capsys.readouterr().err)
 
 
 def test_a_damaged_image_is_named_or_skipped_in_its_turn():

@@ -126,9 +126,8 @@ def _write(images: DecodedImages, rows: Indices, split: str) -> None:
             if not start:
                 needed = writer.size * len(rows) / done
                 _check_room(folder, needed, free)
-                line.say(
-                    f"Decoding {len(rows):,} images for {split} into {folder}: about {in_units(needed)}."
-                )
+                size = f"about {in_units(needed)}" if needed >= 1e6 else "under 1 MB"
+                line.say(f"Decoding {len(rows):,} images for {split} into {folder}: {size}.")
             if line.due:
                 left = clock((time.monotonic() - started) * (len(rows) / done - 1))
                 line.show("Decoding", done, len(rows), f"{done:,} of {len(rows):,}  {left} left")
