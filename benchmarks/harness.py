@@ -1,6 +1,7 @@
 """How sides take turns, and how a peer's best settings are found."""
 
 import importlib.util
+import random
 import statistics
 import subprocess
 import sys
@@ -68,14 +69,32 @@ def in_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]:
     return seconds
 
 
+def medians_of_turns(sides: Mapping[str, Turn], rounds: int, turns: int) -> dict[str, list[float]]:
+    """For short turns. They are shuffled, or one side would always pay for what another leaves behind."""
+    order = random.Random(0)
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        taken: dict[str, list[float]] = {name: [] for name in sides}
+        for _ in range(turns):
+            for name in order.sample(list(sides), len(sides)):
+                taken[name].append(sides[name]())
+        for name, own in taken.items():
+            seconds[name].append(statistics.median(own))
+    return seconds
+
+
 def search(
-    peer: str, candidates: Mapping[str, AbstractContextManager[Turn]], setup: Setup, notes: list[str]
+    peer: str,
+    candidates: Mapping[str, AbstractContextManager[Turn]],
+    setup: Setup,
+    notes: list[str],
+    rounds: int = 2,
 ) -> str:
     """The name of the quickest settings. Each has a turn to warm up, which is not counted."""
     with ExitStack() as stack:
         sides = {name: stack.enter_context(one) for name, one in candidates.items()}
         in_turns(sides, 1)
-        seconds = {name: statistics.mean(one) for name, one in in_turns(sides, setup.size(2, 1)).items()}
+        seconds = {name: statistics.mean(one) for name, one in in_turns(sides, setup.size(rounds, 1)).items()}
     best, *others = sorted(seconds, key=seconds.__getitem__)
     slower = "; ".join(f"{name}: {figure(seconds[name] / seconds[best])}" for name in others)
     notes.append(f"{peer} is quickest with {best}. The others took this many times as long. {slower}.")
@@ -163,11 +182,13 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def python(*arguments: str) -> tuple[float, str]:
+def python(*arguments: str, env: Mapping[str, str] | None = None) -> tuple[float, str]:
     """The seconds from start to exit of a fresh process in the checkout's root, and its output."""
     command, root = [sys.executable, *arguments], Path(__file__).parent.parent
     started = time.perf_counter()
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        command, cwd=root, env=env, capture_output=True, text=True, errors="replace", check=False
+    )
     if done.returncode:
         raise RaceError(f"python {' '.join(arguments)} ended with status {done.returncode}:\n{done.stderr}")
     return time.perf_counter() - started, done.stdout

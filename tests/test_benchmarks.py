@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks import harness
 from benchmarks.__main__ import main
+from benchmarks.races import accuracy
 from benchmarks.results import Row, figure
 from support import fake_cifar, read_json
 
@@ -24,6 +25,15 @@ def test_each_side_goes_first_in_turn():
     assert "".join(harness.rotations("abc", 4)) == "abc" + "bca" + "cab" + "abc"
 
 
+def test_short_turns_follow_every_other_side_and_give_a_median_a_round():
+    order, times = [], iter([1, 90, 2] * 4)
+    sides = {
+        name: lambda name=name: order.append(name) or (next(times) if name == "a" else 5) for name in "abc"
+    }
+    assert harness.medians_of_turns(sides, 4, 3) == {"a": [2] * 4, "b": [5] * 4, "c": [5] * 4}
+    assert all(pair in "".join(order) for pair in ("ab", "ac", "ba", "bc", "ca", "cb"))
+
+
 def test_sides_with_other_batches_are_refused():
     with pytest.raises(harness.RaceError, match="peer: 1 of a"):
         harness.same_batches({"ours": Counter("aa"), "peer": Counter("a")})
@@ -36,6 +46,15 @@ def test_work_done_ahead_counts_in_the_turn(monkeypatch):
     assert not list(windows)
 
 
+def test_the_plain_script_has_our_allocator_settings(tmp_path, monkeypatch):
+    script = "import os; print(os.environ['MALLOC_MMAP_THRESHOLD_'], os.environ['MALLOC_TRIM_THRESHOLD_'])"
+    (tmp_path / "told.py").write_text(script)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name in accuracy.ALLOCATOR:
+        monkeypatch.delenv(name, raising=False)
+    assert accuracy._timed("told")[1].split() == ["33554432", "536870912"]
+
+
 def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     fake_cifar("data")
     # torchvision needs the keys as text.
@@ -45,7 +64,8 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     assert main(["cifar", "photos", "--quick", "--data=data", "--photos=empty", "--out=out.json"]) == 1
     races, printed = read_json("out.json")["races"], capsys.readouterr().out
-    (row,) = races["cifar"]["rows"]
+    row, unkept = races["cifar"]["rows"]
+    assert (unkept["theirs"], unkept["target"]) == (row["theirs"], None)
     assert f"| {figure(row['ours'][0] / row['theirs'][0])} | at least 50 |" in printed
     assert "1 of torch.float32 [100, 3, 32, 32] and torch.int64 [100]" in printed
     assert "not run: it failed" in printed

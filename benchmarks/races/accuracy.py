@@ -5,6 +5,7 @@ part and the recipe's. Those runs are long, so each runs once, between two of th
 """
 
 import json
+import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -23,11 +24,14 @@ from benchmarks.loading import our_side, stock_side
 from benchmarks.results import Result, Row, figure
 from framework import load_config
 from framework.engine.devices import choose_precision
+from framework.host.allocator import LARGEST_BLOCK_KEPT, MOST_KEPT
 from framework.host.cpus import usable_cpus
 
 GOAL = 0.77
 SPRINT, PLAIN, UNDER_OURS = "`cifar10-sprint`", "ResNet-18 in a plain script", "ResNet-18 under Crosstrain"
 QUICK_IMAGES = 64
+# What Crosstrain's command line sets for itself under glibc. It is no part of the framework's gain.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(LARGEST_BLOCK_KEPT), "MALLOC_TRIM_THRESHOLD_": str(MOST_KEPT)}
 
 
 class Run(NamedTuple):
@@ -99,9 +103,13 @@ def overrides(setup: Setup, folder: Path) -> list[str]:
     return [*words, "data.mirrors=[]", "run.device=cpu", *small]
 
 
+def _timed(module: str, *arguments: str) -> tuple[float, str]:
+    return python("-m", module, *arguments, env={**ALLOCATOR, **os.environ})
+
+
 def under_crosstrain(setup: Setup, config: str, seed: int) -> tuple[Run, dict[str, Any]]:
     folder = Path(tempfile.mkdtemp(dir=setup.scratch))
-    seconds, _ = python("-m", "framework", "train", config, f"seed={seed}", *overrides(setup, folder))
+    seconds, _ = _timed("framework", "train", config, f"seed={seed}", *overrides(setup, folder))
     summary = json.loads((folder / "run" / "summary.json").read_bytes())
     return Run(seconds, summary["metrics"]["test/accuracy"]), summary["metrics"]
 
@@ -109,7 +117,7 @@ def under_crosstrain(setup: Setup, config: str, seed: int) -> tuple[Run, dict[st
 def plain(setup: Setup, settings: Settings) -> Run:
     flags = ["--channels-last"] * settings.channels_last + ["--bf16"] * settings.bf16
     flags += [f"--limit={QUICK_IMAGES}", "--epochs=1"] * setup.quick
-    seconds, output = python("-m", recipe.__name__, str(setup.data), f"--workers={settings.workers}", *flags)
+    seconds, output = _timed(recipe.__name__, str(setup.data), f"--workers={settings.workers}", *flags)
     return Run(seconds, float(output.split()[-1]))
 
 
@@ -160,4 +168,5 @@ def race(setup: Setup) -> Result:
     keep(UNDER_OURS, *under_crosstrain(setup, config, 0))
     keep(SPRINT, *under_crosstrain(setup, "configs/cifar10-sprint.yaml", 2))
     notes.append("The sprint's seeds are 0, 1 and 2. Each run of Crosstrain's begins with an empty cache.")
+    notes.append("Every side has the glibc allocator thresholds that Crosstrain's command line sets.")
     return Result(compared(runs), notes)

@@ -9,7 +9,7 @@ from benchmarks.results import Result, Row
 from framework.host.cpus import usable_cpus
 
 BATCH = 256
-STOCK = "stock DataLoader"
+STOCK, UNKEPT = "stock DataLoader", f"{OURS}, on_device=false"
 
 
 def race(setup: Setup) -> Result:
@@ -27,7 +27,16 @@ def race(setup: Setup) -> Result:
     if setup.quick:
         dataset = first(4 * BATCH)
         data["limit"] = len(dataset)
-    sides = {OURS: our_side(config_of(setup, data, BATCH)), STOCK: stock_side(dataset, BATCH, workers)}
+    usual, unkept = (config_of(setup, data, BATCH) for _ in range(2))
+    unkept.training.platform_settings.here.on_device = False
+    sides = {OURS: our_side(usual), UNKEPT: our_side(unkept), STOCK: stock_side(dataset, BATCH, workers)}
     rates = images_a_second(sides, len(dataset), setup, result.notes)
     result.rows.append(Row("CIFAR batches", STOCK, "images/s", rates[OURS], rates[STOCK], ("at least", 50)))
+    result.rows.append(
+        Row("CIFAR batches, `on_device: false`", STOCK, "images/s", rates[UNKEPT], rates[STOCK])
+    )
+    result.notes.append(
+        f"By default, {OURS} gathers from a padded and a mirrored copy in memory, which take 9.6 kB an "
+        "image and are made before the clock starts. With `on_device: false`, it pads and flips each batch."
+    )
     return result

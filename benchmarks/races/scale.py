@@ -34,6 +34,9 @@ MOST_ROUNDS = 3
 SAMPLE_SECONDS = 0.005
 # Below this, a peak is the allocator's noise.
 LEAST_MEGABYTES = 1.0
+# A run's fingerprint copies tensors of up to 64 MiB, and reads a few rows of larger ones. Both sizes must
+# be larger: if only one paid for the copy, memory would seem to shrink as the data grows.
+FEATURES = 288
 
 # Gets ready for a size, and returns the work to measure.
 Job = Callable[[Setup, int], Callable[[], object]]
@@ -94,8 +97,9 @@ def reading(setup: Setup, size: int) -> Callable[[], object]:
 
 def training(setup: Setup, size: int) -> Callable[[], object]:
     """The tensors are the user's, so they are made before."""
-    step.source(steps=size)
-    return lambda: step.ours(step.Trial(size, {}, Path(tempfile.mkdtemp(dir=setup.scratch))))
+    step.source(steps=size, features=FEATURES)
+    folder = Path(tempfile.mkdtemp(dir=setup.scratch))
+    return lambda: step.ours(step.Trial(size, {}, folder, features=FEATURES))
 
 
 # With what each counts, and its sizes: to warm up, and the smaller of the two.
@@ -158,5 +162,8 @@ def race(setup: Setup) -> Result:
         mapped = " and ".join(f"{statistics.median(one[2]):,.0f}" for one in (small, large))
         result.notes.append(f"{name} also touched {mapped} MB of mapped files.")
     fixed = "There are no workers. Imports and first calls are left out, and memory is the peak above them."
+    result.notes.append(
+        f"The MLP's rows have {FEATURES} numbers. Data of up to 64 MiB also costs a run's fingerprint a copy."
+    )
     result.notes.insert(0, f"{fixed} Under {LEAST_MEGABYTES:g} MB counts as that much.")
     return result

@@ -2,6 +2,7 @@
 
 Each side logs the mean loss and accuracy, and the rate, every ten steps, to a JSON Lines file and to
 TensorBoard. The clock is read only then, and the first tenth of the steps is left out, with all start-up.
+A machine's speed drifts within seconds, so a side's figure in a round is the median of several short turns.
 """
 
 import io
@@ -27,9 +28,9 @@ from benchmarks.harness import (
     INSTALL,
     OURS,
     Setup,
-    in_turns,
     is_installed,
     kinds_of,
+    medians_of_turns,
     same_batches,
     search,
     torch_threads,
@@ -39,13 +40,14 @@ from framework import Config, train
 from framework.models.mlp import mlp
 
 FEATURES, HIDDEN, CLASSES, BATCH, LOG_EVERY = 32, [64], 10, 64, 10
+STEPS_A_TURN, TURNS_A_ROUND = 200, 9
 SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9}
 KERNELS = {"SGD's default kernels": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
 
 
 @cache
-def source(steps: int) -> dict[str, TensorDataset]:
-    inputs = torch.randn(steps * BATCH, FEATURES, generator=torch.Generator().manual_seed(0))
+def source(steps: int, features: int) -> dict[str, TensorDataset]:
+    inputs = torch.randn(steps * BATCH, features, generator=torch.Generator().manual_seed(0))
     return {"train": TensorDataset(inputs, inputs[:, :CLASSES].argmax(1))}
 
 
@@ -59,6 +61,7 @@ class Trial:
     folder: Path
     # Where the model's inputs are kept, in the turn that is not timed.
     seen: list[Any] | None = None
+    features: int = FEATURES
     marks: list[tuple[int, float]] = field(default_factory=list)
 
     def watch(self, model: nn.Module) -> nn.Module:
@@ -88,7 +91,7 @@ def current() -> Trial:
 def ours(trial: Trial) -> None:
     Trial.running, optimizer = trial, {"name": "sgd", **SGD, "args": trial.kernels}
     settings = {
-        "data": {"source": f"{__name__}:source", "args": {"steps": trial.steps}},
+        "data": {"source": f"{__name__}:source", "args": {"steps": trial.steps, "features": trial.features}},
         "model": {"name": "mlp", "args": {"hidden": HIDDEN, "num_classes": CLASSES}},
         "callbacks": [{"name": f"{__name__}:current"}],
         "training": {"epochs": 1, "batch_size": BATCH, "precision": "fp32", "optimizer": optimizer},
@@ -130,11 +133,12 @@ class Script:
 
 
 def ready(steps: int) -> list[tuple[Tensor, ...]]:
-    return list(zip(*(one.split(BATCH) for one in source(steps=steps)["train"].tensors), strict=True))
+    tensors = source(steps=steps, features=FEATURES)["train"].tensors
+    return list(zip(*(one.split(BATCH) for one in tensors), strict=True))
 
 
 def gathered(steps: int) -> Iterator[tuple[Tensor, ...]]:
-    inputs, labels = source(steps=steps)["train"].tensors
+    inputs, labels = source(steps=steps, features=FEATURES)["train"].tensors
     for rows in torch.randperm(len(inputs)).split(BATCH):
         yield inputs.index_select(0, rows), labels.index_select(0, rows)
 
@@ -188,7 +192,7 @@ PEERS: dict[str, tuple[str, Callable[[Trial], None], Target | None]] = {
 
 
 def race(setup: Setup) -> Result:
-    result, steps = Result(), setup.size(2000, 40)
+    result, steps, turns = Result(), setup.size(STEPS_A_TURN, 40), setup.size(TURNS_A_ROUND, 1)
 
     def turn(side: Callable[[Trial], None], kernels: dict[str, bool], seen: list[Any] | None = None) -> float:
         with torch_threads(1):
@@ -196,7 +200,7 @@ def race(setup: Setup) -> Result:
         return trial.seconds_a_step()
 
     candidates = {name: nullcontext(partial(turn, plain, one)) for name, one in KERNELS.items()}
-    kernels = KERNELS[search("The plain loop", candidates, setup, result.notes)]
+    kernels = KERNELS[search("The plain loop", candidates, setup, result.notes, rounds=2 * turns)]
     sides = {OURS: ours} | {name: side for name, (module, side, _) in PEERS.items() if is_installed(module)}
     kinds: dict[str, Counter[str]] = {}
     for name, side in sides.items():
@@ -206,8 +210,11 @@ def race(setup: Setup) -> Result:
     widths = "-".join(map(str, [FEATURES, *HIDDEN, CLASSES]))
     shared = f"Every side has those kernels, one thread and an MLP of {widths}. {OURS} shuffles and gathers."
     result.notes += [shared, same_batches(kinds)]
-    seconds = in_turns({name: partial(turn, side, kernels) for name, side in sides.items()}, setup.rounds)
-    micro = {name: [1e6 * one for one in seconds[name]] for name in sides}
+    result.notes.append(f"A side's figure in a round is the median of {turns} turns of {steps} steps.")
+    seconds = medians_of_turns(
+        {name: partial(turn, side, kernels) for name, side in sides.items()}, setup.rounds, turns
+    )
+    micro = {name: [1e6 * one for one in own] for name, own in seconds.items()}
     for name, (_, _, target) in PEERS.items():
         row = partial(Row, "A step of a tiny MLP", name, target=target)
         result.rows.append(row("µs", micro[OURS], micro[name]) if name in sides else row(fault=INSTALL))
