@@ -54,7 +54,7 @@ def main(data: str, *words: str) -> None:
     # A class for each, as the meter's stopwatch stops inside end_step, which is timed already.
     meter.Stopwatch, reader.Stopwatch = (type("Stopwatch", (Stopwatch,), {}) for _ in range(2))
     calls = {
-        meter.Meter: ["__init__", "end_step", "close"],
+        meter.Meter: ["__init__", "end_step", "prolong_step", "close"],
         meter.Stopwatch: ["start"],
         reader.Stopwatch: ["start", "stop"],
         Feed: ["_note"],
