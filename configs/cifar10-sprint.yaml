@@ -8,11 +8,11 @@ data:
 
 model:
   name: convnet
-  args: {widths: [48, 96, 128], stride: 2}
+  args: {widths: [32, 64, 128], depths: [1, 2, 2], directions: 8}
 
 task:
   name: classification
-  args: {label_smoothing: 0.2}
+  args: {label_smoothing: 0.1}
 
 training:
   epochs: 1
@@ -20,14 +20,14 @@ training:
   precision: fp32
   optimizer:
     name: muon
-    lr: 0.15
-    momentum: 0.6
-    bias_lr_factor: 64
+    lr: 0.12
+    momentum: 0.7
+    bias_lr_factor: 100
     args:
       ns_steps: 3
       fixed_norm: true
       other: sgd
-      other_lr: 0.2
+      other_lr: 0.04
       other_momentum: 0.85
       other_weight_decay: 0.005
   schedule: {name: linear}

@@ -74,12 +74,29 @@ def test_a_deep_block_adds_to_what_its_first_convolution_gave():
     assert torch.equal(block(inputs), F.gelu(block[:4](inputs)))
 
 
-@pytest.mark.parametrize(
-    ("args", "side"), [({}, 7), ({"stride": 2}, 4), ({"stride": 2, "pool": "between", "depths": [1, 3]}, 8)]
-)
-def test_a_net_has_its_size_and_compiles_whole(args, side):
+@pytest.mark.parametrize("size", [(7, 7), (15, 21), (7, 8), (31, 31)])
+def test_a_pool_gets_what_a_whole_convolution_would_give_it(size):
+    block, inputs = convnet().blocks[1], torch.randn(2, 8, *size)
+    nn.init.normal_(block[0].weight, std=0.1)
+    whole = F.max_pool2d(F.conv2d(inputs, block[0].weight, padding=1), 2)
+    torch.testing.assert_close(block[:2](inputs), whole)
+
+
+def test_whitening_keeps_the_strongest_directions():
+    model, images = (
+        convnet(directions=4),
+        torch.randn(64, 3, 8, 8) * torch.tensor([0.1, 3, 0.1]).view(3, 1, 1),
+    )
+    model.fit_whitening(images)
+    weights, outputs = model.whiten.weight, model.whiten(images)[:, :4].transpose(0, 1).flatten(1)
+    assert weights[:, 1].norm() > 100 * weights[:, ::2].norm()
+    torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], torch.eye(4), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("args", [{}, {"directions": 5, "depths": [1, 3]}])
+def test_a_net_has_its_size_and_compiles_whole(args):
     model, images = convnet(**args).eval(), torch.randn(2, 3, 32, 32)
-    assert model.blocks(model.whiten(images)).shape == (2, 16, side, side)
+    assert model.blocks(model.whiten(images)).shape == (2, 16, 7, 7)
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
 
 
@@ -174,7 +191,8 @@ def test_two_ranks_score_the_views_as_one_does():
     ("overrides", "message"),
     [
         ((*CONVNET, "model.args.depths=[2]"), "one for each of the 2 widths"),
-        ((*CONVNET, "model.args.widths=[8, 8, 8]", "model.args.stride=2"), "8 x 8 pixels allow 2"),
+        ((*CONVNET, "model.args.widths=[8, 8, 8]"), "8 x 8 pixels allow 2"),
+        ((*CONVNET, "model.args.directions=5"), "a patch of 1 channel"),
         (("task.args.tta_on_val=true",), "needs task.args.tta"),
         (("training.optimizer={name: muon, args: {other: sdg}}",), "Choose from: adamw, sgd"),
         ((*CONVNET, "training.optimizer={name: lbfgs, bias_lr_factor: 2}"), "which LBFGS lacks"),

@@ -25,10 +25,7 @@ class MlpArgs(Section):
 class ConvNetArgs(Section):
     widths: Annotated[list[Count], Field(min_length=1)] = experiment([32, 64, 128], "One for each block.")
     depths: list[Count] | None = experiment(None, "Convolutions in each block; by default 2.")
-    stride: Literal[1, 2] = experiment(1, "Of the whitening layer. 2 leaves a quarter of the work.")
-    pool: Literal["inside", "between"] = experiment(
-        "inside", "Max-pool after each block's first convolution, or only between blocks."
-    )
+    directions: Count | None = experiment(None, "Whitening keeps this many, the strongest; by default all.")
     logit_scale: Positive | None = experiment(None, "A factor on the outputs; by default 4 / sqrt(width).")
     num_classes: Count | None = experiment(None, "The number of outputs; by default, from the data.")
 

@@ -76,12 +76,15 @@ def _with_weights(model: nn.Module, settings: Model, fresh: bool) -> nn.Module:
 def _convnet(args: ConvNetArgs, outputs: int, images: Tensor) -> ConvNet:
     _, channels, height, width = images.shape
     # Each pool halves what the whitening layer leaves.
-    room = ((min(height, width) - PATCH) // args.stride + 1).bit_length() - (args.pool == "inside")
+    room = (min(height, width) - PATCH + 1).bit_length() - 1
     if len(args.widths) > room:
         problem = (
             f"has {len(args.widths)} blocks, but images of {height} x {width} pixels allow {max(room, 0)}"
         )
         raise SettingError("model.args.widths", f"{problem}. Give fewer widths.")
+    if (args.directions or 0) > (most := channels * PATCH * PATCH):
+        problem = f"is {args.directions}, but a patch of {channels} channel(s) has {most}"
+        raise SettingError("model.args.directions", f"{problem}. Lower it, or set it to null.")
     return ConvNet(channels, outputs, args)
 
 

@@ -13,19 +13,17 @@ from framework.config.model_schema import ConvNetArgs
 PATCH = 2
 # Keeps the directions in which the images hardly vary from being amplified into noise.
 VARIANCE_FLOOR = 5e-4
+# Beyond this side, padding by hand costs more than a row and a column do.
+LARGEST_TRIMMED = 15
 
 
 class ConvNet(nn.Module):
     def __init__(self, channels: int, num_classes: int, args: ConvNetArgs) -> None:
         super().__init__()
-        whitened, widths = 2 * channels * PATCH * PATCH, args.widths
-        self.whiten = nn.Conv2d(channels, whitened, PATCH, args.stride, bias=False).requires_grad_(False)
+        whitened, widths = 2 * (args.directions or channels * PATCH * PATCH), args.widths
+        self.whiten = nn.Conv2d(channels, whitened, PATCH, bias=False).requires_grad_(False)
         sizes = zip([whitened, *widths], widths, args.depths or [2] * len(widths), strict=False)
-        blocks = [_block(*size, pools=args.pool == "inside") for size in sizes]
-        if args.pool == "between":
-            for block in blocks[:-1]:
-                block.append(nn.MaxPool2d(2))
-        self.blocks = nn.Sequential(*blocks)
+        self.blocks = nn.Sequential(*(_block(*size) for size in sizes))
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
         self.logit_scale = args.logit_scale or widths[-1] ** -0.5 * 4
 
@@ -37,6 +35,8 @@ class ConvNet(nn.Module):
         # An eigenvector's sign is arbitrary, and differs between LAPACK builds.
         directions = directions * (torch.arange(1.0, len(directions) + 1).double().sqrt() @ directions).sign()
         filters = (directions / (variances + VARIANCE_FLOOR).sqrt()).T
+        # The variances rise.
+        filters = filters[-self.whiten.out_channels // 2 :]
         # Each filter comes with its negative, so that the activation loses nothing.
         self.whiten.weight.copy_(torch.cat([filters, -filters]).view_as(self.whiten.weight))
 
@@ -56,6 +56,16 @@ def _highest(features: Tensor) -> Tensor:
     return features.amax((2, 3))
 
 
+class BeforePool(nn.Conv2d):
+    """Leaves out the odd last row and column that the pool would drop: a quarter of the work, at 7 x 7."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = input.shape[2:]
+        if not (height % 2 and width % 2) or min(height, width) > LARGEST_TRIMMED:
+            return super().forward(input)
+        return F.conv2d(F.pad(input, (1, 0, 1, 0)), self.weight)
+
+
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         changes = input
@@ -64,8 +74,8 @@ class Residual(nn.Sequential):
         return input + changes
 
 
-def _block(inputs: int, outputs: int, depth: int, pools: bool) -> nn.Sequential:
-    first = [_convolution(inputs, outputs), *[nn.MaxPool2d(2)] * pools, _norm(outputs), nn.GELU()]
+def _block(inputs: int, outputs: int, depth: int) -> nn.Sequential:
+    first = [_convolution(inputs, outputs, BeforePool), nn.MaxPool2d(2), _norm(outputs), nn.GELU()]
     later: list[nn.Module] = []
     for _ in range(depth - 1):
         later += [_convolution(outputs, outputs), _norm(outputs), nn.GELU()]
@@ -74,8 +84,8 @@ def _block(inputs: int, outputs: int, depth: int, pools: bool) -> nn.Sequential:
     return nn.Sequential(*first, *later)
 
 
-def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+def _convolution(inputs: int, outputs: int, kind: type[nn.Conv2d] = nn.Conv2d) -> nn.Conv2d:
+    layer = kind(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(layer.weight[:inputs])
     return layer
 
