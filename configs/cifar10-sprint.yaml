@@ -3,12 +3,13 @@
 # and its Muon follow-up, on a much cheaper net.
 data:
   source: cifar10
-  val_fraction: 0.04
+  # To tune it, hold out 0.04, as was done to choose these settings.
+  val_fraction: 0
   augment: {shift: 0, flip: alternate}
 
 model:
   name: convnet
-  args: {widths: [32, 64, 128], depths: [1, 2, 2], directions: 8}
+  args: {widths: [16, 64, 160], depths: [1, 2, 2], directions: 8}
 
 task:
   name: classification
@@ -16,7 +17,7 @@ task:
 
 training:
   epochs: 1
-  batch_size: 192
+  batch_size: 128
   precision: fp32
   optimizer:
     name: muon
