@@ -18,7 +18,6 @@ task:
 training:
   epochs: 1
   batch_size: 128
-  precision: fp32
   optimizer:
     name: muon
     lr: 0.12

@@ -132,6 +132,20 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
 
 
+@pytest.mark.parametrize("shape", [(24, 216), (216, 24), (24, 30), (1, 9)])
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 10])
+def test_orthogonalising_applies_the_quintic_to_each_singular_value(shape, steps):
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    left, _, right = torch.linalg.svd(noise, full_matrices=False)
+    sizes = torch.logspace(0, -3, min(shape), dtype=torch.float64)
+    found = orthogonalize((left * sizes @ right).float(), steps)
+    sizes /= sizes.norm()
+    for _ in range(steps):
+        sizes = 3.4445 * sizes - 4.7750 * sizes**3 + 2.0315 * sizes**5
+    expected = left * sizes @ right
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has had a Muon since 2.9")
 def test_muon_moves_a_filter_as_torchs_moves_its_matrix():
     torch.manual_seed(0)

@@ -14,6 +14,8 @@ from framework.engine.sharding import sliced_like, whole
 
 # The published coefficients. They leave singular values near 1, not at it, in very few steps.
 QUINTIC = (3.4445, -4.7750, 2.0315)
+# Each step on the Gram matrix alone multiplies its rounding errors by about 12.
+MOST_STEPS_ON_GRAM = 3
 
 
 def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
@@ -22,12 +24,27 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
         return orthogonalize(matrix.T, steps).T
     native_bf16 = matrix.is_cuda and torch.cuda.get_device_capability(matrix.device)[0] >= 8
     result: Tensor = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if native_bf16 else torch.float32)
-    linear, cubic, quintic = QUINTIC
-    for _ in range(steps):
-        gram = result @ result.T
-        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        result = torch.addmm(result, polynomial, result, beta=linear)
+    # Filters are wide, so their Gram matrix is much the smaller. bf16 is too coarse to work on that.
+    at_once = 1 if native_bf16 or matrix.shape[1] < 2 * matrix.shape[0] else MOST_STEPS_ON_GRAM
+    for done in range(0, steps, at_once):
+        result = _iterate(result, min(at_once, steps - done))
     return result.to(matrix.dtype)
+
+
+def _iterate(matrix: Tensor, steps: int) -> Tensor:
+    """Each step multiplies by a polynomial of the Gram matrix. The matrix meets only their product."""
+    linear, cubic, quintic = QUINTIC
+    gram = matrix @ matrix.T
+    latest = product = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    if steps == 1:
+        return torch.addmm(matrix, product, matrix, beta=linear)
+    latest.diagonal().add_(linear)
+    for _ in range(steps - 1):
+        gram = latest @ gram @ latest
+        latest = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        latest.diagonal().add_(linear)
+        product = latest @ product
+    return product @ matrix
 
 
 class Muon(Optimizer):
