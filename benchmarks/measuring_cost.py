@@ -18,6 +18,7 @@ from collections import Counter
 from typing import Any
 
 from framework import load_config, train
+from framework.data import gathering
 from framework.engine import meter
 from framework.engine.feed import Feed
 from framework.engine.loop import Loop
@@ -40,9 +41,9 @@ spent: Counter[str] = Counter()
 def timed(owner: Any, name: str) -> None:
     function, clock = getattr(owner, name), time.perf_counter
 
-    def wrapped(*arguments: Any) -> Any:
+    def wrapped(*arguments: Any, **named: Any) -> Any:
         start = clock()
-        result = function(*arguments)
+        result = function(*arguments, **named)
         seconds = clock() - start
         spent[name] += seconds
         return result
@@ -53,6 +54,7 @@ def timed(owner: Any, name: str) -> None:
 def main(data: str, *words: str) -> None:
     # A class for each, as the meter's stopwatch stops inside end_step, which is timed already.
     meter.Stopwatch, reader.Stopwatch = (type("Stopwatch", (Stopwatch,), {}) for _ in range(2))
+    gathering.Stopwatch = reader.Stopwatch
     calls = {
         meter.Meter: ["__init__", "end_step", "prolong_step", "close"],
         meter.Stopwatch: ["start"],
