@@ -1,4 +1,5 @@
 import pickle
+import re
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ from benchmarks import harness
 from benchmarks.__main__ import main
 from benchmarks.races import accuracy
 from benchmarks.results import Row, figure
-from support import fake_cifar, read_json
+from support import ROOT, fake_cifar, python, read_json
 
 
 def test_ratios_are_taken_within_rounds_and_judged_by_their_median():
@@ -70,3 +71,10 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     assert "1 of torch.float32 [100, 3, 32, 32] and torch.int64 [100]" in printed
     assert "not run: it failed" in printed
     assert "holds no JPEG files" in races["photos"]["notes"][0]
+
+
+@pytest.mark.parametrize("script", ["measuring_cost", "checkpoint_cost"])
+def test_the_scripts_that_time_private_methods_still_find_them(script):
+    done = python(ROOT / "benchmarks" / f"{script}.py", "data", "quickstart")
+    assert done.returncode == 0, done.stderr
+    assert re.match(r"quickstart: [1-9]\d* (steps|saves) .* \d+\.\d\d%", done.stdout)
