@@ -146,6 +146,13 @@ def test_orthogonalising_applies_the_quintic_to_each_singular_value(shape, steps
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
+def test_orthogonalising_ignores_autocast():
+    matrix = torch.randn(24, 216, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = orthogonalize(matrix, steps=10)
+    assert torch.equal(found, orthogonalize(matrix, steps=10))
+
+
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has had a Muon since 2.9")
 def test_muon_moves_a_filter_as_torchs_moves_its_matrix():
     torch.manual_seed(0)

@@ -26,8 +26,9 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     result: Tensor = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if native_bf16 else torch.float32)
     # Filters are wide, so their Gram matrix is much the smaller. bf16 is too coarse to work on that.
     at_once = 1 if native_bf16 or matrix.shape[1] < 2 * matrix.shape[0] else MOST_STEPS_ON_GRAM
-    for done in range(0, steps, at_once):
-        result = _iterate(result, min(at_once, steps - done))
+    with torch.autocast(matrix.device.type, enabled=False):
+        for done in range(0, steps, at_once):
+            result = _iterate(result, min(at_once, steps - done))
     return result.to(matrix.dtype)
 
 
