@@ -161,23 +161,25 @@ def test_a_script_under_another_launcher_trains_twice_and_every_rank_hears_a_ref
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's thread scheduling")
-def test_ranks_exit_cleanly_when_gloos_threads_lag():
-    script = """
-        import os, torch
+@pytest.mark.parametrize("ending", ["pass", "raise ValueError"])
+def test_ranks_exit_cleanly_when_gloos_threads_lag(ending):
+    script = f"""
+        import contextlib, os, torch
         from framework.config.schema import Run
         from framework.engine.ranks import join_ranks
 
-        with join_ranks(Run(device="cpu")) as ranks:
+        with contextlib.suppress(ValueError), join_ranks(Run(device="cpu")) as ranks:
             cores = sorted(os.sched_getaffinity(0))
             for thread in map(int, os.listdir("/proc/self/task")):
-                os.sched_setaffinity(thread, {cores[ranks.rank % len(cores)]})
+                os.sched_setaffinity(thread, {{cores[ranks.rank % len(cores)]}})
                 if thread != os.getpid():
                     os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
             held_as_ddp_holds_it = torch.distributed.group.WORLD
             ranks.gather(1)
+            {ending}
+        print("left")
     """
-    done = python("-m", "torch.distributed.run", *PLACE, write("lag.py", script), timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert two_ranks(write("lag.py", script)).split() == ["left", "left"]
 
 
 @pytest.mark.parametrize("victim", ["launcher", "rank"])

@@ -146,8 +146,9 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     device = torch.device(kind, local_rank) if kind == "cuda" else torch.device(kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
-    # The group outlives a run that fails: closing it would make the others fail first, and hide the cause.
-    atexit.unregister(_leave)
+    if launched:
+        # The group outlives a failed run: closing it would make the others fail first, and hide the cause.
+        _on_exit(close_group=False)
     timeout = timedelta(minutes=run.timeout_minutes)
     with explaining_lost_ranks(run):
         if launched and not has_group():
@@ -160,8 +161,9 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
         ranks.highest(0)
     for group in groups:
         dist.destroy_process_group(group)
-    # The default group is kept for the script's next run.
-    atexit.register(_leave)
+    if launched:
+        # Until then, the default group is kept for the script's next run.
+        _on_exit(close_group=True)
 
 
 @contextmanager
@@ -229,8 +231,13 @@ def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     return name
 
 
-def _leave() -> None:
+def _on_exit(*, close_group: bool) -> None:
+    atexit.unregister(_leave)
+    atexit.register(_leave, close_group)
+
+
+def _leave(close_group: bool) -> None:
     # gloo's threads need the GIL to drop the last tensors, and abort the process if Python has begun to end.
     time.sleep(0.2)
-    if has_group():
+    if close_group and has_group():
         dist.destroy_process_group()
