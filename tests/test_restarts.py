@@ -168,6 +168,11 @@ def test_what_a_restart_would_not_cure_ends_the_job(setting, error, text, caplog
     assert "Restart" not in caplog.text
 
 
+def test_a_rank_that_is_signalled_as_it_reports_its_error_still_reports_it():
+    with pytest.raises(RunError, match=r"(?s)^Rank 1 failed.*fragile\.py.*the real fault"):
+        run(*BASE, mishaps([3, 1, "fail_and_be_signalled"]), "run.processes=2")
+
+
 @pytest.mark.skipif(ON_WINDOWS, reason="there, torchrun stops a rank with a Ctrl+C to the whole console")
 def test_torchrun_restarts_each_run_of_a_script_in_its_own_folder(unbroken):
     runs = [

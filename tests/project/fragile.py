@@ -15,6 +15,13 @@ def model():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 10))
 
 
+class SignalledError(Exception):
+    def __str__(self):
+        """As if the order to leave came just while the error was being put into words."""
+        signal.raise_signal(signal.SIGTERM)
+        return "the real fault"
+
+
 class Mishaps:
     """`plan` lists [step, rank, what]. A file named after the step tells that it has come to pass."""
 
@@ -30,6 +37,9 @@ class Mishaps:
 
     def fail(self, event):
         raise KeyError(f"fault in step {event.step}")
+
+    def fail_and_be_signalled(self, event):
+        raise SignalledError
 
     def die(self, event):
         psutil.Process().kill()

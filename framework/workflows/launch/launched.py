@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,18 +34,24 @@ _ending = threading.Lock()
 
 def serve(folder: str, agent: int) -> NoReturn:
     mailbox = Mailbox(Path(folder))
-    try:
-        with StopSignals() as signals:
-            job, claim, memo = mailbox.read(JOB)
-            threading.Thread(
-                target=_obey, args=[psutil.Process(agent), mailbox, signals], daemon=True
-            ).start()
-            outcome = run_rank(job, signals, claim, memo)
-            own_signal = 0 if mailbox.has(LEAVE) else signals.received
-            mailbox.post(f"{OUTCOME}.{os.environ['RANK']}", (outcome, own_signal))
-    except BaseException as error:
-        _fail(mailbox, error)
+    # The handlers stay until an error is posted, or the order to leave would kill the rank as it reports.
+    with ExitStack() as handlers:
+        try:
+            _take_part(mailbox, agent, handlers.enter_context(StopSignals()))
+        except BaseException as error:
+            _fail(mailbox, error)
     sys.exit(0)
+
+
+def _take_part(mailbox: Mailbox, agent: int, signals: StopSignals) -> None:
+    try:
+        job, claim, memo = mailbox.read(JOB)
+        threading.Thread(target=_obey, args=[psutil.Process(agent), mailbox, signals], daemon=True).start()
+        outcome = run_rank(job, signals, claim, memo)
+        own_signal = 0 if mailbox.has(LEAVE) else signals.received
+        mailbox.post(f"{OUTCOME}.{os.environ['RANK']}", (outcome, own_signal))
+    finally:
+        signals.defer()
 
 
 def _fail(mailbox: Mailbox, error: BaseException) -> NoReturn:
