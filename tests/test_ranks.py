@@ -160,26 +160,39 @@ def test_a_script_under_another_launcher_trains_twice_and_every_rank_hears_a_ref
     assert (output.count("Finished"), output.count("other experiment settings")) == (2, 2)
 
 
-@pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's thread scheduling")
-@pytest.mark.parametrize("ending", ["pass", "raise ValueError"])
-def test_ranks_exit_cleanly_when_gloos_threads_lag(ending):
-    script = f"""
-        import contextlib, os, torch
-        from framework.config.schema import Run
-        from framework.engine.ranks import join_ranks
+LAG = """
+import contextlib, os, torch
+from framework import PlatformAgnosticDataLoader
+from framework.config.schema import Run
+from framework.engine.ranks import join_ranks
 
-        with contextlib.suppress(ValueError), join_ranks(Run(device="cpu")) as ranks:
-            cores = sorted(os.sched_getaffinity(0))
-            for thread in map(int, os.listdir("/proc/self/task")):
-                os.sched_setaffinity(thread, {{cores[ranks.rank % len(cores)]}})
-                if thread != os.getpid():
-                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
-            held_as_ddp_holds_it = torch.distributed.group.WORLD
-            ranks.gather(1)
-            {ending}
-        print("left")
-    """
-    assert two_ranks(write("lag.py", script)).split() == ["left", "left"]
+def lag():
+    global held_as_ddp_holds_it
+    held_as_ddp_holds_it = torch.distributed.group.WORLD
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, {cores[int(os.environ["RANK"]) % len(cores)]})
+        if thread != os.getpid():
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+
+def run(fails):
+    with contextlib.suppress(ValueError), join_ranks(Run(device="cpu")) as ranks:
+        lag()
+        ranks.gather(1)
+        if fails:
+            raise ValueError
+
+def agree_on_a_seed():
+    torch.distributed.init_process_group("gloo")
+    lag()
+    list(PlatformAgnosticDataLoader(range(16), 4, shuffle=True, split_by_rank=True, num_workers=0))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's thread scheduling")
+@pytest.mark.parametrize("last_call", ["run(fails=False)", "run(fails=True)", "agree_on_a_seed()"])
+def test_ranks_exit_cleanly_when_gloos_threads_lag(last_call):
+    assert two_ranks(write("lag.py", f"{LAG}\n{last_call}\nprint('left')")).split() == ["left", "left"]
 
 
 @pytest.mark.parametrize("victim", ["launcher", "rank"])

@@ -20,7 +20,7 @@ from framework.engine.devices import choose_device
 from framework.host.cpus import local_ranks
 from framework.host.errors import InputError, RunError
 from framework.host.network import ALWAYS_HAS_LIBUV
-from framework.loader.group import has_group, place
+from framework.loader.group import has_group, place, wait_at_exit
 
 Value = TypeVar("Value")
 # Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
@@ -148,7 +148,8 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
         torch.cuda.set_device(device)
     if launched:
         # The group outlives a failed run: closing it would make the others fail first, and hide the cause.
-        _on_exit(close_group=False)
+        atexit.unregister(_close_group)
+        wait_at_exit()
     timeout = timedelta(minutes=run.timeout_minutes)
     with explaining_lost_ranks(run):
         if launched and not has_group():
@@ -163,7 +164,8 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
         dist.destroy_process_group(group)
     if launched:
         # Until then, the default group is kept for the script's next run.
-        _on_exit(close_group=True)
+        atexit.register(_close_group)
+        wait_at_exit()
 
 
 @contextmanager
@@ -231,13 +233,6 @@ def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     return name
 
 
-def _on_exit(*, close_group: bool) -> None:
-    atexit.unregister(_leave)
-    atexit.register(_leave, close_group)
-
-
-def _leave(close_group: bool) -> None:
-    # gloo's threads need the GIL to drop the last tensors, and abort the process if Python has begun to end.
-    time.sleep(0.2)
-    if close_group and has_group():
+def _close_group() -> None:
+    if has_group():
         dist.destroy_process_group()

@@ -20,7 +20,7 @@ from framework.loader.arguments import check_arguments, context_of, worker_count
 from framework.loader.batches import Batches, Request, Stats
 from framework.loader.crew import Crew, Shift
 from framework.loader.generators import Generators
-from framework.loader.group import place
+from framework.loader.group import place, wait_at_exit
 from framework.loader.keys import SelfKeyed, key
 from framework.loader.orders import Terms, batches_per_rank, split_length
 from framework.loader.pinning import pinner
@@ -243,6 +243,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             device = self.generator.device if self.generator else "cpu"
             seeds = [int(torch.randint(2**63 - 1, (), generator=self.generator, device=device))]
             if self.split_by_rank and place()[1] > 1:
+                wait_at_exit()
                 dist.broadcast_object_list(seeds)
             self.seed = seeds[0]
         return int(self.seed)
