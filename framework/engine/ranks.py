@@ -163,8 +163,9 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     for group in groups:
         dist.destroy_process_group(group)
     if launched:
-        # Until then, the default group is kept for the script's next run.
+        # The default group is kept for the script's next run.
         atexit.register(_close_group)
+        # Again, since the wait must come before the closing.
         wait_at_exit()
 
 
