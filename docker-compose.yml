@@ -1,4 +1,4 @@
-# Settings for .env: DATA_DIR, RUNS_DIR, CONFIG and more. See docs/docker.md.
+# Settings for .env: TRAIN_ON, DATA_DIR, RUNS_DIR, CONFIG and more. See docs/docker.md.
 x-build: &build
   context: .
   target: environment
@@ -27,22 +27,28 @@ x-service: &service
     - cache:/cache
 
 services:
+  # A service that asks for a GPU does not start on a host that has none, so .env has to say: cpu or gpu.
   train:
     <<: *service
+    extends: {file: docker-compose.devices.yml, service: "TRAIN_ON-${TRAIN_ON:-cpu}"}
 
-  # A service of its own, since one that asks for a GPU does not start on a host that has none.
+  # `docker compose run --rm use-gpu` tries each card, and then sets TRAIN_ON=gpu in .env.
+  use-gpu:
+    <<: *service
+    extends: {file: docker-compose.devices.yml, service: TRAIN_ON-gpu}
+    profiles: [use-gpu]
+    command: [python, -m, framework.cli.use_gpu]
+
+  # On the GPU, whatever .env says.
   train-gpu:
     <<: *service
+    extends: {file: docker-compose.devices.yml, service: TRAIN_ON-gpu}
     profiles: [gpu]
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, count: all, capabilities: [gpu]}
 
   # Two machines in one run: `docker compose up node-a node-b`. See docs/scaling.md.
   node-a: &node
     <<: *service
+    extends: {file: docker-compose.devices.yml, service: TRAIN_ON-cpu}
     profiles: [nodes]
     command: [run.nodes=2, "run.rendezvous=node-a:29400", "run.max_restarts=${MAX_RESTARTS:-10}"]
 

@@ -212,8 +212,9 @@ def copy_checkout(target):
     skipped = shutil.ignore_patterns("__pycache__")
     for folder in "framework", "configs", "tests", "docs", "template":
         shutil.copytree(ROOT / folder, target / folder, ignore=skipped)
-    files = ["pyproject.toml", "README.md", "LICENSE", "train.py", "Dockerfile", "docker-compose.yml"]
-    for name in *files, ".dockerignore", ".gitignore", ".env.example", "cookiecutter.json":
+    files = ["pyproject.toml", "README.md", "LICENSE", "train.py", "cookiecutter.json", ".gitignore"]
+    for_docker = ["Dockerfile", "docker-compose.yml", "docker-compose.devices.yml", ".dockerignore"]
+    for name in *files, *for_docker, ".env.example":
         shutil.copy(ROOT / name, target / name)
     return target
 

@@ -116,7 +116,8 @@ def test_each_kind_has_valid_configs_sound_links_and_clean_code(kind, monkeypatc
 
 def test_a_project_has_our_files_and_dependencies_but_none_for_making_projects():
     files = tree(new("birds"))
-    for name in "Dockerfile", "docker-compose.yml", "train.py", "framework/data/digits.csv.gz":
+    for_docker = "Dockerfile", "docker-compose.yml", "docker-compose.devices.yml"
+    for name in *for_docker, "train.py", "framework/data/digits.csv.gz":
         assert files[name] == (ROOT / name).read_bytes()
     assert (files["framework/LICENSE"], "LICENSE" in files) == ((ROOT / "LICENSE").read_bytes(), False)
     ours, theirs = (

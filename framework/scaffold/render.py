@@ -13,7 +13,7 @@ from framework.scaffold.pristine import PRISTINE, Pristine
 from framework.scaffold.tree import Tree
 
 _TEMPLATES = "template/project"
-_AS_THEY_ARE = "train.py", ".dockerignore", "configs/quickstart.yaml"
+_AS_THEY_ARE = "train.py", ".dockerignore", "docker-compose.devices.yml", "configs/quickstart.yaml"
 # Only the installed Crosstrain makes and updates projects.
 _NOT_FOR_TRAINING = "cookiecutter", "merge3"
 _FOR_TESTS = "pytest", "pytest-xdist"
