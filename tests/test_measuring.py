@@ -216,6 +216,8 @@ def mounted(monkeypatch, *mounts):
     """Lines of /proc/self/mounts, which psutil then reads."""
     Path("proc/self").mkdir(parents=True)
     Path("proc/self/mounts").write_text("".join(f"{line} 0 0\n" for line in ["/dev/sda / ext4 rw", *mounts]))
+    # Older releases read this too, even when asked for every mount.
+    Path("proc/filesystems").write_text("\text4\n")
     partitions = psutil.disk_partitions
 
     def from_the_file(all):
