@@ -159,17 +159,60 @@ def test_a_download_that_fails_or_is_damaged_gives_the_cure(published):
     attempt = partial(built, (3, 16, 16), name=SMALL, pretrained=True)
     file.write_bytes(b"<html>Log in to the hotel's network")
     with pytest.raises(
-        InputError, match=r"could not be downloaded \(invalid hash.*name it in model\.weights"
+        InputError,
+        match=r"could not be downloaded \(invalid hash.*Check the network.*name it in model\.weights",
     ):
         attempt()
     # The server's thread may not have closed it yet.
     patiently(file.unlink)
-    with pytest.raises(InputError, match=r"127\.0\.0\.1.*could not be downloaded \(HTTP Error 404"):
+    with pytest.raises(
+        InputError, match=r"127\.0\.0\.1.*could not be downloaded \(HTTP Error 404.*the address"
+    ):
         attempt()
     assert not any(Path("torch/hub/checkpoints").iterdir())
     write(f"torch/hub/checkpoints/{file.name}", "PK")
     with pytest.raises(InputError, match=rf"{file.name}, which is cut short.*weights. Delete it"):
         attempt()
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(published):
+    write("torch/hub/checkpoints", "a file, where a folder should be")
+    with pytest.raises(InputError, match=r"checkpoints.*TORCH_HOME at a writable folder") as refusal:
+        built((3, 16, 16), name=SMALL, pretrained=True)
+    assert "Check the network" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("refused", "Check the network"),
+        ("no such file", r"404.*Check that the address"),
+        ("offline", "Unset HF_HUB_OFFLINE"),
+        ("damaged", r"could not be loaded \(SafetensorError"),
+        ("unfit client", r"timm 1\S+ can't use huggingface_hub \d.*pip install --upgrade timm"),
+        ("no client", "huggingface_hub can't be imported"),
+    ],
+)
+def test_a_failure_at_the_hub_blames_the_network_only_if_it_is_at_fault(fault, words, host, monkeypatch):
+    hub, client = pytest.importorskip("timm.models._hub"), pytest.importorskip("huggingface_hub")
+    # The client waits between attempts, and would ask the real Hub what to put in its telemetry.
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(client.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(client.constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", fault == "offline")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        place = f"http://127.0.0.1:{deaf.getsockname()[1]}" if fault == "refused" else host
+        monkeypatch.setattr(hub, "hf_hub_download", partial(hub.hf_hub_download, endpoint=place, token=False))
+        if fault == "damaged":
+            monkeypatch.setattr(hub, "hf_hub_download", lambda **_: write("model.safetensors", "cut short"))
+        # What timm notes when any of its imports from the client fails.
+        monkeypatch.setattr(hub, "_has_hf_hub", "client" not in fault)
+        if fault == "no client":
+            monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+        with pytest.raises(InputError, match=words) as refusal:
+            built((3, 32, 32), name="timm/test_resnet")
+    assert ("Check the network" in str(refusal.value)) == (fault == "refused")
 
 
 def test_a_file_stands_in_for_the_download_and_grey_images_look_like_rgb(caplog):

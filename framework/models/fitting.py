@@ -1,7 +1,9 @@
 """What the models of torchvision and timm share: a trial on the data, and the words for what goes wrong."""
 
+import errno
 from collections.abc import Mapping
 from typing import Any
+from urllib.error import HTTPError
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,13 @@ from torch import Tensor, nn
 from framework.config.model_schema import PRETRAINED_ARGS, Model
 from framework.host.errors import SettingError
 from framework.models.backbone import backbone_of
+
+# By name, as the hub's client has used three HTTP libraries, and none of them need be installed.
+_NETWORK_ERRORS = {
+    *("ConnectionError", "TimeoutError", "SSLError", "gaierror", "URLError", "HTTPException"),
+    *("TransportError", "Timeout", "ChunkedEncodingError"),
+}
+_DISK_ERRORS = {errno.EACCES, errno.EEXIST, errno.ENOSPC, errno.ENOTDIR, errno.EROFS, errno.EDQUOT}
 
 
 def library_args(settings: Model, outputs: int) -> dict[str, Any]:
@@ -52,13 +61,35 @@ def not_this_backbone(settings: Model, names: list[str]) -> SettingError:
 
 def failed_download(settings: Model, place: str, error: BaseException) -> SettingError:
     # The hub's client puts the same advice around every cause.
-    error = error.__cause__ or error
-    problem = f"needs the weights at {place}, which could not be downloaded ({gist(error)})"
+    cause = error.__cause__ or error
+    if remedy := _cure_for_download(cause) or _cure_for_download(error):
+        outcome, remedy = f"downloaded ({gist(cause)})", f"{remedy}, or fetch"
+    else:
+        outcome, remedy = f"loaded ({type(cause).__name__}: {gist(cause)})", "Fetch"
+    problem = f"needs the weights at {place}, which could not be {outcome}"
     cure = (
-        "Check the network and try again, or fetch the file elsewhere and name it in model.weights. "
+        f"{remedy} the file elsewhere and name it in model.weights. "
         "To train from random weights, set model.pretrained: false."
     )
     return SettingError("model.name", f"is {settings.name}, and {problem}. {cure}")
+
+
+def _cure_for_download(error: BaseException) -> str | None:
+    """None if nothing shows that the download itself is at fault."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if "OfflineModeIsEnabled" in kinds:
+        return "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"
+    status = error.code if isinstance(error, HTTPError) else None
+    if status := status or getattr(getattr(error, "response", None), "status_code", None):
+        if status in (401, 403, 407):
+            return "Check that you may read it (for the Hub, set HF_TOKEN) and that no proxy forbids it"
+        return "Try again later" if status == 429 or status >= 500 else "Check that the address still holds"
+    # A file that arrives cut short, or as a proxy's login page, has another hash.
+    if kinds & _NETWORK_ERRORS or "invalid hash" in str(error):
+        return "Check the network and try again"
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return "Point HF_HOME (for the Hub) or TORCH_HOME at a writable folder with room"
+    return None
 
 
 def gist(error: BaseException) -> str:

@@ -60,9 +60,25 @@ def _downloaded(settings: Model, create: Callable[..., nn.Module]) -> nn.Module:
         if "loading state_dict" in str(error):
             problem = f"is {settings.name}, whose weights don't fit it as it is set ({fitting.gist(error)})"
             raise SettingError("model.name", f"{problem}. Remove model.args and data.image_size.") from None
+        if "pip install huggingface_hub" in str(error):
+            raise _no_hub_client(settings) from None
         card = _card(settings)
         repository = card.hf_hub_id and f"https://huggingface.co/{card.hf_hub_id}"
         raise fitting.failed_download(settings, repository or card.url or card.file, error) from None
+
+
+def _no_hub_client(settings: Model) -> SettingError:
+    """timm says "not installed" whenever its import fails, as when a later client has dropped a name."""
+    try:
+        hub = importlib.import_module("huggingface_hub")
+    except ImportError as error:
+        cause = f"huggingface_hub can't be imported ({fitting.gist(error)})"
+    else:
+        cause = f"timm {_timm().__version__} can't use huggingface_hub {hub.__version__}"
+    cure = "Run: pip install --upgrade timm huggingface_hub"
+    return SettingError(
+        "model.name", f"is {settings.name}, whose weights are on the Hub, but {cause}. {cure}"
+    )
 
 
 def _from_file(model: nn.Module, settings: Model, create: Callable[..., nn.Module]) -> nn.Module:
