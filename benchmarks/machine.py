@@ -17,7 +17,7 @@ PACKAGES = "torch", "torchvision", "numpy", "pillow", "simplejpeg", "spdl", "gra
 def hardware() -> str:
     import torch
 
-    from framework.engine.devices import choose_precision
+    from framework.engine.precision import choose_precision
 
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):

@@ -23,6 +23,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "windows: Windows puts this at risk, so .ci/run runs it under Wine too"
     )
+    config.addinivalue_line("markers", "full: slow or exhaustive, so only `tox -m full` runs it")
     known = multiprocessing.get_all_start_methods()
     if not set(config.option.start_methods.split(",")) <= set(known):
         raise pytest.UsageError(f"--start-methods is {config.option.start_methods}. Choose from: {known}.")

@@ -33,13 +33,15 @@ needs_torchrun = pytest.mark.skipif(
     "sys.platform == 'win32' and __import__('torch').__version__ < '2.16'",
     reason="torchrun needs libuv, which torch before 2.16 lacks on Windows",
 )
+# With TEST_DEVICE=cuda, the tests of every feature run on a GPU.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 # A quick run whose result does not depend on how a batch is split.
-QUICK = """
+QUICK = f"""
     # No test may reach the real mirrors.
-    data: {source: digits, mirrors: [], cache_dir: cache}
-    model: {name: mlp, args: {hidden: [32]}}
-    training: {epochs: 2, batch_size: 100, precision: fp32}
-    run: {device: cpu, threads: 1}
+    data: {{source: digits, mirrors: [], cache_dir: cache}}
+    model: {{name: mlp, args: {{hidden: [32]}}}}
+    training: {{epochs: 2, batch_size: 100, precision: fp32}}
+    run: {{device: {DEVICE}, threads: 1}}
 """
 
 
@@ -99,7 +101,7 @@ def two_ranks(*arguments):
 
     with ThreadPoolExecutor(2) as threads:
         ranks = list(threads.map(rank, "01"))
-    assert [done.returncode for done in ranks] == [0, 0], [done.stderr for done in ranks]
+    assert [done.returncode for done in ranks] == [0, 0], "\n".join(done.stderr for done in ranks)
     return "".join(done.stdout for done in ranks)
 
 

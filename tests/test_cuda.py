@@ -1,6 +1,5 @@
 """The paths that need a GPU."""
 
-import os
 from importlib.util import find_spec
 
 import pytest
@@ -12,8 +11,9 @@ from framework.data.augment import augment
 from framework.engine.devices import seeded_on
 from framework.engine.loop import Loop
 from framework.host.errors import InputError, RunError
-from framework.host.system import has_compiler, os_name
+from framework.host.system import os_name
 from framework.loader.keys import random_bits
+from gpus import CUDA, needs_gpu, needs_real_gpu
 from support import (
     GAN,
     HALT,
@@ -28,12 +28,7 @@ from support import (
     write,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-CUDA = "run.device=cuda", "run.processes=1"
-if torch.cuda.is_available():
-    # A deterministic run sets it, but older releases of torch read it only at a process's first product.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+pytestmark = needs_gpu
 
 
 def test_auto_takes_the_gpu_and_matches_the_cpu():
@@ -56,6 +51,7 @@ def test_the_quickstart_learns(change):
     assert train(load_config("quickstart", *CUDA, change))["metrics"]["test/accuracy"] > 0.95
 
 
+@needs_real_gpu
 def test_it_learns_when_compiled_in_mixed_precision():
     summary = train(load_config("quickstart", *CUDA, "run.compile=true", "training.precision=auto"))
     assert (summary["metrics"]["test/accuracy"] > 0.95, summary["skipped_steps"]) == (True, 0)
@@ -94,13 +90,6 @@ def test_evaluation_has_its_own_randomness_on_the_gpu():
 def test_more_processes_than_gpus_are_refused():
     with pytest.raises(InputError, match="there are only"):
         run("run.device=cuda", f"run.processes={torch.cuda.device_count() + 1}")
-
-
-@two_gpus
-def test_every_gpu_is_used_and_the_result_is_that_of_one():
-    many = run("run.device=auto")
-    assert many["platform"]["processes"] == torch.cuda.device_count()
-    assert many["metrics"]["test/loss"] == pytest.approx(run(*CUDA)["metrics"]["test/loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -144,14 +133,6 @@ def test_a_really_full_gpu_names_the_cure():
         run(*NOISY, *CUDA, f"model.name={lasting('Greedy')}")
 
 
-@two_gpus
-def test_fsdp_on_gpus_ends_as_one_does():
-    chosen = "model.args.hidden=[400, 400]", "training.averaging={}", "training.clip_grad_norm=1"
-    halted("step 5 SIGTERM", *chosen, "run.device=cuda", "run.strategy=fsdp")
-    many = run(HALT, *chosen, "run.device=cuda", "run.strategy=fsdp", "run.dir=out")
-    assert many["metrics"] == pytest.approx(run(*chosen, *CUDA)["metrics"], abs=1e-4)
-
-
 @pytest.fixture
 def _no_waiting(monkeypatch):
     """After the first epoch, which tunes kernels and checks labels, a wait for the GPU raises an error."""
@@ -177,13 +158,12 @@ QUICKSTART = "quickstart", *CUDA, "run.log_every_steps=10000", "training.epochs=
         "training={precision: auto, clip_grad_norm: 1, accumulation_steps: 2, averaging: {}}",
         "training.optimizer={name: muon, lr: 0.02, args: {fixed_norm: true}}",
         "training.optimizer={name: sgd, lr: 0.1, momentum: 0.9}",
+        "training={precision: fp16, clip_grad_norm: 1}",
         "data.augment={shift: 1, flip: alternate, erasing: 0.5}",
         f"training.platform_settings.{os_name()}.on_device=false",
     ],
 )
 def test_no_step_waits_for_the_gpu(change):
-    if "auto" in change and torch.cuda.get_device_capability()[0] < 8:
-        pytest.skip("this GPU has no bf16, and fp16's loss scaler waits")
     assert train(load_config(*QUICKSTART, change))["status"] == "finished"
 
 
@@ -193,7 +173,8 @@ def test_an_optimiser_that_cannot_skip_by_itself_does_wait():
         train(load_config(*QUICKSTART, "training.optimizer={name: rmsprop}"))
 
 
-@pytest.mark.skipif(find_spec("triton") is None or not has_compiler(), reason="needs Triton and a compiler")
+@needs_real_gpu
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 def test_cuda_graphs_are_replayed_and_resume_exactly(monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
@@ -206,6 +187,7 @@ def test_cuda_graphs_are_replayed_and_resume_exactly(monkeypatch):
     assert unbroken["metrics"] == pytest.approx(run(*chosen, "run.compile=false")["metrics"], abs=0.02)
 
 
+@needs_real_gpu
 @pytest.mark.parametrize(("busy_ms", "is_starved"), [(60, False), (0, True)])
 def test_loading_that_the_gpu_does_not_notice_is_not_called_waiting(busy_ms, is_starved):
     write(

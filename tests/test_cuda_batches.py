@@ -9,11 +9,11 @@ from torch.utils.data import TensorDataset
 
 from framework import make_loader
 from framework.engine.ferry import ferried
+from gpus import CUDA, needs_gpu, needs_real_gpu
 from support import assert_same_run, config_of, run
 from test_resident import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-CUDA = "run.device=cuda", "run.processes=1"
+pytestmark = needs_gpu
 GPU = torch.device("cuda", 0)
 
 
@@ -62,6 +62,7 @@ def test_tensors_reach_the_gpu_without_a_wait(where, kept):
     assert_same(batches, expected)
 
 
+@needs_real_gpu
 def test_a_ferried_batch_is_not_overwritten_while_a_step_is_still_to_read_it():
     sums = []
     for number in range(20):

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from framework.host.system import os_name
-from support import NOISY, checkpoint, lasting, quick_config, read_json, run, two_ranks, write
+from gpus import CUDA, needs_gpu
+from support import NOISY, checkpoint, lasting, quick_config, read_json, run
 from using import ON_PHOTOS, command, on_houses, on_photos, on_tags, photos, predicted, scores_in
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-CUDA = "run.device=cuda", "run.processes=1"
+pytestmark = needs_gpu
 
 
 def test_a_gpus_run_is_evaluated_predicted_from_and_exported():
@@ -64,22 +64,3 @@ def test_replay_finds_the_bad_sample_that_stopped_a_run():
     assert failed.status == 1, failed.err
     done = command("replay", "out", "--step", read_json("out/summary.json")["steps"] + 1)
     assert (done.status, "sample 7" in done.err) == (1, True), done.err
-
-
-def test_two_ranks_on_one_gpu_skip_the_same_steps_and_end_as_one_does():
-    """Over gloo, as on Windows. NCCL wants a GPU for each rank."""
-    bad = f"data.source={lasting('poisoned')}", "data.args.bad=[7, 30]"
-    script = """
-        import os, sys
-        import torch.distributed
-        from framework import load_config, train
-
-        if __name__ == "__main__":
-            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", USE_LIBUV="0")
-            torch.distributed.init_process_group("gloo")
-            train(load_config(*sys.argv[1:]))
-    """
-    two_ranks(write("ranks.py", script), quick_config(), *NOISY, *bad, *CUDA, "run.dir=out")
-    two, one = read_json("out/summary.json"), run(*NOISY, *bad, *CUDA)
-    assert (two["platform"]["processes"], two["skipped_steps"]) == (2, one["skipped_steps"])
-    assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-4)

@@ -111,12 +111,6 @@ def test_auto_takes_bf16_only_where_it_is_native_and_records_it(monkeypatch, nat
     assert f"precision: {choice}\n" in Path(summary["run_dir"], "config.yaml").read_text()
 
 
-@pytest.mark.parametrize(("major", "choice"), [(6, "fp32"), (7, "fp16"), (8, "bf16"), (12, "bf16")])
-def test_auto_on_each_generation_of_gpu(monkeypatch, major, choice):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-    assert devices.choose_precision("auto", torch.device("cuda", 0)) == choice
-
-
 @pytest.mark.parametrize("name", sorted({*OPTIMIZERS, "Muon"} - {"SparseAdam"}))
 def test_every_optimiser_lowers_the_loss(name):
     extra = ", args: {max_iter: 3}, lr: 0.2" if name == "LBFGS" else ""

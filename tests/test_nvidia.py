@@ -14,6 +14,8 @@ from framework.host.errors import SettingError
 from framework.host.nvidia import Card, Driver, Torch
 from framework.host.probes import Answer
 from framework.workflows.doctor import gpus
+from support import quick_config, write
+from using import command
 
 KEPLER, PASCAL = Card((3, 5), "GT 710"), Card((6, 1), "GTX 1080")
 ADA, BLACKWELL = Card((8, 9), "RTX 4090"), Card((12, 0), "RTX 5090")
@@ -63,6 +65,8 @@ def nvml(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(nvidia, "PCI_DEVICES", Path("pci"))
+    monkeypatch.setattr(nvidia, "KERNEL_DRIVER", Path("gpus"))
     devices._warn_once.cache_clear()
     return library
 
@@ -203,6 +207,39 @@ def test_the_error_for_cuda_holds_the_command():
         devices.choose_device(Run(device="cuda"))
 
 
+@pytest.mark.parametrize(
+    ("machine", "said", "is_warning"),
+    [
+        ("", "No NVIDIA GPU is to be seen. If this machine has an NVIDIA card, install its driver", False),
+        ("card", "This machine has an NVIDIA card, but no driver shows it. Install its driver", True),
+        ("audio container", "If the host has one, run `docker compose run --rm use-gpu` once.", False),
+        ("card container", "an NVIDIA card that this container was not given. Run `docker compose run", True),
+        ("module container", "an NVIDIA card that this container was not given.", True),
+        ("driver broken", "The NVIDIA driver does not work: GPU is lost. If it was just updated", True),
+        ("driver hidden", "CUDA_VISIBLE_DEVICES=-1 hides every card. Remove that variable.", False),
+        ("driver", "is built for CUDA 13.0, and the driver has 12.8. Update the NVIDIA driver", True),
+    ],
+)
+def test_a_run_on_the_cpu_gives_the_true_cause_once(monkeypatch, nvml, machine, said, is_warning):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(nvidia, "os_name", lambda: "linux")
+    if "driver" not in machine:
+        monkeypatch.setattr(nvidia, "read_driver", lambda: None)
+    if "card" in machine or "audio" in machine:
+        write("pci/1/vendor", "0x10de\n")
+        write("pci/1/class", "0x030200\n" if "card" in machine else "0x040300\n")
+    if "module" in machine:
+        write("gpus/1/information")
+    if "container" in machine:
+        monkeypatch.setenv("CROSSTRAIN_CONTAINER", "1")
+    if "hidden" in machine:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    nvml.failing = "nvmlInitWithFlags" if "broken" in machine else None
+    done = command("train", quick_config(), "run.device=auto", "training.max_steps=1")
+    assert (done.status, "Training on the CPU." in done.out, "CUDA build" in done.out) == (0, True, False)
+    assert (done.err.count(said), done.out.count(said)) == (is_warning, not is_warning), done.err + done.out
+
+
 def doctors_finding(failure=None, **facts):
     build = {"version": "2.14.1+cu126", "cuda": "12.6", "hip": None, "vision_installed": "0.29.1"}
     build |= {"started": True, "kernels": CU126_KERNELS, "vision": "0.29.1", **facts}
@@ -218,7 +255,7 @@ def doctors_finding(failure=None, **facts):
         ([BLACKWELL], {}, "problem", "no kernels for compute capability 12.0", f"{INDEX}cu128"),
         ([KEPLER, ADA], {}, "problem", "can't use the GT 710", "CUDA_VISIBLE_DEVICES"),
         ([ADA], {"failure": "out of memory"}, "problem", "sum on the GPU fails: out of", "nvidia-smi"),
-        ([], {"started": False}, "note", "runs use the CPU", "install its driver"),
+        ([], {"started": False}, "note", "Runs use the CPU", "install its driver"),
     ],
 )
 def test_doctor_holds_the_build_against_each_card(nvml, cards, facts, status, finding, cure):

@@ -26,7 +26,7 @@ from benchmarks.races.photos import folder_config
 from benchmarks.results import Result, Row
 from benchmarks.user_datasets import in_class_folders
 from framework import Config, train
-from framework.engine.devices import choose_precision
+from framework.engine.precision import choose_precision
 from framework.host.cpus import usable_cpus
 
 GPU, LOG_EVERY, PHOTO_STEPS = torch.device("cuda", 0), 10, 100

@@ -23,7 +23,7 @@ from benchmarks.harness import Setup, Turn, kinds_of, python, same_batches, say,
 from benchmarks.loading import our_side, stock_side
 from benchmarks.results import Result, Row, figure
 from framework import load_config
-from framework.engine.devices import choose_precision
+from framework.engine.precision import choose_precision
 from framework.host.allocator import LARGEST_BLOCK_KEPT, MOST_KEPT
 from framework.host.cpus import usable_cpus
 

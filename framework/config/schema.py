@@ -142,7 +142,7 @@ class Training(Section):
     epochs: Count | None = experiment(10, "Passes over the training set; null leaves the end to max_steps.")
     batch_size: Count = experiment(256, "Samples in a step, over all processes and accumulation steps.")
     accumulation_steps: Count = platform(1, "Take each process's share of a batch in this many pieces.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = experiment(
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = experiment(
         "auto", "auto takes bf16 where the hardware does it natively, fp16 on older GPUs, else fp32."
     )
     optimizer: Optimizer = Field(default_factory=Optimizer)

@@ -27,6 +27,12 @@ class Alarm:
             self._copied.record()
         return self._flag
 
+    def find(self, gradients: list[Tensor]) -> Tensor:
+        """As `inspect` returns, for this rank alone. The alarm does not ring for it."""
+        found = torch.zeros_like(self._flag)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients or [self._one], found, self._one)
+        return found
+
     def has_rung(self) -> bool:
         """Once after each `inspect`. It waits for that step's gradients, not for what was queued since."""
         if self._copied:

@@ -22,9 +22,10 @@ class Buffers:
         self.constants: list[str] | None = None
 
     def statistics(self) -> list[Tensor]:
-        """Only what training changes: a mask may hold -inf."""
+        """Only what training changes, as a mask may hold -inf; and no counter, which is always finite."""
         held = (layer._buffers.get(name) for layer, name in self._of_statistics)
-        return [one for one in held if one is not None and not is_lazy(one)]
+        present = (one for one in held if one is not None and not is_lazy(one))
+        return [one for one in present if one.is_floating_point() or one.is_complex()]
 
     def remember(self) -> None:
         if self._places:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,6 +21,8 @@ log = logging.getLogger("crosstrain")
 
 # Beyond this, the gradient of a squared error throws a fresh model off at any usual rate.
 LARGE_TARGET = 100
+# The label that torch's cross-entropy leaves out.
+IGNORE_INDEX = -100
 
 
 class BuiltInTask(ABC):
@@ -68,6 +71,8 @@ class Classification(BuiltInTask):
         settings = ClassificationArgs.model_validate(args)
         self.label_smoothing = settings.label_smoothing
         self._tta, self._tta_on_val = settings.tta, settings.tta_on_val
+        # The number of outputs, and the lowest and highest label of a batch that did not fit, or zeros.
+        self._wrong_labels: tuple[int, Tensor] | None = None
 
     @property
     def gives(self) -> list[str]:
@@ -82,20 +87,41 @@ class Classification(BuiltInTask):
                 check_images(inputs)
         # Scores stay comparable between runs that smooth differently.
         smoothing = self.label_smoothing if model.training else 0.0
-        try:
-            loss = F.cross_entropy(
-                logits.float(), labels if soft else labels.long(), label_smoothing=smoothing
-            )
-        except IndexError:
-            found = f"gives {logits.shape[1]} classes, but labels run from {labels.min()} to {labels.max()}"
-            raise SettingError(
-                "model.name", f"{found}. Number them from 0, with an output for each."
-            ) from None
+        if soft or logits.is_cpu:
+            try:
+                targets = labels if soft else labels.long()
+                loss = F.cross_entropy(logits.float(), targets, label_smoothing=smoothing)
+            except IndexError:
+                raise _label_error(logits.shape[1], int(labels.min()), int(labels.max())) from None
+        else:
+            loss = self._loss_on_gpu(logits, labels.long(), smoothing)
         true = labels.argmax(1) if soft else labels
         result = {"loss": loss, "accuracy": logits.argmax(1) == true}
         if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
             result["tta_accuracy"] = over_views(model, inputs, logits, self._tta).argmax(1) == true
         return {**result, "outputs": (logits.detach(), true)}
+
+    def _loss_on_gpu(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """A label out of range would be a device-side assert, and a check in each step would be a wait.
+
+        So it makes the loss NaN. That skips the step, and `check_labels` is then called.
+        """
+        classes = logits.shape[1]
+        safe = labels.where(labels == labels.clamp(0, classes - 1), IGNORE_INDEX)
+        is_wrong = (safe != labels).any()
+        earlier = self._wrong_labels[1] if self._wrong_labels else labels.new_zeros(2)
+        self._wrong_labels = classes, torch.stack(labels.aminmax()).where(is_wrong, earlier)
+        if self.scoring:
+            self.check_labels()
+        loss = F.cross_entropy(logits.float(), safe, label_smoothing=smoothing)
+        return loss.masked_fill(is_wrong, math.nan)
+
+    def check_labels(self) -> None:
+        """Raises if a label on the GPU was out of range. It waits for the device."""
+        if self._wrong_labels:
+            (classes, extremes), self._wrong_labels = self._wrong_labels, None
+            if any(found := extremes.tolist()):
+                raise _label_error(classes, *found)
 
     def new_sheet(self) -> Sheet:
         return ClassSheet()
@@ -106,6 +132,11 @@ class Classification(BuiltInTask):
 
     def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs.argmax(), float(outputs.float().softmax(0).max())
+
+
+def _label_error(classes: int, lowest: int, highest: int) -> SettingError:
+    found = f"gives {classes} classes, but labels run from {lowest} to {highest}"
+    return SettingError("model.name", f"{found}. Number them from 0, with an output for each.")
 
 
 def _check_classification(logits: Any, labels: Tensor) -> None:

@@ -24,7 +24,7 @@ def speed_up(model: nn.Module, config: Config, ranks: Ranks) -> None:
         # keep no gradient, as it would of a weight that a user's optimiser leaves out.
         is_ours = ":" not in config.task.name and ":" not in training.optimizer.name
         fits_graphs = is_ours and training.accumulation_steps == 1 and ranks.size == 1
-        _compile(model, on_cuda, fixed_shapes, graphs=on_cuda and fixed_shapes and fits_graphs)
+        _compile(model, ranks.device, fixed_shapes, graphs=on_cuda and fixed_shapes and fits_graphs)
 
 
 def choose_layout(model: nn.Module, config: Config, device: torch.device) -> None:
@@ -44,13 +44,10 @@ def _with_channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
     )
 
 
-def _compile(model: nn.Module, on_cuda: bool, fixed_shapes: bool, graphs: bool) -> None:
+def _compile(model: nn.Module, device: torch.device, fixed_shapes: bool, graphs: bool) -> None:
     """Where it can't work, the run is only slower."""
-    if not has_compiler():
-        log.warning("run.compile is ignored: torch.compile needs a C++ compiler. Install g++, clang or MSVC.")
-        return
-    if on_cuda and find_spec("triton") is None:
-        log.warning("run.compile is ignored: on CUDA, torch.compile needs the triton package.")
+    if obstacle := _why_not_on_gpu(device) if device.type == "cuda" else _why_not_on_cpu():
+        log.warning("run.compile is ignored: %s", obstacle)
         return
 
     # What model.compile() does, but through a function of ours: torch 2.6 skips a bare nn.Sequential.
@@ -71,3 +68,25 @@ def _compile(model: nn.Module, on_cuda: bool, fixed_shapes: bool, graphs: bool) 
         return compiled(*inputs, **named)
 
     model._compiled_call_impl = call
+
+
+def _why_not_on_cpu() -> str | None:
+    return None if has_compiler() else "torch.compile needs a C++ compiler. Install g++, clang or MSVC."
+
+
+def _why_not_on_gpu(device: torch.device) -> str | None:
+    """Triton needs a recent card, a C compiler and Python's headers. Only a trial shows all of that."""
+    if find_spec("triton") is None:
+        return "on CUDA, torch.compile needs the triton package."
+    try:
+        torch.compile(_double, fullgraph=True)(torch.ones(4, device=device)).sum().item()
+    except Exception as error:
+        cause: BaseException = getattr(error, "inner_exception", error)
+        gist = str(cause).strip().partition("\n")[0][:300].rstrip(".")
+        needs = "Triton needs a C compiler (gcc or clang), Python's headers, and a card that it supports"
+        return f"a trial of torch.compile failed on this GPU ({type(cause).__name__}: {gist}). {needs}."
+    return None
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor * 2

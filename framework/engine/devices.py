@@ -1,4 +1,4 @@
-"""Chooses the device, the number of processes and the precision, and sets torch up for a run."""
+"""Chooses the device and the numbers of processes and threads, and sets torch up for a run."""
 
 import copy
 import dataclasses
@@ -8,17 +8,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from framework.config.schema import Run
 from framework.host import nvidia
 from framework.host.cpus import cpus_per_rank
-from framework.host.errors import SettingError
+from framework.host.errors import RunError, SettingError
 from framework.loader.keys import seeded
 
-Precision = Literal["fp32", "bf16", "fp16"]
 log = logging.getLogger("crosstrain")
 
 
@@ -32,14 +31,46 @@ def choose_device(run: Run, processes: int = 1) -> str:
     if not usable.get(kind, True):
         problem = f"is {kind}, which torch {torch.__version__} can't use here"
         problem += f" with {processes} process(es). Set it to auto or cpu."
-        advice = gpu_advice() if kind == "cuda" else None
-        raise SettingError("run.device", f"{problem}\n{advice}" if advice else problem)
+        raise SettingError("run.device", f"{problem}\n{why_no_gpu()}" if kind == "cuda" else problem)
     if kind == "cuda" and processes > (gpus := torch.cuda.device_count()):
         cure = "Lower it (under torchrun, --nproc-per-node), or set run.device to cpu."
         raise SettingError("run.processes", f"is {processes}, but there are only {gpus} GPU(s). {cure}")
-    if run.device in ("auto", "cuda") and _speaks_for_machine() and (advice := gpu_advice()):
-        _warn_once(advice)
+    if (run.device, kind) == ("auto", "cpu") and _speaks_for_machine() and (why := why_no_gpu()).has_card:
+        _warn_once(str(why))
     return kind
+
+
+def take_device(run: Run, local_rank: int = 0, local_ranks: int = 1, is_alone: bool = True) -> torch.device:
+    """This process's device. A card must run a kernel first: CUDA starts even on one that torch can't use."""
+    kind = choose_device(run, local_ranks)
+    if kind != "cuda":
+        return torch.device(kind)
+    device = torch.device(kind, local_rank)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        gist = str(error).strip().partition("\n")[0]
+        if "no kernel image" not in gist:
+            hint = "End any program that fills or holds it (`nvidia-smi` lists them), or set run.device=cpu."
+            raise RunError(f"GPU {local_rank} can't be used ({gist}). {hint}") from None
+        card = nvidia.Card(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
+        why = " ".join(nvidia.lacks_kernels(nvidia.find_driver(), _torch_build(), card))
+        # The other ranks may have taken their cards.
+        if run.device != "auto" or not is_alone:
+            hint = "Or leave that card out of CUDA_VISIBLE_DEVICES, or set run.device=cpu."
+            raise SettingError("run.device", f"is {run.device}, but {why}\n{hint}") from None
+        _warn_once(why)
+        return torch.device("cpu")
+    return device
+
+
+def why_no_gpu() -> nvidia.NoGpu:
+    """For a torch that finds no CUDA device: the cause, as `doctor` gives it."""
+    # A ROCm build was chosen for another maker's card.
+    if torch.version.hip:
+        return nvidia.NoGpu("This ROCm build of torch finds no GPU.", "`rocminfo` lists the cards.", False)
+    return nvidia.why_no_gpu(_torch_build())
 
 
 def gpu_advice() -> str | None:
@@ -48,9 +79,12 @@ def gpu_advice() -> str | None:
     # A ROCm build was chosen for another maker's card.
     if driver is None or torch.version.hip:
         return None
+    return nvidia.advice(driver, _torch_build(), started=torch.cuda.is_available())
+
+
+def _torch_build() -> nvidia.Torch:
     vision = next((found.version for found in metadata.distributions(name="torchvision")), None)
-    build = nvidia.Torch(str(torch.__version__), vision, torch.version.cuda, torch.cuda.get_arch_list())
-    return nvidia.advice(driver, build, started=torch.cuda.is_available())
+    return nvidia.Torch(str(torch.__version__), vision, torch.version.cuda, torch.cuda.get_arch_list())
 
 
 def _speaks_for_machine() -> bool:
@@ -79,23 +113,6 @@ def choose_threads(run: Run) -> int:
     under_torchrun = not os.environ.get("TORCHELASTIC_RUN_ID", "crosstrain").startswith("crosstrain")
     users_own = limit.isdecimal() and not (limit == "1" and under_torchrun)
     return max(1, min(int(limit), cpus_per_rank())) if users_own else cpus_per_rank()
-
-
-def choose_precision(setting: Precision | Literal["auto"], device: torch.device) -> Precision:
-    if setting == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise SettingError("training.precision", "is bf16, which this GPU can't do. Use fp16 or auto.")
-    if setting != "auto":
-        return setting
-    if device.type == "cuda":
-        # Tensor cores came with compute capability 7, and bf16 with 8.
-        major = torch.cuda.get_device_capability(device)[0]
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    return "bf16" if device.type == "cpu" and _cpu_has_bf16() else "fp32"
-
-
-def _cpu_has_bf16() -> bool:
-    # Not oneDNN's own test, which counts emulation on any AVX-512 CPU: that is slower than fp32.
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
 @contextmanager

@@ -1,14 +1,11 @@
-"""Numbers that are not finite, and a GPU that is full."""
+"""Finds NaN and Inf in losses, gradients and weights."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from framework.config.schema import Config
 from framework.engine.buffers import Buffers
 from framework.engine.ranks import Ranks
 from framework.engine.sharding import own_part
@@ -25,47 +22,31 @@ class Guard:
         self._model, self._ranks = model, ranks
         self.buffers = Buffers(model)
 
-    def is_sound(self, losses: Sequence[Tensor], parameters: Iterable[Tensor]) -> bool:
-        """Whether the losses, the statistics and these parameters' gradients are finite on every rank."""
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        return self._finite_everywhere([*losses, *self.buffers.statistics(), *gradients])
-
     def check_weights(self, step: int) -> None:
         trained = [one for one in self._model.parameters() if one.requires_grad and not is_lazy(one)]
-        if not self._finite_everywhere([*trained, *self.buffers.statistics()]):
+        if not all(self.are_finite([*trained, *self.buffers.statistics()])):
             problem = f"The weights are not finite after step {step}, and were not saved"
             raise RunError(f"{problem}. {NOT_FINITE_CURE}")
 
     @torch.no_grad()
-    def _finite_everywhere(self, tensors: list[Tensor]) -> bool:
-        dense = [one._values() if one.is_sparse else own_part(one) for one in tensors]
+    def are_finite(self, *groups: list[Tensor]) -> list[bool]:
+        """For each group, whether all of it is finite on every rank. It waits for a GPU once."""
+        dense = [[one._values() if one.is_sparse else own_part(one) for one in group] for group in groups]
         if self._ranks.device.type == "cuda":
-            total = float(nn.utils.get_total_norm(dense, 1))
+            finite = list(map(math.isfinite, torch.stack(list(map(self._largest, dense))).tolist()))
         else:
-            vectors = [tensor for tensor in dense if tensor.ndim == 1]
-            parts = [tensor for tensor in dense if tensor.ndim != 1] + [
-                torch.cat(vectors or [torch.zeros(0)])
-            ]
-            total = sum(abs(part.sum().item()) for part in parts)
-        # A sum is quick, but may overflow where no single value has.
-        finite = math.isfinite(total) or all(tensor.isfinite().all() for tensor in dense)
-        return not self._ranks.highest(not finite)[0]
+            finite = list(map(_is_finite, dense))
+        return [not anywhere for anywhere in self._ranks.highest(*(not one for one in finite))]
+
+    def _largest(self, tensors: list[Tensor]) -> Tensor:
+        """NaN if any value is. Unlike a sum, it can't overflow."""
+        zero = torch.zeros((), device=self._ranks.device)
+        return nn.utils.get_total_norm([zero, *(one for one in tensors if one.numel())], math.inf)
 
 
-@contextmanager
-def explaining_full_gpu(config: Config, ranks: Ranks, can_accumulate: bool) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        training = config.training
-        share = -(-training.batch_size // ranks.size)
-        at_once = -(-share // training.accumulation_steps)
-        if not can_accumulate:
-            cure = "A task with its own step can't accumulate: use more GPUs, or lower training.batch_size."
-        elif at_once == 1:
-            cure = "Use a smaller model or inputs, bf16, or several GPUs with run.strategy=fsdp."
-        else:
-            pieces = -(-share // -(-at_once // 2))
-            cure = f"Set training.accumulation_steps={pieces} to halve that. The batches stay the same."
-        problem = f"The GPU ran out of memory with {at_once:,} sample(s) at a time"
-        raise RunError(f"{str(error).partition(' Of the allocated')[0]}\n{problem}. {cure}") from None
+def _is_finite(tensors: list[Tensor]) -> bool:
+    vectors = [tensor for tensor in tensors if tensor.ndim == 1]
+    parts = [tensor for tensor in tensors if tensor.ndim != 1] + [torch.cat(vectors or [torch.zeros(0)])]
+    # A sum is quick, but may overflow where no single value has.
+    total = sum(abs(part.sum().item()) for part in parts)
+    return math.isfinite(total) or all(tensor.isfinite().all() for tensor in tensors)

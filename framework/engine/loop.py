@@ -26,7 +26,7 @@ from framework.engine.precision import Amp
 from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
 from framework.engine.skips import Skips
-from framework.engine.state import capture, load_component, load_model, state_of
+from framework.engine.state import capture, load_model, load_task, state_of
 from framework.engine.stepper import Stepper
 from framework.engine.switches import Switches
 from framework.engine.tally import Tally
@@ -219,7 +219,7 @@ class Loop:
         if not scores:
             # Scoring may change these, and the resumed run will score from the start.
             buffers.undo()
-            load_component(self.run.task, task)
+            load_task(self.run.task, task, self.ranks.device)
             self._agree()
         return scores
 

@@ -1,23 +1,106 @@
-"""Mixed precision: bf16 by autocast alone, fp16 with a loss scaler."""
+"""Chooses and applies the precision: TF32 by torch's flags, bf16 by autocast, fp16 with a loss scaler too."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
-from framework.engine.devices import Precision
+from framework.host.errors import SettingError
 
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 NOTHING = nullcontext()
+# What `auto` may take, fastest first.
+_AUTOMATIC: tuple[Precision, ...] = "bf16", "fp16", "fp32"
+# The TU116 and TU117 chips have compute capability 7.5 but no tensor cores. Only the name tells.
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16\d0|MX ?[45]50|\bT(400|5[05]0|600|1[02]00|2000)\b|CMP 30HX")
+
+
+def choose_precision(setting: Precision | Literal["auto"], device: torch.device) -> Precision:
+    if setting == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise SettingError("training.precision", "is bf16, which this GPU can't do. Use fp16 or auto.")
+    return next(one for one in _AUTOMATIC if is_native(one, device)) if setting == "auto" else setting
+
+
+def common_precision(of_ranks: Sequence[Precision]) -> Precision:
+    """Under `auto`, ranks on different hardware take the precision that the oldest can do."""
+    return next((one for one in reversed(_AUTOMATIC) if one in of_ranks), of_ranks[0])
+
+
+def is_native(precision: Precision, device: torch.device) -> bool:
+    """Whether the device has hardware for it."""
+    if precision == "fp32":
+        return True
+    if device.type != "cuda":
+        return (precision, device.type) == ("bf16", "cpu") and _cpu_has_bf16()
+    # Tensor cores came with compute capability 7, and bf16 and TF32 with 8.
+    major = torch.cuda.get_device_capability(device)[0]
+    if (precision, major) == ("fp16", 7):
+        return not _WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device))
+    return major >= 8
+
+
+def _cpu_has_bf16() -> bool:
+    # Not oneDNN's own test, which counts emulation on any AVX-512 CPU: that is slower than fp32.
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+def precision_notice(precision: Precision, device: torch.device) -> str | None:
+    """What the header says of a precision that the user chose and the device has no hardware for."""
+    if is_native(precision, device):
+        return None
+    if precision == "tf32":
+        return "This device has no TF32, so it computes in fp32."
+    if device.type != "cuda":
+        return None
+    hint = f"training.precision=auto takes {choose_precision('auto', device)} here."
+    if precision == "bf16":
+        return f"This card emulates bf16, slowly. {hint}"
+    return f"This card has no tensor cores, so fp16 gains little and may give NaN. {hint}"
+
+
+@contextmanager
+def tf32_flags(precision: Precision) -> Iterator[None]:
+    """Allow TF32 under tf32, and forbid it under fp32, where torch would use it for convolutions."""
+    with ExitStack() as undo:
+        if precision in ("fp32", "tf32"):
+            for backend in torch.backends.cuda.matmul, torch.backends.cudnn:
+                _set_tf32(backend, precision == "tf32", undo)
+        yield
+
+
+def _set_tf32(backend: Any, allowed: bool, undo: ExitStack) -> None:
+    """torch 2.9 added `fp32_precision`, and raises if `allow_tf32` is read while the two differ.
+
+    Its compiler still reads `allow_tf32`, so both are set. The caller may have set either.
+    """
+    parts: list[Any] = [getattr(backend, name, None) for name in ("conv", "rnn")]
+    newer = [one for one in (parts if any(parts) else [backend]) if hasattr(one, "fp32_precision")]
+    for one in newer:
+        undo.callback(setattr, one, "fp32_precision", one.fp32_precision)
+    before = backend is torch.backends.cudnn
+    with suppress(RuntimeError):
+        before = backend.allow_tf32
+    undo.callback(setattr, backend, "allow_tf32", before)
+    backend.allow_tf32 = allowed
+    for one in newer:
+        one.fp32_precision = "tf32" if allowed else "ieee"
 
 
 class Amp:
     def __init__(self, precision: Precision, device: torch.device) -> None:
         self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-        self._device = device.type
+        self._device = device
         self.is_scaled = precision == "fp16"
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.is_scaled)
 
     def autocast(self, enabled: bool = True, cache: bool = True) -> AbstractContextManager[Any]:
         if self._dtype is None:
             return NOTHING
-        return torch.autocast(self._device, self._dtype, enabled, cache_enabled=cache)
+        return torch.autocast(self._device.type, self._dtype, enabled, cache_enabled=cache)
+
+    def scale(self) -> Tensor:
+        """The loss scale, on the device. `get_scale` would wait for it."""
+        return self.scaler.scale(torch.ones((), device=self._device))

@@ -16,17 +16,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.config.schema import Run
-from framework.engine.devices import choose_device
+from framework.engine.devices import take_device
+from framework.host import network
 from framework.host.cpus import local_ranks
 from framework.host.errors import InputError, RunError
 from framework.host.network import ALWAYS_HAS_LIBUV
-from framework.loader.group import has_group, place, wait_at_exit
+from framework.loader.group import end_without_the_gil, has_group, place, wait_at_exit
 
 Value = TypeVar("Value")
 # Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
 PATIENCE = timedelta(hours=12)
 # torch does not declare its stores to type checkers.
 _c10d: Any = dist
+# Kinds of gradient. Where ranks differ, the highest counts.
+_NONE, _SPARSE, _DENSE = range(3)
 _GLOO_TRANSPORT = re.compile(r"gloo[/\\]transport|connectFullMesh")
 
 
@@ -58,6 +61,11 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def reduces_on_device(self) -> bool:
+        """If not, tensors go through host memory."""
+        return self.device.type != "cuda" or network.REDUCES_ON_GPU
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
@@ -75,7 +83,14 @@ class Ranks:
     def raise_to_highest(self, flag: Tensor) -> None:
         """In place and on the device, so that the host does not wait for a GPU."""
         if self.size > 1:
-            dist.all_reduce(flag, dist.ReduceOp.MAX)
+            self._reduce(flag, dist.ReduceOp.MAX)
+
+    def _reduce(self, tensor: Tensor, how: Any) -> None:
+        if self.reduces_on_device:
+            dist.all_reduce(tensor, how)
+        else:
+            dist.all_reduce(on_host := tensor.cpu(), how, group=self.control)
+            tensor.copy_(on_host)
 
     def from_main(self, find: Callable[[], Value]) -> Value:
         """What `find` gives on the main rank. A refusal reaches all, or they would report a lost rank."""
@@ -108,22 +123,32 @@ class Ranks:
         if self.size > 1:
             for alike in _in_bundles([tensor.detach() for tensor in tensors]):
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+                flat = flat if self.reduces_on_device else flat.cpu()
                 dist.broadcast(flat, 0, group=self.control if flat.is_cpu else None)
                 for tensor, part in zip(alike, flat.split([one.numel() for one in alike]), strict=True):
                     tensor.copy_(part.view(tensor.shape))
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
-        """What DDP does, for a task that takes its own steps."""
+        """What DDP does, where it can't be used. A parameter that no rank has used keeps no gradient."""
         if self.size == 1:
             return
-        used = self.highest(*(parameter.grad is not None for parameter in parameters))
-        parameters = [parameter for parameter, anywhere in zip(parameters, used, strict=True) if anywhere]
-        if not parameters:
-            return
-        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
-        dist.all_reduce(flat.div_(self.size))
-        for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+        gradients = [parameter.grad for parameter in parameters]
+        kinds = self.highest(*(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients))
+        for parameter in (one for one, kind in zip(parameters, kinds, strict=True) if kind == _SPARSE):
+            self._average_sparse(parameter)
+        if dense := [one for one, kind in zip(parameters, kinds, strict=True) if kind == _DENSE]:
+            flat = torch.cat(
+                [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in dense]
+            )
+            self._reduce(flat.div_(self.size), dist.ReduceOp.SUM)
+            for parameter, part in zip(dense, flat.split([p.numel() for p in dense]), strict=True):
+                parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+    def _average_sparse(self, parameter: Tensor) -> None:
+        """Through host memory, as NCCL can't reduce sparse tensors. They hold only the rows of a batch."""
+        own = None if parameter.grad is None else parameter.grad.cpu().coalesce()
+        first, *others = (one for one in self.gather(own) if one is not None)
+        parameter.grad = (sum(others, first).coalesce() / self.size).to(parameter.device)
 
 
 def _in_bundles(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -142,10 +167,7 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     """Take this process's device, and join the others if a launcher started it."""
     launched = is_launched()
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if launched else 0
-    kind = choose_device(run, local_ranks() if launched else 1)
-    device = torch.device(kind, local_rank) if kind == "cuda" else torch.device(kind)
-    if kind == "cuda":
-        torch.cuda.set_device(device)
+    device = take_device(run, local_rank, local_ranks(), is_alone=False) if launched else take_device(run)
     if launched:
         # The group outlives a failed run: closing it would make the others fail first, and hide the cause.
         atexit.unregister(_close_group)
@@ -153,10 +175,12 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     timeout = timedelta(minutes=run.timeout_minutes)
     with explaining_lost_ranks(run):
         if launched and not has_group():
-            _start_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo", timeout)
+            _start_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout)
         rank, size = place()
         limits = (timeout, max(timeout, PATIENCE)) if size > 1 else ()
         groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+        for group in groups:
+            end_without_the_gil(group)
         ranks = Ranks(device, rank, size, local_rank, *groups)
         yield ranks
         ranks.highest(0)
@@ -202,6 +226,8 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     store = open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout, hosting=hosting)
     fresh = _c10d.PrefixStore(_name_attempt(store, rank, size, timeout), store)
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
+    if backend == "gloo":
+        end_without_the_gil(dist.group.WORLD)
 
 
 def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:

@@ -6,9 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from framework.engine.ranks import Ranks
 from framework.engine.sharding import sparse_weights
 from framework.engine.tasks import as_result
 from framework.host.errors import SettingError
+
+
+def ddp_can_reduce(model: nn.Module, ranks: Ranks) -> bool:
+    """DDP reduces on the device, which Windows can't do on a GPU, nor NCCL for sparse gradients."""
+    return ranks.reduces_on_device and not (ranks.device.type == "cuda" and sparse_weights(model))
 
 
 def replicated(model: nn.Module, loss: Callable[[Any], Any], find_unused: bool) -> DistributedDataParallel:

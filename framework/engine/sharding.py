@@ -22,6 +22,8 @@ class Sharding:
             raise unfit("the task has a step of its own", "give it only a loss")
         if ranks.device.type == "cpu" and not shards_on_cpu():
             raise unfit(f"torch {torch.__version__} shards only on GPUs", "upgrade torch")
+        if not ranks.reduces_on_device:
+            raise unfit("Windows can't reduce tensors on a GPU", "train in WSL 2 or a container")
         self._task, self._ranks = task, ranks
         self._roots: dict[nn.Module, Any] = {}
 

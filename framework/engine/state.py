@@ -13,6 +13,7 @@ from framework.engine.optimizer_state import load_optimizers, optimizers_state
 from framework.engine.plain import as_plain, digest
 from framework.engine.random_state import random_state, set_random_state
 from framework.engine.sharding import sliced_like
+from framework.engine.tasks import move_task
 from framework.host.errors import ResumeError
 from framework.loader.keys import key, seed_globals
 from framework.models.weights import without_wrappers
@@ -46,6 +47,13 @@ def check_components(loop: "Loop") -> None:
 def load_component(component: Any, state: Any) -> None:
     if state is not None and hasattr(component, "load_state_dict"):
         component.load_state_dict(copy.deepcopy(state))
+
+
+def load_task(task: Any, state: Any, device: torch.device) -> None:
+    """The state is on the CPU, and the task may keep its tensors as they come."""
+    if state is not None:
+        load_component(task, state)
+        move_task(task, device)
 
 
 def capture(loop: "Loop") -> dict[str, Any]:
@@ -132,6 +140,7 @@ def _restore_components(loop: "Loop", saved: dict[str, Any], own: dict[int, Any]
     for name, component in zip(names[1], components_of(loop).values(), strict=True):
         if (place := next((n for n, one in enumerate(left) if one[0] == name), None)) is not None:
             load_component(component, left.pop(place)[1])
+    move_task(loop.run.task, loop.ranks.device)
 
 
 def load_model(model: nn.Module, weights: dict[str, Any]) -> None:

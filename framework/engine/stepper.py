@@ -15,14 +15,14 @@ from torch.optim import Optimizer
 from framework.config.schema import Config
 from framework.data.plan import Share
 from framework.data.shards import Part
-from framework.engine.built_in_tasks import BuiltInTask
+from framework.engine.built_in_tasks import BuiltInTask, Classification
 from framework.engine.debugging import BatchChecks
 from framework.engine.devices import move
 from framework.engine.faults import Guard
 from framework.engine.optimizer_state import given_settings
 from framework.engine.precision import NOTHING, Amp
 from framework.engine.ranks import Ranks
-from framework.engine.replicas import check_reduced, replicated
+from framework.engine.replicas import check_reduced, ddp_can_reduce, replicated
 from framework.engine.schedules import Rates
 from framework.engine.sharding import Sharding, unfit
 from framework.engine.tally import Entry, Tally, entries_of
@@ -58,6 +58,7 @@ class Stepper:
         self._entries: list[Entry] | None = None
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
+        self._averages_by_hand = ranks.size > 1 and not (sharding or ddp_can_reduce(model, ranks))
         self._take = self._plain_step
         if callable(getattr(task, "step", None)):
             if config.training.accumulation_steps > 1:
@@ -73,6 +74,8 @@ class Stepper:
                 problem = "evaluates the loss several times a step, so it must be the only optimiser"
                 raise SettingError("training.optimizer.name", f"{problem}, in fp32 or bf16.")
             self._take = self._closure_step
+        if self._averages_by_hand:
+            ranks.copy_from_main([*model.parameters(), *model.buffers()])
         self._wrap_for_ranks()
 
     def step(self, number: int, parts: Iterable[Part], tally: Tally) -> bool:
@@ -106,6 +109,8 @@ class Stepper:
         """As `step` returns."""
         if self._entries is None or self.updater.was_left_out():
             self.guard.buffers.undo()
+            if isinstance(self._task, Classification):
+                self._task.check_labels()
             return False
         tally.extend(self._entries)
         self.guard.buffers.note_good_step()
@@ -114,7 +119,7 @@ class Stepper:
 
     def _wrap_for_ranks(self) -> None:
         """DDP shares only the gradients of what was trainable when it was built, so it follows unfreezing."""
-        if self._ranks.size == 1 or self.sharding:
+        if self._ranks.size == 1 or self.sharding or self._averages_by_hand:
             return
         trainable = [parameter.requires_grad for parameter in self._model.parameters()]
         if trainable != self._trainable:
@@ -142,6 +147,8 @@ class Stepper:
             losses.append(result["loss"])
         if self._ddp:
             check_reduced(self._ddp)
+        elif self._averages_by_hand:
+            self._ranks.average_gradients([one for one in self._model.parameters() if one.requires_grad])
         return entries, losses
 
     def _scaled(self, loss: Tensor, share: Share) -> Tensor:
@@ -185,8 +192,7 @@ class Stepper:
             with self._amp.autocast(enabled=False):
                 self._scaled(loss.mean(), share).backward(inputs=parameters)
                 self._ranks.average_gradients(parameters)
-                self.updater.check([loss.detach()], chosen)
-                self.updater.apply(chosen)
+                self.updater.update_now([loss.detach()], chosen)
 
         # No cache: weights change inside this block, and their cast copies would go stale.
         with self._amp.autocast(cache=False):

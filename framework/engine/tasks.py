@@ -1,7 +1,8 @@
 """From the `task` section to a task, and the contract that every task keeps (docs/extending.md)."""
 
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +24,50 @@ def build_task(settings: Task, device: torch.device, classes: Sequence[str] = ()
     if not callable(getattr(task, "loss", None)):
         cure = "Return an object with the method loss(model, batch)."
         raise SettingError("task.name", f"returned a {type(task).__name__}, which is no task. {cure}")
-    if not isinstance(task, nn.Module):
-        return task
-    if any(parameter.requires_grad for parameter in task.parameters()):
+    if isinstance(task, nn.Module) and any(parameter.requires_grad for parameter in task.parameters()):
         log.warning("Crosstrain trains the model's parameters, not the task's. Move those, or freeze them.")
-    return task.to(device)
+    move_task(task, device)
+    return task
+
+
+def move_task(task: Any, device: torch.device) -> None:
+    """Moves the modules and tensors that the task holds, also in lists, tuples and dicts."""
+    if isinstance(task, nn.Module):
+        task.to(device)
+    if device.type == "cpu":
+        return
+    # By id, with the original: what the task holds twice stays one object, and a cycle ends.
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, nn.Module | Tensor) and type(value) not in (dict, list, tuple):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, value
+            done[id(value)] = value, _on_device(value, device, moved)
+        return done[id(value)][1]
+
+    for name, member in inspect.getmembers_static(task):
+        if not name.startswith("__"):
+            value = getattr(task, name, None) if inspect.ismemberdescriptor(member) else member
+            if moved(value) is not value:
+                # As a frozen dataclass sets its own fields.
+                (setattr if isinstance(task, type) else object.__setattr__)(task, name, moved(value))
+
+
+def _on_device(value: Any, device: torch.device, moved: Callable[[Any], Any]) -> Any:
+    """A tensor or container is copied, as a dataset may hold it too."""
+    if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+        # As Module.to does, so that an optimiser still holds it.
+        value.data = value.data.to(device)
+        return value
+    if isinstance(value, nn.Module | Tensor):
+        return value.to(device)
+    items = list(value.values() if isinstance(value, dict) else value)
+    if all(moved(item) is item for item in items):
+        return value
+    there = map(moved, items)
+    return dict(zip(value, there, strict=True)) if isinstance(value, dict) else type(value)(there)
 
 
 def as_result(returned: Any) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 # Before 2.16, torch's Windows builds lack the library that its stores use by default.
 ALWAYS_HAS_LIBUV = sys.platform != "win32"
+# Windows has no NCCL, and its gloo crashes when it reduces a CUDA tensor (pytorch/pytorch#186535).
+REDUCES_ON_GPU = sys.platform != "win32"
 
 
 def loopback() -> str:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,6 +54,18 @@ class Index:
         return bool(release) and self.releases[0] <= _pair(version) <= self.releases[1]
 
 
+@dataclass(frozen=True)
+class NoGpu:
+    """Why runs use the CPU. `has_card`: whether there is a card that the user may expect them to use."""
+
+    cause: str
+    cure: str
+    has_card: bool
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.cure}"
+
+
 # From PyTorch's RELEASE.md. A later torch still gets a command that works, with no version in it.
 INDEXES = (
     Index((12, 6), releases=((2, 6), (2, 14)), capabilities=((5, 0), (9, 0))),
@@ -61,6 +74,8 @@ INDEXES = (
     Index((13, 2), releases=((2, 12), (2, 15)), capabilities=((7, 5), (12, 9))),
 )
 UPDATE = "Update the NVIDIA driver (https://www.nvidia.com/drivers)"
+ANY_BUILD = "See https://pytorch.org/get-started for a build that supports this card, if there is one."
+PCI_DEVICES, KERNEL_DRIVER = Path("/sys/bus/pci/devices"), Path("/proc/driver/nvidia/gpus")
 
 
 def read_driver() -> Driver | None:
@@ -102,6 +117,64 @@ def is_hidden(driver: Driver) -> bool:
     return not (first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(driver.cards)))
 
 
+def is_card_fitted() -> bool:
+    """Whether Linux lists an NVIDIA card. A container sees the host's, even one it was not given."""
+    with suppress(OSError):
+        for device in PCI_DEVICES.iterdir():
+            # NVIDIA's vendor number, and the class of display and 3D controllers.
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith("0x10de") and kind.startswith("0x03"):
+                return True
+    return any(KERNEL_DRIVER.glob("*"))
+
+
+def why_no_gpu(torch: Torch) -> NoGpu:
+    """For a torch in which CUDA did not start."""
+    try:
+        driver = read_driver()
+    # A broken driver fails in many ways.
+    except Exception as error:
+        return without_card() if isinstance(error, ImportError) else broken_driver(str(error))
+    if not (driver and driver.cards):
+        return without_card()
+    if is_hidden(driver):
+        return hidden_cards()
+    cause, cure = diagnosis(driver, torch, False, max(driver.cards)) or ("", "")
+    return NoGpu(cause, cure, has_card=True)
+
+
+def broken_driver(failure: str) -> NoGpu:
+    cure = "If it was just updated, restart the machine. If `nvidia-smi` still fails, install it again."
+    # Its library is often left on a machine that has no card.
+    has_card = "Driver Not Loaded" not in failure or is_card_fitted()
+    return NoGpu(f"The NVIDIA driver does not work: {failure}.", cure, has_card)
+
+
+def hidden_cards() -> NoGpu:
+    cause = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')} hides every card."
+    return NoGpu(cause, "Set GPUS in .env to all." if in_container() else "Remove that variable.", False)
+
+
+def without_card() -> NoGpu:
+    """Where there is no driver, or one that shows no card."""
+    is_fitted, none = is_card_fitted(), "No NVIDIA GPU is to be seen."
+    if in_container():
+        switch = "`docker compose run --rm use-gpu` once."
+        if is_fitted:
+            return NoGpu(
+                "The host has an NVIDIA card that this container was not given.", f"Run {switch}", True
+            )
+        return NoGpu(none, f"If the host has one, run {switch}", False)
+    if os_name() == "macos":
+        return NoGpu(
+            none, "For Apple's GPU, use an arm64 build of Python, on a Mac with Apple silicon.", False
+        )
+    install = "its driver (https://www.nvidia.com/drivers)."
+    if is_fitted:
+        return NoGpu("This machine has an NVIDIA card, but no driver shows it.", f"Install {install}", True)
+    return NoGpu(none, f"If this machine has an NVIDIA card, install {install}", False)
+
+
 def advice(driver: Driver, torch: Torch, started: bool) -> str | None:
     """One line on why torch can't use the best card, and the cure. `started`: whether CUDA came up."""
     found = diagnosis(driver, torch, started, max(driver.cards))
@@ -116,7 +189,7 @@ def diagnosis(driver: Driver, torch: Torch, started: bool, card: Card) -> tuple[
     if torch.cuda is None:
         return f"{unused}: it was built without CUDA.", cure
     if started:
-        return f"{unused}: it has no kernels for compute capability {dotted(card.capability)}.", cure
+        return lacks_kernels(driver, torch, card)
     if _pair(torch.cuda)[0] > driver.cuda[0]:
         problem = f"{unused}: it is built for CUDA {torch.cuda}, and the driver has {dotted(driver.cuda)}."
         # A new driver does nothing for a card that this CUDA has dropped.
@@ -125,6 +198,13 @@ def diagnosis(driver: Driver, torch: Torch, started: bool, card: Card) -> tuple[
             return problem, f"{UPDATE}.{other}"
         return problem, cure
     return f"{unused}: CUDA did not start.", "If the driver was just updated, restart the machine."
+
+
+def lacks_kernels(driver: Driver | None, torch: Torch, card: Card) -> tuple[str, str]:
+    """The cause and the cure, for a card that this build of torch was not compiled for."""
+    cause = f"it has no kernels for compute capability {dotted(card.capability)}"
+    cure = _cure(driver, torch) if driver else ANY_BUILD
+    return f"torch {torch.version} can't use the {card.name}: {cause}.", cure
 
 
 def _runs_on(kernel: str, card: Card) -> bool:
@@ -153,7 +233,7 @@ def _cure(driver: Driver, torch: Torch) -> str:
     if index is None:
         if any(known.serves(max(driver.cards)) for known in INDEXES):
             return f"{UPDATE}, as its CUDA {dotted(driver.cuda)} is too old; then this line gives a command."
-        return "See https://pytorch.org/get-started for a build that supports this card, if there is one."
+        return ANY_BUILD
     if in_container():
         return f"Set BASE_IMAGE in .env to a pytorch/pytorch image for CUDA {dotted(index.cuda)}."
     label = f"cu{index.cuda[0]}{index.cuda[1]}"

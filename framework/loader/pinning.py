@@ -20,10 +20,20 @@ class Pinner:
         self._thread = ThreadPoolExecutor(1, "pin-memory", _use_device, (device,))
 
     def start(self, batch: Any) -> _Pending:
-        return _Pending(self._thread.submit(pin_memory, batch))
+        return _Pending(self._thread.submit(_pinned, batch))
 
     def result(self, batch: Any) -> Any:
-        return batch.batch.result() if isinstance(batch, _Pending) else pin_memory(batch)
+        return batch.batch.result() if isinstance(batch, _Pending) else _pinned(batch)
+
+
+def _pinned(batch: Any) -> Any:
+    """Pinning only speeds a copy up. A batch that can't be pinned, as one on the GPU, stays as it is."""
+    try:
+        return pin_memory(batch)
+    except RuntimeError as error:
+        if "cannot pin" not in str(error):
+            raise
+        return batch
 
 
 def _use_device(device: int) -> None:

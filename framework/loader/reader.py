@@ -82,7 +82,7 @@ class Reader:
             self._initialised = True
         if not self.is_prepared(terms):
             self._latest_pass = terms.serial
-            self.generators = NONE if self.keyed else Generators(self.job.parts()[:2])
+            self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *_gpus_generator()])
             if terms.shards and not self._first_states:
                 self._first_states = repr(self.generators.stream_states())
 
@@ -194,6 +194,13 @@ class Reader:
         if terms.split:
             self.generators.seed(key(terms.randomness(order.number), terms.rank))
         return self._collated(samples if terms.batched else samples[0], order)
+
+
+def _gpus_generator() -> list[Part]:
+    """A dataset may draw noise on the GPU, from the generator that the model's dropout uses."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [("cuda", torch.cuda.default_generators[torch.cuda.current_device()])]
 
 
 def _summary(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import bdb
 import mmap
 import os
+import re
 import sys
 import threading
 import time
@@ -25,6 +26,8 @@ from framework.loader.reader import Job, Reader
 from framework.loader.sharing import InSegment, Location
 from framework.loader.slots import Outbox
 from framework.loader.snapshot import Token, restore
+
+_CUDA_AFTER_FORK = re.compile("Cannot re-initialize CUDA|CUDA error: initialization error")
 
 
 class Inheritance(NamedTuple):
@@ -105,14 +108,18 @@ class _Worker:
 
     def fill(self, parcel: list[bytearray], workers: int, freed: list[int]) -> None:
         self._outbox.free += freed
-        started = time.perf_counter()
+        started, had_cuda = time.perf_counter(), torch.cuda.is_initialized()
         try:
             answer: Any = self._read(unpack(parcel), workers)
+            errors = str(answer.faults)
         except bdb.BdbQuit:
-            answer = Unfit("the data code has a breakpoint")
+            answer, errors = Unfit("the data code has a breakpoint"), ""
         except BaseException as error:
-            answer = Failure.of(error)
+            answer, errors = Failure.of(error), str(error)
         seconds = time.perf_counter() - started
+        # A fork can't use CUDA. A spawned worker would take memory on GPU 0, and draw other numbers.
+        if _CUDA_AFTER_FORK.search(errors) or torch.cuda.is_initialized() != had_cuda:
+            answer = Unfit("the data code uses CUDA")
         try:
             pieces = pack(answer)
         except Exception as error:

@@ -7,7 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from framework.engine.devices import why_no_gpu
 from framework.engine.events import Event, Run
+from framework.engine.precision import precision_notice
 from framework.host.system import in_container
 from framework.host.terminal import ProgressLine, clock
 from framework.models.backbone import head_of
@@ -40,9 +44,12 @@ class ConsoleReport:
         if platform["workers"] and run.config.training.platform_settings.here.num_workers == "auto":
             workers = f"up to {workers}"
         say(f"Device  {platform['device']} in {platform['precision']}: {ranks}, {workers}")
-        if run.device.type == "cpu":
-            native = "" if in_container() else "install a CUDA build of torch, or "
-            say(f"Training on the CPU. For an NVIDIA GPU, {native}run `docker compose up train-gpu`.")
+        if notice := precision_notice(platform["precision"], run.device):
+            say(notice)
+        if (run.config.run.device, run.device.type) == ("auto", "cpu"):
+            # A card that can't be used has had a warning of its own.
+            why = None if torch.cuda.is_available() else why_no_gpu()
+            say(f"Training on the CPU. {why}" if why and not why.has_card else "Training on the CPU.")
         if self._checkpoint:
             say(f"Resuming after step {event.step:,}, in epoch {event.epoch}, from {self._checkpoint}.")
         self._started = self._epoch_started = time.perf_counter()

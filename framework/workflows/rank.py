@@ -20,10 +20,11 @@ from framework.engine.checkpoints import LAST
 from framework.engine.debugging import debugging
 from framework.engine.devices import torch_settings
 from framework.engine.events import Listeners
-from framework.engine.faults import explaining_full_gpu
+from framework.engine.gpu_errors import BEFORE_TRAINING, explaining_gpu_errors, in_training
 from framework.engine.loop import Loop
 from framework.engine.meter import Reading
 from framework.engine.plain import weights_sha256
+from framework.engine.precision import tf32_flags
 from framework.engine.ranks import Ranks, explaining_lost_ranks, join_ranks
 from framework.engine.state import check_components, restore
 from framework.host.processes import StopSignals
@@ -66,7 +67,12 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
     started = time.perf_counter()
     config = resolved(job.config, folder, ranks)
     assert config.run.threads != "auto"
-    with torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source):
+    assert config.training.precision != "auto"
+    with (
+        torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source),
+        tf32_flags(config.training.precision),
+        explaining_gpu_errors(config, BEFORE_TRAINING),
+    ):
         with ranks.first_alone():
             source = source_of(config)
         reports: list[Any] = []
@@ -81,9 +87,10 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         parameters = sum(p.numel() for p in loop.run.model.parameters() if not is_lazy(p))
         loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
         try:
-            can_accumulate = not hasattr(loop.run.task, "step")
-            with explaining_full_gpu(config, ranks, can_accumulate), debugging(config):
-                _start(loop, saved, job.allow_changes)
+            out_of_memory = in_training(config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step"))
+            with explaining_gpu_errors(config, out_of_memory), debugging(config):
+                with explaining_gpu_errors(config, BEFORE_TRAINING):
+                    _start(loop, saved, job.allow_changes)
                 del saved
                 loop.fit()
                 if not loop.signal:

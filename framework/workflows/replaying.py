@@ -17,7 +17,9 @@ from framework.engine.devices import torch_settings
 from framework.engine.events import Listeners
 from framework.engine.faults import NOT_FINITE_CURE
 from framework.engine.feed import Feed
+from framework.engine.gpu_errors import BEFORE_TRAINING, explaining_gpu_errors, in_training
 from framework.engine.loop import Loop
+from framework.engine.precision import tf32_flags
 from framework.engine.ranks import Ranks, join_ranks
 from framework.engine.state import restore
 from framework.engine.tally import Tally
@@ -40,10 +42,13 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
     folder, _ = folder_and_checkpoint(request)
     config = _config_of(folder, request)
     assert config.run.threads != "auto"
+    assert config.training.precision != "auto"
     with (
         placing_faults(config),
         join_ranks(config.run) as ranks,
         torch_settings(config.run.threads, config.run.deterministic, fixed_shapes=False),
+        tf32_flags(config.training.precision),
+        explaining_gpu_errors(config, BEFORE_TRAINING),
         tempfile.TemporaryDirectory(prefix="crosstrain-", ignore_cleanup_errors=True) as scratch,
     ):
         source = source_of(config)
@@ -126,8 +131,10 @@ class _Replay:
         epoch, position = self._place() if is_training else (0, 0)
         what = f"step {self._step:,}, in epoch {epoch}" if is_training else f"the {self._split} set"
         log.warning("Replaying %s, with %s.", what, self._weights)
+        config, can_accumulate = loop.run.config, not hasattr(loop.run.task, "step")
         try:
-            scores = self._train(epoch, position) if is_training else self._score()
+            with explaining_gpu_errors(config, in_training(config, 1, can_accumulate)):
+                scores = self._train(epoch, position) if is_training else self._score()
         except Exception as error:
             name_samples(loop, error, self._split, position)
             raise

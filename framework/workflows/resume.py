@@ -14,8 +14,9 @@ from framework.data import fingerprint
 from framework.data.sources import Source
 from framework.engine.checkpoint_file import DamagedError, read_checkpoint
 from framework.engine.checkpoints import Checkpoints
-from framework.engine.devices import choose_precision, choose_threads
+from framework.engine.devices import choose_threads
 from framework.engine.events import Event
+from framework.engine.precision import choose_precision, common_precision, is_native
 from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
 from framework.host import successors
@@ -63,13 +64,13 @@ def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
                     threads,
                 )
         if config.training.precision == "auto" and before["precision"] != precision:
-            if before["precision"] == "fp32" or (before["precision"], ranks.device.type) == ("fp16", "cuda"):
+            if is_native(before["precision"], ranks.device):
                 precision = before["precision"]
             else:
                 was = f"training.precision was {before['precision']}, which is not native here"
                 log.warning("%s: it goes on in %s.", was, precision)
     config = config.model_copy(deep=True)
-    config.run.threads, config.training.precision = threads, ranks.gather(precision)[0]
+    config.run.threads, config.training.precision = threads, common_precision(ranks.gather(precision))
     return config
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from framework.host import nvidia
 from framework.host.probes import Answer, Facts
-from framework.host.system import in_container, os_name
 from framework.workflows.doctor.findings import Finding, fine, note, problem
 
 NAME = "gpu"
@@ -29,12 +28,8 @@ def judge(cards: Answer, build: Answer) -> Finding:
     if "No module named 'pynvml'" in (cards.failure or ""):
         cure = f"Run: {nvidia.installer()[0]} nvidia-ml-py"
         return note(NAME, "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why.", cure)
-    if cards.failure:
-        cure = "If it was just updated, restart the machine. If `nvidia-smi` still fails, install it again."
-        # Its library is often left on a machine that has no card.
-        kind = note if "Driver Not Loaded" in cards.failure else problem
-        return kind(NAME, f"The NVIDIA driver does not work: {cards.failure}.", cure)
-    return note(NAME, "No NVIDIA GPU is to be seen, so runs use the CPU.", _how_to_get_one())
+    why = nvidia.broken_driver(cards.failure) if cards.failure else nvidia.without_card()
+    return (problem if why.has_card else note)(NAME, f"{why.cause} Runs use the CPU.", why.cure)
 
 
 def _against_torch(driver: nvidia.Driver, build: Answer) -> Finding:
@@ -44,8 +39,8 @@ def _against_torch(driver: nvidia.Driver, build: Answer) -> Finding:
     found = f"{', '.join(counted)}, on a driver for CUDA {nvidia.dotted(driver.cuda)}."
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if nvidia.is_hidden(driver):
-        cure = "Set GPUS in .env to all." if in_container() else "Remove that variable."
-        return note(NAME, f"{found} CUDA_VISIBLE_DEVICES={visible} hides every card.", cure)
+        why = nvidia.hidden_cards()
+        return note(NAME, f"{found} {why.cause}", why.cure)
     if "version" not in facts:
         return note(NAME, f"{found} It can't be compared with torch.", "Mend torch, and ask again.")
     torch = nvidia.Torch(facts["version"], facts["vision_installed"], facts["cuda"], facts["kernels"])
@@ -65,11 +60,3 @@ def _first_sum(build: Answer) -> Finding | None:
         return None
     cure = "End any program that fills or holds the card (`nvidia-smi` lists them), or restart the machine."
     return problem(NAME, f"A sum on the GPU fails: {build.failure}.", cure)
-
-
-def _how_to_get_one() -> str:
-    if in_container():
-        return "Only the service train-gpu gets the host's: docker compose run --rm train-gpu doctor"
-    if os_name() == "macos":
-        return "For Apple's GPU, use an arm64 build of Python, on a Mac with Apple silicon."
-    return "If this machine has an NVIDIA card, install its driver (https://www.nvidia.com/drivers)."

@@ -20,10 +20,11 @@ from framework.data.plan import Plan
 from framework.data.preloading import check_room, has_files, preloaded
 from framework.data.shards import Part
 from framework.data.sources import Source
-from framework.engine.devices import choose_precision, choose_processes, choose_threads, torch_settings
-from framework.engine.faults import explaining_full_gpu
+from framework.engine.devices import choose_processes, choose_threads, torch_settings
 from framework.engine.feed import Feed
+from framework.engine.gpu_errors import BEFORE_TRAINING, explaining_gpu_errors, in_training
 from framework.engine.loop import Loop
+from framework.engine.precision import choose_precision, tf32_flags
 from framework.engine.ranks import is_launched, join_ranks
 from framework.engine.tally import Tally
 from framework.host.errors import InputError, SettingError
@@ -150,10 +151,13 @@ def workload_of(config: Config) -> Iterator[Workload]:
         training.batch_size = -(-training.batch_size // (local * run.nodes))
         config.callbacks, preload, here.preload = [], here.preload, False
         held.enter_context(torch_settings(threads, run.deterministic, ":" not in config.data.source))
+        held.enter_context(tf32_flags(training.precision))
+        held.enter_context(explaining_gpu_errors(config, BEFORE_TRAINING))
         source = source_of(config)
         # Nothing is written to the folder, as nothing is logged or saved.
         loop = assemble(config, source, Path(), ranks, [], signals, None)
-        held.enter_context(explaining_full_gpu(config, ranks, not hasattr(loop.run.task, "step")))
+        out_of_memory = in_training(config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step"))
+        held.enter_context(explaining_gpu_errors(config, out_of_memory))
         yield Workload(loop, source, local * run.nodes, preload)
 
 

@@ -13,11 +13,10 @@ from framework.data.labelled import inputs_and_labels
 from framework.data.shards import Part
 from framework.data.sources import Source, size_of
 from framework.engine.compiling import choose_layout
-from framework.engine.devices import Precision, choose_precision
 from framework.engine.evaluation import Evaluator
-from framework.engine.precision import Amp
+from framework.engine.precision import Amp, Precision, choose_precision, is_native, tf32_flags
 from framework.engine.ranks import Ranks
-from framework.engine.state import load_component
+from framework.engine.state import load_task
 from framework.engine.tasks import build_task
 from framework.host.terminal import ProgressLine
 from framework.loader.keys import key, seeded
@@ -69,9 +68,8 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
         with seeded(key(config.seed, "globals")):
             task = build_task(config.task, device, run.interface.classes)
         if _is_the_runs_task(run):
-            load_component(
-                task, run.weights.task if run.names_weights else final_task_state(run.folder, run.weights)
-            )
+            state = run.weights.task if run.names_weights else final_task_state(run.folder, run.weights)
+            load_task(task, state, device)
         evaluator = Evaluator(task, Amp(precision, device), Ranks(device), config.seed, None)
         # Under any other name than train, a split is read whole and in order.
         name = "val" if data.split == "val" else "test"
@@ -80,6 +78,7 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
         with (
             closing(PlatformAgnosticDataLoader(**arguments)) as loader,
             closing(ProgressLine(sys.stderr)) as line,
+            tf32_flags(precision),
         ):
             metrics = evaluator.score(model, data.split, _watched(loader, data, skipped, line))
         details = evaluator.details.get(data.split)
@@ -100,8 +99,8 @@ def _precision(run: TrainedRun, device: torch.device) -> Precision:
     was_chosen_for_here = "training.precision" not in run.record["auto"] and was_on == device.type
     if own in ("auto", "fp32") or was_chosen_for_here or run.request.sets("training.precision"):
         return choose_precision(own, device)
-    if (native := choose_precision("auto", device)) == own or (own, device.type) == ("fp16", "cuda"):
-        return native if native == own else "fp16"
+    if is_native(own, device):
+        return own
     log.warning(
         "The run was scored in %s, which is not native here. In fp32, figures may differ a little.", own
     )

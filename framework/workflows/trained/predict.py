@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from framework.engine.devices import move, seeded_on
-from framework.host.errors import InputError, RunError
+from framework.engine.gpu_errors import is_gpu_error
+from framework.engine.precision import tf32_flags
+from framework.host.errors import InputError
 from framework.host.files import local_path, write_atomically
 from framework.host.terminal import ProgressLine
 from framework.loader.keys import key
@@ -121,7 +123,7 @@ def _texts(
     device = run.device
     model, misfits = run.model().to(device), set[str]()
     answers: Answers | None = None
-    with torch.no_grad(), _in_full_precision(), seeded_on(device, key(run.config.seed, "predict")):
+    with torch.no_grad(), tf32_flags("fp32"), seeded_on(device, key(run.config.seed, "predict")):
         for origins, inputs in batches:
             if (first := origins[0].file) in misfits:
                 continue
@@ -145,24 +147,14 @@ def _texts(
                 yield writer(kept, answers.records(outputs[sound]), answers), len(kept)
 
 
-@contextmanager
-def _in_full_precision() -> Iterator[None]:
-    """By default, convolutions on a recent GPU keep only ten bits of each float32."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
-
-
 def _outputs(model: nn.Module, inputs: Tensor, file: str, earlier: Answers | None) -> Tensor:
     """A row for each sample, on the CPU."""
     cure = "For such a model, export its weights, and call it from your own code."
     try:
         outputs = model(inputs)
-    except torch.OutOfMemoryError:
-        raise RunError("The GPU is out of memory. Add training.batch_size=8, or run.device=cpu.") from None
     except (RuntimeError, TypeError, IndexError) as error:
+        if is_gpu_error(error):
+            raise
         given = f"{str(inputs.dtype).removeprefix('torch.')} of shape {list(inputs.shape)}"
         several = f" {cure}" * isinstance(error, TypeError | NotImplementedError)
         raise InputError(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from framework.config.model_schema import MultilabelArgs
 from framework.config.schema import Config
 from framework.config.section import dotted
 from framework.data.examples import Examples
-from framework.engine.devices import choose_device, choose_threads, torch_settings
+from framework.engine.devices import choose_threads, take_device, torch_settings
+from framework.engine.gpu_errors import IN_INFERENCE, explaining_gpu_errors
 from framework.engine.state import load_model
 from framework.host.errors import InputError, ResumeError
 from framework.loader.keys import key, seeded
@@ -44,9 +46,9 @@ class TrainedRun:
     # Whether the user chose the checkpoint.
     names_weights: bool
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
-        return torch.device(choose_device(self.config.run))
+        return take_device(self.config.run)
 
     @property
     def threshold(self) -> float:
@@ -114,6 +116,7 @@ def opened(request: Request, code: Sequence[str] = MODEL_CODE) -> Iterator[Train
         finding_code(config, folder, code if record.get(INTERFACE) else ALL_CODE, wants_own),
         placing_faults(config),
         torch_settings(threads, config.run.deterministic, fixed_shapes=False),
+        explaining_gpu_errors(config, IN_INFERENCE),
     ):
         interface = _interface(folder, record) or _from_data(config)
         if choice not in (None, "best", "last"):
