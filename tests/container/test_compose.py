@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
+from framework.host.env_file import set_variable
 from support import copy_checkout, fake_cifar, read_json, wait_for, write
 
 # As root, the checkout is given to an ordinary id, or ownership could not go wrong.
@@ -20,6 +22,7 @@ SHORT = "extends: config.yaml\ntraining: {epochs: 1, batch_size: 32}\n"
 class Project:
     def __init__(self, folder, name):
         self.folder, self.name = copy_checkout(folder), name
+        self.shell = {}
         fake_cifar(folder / "data")
         write(folder / "configs/short.yaml", SHORT + "data: {mirrors: []}")
         write(folder / ".env", "CONFIG=configs/short.yaml\n")
@@ -33,12 +36,16 @@ class Project:
     def compose(self, *arguments, status=0, name=True):
         command = ["docker", "compose", *["-p", self.name] * name, *arguments]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        done = subprocess.run(command, cwd=self.folder, encoding="utf-8", check=False, **pipes)
+        env = {key: value for key, value in os.environ.items() if key != "TRAIN_ON"} | self.shell
+        done = subprocess.run(command, cwd=self.folder, env=env, encoding="utf-8", check=False, **pipes)
         assert done.returncode == status, done.stdout
         return done.stdout
 
     def up(self):
         return self.compose("up", "--exit-code-from", "train", "train")
+
+    def services(self, *options):
+        return json.loads(self.compose(*options, "config", "--format", "json"))["services"]
 
     def summary(self, runs="runs"):
         return read_json(max((self.folder / runs).glob("*/summary.json")))
@@ -47,16 +54,34 @@ class Project:
         write(self.folder / "docker-compose.override.yml", json.dumps({"services": {"train": settings}}))
 
 
+@contextmanager
+def checked_out(folder):
+    made = Project(folder / "checkout", f"crosstrain-test-{uuid.uuid4().hex[:8]}")
+    try:
+        yield made
+    finally:
+        (made.folder / ".env").unlink(missing_ok=True)
+        made.compose("--profile", "*", "down", "--volumes", "--rmi", "local", "--remove-orphans")
+
+
 @pytest.fixture
 def project(tmp_path):
-    made = Project(tmp_path / "checkout", f"crosstrain-test-{uuid.uuid4().hex[:8]}")
-    yield made
-    made.compose("--profile", "*", "down", "--volumes", "--rmi", "local", "--remove-orphans")
+    with checked_out(tmp_path) as made:
+        yield made
 
 
-def test_up_trains_and_the_output_is_the_host_users(project):
-    output = project.up()
-    assert ("Training on the CPU" in output, "train-gpu" in output) == (True, True)
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A fresh clone with no .env after `up`, and the output. Tests share it, so they change no file in it."""
+    with checked_out(tmp_path_factory.mktemp("trained")) as made:
+        (made.folder / ".env").unlink()
+        made.shell = {"CONFIG": "configs/short.yaml", "TENSORBOARD_PORT": "0"}
+        yield made, made.up()
+
+
+def test_up_trains_with_no_env_file_and_the_output_is_the_host_users(trained):
+    project, output = trained
+    assert ("Training on the CPU" in output, "use-gpu" in output) == (True, True)
     assert (project.summary()["status"], project.summary()["metrics"]["test/count"]) == ("finished", 20)
     if USER:
         assert {path.stat().st_uid for path in project.folder.rglob("*")} == {USER}
@@ -65,7 +90,7 @@ def test_up_trains_and_the_output_is_the_host_users(project):
 
 
 def test_an_edit_and_a_new_dependency_are_used_without_installing_torch(project):
-    project.up()
+    project.compose("build", "train")
     pyproject, console = project.folder / "pyproject.toml", project.folder / "framework/report/console.py"
     # Spelt anew each time, or a warm engine would have the layer already, and install nothing.
     added = f'dependencies = ["trustme!=0.0.{uuid.uuid4().int}",'
@@ -89,17 +114,26 @@ def test_crlf_line_ends_other_folders_read_only_data_and_a_cpu_quota(project, tm
         made = [project.folder / "data", project.folder / "runs", *(tmp_path / "out").rglob("*")]
         assert {path.stat().st_uid for path in made} == {USER}
 
-    own_data = "data.source=tests/project/own.py:noisy", "model.name=mlp"
-    project.compose("run", "--rm", "train", *own_data)
-    assert project.summary("../out")["platform"]["workers"] == 0
+
+@pytest.mark.full
+def test_a_quota_of_one_cpu_starts_no_worker(project):
+    project.override(cpus=1)
+    project.compose("run", "--rm", "train", "data.source=tests/project/own.py:noisy", "model.name=mlp")
+    assert project.summary()["platform"]["workers"] == 0
 
 
 @linux_owners
-def test_an_id_with_no_account_runs_or_is_told_that_it_cannot_write(project):
-    runs = project.folder / "runs"
-    runs.mkdir(mode=0o755)
+def test_an_id_with_no_account_is_told_that_it_cannot_write(trained):
+    project, _ = trained
     refusal = project.compose("run", "--rm", "--user", "54321", "train", status=2)
     assert ("runs: can't be written" in refusal, "Traceback" in refusal) == (True, False)
+
+
+@pytest.mark.full
+@linux_owners
+def test_an_id_with_no_account_trains(project):
+    runs = project.folder / "runs"
+    runs.mkdir()
     runs.chmod(0o777)
     project.compose("run", "--rm", "--user", "54321", "train")
     assert {path.stat().st_uid for path in runs.rglob("*")} == {54321}
@@ -107,12 +141,20 @@ def test_an_id_with_no_account_runs_or_is_told_that_it_cannot_write(project):
     project.compose("run", "--rm", "--user", "54321", "train", "sh", "-c", "rm -r runs/*")
 
 
-def test_overrides_and_other_commands(project):
+@pytest.mark.full
+def test_overrides_start_two_processes(project):
     project.compose("run", "--rm", "train", "training.max_steps=2", "run.processes=2")
     assert (project.summary()["steps"], project.summary()["platform"]["processes"]) == (2, 2)
+
+
+def test_overrides_and_other_commands(trained):
+    project, _ = trained
     assert "configs/short.yaml: no faults" in project.compose("run", "--rm", "train", "check")
     assert "Did you mean seed?" in project.compose("run", "--rm", "train", "quickstart", "sed=1", status=2)
-    assert " passed" in project.compose("run", "--rm", "test", "pytest", "tests/test_host.py")
+
+
+def test_the_test_service_runs_pytest(project):
+    assert " passed" in project.compose("run", "--rm", "test", "pytest", "tests/test_use_gpu.py")
 
 
 def test_doctor_sees_the_containers_limits(project):
@@ -162,7 +204,16 @@ def test_up_continues_a_stopped_run_unless_the_settings_have_changed(project):
     assert f"ARG BASE_IMAGE={base}\n" in (project.folder / "Dockerfile").read_text()
 
 
-def test_two_containers_train_together_and_each_is_killed_and_comes_back(project):
+def test_two_containers_train_together(project):
+    fragile_config(project)
+    output = project.compose("up", "node-a", "node-b")
+    assert output.count("exited with code 0") == 2, output
+    summary = project.summary()
+    assert (summary["status"], summary["steps"], summary["platform"]["processes"]) == ("finished", 26, 2)
+
+
+@pytest.mark.full
+def test_each_of_two_containers_is_killed_and_comes_back(project):
     nodes = "node-a", "node-b"
     fragile_config(project, [7, 0, "pause"], [12, 0, "pause"])
     project.compose("up", "--detach", *nodes)
@@ -181,9 +232,8 @@ def test_two_containers_train_together_and_each_is_killed_and_comes_back(project
     assert project.compose("logs", *nodes).count("A rank on another machine failed") == 2
 
 
-def test_tensorboard_serves_the_runs_on_this_machine_only(project):
-    project.up()
-    write(project.folder / ".env", "TENSORBOARD_PORT=0\n")
+def test_tensorboard_serves_the_runs_on_this_machine_only(trained):
+    project, _ = trained
     project.compose("up", "--detach", "tensorboard")
     assert project.compose("port", "tensorboard", "6006").startswith("127.0.0.1:")
     ask = """
@@ -201,11 +251,39 @@ print(tags)
     assert "test/accuracy" in project.compose("exec", "-T", "tensorboard", "python", "-c", ask)
 
 
-def test_only_train_gpu_asks_for_a_gpu_and_gpus_chooses_them(project):
-    services = json.loads(project.compose("--profile", "*", "config", "--format", "json"))["services"]
-    assert [name for name, service in services.items() if "deploy" in service] == ["train-gpu"]
-    write(project.folder / ".env", "GPUS=1,3\n")
+def test_train_on_gives_train_the_gpus_and_gpus_chooses_them(project):
+    env_file, everything = project.folder / ".env", ("--profile", "*")
+    env_file.unlink()
+    before = project.services(*everything)
+    assert [name for name, service in before.items() if "deploy" in service] == ["train-gpu", "use-gpu"]
+    (reserved,) = before["train-gpu"]["deploy"]["resources"]["reservations"]["devices"]
+    assert (reserved["driver"], reserved["capabilities"]) == ("nvidia", ["gpu"])
+    told = [before[name]["environment"]["TRAIN_ON"] for name in ("train", "train-gpu", "node-a", "node-b")]
+    assert told == ["cpu", "gpu", "cpu", "cpu"]
+
+    # As Notepad saves it.
+    env_file.write_bytes(b"\xef\xbb\xbfTRAIN_ON=cpu\r\n# mine\r\n")
+    assert project.services(*everything) == before
+    set_variable(env_file, "TRAIN_ON", "gpu")
+    on_gpu = {key: before["train-gpu"][key] for key in ("deploy", "environment")}
+    assert project.services(*everything) == before | {"train": before["train"] | on_gpu}
+    assert list(project.services()) == ["train"]
+
+    write(env_file, "TRAIN_ON=cuda\n")
+    assert '"TRAIN_ON-cuda" not found' in project.compose("config", status=1)
+    write(env_file, "GPUS=1,3\n")
     assert project.compose("run", "--rm", "train", "printenv", "CUDA_VISIBLE_DEVICES").endswith("1,3\n")
+
+
+def test_use_gpu_leaves_env_alone_on_a_host_with_no_gpu(project):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("this host may have a GPU")
+    before = (project.folder / ".env").read_bytes()
+    assert "could not select device driver" in project.compose("run", "--rm", "use-gpu", status=1)
+    # With no reservation, Docker starts it, and our own check refuses.
+    write(project.folder / "docker-compose.override.yml", "services: {use-gpu: {deploy: !reset null}}")
+    assert "finds no GPU in the container" in project.compose("run", "--rm", "use-gpu", status=1)
+    assert (project.folder / ".env").read_bytes() == before
 
 
 IN_TIGHT_QUARTERS = """
@@ -235,6 +313,7 @@ except RuntimeError:
 """
 
 
+@pytest.mark.full
 def test_the_loader_in_64_mb_of_shared_memory_and_under_a_memory_limit(project):
     write(project.folder / "tight.py", IN_TIGHT_QUARTERS)
     project.override(shm_size="64m", mem_limit="2500m")
@@ -243,7 +322,8 @@ def test_the_loader_in_64_mb_of_shared_memory_and_under_a_memory_limit(project):
         assert line in output, output
 
 
-def test_a_generated_project_trains_and_passes_its_tests(project, tmp_path):
+@pytest.fixture
+def generated(project, tmp_path):
     # Compose can make no name for an image of this folder's.
     folder = tmp_path / "鸟"
     making = [sys.executable, "-m", "cookiecutter", "--no-input", "--config-file", "cookiecutter.yaml"]
@@ -251,7 +331,18 @@ def test_a_generated_project_trains_and_passes_its_tests(project, tmp_path):
     subprocess.run([*making, project.folder, "project_name=鸟"], check=True)
     project.folder = (tmp_path / "niao").rename(folder)
     project.give_to_user()
-    assert project.compose("config", "--services", name=False).split() == ["train"]
+    return project
+
+
+def test_compose_reads_a_generated_project_and_its_switch(generated):
+    assert generated.compose("config", "--services", name=False).split() == ["train"]
+    write(generated.folder / ".env", "TRAIN_ON=gpu\n")
+    assert "deploy" in generated.services()["train"]
+
+
+@pytest.mark.full
+def test_a_generated_project_trains_and_passes_its_tests(generated):
+    project, folder = generated, generated.folder
     project.up()
     assert (project.summary()["status"], project.summary()["metrics"]["test/accuracy"] > 0.9) == (
         "finished",
@@ -265,11 +356,11 @@ def test_a_generated_project_trains_and_passes_its_tests(project, tmp_path):
 
 
 def test_a_plain_build_holds_the_code(project):
-    image = f"{project.name}-standalone"
+    image, short = f"{project.name}-standalone", ["quickstart", "training.max_steps=2"]
     project.override(image=image, build={"target": "standalone"})
     project.compose("build", "train")
     try:
-        done = subprocess.run(["docker", "run", "--rm", image, "quickstart"], capture_output=True)
+        done = subprocess.run(["docker", "run", "--rm", image, *short], capture_output=True)
     finally:
         subprocess.run(["docker", "rmi", image], check=True)
     assert (done.returncode, b"test/accuracy" in done.stdout) == (0, True)
