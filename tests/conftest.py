@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+# Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("support")
 from support import CHOSEN, ON_WINDOWS, PROJECT, ROOT  # noqa: E402
 
@@ -24,6 +26,8 @@ def pytest_configure(config):
         "markers", "windows: Windows puts this at risk, so .ci/run runs it under Wine too"
     )
     config.addinivalue_line("markers", "full: slow or exhaustive, so only `tox -m full` runs it")
+    config.addinivalue_line("markers", "full_after_first: its first case is quick, and the others are `full`")
+    config.addinivalue_line("markers", "start_methods: given to each test that --start-methods repeats")
     known = multiprocessing.get_all_start_methods()
     if not set(config.option.start_methods.split(",")) <= set(known):
         raise pytest.UsageError(f"--start-methods is {config.option.start_methods}. Choose from: {known}.")
@@ -35,12 +39,23 @@ def pytest_configure(config):
         multiprocessing.set_forkserver_preload(["torch"])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("full_after_first"):
+            if item.function in seen:
+                item.add_marker("full")
+            seen.add(item.function)
+
+
 def pytest_generate_tests(metafunc):
     methods = metafunc.config.option.start_methods.split(",")
     makes_loaders = getattr(getattr(metafunc.module, "load", None), "__module__", "") == "loading"
     names_a_method = re.search(r'\bmethod\b|"fork"|"spawn"|\bpython\b', inspect.getsource(metafunc.function))
     if makes_loaders and len(methods) > 1 and not names_a_method:
-        metafunc.parametrize("_start_method", methods, indirect=True)
+        cases = [pytest.param(method, marks=pytest.mark.start_methods) for method in methods]
+        metafunc.parametrize("_start_method", cases, indirect=True)
 
 
 @pytest.fixture(autouse=True)

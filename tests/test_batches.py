@@ -124,6 +124,7 @@ def test_an_augment_key_changes_that_one_thing():
     assert torch.equal(first.unique(dim=0), second.unique(dim=0))
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("source", ["cifar10", own("noisy"), own("stream")], ids=["cifar", "own", "stream"])
 def test_platform_settings_change_no_sample(source):
     fake_cifar("data")

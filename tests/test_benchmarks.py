@@ -73,6 +73,7 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     assert "holds no JPEG files" in races["photos"]["notes"][0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("script", ["measuring_cost", "checkpoint_cost"])
 def test_the_scripts_that_time_private_methods_still_find_them(script):
     done = python(ROOT / "benchmarks" / f"{script}.py", "data", "quickstart")

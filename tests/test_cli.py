@@ -62,6 +62,7 @@ def test_the_default_config_and_the_one_that_compose_names(monkeypatch):
     assert crosstrain("check", "seed=1").stdout.startswith("quickstart: no faults")
 
 
+@pytest.mark.full
 def test_a_name_that_needs_torch_is_refused_with_its_line_and_leaves_nothing():
     config = write("c.yaml", "extends: quickstart\nrun: {dir: out}\ntraining: {optimizer: {name: adamww}}")
     done = crosstrain("train", config)
@@ -74,7 +75,7 @@ def test_train_py_prints_plain_lines_to_a_narrow_pipe():
     environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
     done = python(ROOT / "train.py", quick_config(), "run.dir=训练", env=environment)
     assert (done.returncode, done.stderr) == (0, "")
-    for expected in "Training on the CPU", "train-gpu", "epoch 2/2", "images/s", "test/accuracy":
+    for expected in "cpu in fp32", "epoch 2/2", "images/s", "test/accuracy":
         assert expected in done.stdout
     assert "\x1b" not in done.stdout
     assert read_json("训练/summary.json")["status"] == "finished"
@@ -90,6 +91,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
     assert any(all(part in line for part in ("━", "loss", "images/s", "left")) for line in shown.splitlines())
 
 
+@pytest.mark.full
 def test_an_exit_in_user_code_is_no_success():
     write("script.py", "import sys\ndef load(): ...\nsys.exit()")
     done = crosstrain("train", quick_config(), "data.source=script.py:load")

@@ -40,6 +40,7 @@ def test_commands_name_any_file_and_key(page):
     assert (bad.returncode, bad.stderr.startswith(f"c.yaml:1: {as_shown(page)} is not")) == (2, True)
 
 
+@pytest.mark.full
 def test_a_print_in_a_rank_or_a_worker_does_not_end_the_run():
     chatty = f"""
         import torch

@@ -62,6 +62,7 @@ def test_pdb(data_file):
     assert_finished(done.stderr)
 
 
+@pytest.mark.full
 def test_a_call_to_breakpoint_in_a_worker_needs_no_debugger_beforehand():
     write("mine.py", DATA.replace("pass", "breakpoint()"))
     done = python(*TRAIN, input="p 'stopped at', index\nquit\n", timeout=SECONDS)
@@ -86,6 +87,7 @@ def debugged(words_for):
     assert_finished(Path("output").read_text(errors="replace"))
 
 
+@pytest.mark.full
 def test_debugpy(data_file):
     numbers = count(1)
 
@@ -125,6 +127,7 @@ def test_debugpy(data_file):
         wait_for("terminated")
 
 
+@pytest.mark.full
 def test_pydevd(data_file):
     """In the lines of numbered commands that PyCharm speaks."""
     run_, suspended, resume, set_break, remove_break, evaluate, version = 101, 105, 106, 111, 112, 113, 501

@@ -358,6 +358,7 @@ def test_no_replay_is_offered_where_no_batch_is_at_fault(cli):
     assert (done.status, "To replay" in done.err, Path("out").exists()) == (2, False, False)
 
 
+@pytest.mark.full
 def test_the_command_that_another_rank_prints_can_be_pasted(cli, monkeypatch):
     # As in a project that is not installed, started from another folder.
     monkeypatch.delenv("PYTHONPATH")

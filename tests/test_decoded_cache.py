@@ -127,6 +127,7 @@ def test_jobs_that_start_together_decode_once(monkeypatch):
     assert made == ["train", "val"]
 
 
+@pytest.mark.full
 def test_what_a_killed_job_left_is_replaced():
     code = (
         "import os, sys, framework, framework.data.decoded as d; d.Writer.finish = lambda _: os._exit(9); "

@@ -34,6 +34,7 @@ def model():
     assert {"train/critic_loss", "val/loss"} <= set(summary["metrics"])
 
 
+@pytest.mark.full
 def test_the_python_api_example_runs():
     done = python(write("script.py", examples("extending.md", "python")[-1]))
     assert "[64, 1, 8, 8]) 0.9" in done.stdout, done.stderr

@@ -66,6 +66,7 @@ def test_the_gan_resumes_exactly_with_its_callbacks_state():
     assert len(read_json("out/noise.json")) == 4
 
 
+@pytest.mark.full
 def test_the_gan_and_the_built_in_tasks_on_two_ranks():
     """In one launch, which costs more than all of these runs."""
     ring = "gan/config.yaml", *QUIET, *SHORT, "training.schedule.name=constant"

@@ -84,6 +84,7 @@ def test_a_task_with_its_own_step_skips_too():
     assert is_finite(checkpoint({"run_dir": "out"})["model"])
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_one_ranks_bad_batch_is_skipped_by_all(strategy):
     if strategy == "fsdp":
@@ -94,6 +95,7 @@ def test_one_ranks_bad_batch_is_skipped_by_all(strategy):
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-5)
 
 
+@pytest.mark.full
 def test_ranks_end_the_epoch_together_when_one_runs_out_of_data(capfd):
     # 22 samples on one rank, and 13 on the other.
     summary = run(*NOISY, f"data.source={lasting('uneven')}", "training.batch_size=4", "run.processes=2")

@@ -130,6 +130,7 @@ def test_a_frozen_backbone_stays_as_published_and_a_resume_downloads_nothing(pub
     assert_same_run(run(HALT, "run.dir=out", *settings), whole)
 
 
+@pytest.mark.full
 def test_frozen_batch_norm_keeps_its_statistics_while_its_weights_train(published):
     write("photos.py", PHOTOS)
     model = f"model={{name: {SMALL}, pretrained: true, freeze_batch_norm: true}}"
@@ -241,6 +242,7 @@ def test_torchvisions_old_names_and_other_sizes_are_adapted():
         built((3, 30, 30), name="vit_b_32", pretrained=True)
 
 
+@pytest.mark.full
 def test_timm_is_pretrained_by_default_and_fits_a_transformer_to_another_size(timm_at):
     theirs = timm_at("test_vit")
     assert input_format(Model(name="timm/test_vit")) == ((160, 160), (0.5,) * 3, (0.5,) * 3, 0.95, "bicubic")
@@ -316,6 +318,7 @@ def test_a_users_head_is_found_by_its_name_or_place_but_never_guessed():
         head(["out", "encoder"])
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "adagrad", "muon"])
 def test_the_backbone_moves_by_its_share_of_a_step(optimizer):
     def weights(*more):
@@ -346,6 +349,7 @@ def test_the_lower_rate_follows_the_schedule_through_a_resume():
         run("model.backbone_lr_factor=0.1", "training.optimizer.name=lbfgs")
 
 
+@pytest.mark.full
 def test_timm_builds_the_same_model_with_and_without_its_download(timm_at):
     timm_at("fbnetc_100")
     fresh, again = (built((3, 32, 32), one, name="timm/fbnetc_100") for one in (True, False))

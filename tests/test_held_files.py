@@ -67,6 +67,7 @@ def cifar_pixels():
     return train.inputs[train.rows]
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("kind", ["viewer", "map", "editor"])
 def test_a_run_goes_on_while_every_file_in_its_folder_is_held(kind, caplog):
     longer = "training.epochs=3"
@@ -116,6 +117,7 @@ def test_a_run_that_finishes_in_an_editors_grip_stays_finished(caplog):
     assert (run(*OUT), read_json("out/summary.new.json"), contents("out")) == (summary, summary, before)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("kind", ["backup", "lock"])
 def test_files_that_cannot_even_be_read_do_not_stop_training(kind, monkeypatch):
     unbroken = run()

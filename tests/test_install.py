@@ -41,6 +41,7 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_the_quickstart_reaches_97_percent_when_installed(tmp_path, monkeypatch, package):
     monkeypatch.delenv("PYTHONPATH")

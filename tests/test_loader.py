@@ -183,6 +183,7 @@ def test_out_of_order_a_slow_batch_is_overtaken():
     assert (first, sorted(first + flat(batches))) == ([2, 3], list(range(12)))
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("workers", [1, "auto"])
 def test_timeout(workers):
     batches = iter(load(Calls(lambda _, index: time.sleep(600 * (index > 3))), workers=workers, timeout=2))

@@ -40,6 +40,7 @@ def die():
     psutil.Process().kill()
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", BOTH_WAYS)
 def test_a_killed_worker_is_replaced_and_its_batch_is_the_same(method, caplog):
     def sample(dataset, index):
@@ -275,6 +276,7 @@ list(PlatformAgnosticDataLoader(Samples(), num_workers=1, multiprocessing_contex
 """
 
 
+@pytest.mark.full_after_first
 @pytest.mark.windows
 @pytest.mark.parametrize("method", START_METHODS)
 def test_nothing_outlives_a_killed_parent(method):

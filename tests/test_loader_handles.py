@@ -146,6 +146,7 @@ def read_slowly(file, index):
     return file.read(1)[0]
 
 
+@pytest.mark.full_after_first
 @needs_fork
 @linux_only
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

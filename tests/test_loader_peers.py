@@ -135,6 +135,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("devices", [1, 2])
 def test_lightning_trains_predicts_and_resumes_exactly(devices):
     done = python(write("fit.py", SAMPLES + LIGHTNING), devices)

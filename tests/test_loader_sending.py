@@ -32,6 +32,7 @@ from support import python, write
 pytestmark = pytest.mark.filterwarnings("error:The data loads in this process")
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", START_METHODS)
 @pytest.mark.windows
 def test_code_made_at_run_time_reaches_workers_and_its_classes_come_back(method):
@@ -97,6 +98,7 @@ def main(_=None):
 NOTEBOOK = "import sys; exec(compile(sys.stdin.read(), '<ipython-input-1>', 'exec'))"
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("how", ["file", "-c", "cell"])
 @pytest.mark.windows
 def test_a_script_with_no_guard_trains_and_runs_once(how):
@@ -106,11 +108,13 @@ def test_a_script_with_no_guard_trains_and_runs_once(how):
     assert (done.stdout.splitlines(), done.stderr) == (["one line", "slope 2.00"], "")
 
 
+@pytest.mark.full
 def test_a_script_that_was_itself_spawned_gets_workers():
     done = python(write("script.py", SCRIPT + "if __name__ == '__main__': torch.multiprocessing.spawn(main)"))
     assert (done.stdout.splitlines()[-1:], done.stderr) == (["slope 2.00"], "")
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", BOTH_WAYS)
 def test_a_change_between_epochs_reaches_the_same_workers(method, monkeypatch):
     def sample(dataset, index):
@@ -136,6 +140,7 @@ def test_a_change_between_epochs_reaches_the_same_workers(method, monkeypatch):
     assert len(makers - {os.getpid()}) == 2
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", BOTH_WAYS)
 def test_arrays_of_every_layout_arrive_as_they_were(method):
     base, tensor = np.arange(6000.0).reshape(20, 300), torch.arange(6000).view(20, 300)
@@ -156,6 +161,7 @@ def test_arrays_of_every_layout_arrive_as_they_were(method):
     assert [n for n, array in enumerate(held) if plain(array) != plain(arrived[n])] == []
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", BOTH_WAYS)
 def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method):
     def sample(dataset, index):
@@ -176,6 +182,7 @@ def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method)
     assert seen == (0, 8, 4, 4)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", BOTH_WAYS)
 def test_a_wrapper_that_delegates_and_a_shared_cache_seen_through_numpy(method):
     class Wrapper:
@@ -228,6 +235,7 @@ def anonymous_megabytes(pid):
     return sum(int(lines[name].split()[0]) for name in ("Pss_Anon", "Pss_Shmem")) / 1000
 
 
+@pytest.mark.full
 @linux_only
 def test_memory_does_not_multiply_with_four_spawned_workers():
     def sample(dataset, _):

@@ -55,6 +55,7 @@ def hidden_generators():
     return Calls(sample, inner=Noisy())
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("method", START_METHODS)
 def test_no_draw_repeats_and_workers_give_the_batches_of_none(method):
     def batches(workers):
@@ -292,6 +293,7 @@ def arguments(kind, size):
     }[kind]()
 
 
+@pytest.mark.full
 @for_examples(
     80,
     4,

@@ -203,6 +203,7 @@ print("here:", list(PlatformAgnosticDataLoader(Samples(), None, num_workers=1)) 
 """
 
 
+@pytest.mark.full
 def test_under_pdb_a_breakpoint_in_getitem_is_hit():
     commands = "break 9\ncontinue\np 'stopped at', index\ncontinue\nquit\n"
     done = python("-m", "pdb", write("script.py", DEBUGGED), input=commands)
@@ -216,6 +217,7 @@ def test_a_call_to_breakpoint_moves_the_loading_to_the_main_process():
     assert ("('stopped at', 0)" in done.stdout, "has a breakpoint" in done.stderr) == (True, True)
 
 
+@pytest.mark.full
 def test_neither_coverage_nor_an_imported_debugger_counts():
     done = python("-m", "coverage", "run", write("script.py", "import debugpy.server, pdb" + DEBUGGED))
     assert ("here: False" in done.stdout, "is attached" in done.stderr) == (True, False)
@@ -229,6 +231,7 @@ def talk_as_an_editor(connection, requests):
         pass
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("debugger", ["debugpy", "pydevd"])
 def test_under_an_editors_debugger_there_are_no_workers(debugger):
     """The test plays the editor, on a port of its own. debugpy ships pydevd, on which PyCharm's is built."""

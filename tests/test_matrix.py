@@ -35,8 +35,9 @@ def jobs():
     return yaml.safe_load(own_file(".github/workflows/ci.yml").read_bytes())["jobs"]
 
 
-def default_environments(tox):
-    for entry in tox["tox"]["env_list"].split(", "):
+def environments(tox):
+    """Those of a bare `tox`, and of `tox -m full`."""
+    for entry in f"{tox['tox']['env_list']}, {tox['tox']['labels'].partition('full = ')[2]}".split(", "):
         choices = [part.split(",") for part in re.split("[{}]", entry)]
         yield from map("".join, itertools.product(*choices))
 
@@ -62,7 +63,7 @@ def test_the_workflow_runs_every_environment_on_its_own_python_and_system(tox, j
         for text in runs_of(job)
         for name in re.findall(r"tox run --skip-missing-interpreters false -e (\S+)", text)
     }
-    assert set(runs) == {*default_environments(tox), "container"}
+    assert set(runs) == {*environments(tox), "container"}
     assert f"python-version: '{tox['testenv:oldest']['base_python']}'" in runs["oldest"]
     for minor, system in re.findall(r"py3(\d+)-(\w+)", " ".join(runs)):
         (platform, runner), text = SYSTEMS[system], runs[f"py3{minor}-{system}"]
@@ -75,7 +76,7 @@ def test_tox_covers_the_pythons_that_the_package_claims(tox):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     minors = re.findall(r"Python :: 3\.(\d+)", "\n".join(project["classifiers"]))
     matrix = {f"py3{minor}-{system}" for minor in minors for system in SYSTEMS}
-    assert set(default_environments(tox)) == {*matrix, "lint", "types", "oldest"}
+    assert set(environments(tox)) == {*matrix, "lint", "types", "quick", "start-methods", "oldest"}
     lowest = f"3.{min(map(int, minors))}"
     assert (project["requires-python"], tox["testenv:oldest"]["base_python"]) == (f">={lowest}", lowest)
 

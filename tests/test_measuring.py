@@ -60,6 +60,7 @@ def test_a_healthy_run_has_its_figures_and_stays_quiet(capsys):
     assert lines[-2] == f"Report  {Path('out', 'report.html')}"
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_slow_disk(workers, capsys):
     summary = run(*planted(workers=workers, steps=20 + 20 * workers, fault="sleep", amount=0.015))
@@ -69,6 +70,7 @@ def test_a_slow_disk(workers, capsys):
     assert f"Advice  {summary['advice'][0]}" in capsys.readouterr().out
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(("workers", "cure"), [(0, "num_workers=2"), (2, "num_workers won't help")])
 def test_a_heavy_transform(workers, cure, monkeypatch):
     monkeypatch.setattr(verdict, "cpus_per_rank", lambda: 2)
@@ -79,6 +81,7 @@ def test_a_heavy_transform(workers, cure, monkeypatch):
     assert summary["measured"]["cpu_share"] > 0.01
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     ("fault", "place"), [("burn", "loading one"), ("sleep", "disk"), ("cost", "model's step")]
 )
@@ -96,6 +99,7 @@ def test_short_last_batches_are_not_uneven(monkeypatch):
     assert "uneven_batches" not in findings(summary)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     ("args", "found"),
     [({"steps": 40}, ["memory_growth"]), ({"steps": 16}, []), ({"steps": 40, "mapped": True}, [])],
@@ -191,6 +195,7 @@ def test_waits_for_later_shards_count():
     )
 
 
+@pytest.mark.full
 def test_a_starved_rank_shows_though_it_is_not_the_main_one():
     chosen = planted(steps=16, fault="sleep", amount=0.08, rank=1)
     summary = run(*chosen, "run.processes=2")

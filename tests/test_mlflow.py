@@ -78,6 +78,7 @@ def assert_has_every_point_once(client, folder):
         assert history(client, name) == [(line["step"], line[name]) for line in lines if name in line]
 
 
+@pytest.mark.full
 def test_two_ranks_log_one_run_with_its_files_and_no_password(client):
     write("mine.py", "def notifier(url):\n    return lambda event: None")
     listed = json.loads(logging_to(client.tracking_uri).partition("=")[2])

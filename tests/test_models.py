@@ -55,6 +55,7 @@ def test_the_first_layer_whitens_and_is_frozen():
     assert not features.requires_grad
 
 
+@pytest.mark.full
 def test_the_shipped_cifar_recipe_learns():
     from framework import load_config, train
 

@@ -146,6 +146,7 @@ def test_a_crlf_checkout_with_leftovers_gives_the_same_project(monkeypatch):
     assert tree(new("b/birds")) == expected
 
 
+@pytest.mark.full
 def test_a_wheel_built_from_the_sdist_gives_the_same_project_without_git():
     def build(target, folder):
         done = python("-m", "hatchling", "build", "-t", target, cwd=folder)
@@ -217,6 +218,7 @@ def test_a_failure_leaves_nothing_half_made(monkeypatch, folder, step, failure):
     assert list(Path().rglob("*")) == [Path("empty")]
 
 
+@pytest.mark.full
 def test_a_project_passes_its_own_tests_alone():
     project = new("birds")
     for name in "cookiecutter", "merge3":

@@ -213,7 +213,11 @@ def test_the_error_for_cuda_holds_the_command():
         ("", "No NVIDIA GPU is to be seen. If this machine has an NVIDIA card, install its driver", False),
         ("card", "This machine has an NVIDIA card, but no driver shows it. Install its driver", True),
         ("audio container", "If the host has one, run `docker compose run --rm use-gpu` once.", False),
-        ("card container", "an NVIDIA card that this container was not given. Run `docker compose run", True),
+        (
+            "card container",
+            "an NVIDIA card that this container was not given. For the service train, run `docker",
+            True,
+        ),
         ("module container", "an NVIDIA card that this container was not given.", True),
         ("driver broken", "The NVIDIA driver does not work: GPU is lost. If it was just updated", True),
         ("driver hidden", "CUDA_VISIBLE_DEVICES=-1 hides every card. Remove that variable.", False),

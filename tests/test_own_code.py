@@ -45,6 +45,7 @@ def test_a_stream_trains():
     assert (summary["steps"], summary["metrics"]["val/count"]) == (6, 22)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_gan_learns_by_its_own_step_and_optimisers(precision):
     schedule = "training.schedule.name=linear"
@@ -91,6 +92,7 @@ DATASET = """
 """
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     ("file", "reference"),
     [("lib/queue.py", "lib/queue.py:load"), ("pack/rows.py", "pack.rows:load")],

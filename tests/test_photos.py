@@ -160,6 +160,7 @@ def digest_of_crops():
     return digest.hexdigest()[:16]
 
 
+@pytest.mark.full
 def test_crops_are_the_same_on_every_system_and_without_vector_instructions():
     plain = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
     code = "import sys; sys.path.append(sys.argv[1]); import test_photos as t; print(t.digest_of_crops())"

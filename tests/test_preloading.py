@@ -86,6 +86,7 @@ def test_mapped_arrays_are_copied(source):
     assert same(loader, expected)
 
 
+@pytest.mark.full
 def test_a_spawned_worker_holds_no_copy_of_its_own():
     root, padding = coloured_folders("data", per_class=4), 8_000_000
     whole = *FOLDER, "data.val_fraction=0", "data.test_fraction=0", f"{HERE}.start_method=spawn", PRELOAD

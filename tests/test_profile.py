@@ -119,6 +119,7 @@ def test_each_built_in_stage_is_named_and_a_slow_transform_is_the_dearest(profil
     assert "dearest stage is dragging" in printed
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     "source", [["composed", "data.args.version=1"], ["composed", "data.args.version=2"], ["plain"]]
 )
@@ -271,6 +272,7 @@ def test_the_search_stops_when_time_is_up(monkeypatch):
     assert (list(found.paces), found.best, found.ran_out_of_time) == ([Setting(1)], Setting(1), True)
 
 
+@pytest.mark.full
 def test_a_queue_that_filled_during_the_start_does_not_count():
     settings = (
         "data.source=mine.py:sleeping",

@@ -49,6 +49,7 @@ def test_two_processes_end_with_the_test_loss_of_one():
     assert_alike(run("training.optimizer.momentum=0.9"), many)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("processes", [2, 3])
 def test_ranks_share_the_same_global_batches_and_count_each_sample_once(processes):
     # The last batch has three samples, so some ranks are idle; five validate, and one tests.
@@ -68,6 +69,7 @@ def test_ranks_share_the_same_global_batches_and_count_each_sample_once(processe
     assert counted == [5, 5, 10, 1]
 
 
+@pytest.mark.full
 def test_with_batch_norm_the_score_is_that_of_the_saved_checkpoint():
     chosen = *NOISY, "model.args.norm=true", f"task.name={own('WithTorchmetrics')}"
     summary = run(*chosen, "run.processes=2")
@@ -82,6 +84,7 @@ def test_with_batch_norm_the_score_is_that_of_the_saved_checkpoint():
     )
 
 
+@pytest.mark.full
 def test_a_gan_trains_alike_on_two_ranks():
     one, two = (
         run(*GAN, "task.args.kind=SGD", "training.batch_size=91", f"run.processes={n}") for n in (1, 2)
@@ -90,6 +93,7 @@ def test_a_gan_trains_alike_on_two_ranks():
         assert torch.allclose(checkpoint(two)["model"][name], weight, atol=1e-5)
 
 
+@pytest.mark.full
 def test_a_stream_trains_alike_and_any_rank_can_stop_the_run():
     def stopped_by(rank):
         stop = callback("Diary", stop_at=5, on_rank=rank)
@@ -100,6 +104,7 @@ def test_a_stream_trains_alike_and_any_rank_can_stop_the_run():
     assert_alike(stopped_by(0), many)
 
 
+@pytest.mark.full_after_first
 @needs_torchrun
 @pytest.mark.parametrize("launcher", ["torch.distributed.run", "torch.distributed.launch"])
 def test_torchs_launchers(launcher):
@@ -119,6 +124,7 @@ def test_the_first_real_error_is_reported_with_its_rank():
     assert (summary["status"], "own fault" in summary["error"]) == ("failed", True)
 
 
+@pytest.mark.full
 def test_a_setting_that_a_rank_refuses_keeps_its_place_and_frees_the_folder():
     spare = *NOISY, "model.args.spare=true", "run.processes=2", "run.dir=out"
     with pytest.raises(InputError, match=r"run.find_unused_parameters must be true"):
@@ -126,11 +132,13 @@ def test_a_setting_that_a_rank_refuses_keeps_its_place_and_frees_the_folder():
     assert run(*spare, "run.find_unused_parameters=true")["status"] == "finished"
 
 
+@pytest.mark.full
 def test_a_parameter_that_one_rank_alone_skips_is_reported_not_waited_for():
     with pytest.raises(InputError, match=r"run.find_unused_parameters must be true"):
         run(*NOISY, f"model.name={own('Branch')}", "run.processes=2")
 
 
+@pytest.mark.full
 def test_layers_unfrozen_on_the_way_train_alike_and_an_idle_rank_fits_torchmetrics():
     # Three validation samples leave the second rank none.
     chosen = *NOISY, f"model.name={own('HalfFrozen')}", f"task.name={own('WithAuroc')}", "data.args.val=3"
@@ -146,6 +154,7 @@ def test_layers_unfrozen_on_the_way_train_alike_and_an_idle_rank_fits_torchmetri
     assert_alike(one, two)
 
 
+@pytest.mark.full
 def test_a_script_under_another_launcher_trains_twice_and_every_rank_hears_a_refusal():
     script = """
         from framework import load_config, train
@@ -189,12 +198,14 @@ def agree_on_a_seed():
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's thread scheduling")
 @pytest.mark.parametrize("last_call", ["run(fails=False)", "run(fails=True)", "agree_on_a_seed()"])
 def test_ranks_exit_cleanly_when_gloos_threads_lag(last_call):
     assert two_ranks(write("lag.py", f"{LAG}\n{last_call}\nprint('left')")).split() == ["left", "left"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("victim", ["launcher", "rank"])
 def test_a_kill_leaves_no_process_behind(victim):
     job = start(

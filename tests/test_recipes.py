@@ -41,6 +41,7 @@ def optimizers_of(model, *overrides):
     return build_optimizers(settings, model, None)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("name", ["sprint", "94", "96"])
 def test_a_recipe_learns(name):
     fake_cifar("data", per_file=40)
@@ -93,6 +94,7 @@ def test_whitening_keeps_the_strongest_directions():
     torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], torch.eye(4), atol=1e-3, rtol=0)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("args", [{}, {"directions": 5, "depths": [1, 3]}])
 def test_a_net_has_its_size_and_compiles_whole(args):
     model, images = convnet(**args).eval(), torch.randn(2, 3, 32, 32)
@@ -177,6 +179,7 @@ def test_views_add_one_figure_and_change_no_other(capsys):
     assert evaluate(Request("out")).metrics["test/tta_accuracy"] == figure
 
 
+@pytest.mark.full
 def test_two_ranks_score_the_views_as_one_does():
     settings = TTA, "task.args.tta_on_val=true", "training.monitor=val/tta_accuracy"
     alone = run(*settings)

@@ -95,6 +95,7 @@ def test_a_sound_project_passes_with_one_worker_for_all_splits():
     assert not Path("runs").exists()
 
 
+@pytest.mark.full
 @pytest.mark.windows
 def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehearse):
     write("knobs.py", "SCALE = 1.0\nTABLE = None\nUNREAD = 0")
@@ -146,6 +147,7 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
     assert "changes each time it is loaded, on any system" in out
 
 
+@pytest.mark.full
 def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
     code = """
     class Stuck(Base):

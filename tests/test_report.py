@@ -202,6 +202,7 @@ def test_a_mixed_sample_names_both_of_its_classes():
     assert f"{most:.0%} {first} + {less:.0%} {second}" in Page().texts
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_worst_mistakes_are_named_rightly_among_shards_and_skipped_samples(ranks):
     write("known.py", KNOWN)

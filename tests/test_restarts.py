@@ -131,6 +131,7 @@ def cluster():
         machine.kill()
 
 
+@pytest.mark.full
 def test_ranks_that_fail_and_hang_are_restarted_to_the_unbroken_result(unbroken, caplog):
     plan, before = mishaps([2, 1, "fail"], [12, 0, "hang"]), dict(os.environ)
     summary = run(*BASE, plan, "run.processes=2", "run.max_restarts=2", "run.timeout_minutes=0.15")
@@ -153,6 +154,7 @@ def test_a_lone_frozen_process_is_restarted_and_the_last_attempts_error_ends_the
     assert not [child for child in psutil.Process().children() if child.status() == psutil.STATUS_STOPPED]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("setting", "error", "text"),
     [
@@ -168,11 +170,13 @@ def test_what_a_restart_would_not_cure_ends_the_job(setting, error, text, caplog
     assert "Restart" not in caplog.text
 
 
+@pytest.mark.full
 def test_a_rank_that_is_signalled_as_it_reports_its_error_still_reports_it():
     with pytest.raises(RunError, match=r"(?s)^Rank 1 failed.*fragile\.py.*the real fault"):
         run(*BASE, mishaps([3, 1, "fail_and_be_signalled"]), "run.processes=2")
 
 
+@pytest.mark.full
 @pytest.mark.skipif(ON_WINDOWS, reason="there, torchrun stops a rank with a Ctrl+C to the whole console")
 def test_torchrun_restarts_each_run_of_a_script_in_its_own_folder(unbroken):
     runs = [
@@ -192,6 +196,7 @@ def test_torchrun_restarts_each_run_of_a_script_in_its_own_folder(unbroken):
     assert ("has already finished" in done.stdout, "Resuming after step 5" in done.stdout) == (True, True)
 
 
+@pytest.mark.full
 def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
     same = mishaps([7, 0, "pause"], [12, 1, "pause"], [18, 0, "await_sigterm"]), "run.max_restarts=3"
     cluster.start(*same), cluster.start(*same)
@@ -212,6 +217,7 @@ def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
     assert (result(folder), list(Path("runs").iterdir())) == (unbroken, [folder])
 
 
+@pytest.mark.full
 def test_the_summary_holds_the_real_error_from_another_machine(cluster):
     machines = [cluster.start(mishaps([7, 1, "fail"]), "run.dir=out") for _ in range(2)]
     assert [machine.job.wait(240) for machine in machines] == [1, 1]
@@ -225,6 +231,7 @@ def test_machines_with_different_settings_are_refused(cluster):
     assert not Path("runs").exists()
 
 
+@pytest.mark.full
 def test_unlike_machines_hear_of_unshared_storage_and_give_up_on_a_host_that_vanishes(cluster):
     same = mishaps([7, 0, "pause"], folder=Path.cwd().as_posix()), "run.timeout_minutes=0.2"
     Path("elsewhere").mkdir()
@@ -243,6 +250,7 @@ def test_unlike_machines_hear_of_unshared_storage_and_give_up_on_a_host_that_van
     wait_for(lambda: not any(map(is_alive, left)))
 
 
+@pytest.mark.full
 def test_the_wait_for_another_machine_ends_on_a_signal_or_in_time(cluster):
     waiting = cluster.start()
     wait_for(waiting.hosts)

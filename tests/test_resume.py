@@ -69,6 +69,7 @@ def run_through(orders, *overrides):
     return run(HALT, *overrides, "run.dir=out")
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_stops_and_crashes_anywhere_change_nothing(variant):
     chosen = *MOODY, *VARIANTS[variant]
@@ -144,12 +145,14 @@ def test_ctrl_break_saves():
     assert_same_run(run_through(["step 3 SIGBREAK"]), run(HALT))
 
 
+@pytest.mark.full
 def test_three_ranks_resume_bit_for_bit():
     # With three, the order of a sum matters. Each rank has its own dropout, tallies and task state.
     chosen = *MOODY, f"model.name={lasting('wide')}", "model.args={}", "run.processes=3"
     assert_same_run(run_through(["step 9 SIGTERM"], *chosen), run(HALT, *chosen))
 
 
+@pytest.mark.full
 def test_a_run_goes_from_one_process_to_three_to_two_and_through_fsdp():
     needs_fsdp()
     chosen = "training.optimizer.momentum=0.9", "training.epochs=3", "model.args.hidden=[400, 400]"
@@ -164,6 +167,7 @@ def test_a_run_goes_from_one_process_to_three_to_two_and_through_fsdp():
     assert logged(moved, "train/loss") == pytest.approx(logged(one, "train/loss"), abs=1e-4)
 
 
+@pytest.mark.full
 def test_chaos():
     from chaos import MOMENTS, SIGNALS, chaos
 

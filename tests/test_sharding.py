@@ -54,6 +54,7 @@ def test_each_rank_holds_a_slice_and_the_run_ends_as_with_one_process():
         torch.testing.assert_close(part(ours), part(theirs), atol=1e-4, rtol=0)
 
 
+@pytest.mark.full
 def test_a_sharded_run_resumes_bit_for_bit_with_muon_a_scaler_and_dropout():
     recipe = (
         "training.optimizer.name=muon",
@@ -65,6 +66,7 @@ def test_a_sharded_run_resumes_bit_for_bit_with_muon_a_scaler_and_dropout():
     assert_same_run(run(HALT, *chosen, "run.dir=out"), run(HALT, *chosen))
 
 
+@pytest.mark.full
 def test_muon_moves_sharded_filters_as_it_moves_whole_ones():
     chosen = (
         "model={name: mlp, args: {hidden: [40, 41]}}",
@@ -89,6 +91,7 @@ def test_a_model_that_cannot_be_sharded_is_refused(model, reason):
         Sharding(None, Ranks(torch.device("cpu"))).shard(model())
 
 
+@pytest.mark.full
 def test_sparse_gradients_train_under_ddp_and_are_refused_under_fsdp():
     data = f"data={{source: '{own('sentences')}', collate: '{own('pad')}'}}"
     chosen = (

@@ -69,6 +69,7 @@ def stop(job, number):
     assert (job.returncode, "Traceback" in output) == (128 + number, False), output
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     ("number", "processes"),
     [
@@ -87,6 +88,7 @@ def test_a_signal_to_the_group_stops_with_a_checkpoint(number, processes):
     assert Path("out/checkpoints/last.pt").exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", ["SIGINT", pytest.param("SIGTERM", marks=needs_sigterm)])
 def test_a_signal_that_meets_a_worker_as_it_starts(number):
     workers = f"training.platform_settings.{os_name()}={{num_workers: 1, start_method: spawn}}"
@@ -95,6 +97,7 @@ def test_a_signal_that_meets_a_worker_as_it_starts(number):
     assert Path("out/checkpoints/last.pt").exists()
 
 
+@pytest.mark.full
 def test_ctrl_c_while_a_workers_python_starts(monkeypatch):
     slow_start = """
         import pathlib, sys, time
@@ -124,6 +127,7 @@ def test_ctrl_c_while_the_loop_waits_for_a_worker():
     assert Path("out/checkpoints/last.pt").exists()
 
 
+@pytest.mark.full
 def test_ctrl_c_while_the_ranks_start():
     job = start("run.processes=2", "run.dir=out")
     try:
@@ -140,6 +144,7 @@ def is_loading_torch(process):
     return False
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_second_ctrl_c_does_not_wait_for_the_step(processes):
     with running(callback("Stall"), f"run.processes={processes}", until="stalled-0.jsonl") as job:
@@ -150,6 +155,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(processes):
     assert read_json("out/summary.json")["status"] == "interrupted"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_stop_while_the_data_loads_frees_the_folder(processes):
     with running(f"data.source={own('stall')}", f"run.processes={processes}", until="stalled-0.jsonl") as job:
@@ -157,6 +163,7 @@ def test_a_stop_while_the_data_loads_frees_the_folder(processes):
     assert not Path("out").exists()
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_signal_too_late_to_stop_the_run_still_reaches_the_caller(processes):
     with pytest.raises(KeyboardInterrupt):
@@ -170,6 +177,7 @@ def test_a_stop_before_the_first_step_frees_the_folder():
     assert not Path("out").exists()
 
 
+@pytest.mark.full
 @pytest.mark.skipif(ON_WINDOWS, reason="Windows has no SIGHUP")
 def test_nohup_protects_several_processes():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -44,6 +44,7 @@ def test_it_is_skipped_and_counted_once_over_all_epochs(caplog):
     assert sum(len(labels) for _, labels in make_loader(config_of(*SKIP))) == 23
 
 
+@pytest.mark.full
 def test_whole_shards_of_them_change_nothing_under_another_cut_or_a_resume():
     cut_in_half(*Path("data").glob("*/[rg]*/[0-5].jpg"))
     mixing = *SKIP, "data.augment.mixup=1"

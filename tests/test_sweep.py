@@ -252,6 +252,7 @@ def test_a_trial_leaves_its_memory_to_the_next(monkeypatch, request):
     assert [model() for model in models] == [None]
 
 
+@pytest.mark.full
 def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkeypatch):
     monkeypatch.setattr(record, "SECONDS_FOR_LOCK", 0.1)
     config = watched_config()
@@ -291,6 +292,7 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
     assert load_config(folder / "best.yaml").training.optimizer.lr == 0.1
 
 
+@pytest.mark.full
 @pytest.mark.windows
 def test_a_signal_saves_the_trial_and_stops_the_sweep():
     number = signal.SIGINT if ON_WINDOWS else signal.SIGTERM
@@ -308,6 +310,7 @@ def test_a_signal_saves_the_trial_and_stops_the_sweep():
     assert [trial["status"] for trial in trials("out")] == ["started"]
 
 
+@pytest.mark.full
 def test_a_sweep_with_no_score_says_why_and_tries_again(sweep, monkeypatch):
     monkeypatch.setattr(scheduling, "MOST_RESTARTS", 0)
     config, arguments = watched_config(), (RATES, "--trials", "1", "--dir", "out")
@@ -406,6 +409,7 @@ def test_slots_share_out_gpus_and_cores(monkeypatch, override, parallel, gpus, t
     ]
 
 
+@pytest.mark.full
 def test_trials_run_side_by_side_on_the_visible_gpus(sweep, monkeypatch):
     pretend_gpus(monkeypatch, 2, visible="96, 97")
     # Trial 1 waits until trial 2 has started.

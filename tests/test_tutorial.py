@@ -27,6 +27,7 @@ def fill_hub_cache(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
+@pytest.mark.full
 def test_the_tutorial_leads_to_an_onnx_file_that_answers_as_predict_does(monkeypatch):
     fill_hub_cache(monkeypatch)
     # Threads that wait for each other crawl on a machine that other tests keep busy.

@@ -28,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        env: [lint, types, oldest]
+        env: [lint, types, quick, start-methods, oldest]
     steps:
       - uses: actions/checkout@v7
         with:
@@ -39,6 +39,7 @@ jobs:
       - run: python -m pip install tox
       - run: tox run --skip-missing-interpreters false -e ${{ matrix.env }}
 
+  # With start-methods and oldest above, this is `tox -m full`: each environment on a machine of its own.
   tests:
     name: ${{ matrix.python.env }}-${{ matrix.os.env }}
     runs-on: ${{ matrix.os.runner }}

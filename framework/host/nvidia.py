@@ -162,7 +162,9 @@ def without_card() -> NoGpu:
         switch = "`docker compose run --rm use-gpu` once."
         if is_fitted:
             return NoGpu(
-                "The host has an NVIDIA card that this container was not given.", f"Run {switch}", True
+                "The host has an NVIDIA card that this container was not given.",
+                f"For the service train, run {switch}",
+                True,
             )
         return NoGpu(none, f"If the host has one, run {switch}", False)
     if os_name() == "macos":

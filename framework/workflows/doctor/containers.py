@@ -63,4 +63,4 @@ def _runtime(is_there: bool, gpus: int) -> Finding:
     if not gpus:
         return fine("nvidia_runtime", "The engine has none, and with no GPU needs none.")
     cure = TOOLKIT if os_name() == "linux" else "Turn on the WSL 2 backend in Docker Desktop's settings."
-    return note("nvidia_runtime", "The engine has none, so train-gpu can't start.", cure)
+    return note("nvidia_runtime", "The engine has none, so use-gpu and train-gpu can't start.", cure)
