@@ -96,11 +96,11 @@ def test_auto_gives_up_workers_in_which_the_code_cannot_run(three_cores):
     def sample(dataset, index):
         time.sleep(0.01)
         if os.getpid() != dataset.home:
-            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+            raise RuntimeError("This session belongs to another process")
         return index
 
     loader = load(Calls(sample, 60, home=os.getpid()), 1, "auto")
-    with pytest.warns(UserWarning, match="Cannot re-initialize CUDA.* on a batch that loads here") as caught:
+    with pytest.warns(UserWarning, match="another process.* on a batch that loads here") as caught:
         wait_for(lambda: flat(loader) == list(range(60)) and len(caught))
 
 

@@ -235,10 +235,15 @@ def test_workers_change_no_weight():
 
 
 @pytest.mark.skipif(not has_compiler(), reason="torch.compile needs a C++ compiler")
-def test_a_compiled_model_trains_alike_and_keeps_its_names():
+@pytest.mark.full_after_first
+@pytest.mark.parametrize("backend", ["aot_eager", None])
+def test_a_compiled_model_trains_alike_and_keeps_its_names(backend):
+    """The first case traces, but generates no code, which takes half a minute."""
+    torch.compiler.reset()
     short = "training.max_steps=3", "data.val_fraction=0", "training.batch_size=360"
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    eager, compiled = run(*short), run(*short, "run.compile=true")
+    with torch.compiler.set_stance(force_backend=backend):
+        eager, compiled = run(*short), run(*short, "run.compile=true")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     assert compiled["metrics"]["test/loss"] == pytest.approx(eager["metrics"]["test/loss"], abs=1e-5)
     assert checkpoint(compiled)["model"].keys() == checkpoint(eager)["model"].keys()

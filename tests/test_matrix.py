@@ -76,7 +76,8 @@ def test_tox_covers_the_pythons_that_the_package_claims(tox):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     minors = re.findall(r"Python :: 3\.(\d+)", "\n".join(project["classifiers"]))
     matrix = {f"py3{minor}-{system}" for minor in minors for system in SYSTEMS}
-    assert set(environments(tox)) == {*matrix, "lint", "types", "quick", "start-methods", "oldest"}
+    others = "lint", "types", "quick", "start-methods", "oldest", "types-everywhere"
+    assert set(environments(tox)) == {*matrix, *others}
     lowest = f"3.{min(map(int, minors))}"
     assert (project["requires-python"], tox["testenv:oldest"]["base_python"]) == (f">={lowest}", lowest)
 

@@ -215,7 +215,7 @@ def test_the_error_for_cuda_holds_the_command():
         ("audio container", "If the host has one, run `docker compose run --rm use-gpu` once.", False),
         (
             "card container",
-            "an NVIDIA card that this container was not given. For the service train, run `docker",
+            "was not given. For the service train, run `docker compose run --rm use-gpu`",
             True,
         ),
         ("module container", "an NVIDIA card that this container was not given.", True),

@@ -15,9 +15,7 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
-  # PyPI's Linux torch brings gigabytes of CUDA libraries. pip ranks 2.x+cpu above 2.x, and uv has
-  # a setting of its own. tox passes both on to its environments.
-  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+  # PyPI's Linux torch brings gigabytes of CUDA libraries.
   UV_TORCH_BACKEND: cpu
 
 jobs:
@@ -28,7 +26,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        env: [lint, types, quick, start-methods, oldest]
+        env: [lint, types, quick, start-methods, oldest, types-everywhere]
     steps:
       - uses: actions/checkout@v7
         with:
@@ -39,7 +37,7 @@ jobs:
       - run: python -m pip install tox
       - run: tox run --skip-missing-interpreters false -e ${{ matrix.env }}
 
-  # With start-methods and oldest above, this is `tox -m full`: each environment on a machine of its own.
+  # With the last three above, this is `tox -m full`: each environment on a machine of its own.
   tests:
     name: ${{ matrix.python.env }}-${{ matrix.os.env }}
     runs-on: ${{ matrix.os.runner }}

@@ -92,6 +92,7 @@ def run_part(part: str, options: argparse.Namespace, seconds: float) -> tuple[bo
         file = Path(scratch, "result.json")
         if part == "tests":
             files = [*map(str, sorted(ROOT.glob("tests/test_cuda*.py"))), "tests/test_fusion.py"]
+            files.append("tests/test_use_gpu.py")
             workers = ["-n", str(min(6, usable_cpus())), "--dist", "worksteal"] * is_installed("xdist")
             arguments = ["-m", "pytest", "-q", "--tb=short", *workers, *files]
         else:
