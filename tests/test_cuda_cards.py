@@ -25,6 +25,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_and_never_used(monkeypatc
         devices._warn_once.cache_clear()
         done = command(*arguments)
         assert (done.status, why in done.err, "install torch" in done.err) == (0, True, True), done.err
+    assert run("run.device=auto", "run.processes=1", "run.max_restarts=1")["platform"]["device"] == "cpu"
 
 
 def test_a_gtx_1650_trains_in_fp32_and_says_that_it_emulates_bf16():

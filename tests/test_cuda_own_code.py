@@ -5,9 +5,21 @@ import pytest
 import torch
 
 from framework import PlatformAgnosticDataLoader
+from framework.engine.gpu_errors import explaining_gpu_errors
 from framework.host.system import os_name
 from gpus import CUDA, cpu_code, needs_gpu
-from support import HALT, assert_same_run, checkpoint, crosstrain, halted, quick_config, run
+from support import (
+    HALT,
+    assert_same_run,
+    checkpoint,
+    config_of,
+    crosstrain,
+    halted,
+    python,
+    quick_config,
+    run,
+    write,
+)
 from using import command, refusal, scores_in
 
 pytestmark = needs_gpu
@@ -44,6 +56,47 @@ def test_an_assert_in_the_users_own_loss_is_explained_and_the_process_does_not_a
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert "a label or an index that is out of range" in done.stderr
     assert "run.device=cpu" in done.stderr
+
+
+def test_an_assert_behind_a_librarys_error_is_found_and_an_earlier_run_causes_no_abort():
+    script = """
+        import sys
+        from framework import load_config, train
+
+        train(load_config(*sys.argv[1:-1]))
+        try:
+            train(load_config(*sys.argv[1:]))
+        except RuntimeError as error:
+            print(error)
+    """
+    done = python(
+        write("twice.py", script), quick_config(), *ROWS, *CUDA, f"task.name={cpu_code('LateAssert')}"
+    )
+    assert (done.returncode, "an index that is out of range" in done.stdout) == (0, True), done.stderr
+
+
+def test_another_cuda_error_is_not_taken_for_an_assert():
+    advice = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    error = RuntimeError(f"CUDA error: an illegal memory access was encountered\n{advice}")
+    with pytest.raises(RuntimeError) as raised, explaining_gpu_errors(config_of(), ""):
+        raise error
+    assert raised.value is error
+
+
+def test_draws_on_the_gpu_are_seeded_also_where_the_dataset_is_the_first_to_use_it():
+    script = """
+        import torch
+        from framework import PlatformAgnosticDataLoader
+
+        class Noise(list):
+            def __getitem__(self, index):
+                return torch.rand(2, device="cuda").cpu()
+
+        cold, warm = (next(iter(PlatformAgnosticDataLoader(Noise([0]), num_workers=0, seed=0))) for _ in "ab")
+        assert torch.equal(cold, warm)
+    """
+    done = python(write("noise.py", script))
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_dataset_that_makes_its_samples_on_the_gpu_trains_and_resumes_exactly():
@@ -93,6 +146,8 @@ def test_an_operator_with_no_deterministic_kernel_is_named_with_the_setting():
         ("new tensor", "fp32", "torch.ones(2)", "device=inputs.device"),
         ("numpy", "fp32", "labels.numpy()", "Call .cpu() on it"),
         ("half numpy", "bf16", ".cpu().numpy()", "The run is in bf16"),
+        ("lengths", "fp32", "pack_padded_sequence", "Call .cpu() on it"),
+        ("constructor", "fp32", "torch.FloatTensor", "Call .cpu() on it"),
         ("mask", "fp16", "-1e9", "set training.precision=fp32"),
         ("integers", "fp32", "labels[None] @", "no GPU kernel for this operator and type"),
     ],
@@ -140,3 +195,12 @@ def test_a_model_that_is_larger_than_the_card_gets_a_message_from_every_command(
         done = command(*arguments, *CUDA)
         assert (done.status, "Traceback" in done.err) == (1, False), done.err
         assert ("The GPU ran out of memory" in done.err, hint in done.err) == (True, True), done.err
+
+
+def test_an_optimiser_whose_state_does_not_fit_gets_no_advice_to_accumulate(request):
+    # cuBLAS takes its workspace first.
+    run(*ROWS, *CUDA, "training.max_steps=1")
+    request.getfixturevalue("small_card")
+    chosen = *ROWS, *CUDA, f"model={{name: '{cpu_code('large')}', args: {{width: 1700}}}}"
+    with pytest.raises(RuntimeError, match="out of memory in the optimiser"):
+        run(*chosen, "training.optimizer.name=adamw")

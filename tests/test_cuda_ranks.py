@@ -28,6 +28,14 @@ def test_fsdp_on_gpus_ends_as_one_does():
     assert many["metrics"] == pytest.approx(run(*chosen, *CUDA)["metrics"], abs=1e-4)
 
 
+@needs_two_gpus
+@pytest.mark.parametrize(("precision", "strategy"), [("bf16", "ddp"), ("fp16", "fsdp")])
+def test_mixed_precision_on_two_gpus_ends_near_one(precision, strategy):
+    chosen = f"training.precision={precision}"
+    many = run(chosen, "run.device=cuda", f"run.strategy={strategy}")
+    assert many["metrics"]["test/loss"] == pytest.approx(run(chosen, *CUDA)["metrics"]["test/loss"], abs=0.01)
+
+
 RANKS = """
     import json, os, sys
     import torch

@@ -66,6 +66,26 @@ def test_tf32_is_on_under_tf32_alone_and_the_callers_flags_come_back(precision, 
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
 
 
+@pytest.mark.parametrize(("precision", "inside"), [("fp32", "highest"), ("tf32", "high")])
+@pytest.mark.parametrize("theirs", ["high", "medium"])
+def test_the_precision_holds_against_the_users_own_setting_of_matrix_products(precision, inside, theirs):
+    spy = f"""
+        import torch
+
+        torch.set_float32_matmul_precision("{theirs}")
+
+        class Spy:
+            def on_step(self, event):
+                assert torch.get_float32_matmul_precision() == "{inside}"
+    """
+    write("spy.py", spy)
+    try:
+        run(f"training={{precision: {precision}, max_steps: 1}}", "callbacks=[{name: 'spy.py:Spy'}]")
+        assert torch.get_float32_matmul_precision() == theirs
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has only allow_tf32")
 def test_a_caller_may_have_used_torchs_newer_flags():
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv

@@ -1,10 +1,12 @@
 """Explains the errors that code which runs on a CPU in fp32 meets on a GPU, or in mixed precision."""
 
 import ctypes
+import gc
 import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -16,6 +18,10 @@ BEFORE_TRAINING = (
     "The GPU ran out of memory before the first step, so a smaller batch won't help. Use a smaller model, "
     "several GPUs with run.strategy=fsdp, or run.device=cpu. `nvidia-smi` lists what else holds the card."
 )
+IN_UPDATE = (
+    "The GPU ran out of memory in the optimiser, so a smaller batch won't help. Use a smaller model, an "
+    "optimiser with less state such as sgd, or several GPUs with run.strategy=fsdp."
+)
 IN_INFERENCE = (
     "The GPU ran out of memory. Add training.batch_size=8, or run.device=cpu. "
     "`nvidia-smi` lists what else holds the card."
@@ -24,8 +30,10 @@ IN_INFERENCE = (
 _OUT_OF_MEMORY = re.compile(r"CUDA error: out of memory|(CUBLAS|CUDNN)_STATUS_\w*ALLOC\w*_FAILED")
 _NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
 _HALF_TYPE = re.compile(r"\b(BFloat16|Half)\b|\btorch\.b?float16\b")
+# Not "device-side assert": older builds end every CUDA error with advice on "device-side assertions".
+_ASSERT = "device-side assert triggered"
 _HINTS = {
-    "device-side assert": (
+    _ASSERT: (
         "A kernel on the GPU met a value that it can't take, most often a label or an index that is out of "
         "range. The GPU reports that late: run with run.device=cpu to see the line and the value."
     ),
@@ -35,6 +43,9 @@ _HINTS = {
         "those of a module with register_buffer, so that they move with it."
     ),
     "can't convert cuda.* to numpy": "The tensor is on the GPU. Call .cpu() on it before numpy gets it.",
+    r"(should|must) be a .*CPU .*tensor|only implemented on CPU|expected TensorOptions.*device=cpu": (
+        "That call takes only a tensor on the CPU, and the batch is on the GPU. Call .cpu() on it there."
+    ),
     r"_cuda\w*\" not implemented for '(?!Half|BFloat16)|with arguments from the '\w*CUDA' backend": (
         "torch has no GPU kernel for this operator and type. Convert the tensor with .float(), move it with "
         ".cpu(), or set run.device=cpu."
@@ -50,12 +61,25 @@ def explaining_gpu_errors(config: Config, out_of_memory: str) -> Iterator[None]:
     except RunError:
         raise
     except (RuntimeError, TypeError) as error:
-        if "device-side assert" in str(error):
-            # From now on torch aborts if it frees pinned memory. The traceback holds the run's, for good.
+        cause = _pending_assert(error) or error
+        if _ASSERT in str(cause):
+            # From now on torch aborts if it frees pinned memory. The traceback holds this run's for good,
+            # and what earlier runs have left is never collected.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
-        if explained := _explained(error, config, out_of_memory):
+            gc.freeze()
+        if explained := _explained(cause, config, out_of_memory):
             raise passing_on_offer(explained, error).with_traceback(error.__traceback__) from error
         raise
+
+
+def _pending_assert(error: Exception) -> RuntimeError | None:
+    """An assert is reported late, and a library may fail of it first, even as if out of memory."""
+    if re.search("(CUBLAS|CUDNN)_STATUS_", str(error)) and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as pending:
+            return pending if _ASSERT in str(pending) else None
+    return None
 
 
 def in_training(config: Config, processes: int, can_accumulate: bool) -> str:
@@ -86,7 +110,8 @@ def _explained(error: Exception, config: Config, out_of_memory: str) -> Exceptio
     text, precision = str(error).strip(), config.training.precision
     gist, place = text.partition("\n")[0].partition(" Of the allocated")[0], _place(error)
     if _is_out_of_memory(error):
-        return RunError(f"{gist}\n{out_of_memory}")
+        in_update = any("optim" in Path(one.filename).parts[-2:] for one in _frames(error))
+        return RunError(f"{gist}\n{IN_UPDATE if in_update else out_of_memory}")
     if config.run.deterministic and (found := _NOT_DETERMINISTIC.match(text)):
         problem = f"is true, but torch has no deterministic kernel for {found[1]}."
         return SettingError("run.deterministic", f"{problem} Set it to false, or use another layer.{place}")
@@ -97,16 +122,20 @@ def _explained(error: Exception, config: Config, out_of_memory: str) -> Exceptio
     for pattern, hint in _HINTS.items():
         if re.search(pattern, text):
             # After an assert, the line is only where the host next waited.
-            return RunError(f"{gist}{place * ('assert' not in pattern)}\n{hint}")
+            return RunError(f"{gist}{place * (pattern != _ASSERT)}\n{hint}")
     if precision in ("bf16", "fp16") and _HALF_TYPE.search(text):
         hint = "Call .float() on the tensor there, or set training.precision=fp32."
         return RunError(f"{gist}{place}\nThe run is in {precision}, which that code can't take. {hint}")
     return None
 
 
+def _frames(error: BaseException) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
+
+
 def _place(error: BaseException) -> str:
     """The innermost lines of the user's own code, as a traceback shows them, and notes such as the sample."""
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if is_users_file(one.filename)]
+    frames = [one for one in _frames(error) if is_users_file(one.filename)]
     lines = [text.rstrip() for text in traceback.format_list(frames[-MOST_FRAMES_SHOWN:])]
     notes = [note for note in getattr(error, "__notes__", []) if note != replay_offer(error)]
     return "".join(f"\n{line}" for line in lines + notes)

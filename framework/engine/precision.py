@@ -63,30 +63,39 @@ def precision_notice(precision: Precision, device: torch.device) -> str | None:
 
 @contextmanager
 def tf32_flags(precision: Precision) -> Iterator[None]:
-    """Allow TF32 under tf32, and forbid it under fp32, where torch would use it for convolutions."""
+    """Allow TF32 under tf32, and forbid it under fp32, where torch would use it for convolutions.
+
+    Enter it after the user's code is imported, which may set these flags too.
+    """
     with ExitStack() as undo:
         if precision in ("fp32", "tf32"):
-            for backend in torch.backends.cuda.matmul, torch.backends.cudnn:
-                _set_tf32(backend, precision == "tf32", undo)
+            _set_tf32(precision == "tf32", undo)
         yield
 
 
-def _set_tf32(backend: Any, allowed: bool, undo: ExitStack) -> None:
-    """torch 2.9 added `fp32_precision`, and raises if `allow_tf32` is read while the two differ.
+def _set_tf32(allowed: bool, undo: ExitStack) -> None:
+    """torch 2.9 added `fp32_precision`, and raises if an older flag is read while the two differ.
 
-    Its compiler still reads `allow_tf32`, so both are set. The caller may have set either.
+    Its compiler still reads the older ones, so both are set. The caller may have set either.
     """
-    parts: list[Any] = [getattr(backend, name, None) for name in ("conv", "rnn")]
-    newer = [one for one in (parts if any(parts) else [backend]) if hasattr(one, "fp32_precision")]
-    for one in newer:
-        undo.callback(setattr, one, "fp32_precision", one.fp32_precision)
-    before = backend is torch.backends.cudnn
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    on_gpu: list[Any] = [matmul, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
+    for one in *on_gpu, getattr(torch.backends.mkldnn, "matmul", None):
+        if hasattr(one, "fp32_precision"):
+            undo.callback(setattr, one, "fp32_precision", one.fp32_precision)
+    of_matmul, of_cudnn = "highest", True
     with suppress(RuntimeError):
-        before = backend.allow_tf32
-    undo.callback(setattr, backend, "allow_tf32", before)
-    backend.allow_tf32 = allowed
-    for one in newer:
-        one.fp32_precision = "tf32" if allowed else "ieee"
+        of_matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        of_cudnn = cudnn.allow_tf32
+    undo.callback(torch.set_float32_matmul_precision, of_matmul)
+    undo.callback(setattr, cudnn, "allow_tf32", of_cudnn)
+    # Also for the CPU, where "medium" means bf16.
+    torch.set_float32_matmul_precision("highest")
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    for one in on_gpu:
+        if hasattr(one, "fp32_precision"):
+            one.fp32_precision = "tf32" if allowed else "ieee"
 
 
 class Amp:

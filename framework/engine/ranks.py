@@ -167,7 +167,8 @@ def join_ranks(run: Run) -> Iterator[Ranks]:
     """Take this process's device, and join the others if a launcher started it."""
     launched = is_launched()
     local_rank = int(os.environ.get("LOCAL_RANK", "0")) if launched else 0
-    device = take_device(run, local_rank, local_ranks(), is_alone=False) if launched else take_device(run)
+    is_alone = int(os.environ.get("WORLD_SIZE", place()[1])) == 1
+    device = take_device(run, local_rank, local_ranks(), is_alone) if launched else take_device(run)
     if launched:
         # The group outlives a failed run: closing it would make the others fail first, and hide the cause.
         atexit.unregister(_close_group)

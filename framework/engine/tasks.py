@@ -1,5 +1,6 @@
 """From the `task` section to a task, and the contract that every task keeps (docs/extending.md)."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -40,13 +41,14 @@ def move_task(task: Any, device: torch.device) -> None:
     done: dict[int, tuple[Any, Any]] = {}
 
     def moved(value: Any) -> Any:
-        if not isinstance(value, nn.Module | Tensor) and type(value) not in (dict, list, tuple):
+        if not isinstance(value, nn.Module | Tensor | dict | list | tuple):
             return value
         if id(value) not in done:
             done[id(value)] = value, value
             done[id(value)] = value, _on_device(value, device, moved)
         return done[id(value)][1]
 
+    done[id(task)] = task, task
     for name, member in inspect.getmembers_static(task):
         if not name.startswith("__"):
             value = getattr(task, name, None) if inspect.ismemberdescriptor(member) else member
@@ -61,13 +63,21 @@ def _on_device(value: Any, device: torch.device, moved: Callable[[Any], Any]) ->
         # As Module.to does, so that an optimiser still holds it.
         value.data = value.data.to(device)
         return value
-    if isinstance(value, nn.Module | Tensor):
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, nn.Module):
+        # Module.to leaves out a tensor that is no buffer, as the class weights of a focal loss often are.
+        for held in map(vars, value.modules()):
+            held.update({name: moved(one) for name, one in held.items() if isinstance(one, Tensor)})
         return value.to(device)
     items = list(value.values() if isinstance(value, dict) else value)
     if all(moved(item) is item for item in items):
         return value
     there = map(moved, items)
-    return dict(zip(value, there, strict=True)) if isinstance(value, dict) else type(value)(there)
+    if isinstance(value, dict):
+        (copied := copy.copy(value)).update(zip(list(value), there, strict=True))
+        return copied
+    return type(value)(*there) if hasattr(value, "_fields") else type(value)(there)
 
 
 def as_result(returned: Any) -> dict[str, Any]:

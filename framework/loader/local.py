@@ -43,7 +43,12 @@ class Local:
         """Answer at least the first of some tickets of one pass and shard. Returns the seconds of loading."""
         first = tickets[0]
         is_new_copy = self.frozen is not None and first.order.shard not in self._readers
-        seconds = self._fill(tickets)
+        had_cuda, seconds = torch.cuda.is_initialized(), self._fill(tickets)
+        if torch.cuda.is_initialized() != had_cuda and not first.order.terms.shards:
+            # The GPU's generator was not there to be seeded.
+            _forget(tickets)
+            self._readers[first.order.shard].find_generators()
+            seconds = self._fill(tickets)
         if is_new_copy and _found_open(first) and not first.order.terms.shards:
             self._try_without_rivals(tickets)
         elif len(tickets) > 1 and self.job.collate_fn is not default_collate and _share_memory(tickets):

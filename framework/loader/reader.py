@@ -82,9 +82,12 @@ class Reader:
             self._initialised = True
         if not self.is_prepared(terms):
             self._latest_pass = terms.serial
-            self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *_gpus_generator()])
+            self.find_generators()
             if terms.shards and not self._first_states:
                 self._first_states = repr(self.generators.stream_states())
+
+    def find_generators(self) -> None:
+        self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *_gpus_generator()])
 
     @contextmanager
     def acting_as(self, terms: Terms, number: int, count: int) -> Iterator[None]:

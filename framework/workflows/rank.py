@@ -70,7 +70,6 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
     assert config.training.precision != "auto"
     with (
         torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source),
-        tf32_flags(config.training.precision),
         explaining_gpu_errors(config, BEFORE_TRAINING),
     ):
         with ranks.first_alone():
@@ -88,7 +87,11 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
         try:
             out_of_memory = in_training(config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step"))
-            with explaining_gpu_errors(config, out_of_memory), debugging(config):
+            with (
+                explaining_gpu_errors(config, out_of_memory),
+                debugging(config),
+                tf32_flags(config.training.precision),
+            ):
                 with explaining_gpu_errors(config, BEFORE_TRAINING):
                     _start(loop, saved, job.allow_changes)
                 del saved

@@ -47,7 +47,6 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
         placing_faults(config),
         join_ranks(config.run) as ranks,
         torch_settings(config.run.threads, config.run.deterministic, fixed_shapes=False),
-        tf32_flags(config.training.precision),
         explaining_gpu_errors(config, BEFORE_TRAINING),
         tempfile.TemporaryDirectory(prefix="crosstrain-", ignore_cleanup_errors=True) as scratch,
     ):
@@ -64,7 +63,7 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
             else "the first weights"
         )
         try:
-            with debugging(config):
+            with debugging(config), tf32_flags(config.training.precision):
                 yield _Replay(loop, step, split, weights, is_exact=loop.progress.step == before).run
         finally:
             for loader in loop.loaders.values():

@@ -1,5 +1,6 @@
 """Ordinary user code that runs on a CPU, and meets something else on a GPU."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -77,13 +78,21 @@ class SparseSgd(torch.optim.Optimizer):
             weight -= 0.5 * weight.grad.cpu().to_dense().to(weight.device)
 
 
-def large():
-    return nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 4096), nn.Linear(4096, 2))
+def large(width=4096):
+    return nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 2))
 
 
 class CrossEntropy:
     def loss(self, model, batch):
         return F.cross_entropy(model(batch[0]), batch[1])
+
+
+class LateAssert(CrossEntropy):
+    """On a real card, cuBLAS is often the first to fail after an assert."""
+
+    def loss(self, model, batch):
+        super().loss(model, (batch[0], batch[1] + 5))
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +114,13 @@ class Weighted:
 
     def __init__(self):
         self.criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]))
-        self.others = {"scales": [(torch.tensor([1.0, 2.0]), "a name")]}
+        self.criterion.shift = torch.tensor([0.0, 0.2])
+        self.others = OrderedDict(scales=[(torch.tensor([1.0, 2.0]), "a name")])
         self.others["all"] = self.others
         self.centre = self.same_centre = torch.zeros(2)
 
     def loss(self, model, batch):
-        logits = model(batch[0]) * self.others["scales"][0][0] + self.offset
+        logits = model(batch[0]) * self.others["scales"][0][0] + self.offset + self.criterion.shift
         if model.training:
             self.centre.lerp_(logits.detach().mean(0), 0.1)
         return self.criterion(logits - self.same_centre, batch[1])
@@ -137,6 +147,10 @@ class Careless:
                 labels.numpy()
             case "half numpy":
                 logits.detach().cpu().numpy()
+            case "lengths":
+                nn.utils.rnn.pack_padded_sequence(logits.T, labels + 1, enforce_sorted=False)
+            case "constructor":
+                torch.FloatTensor(logits.float())
             case "mask":
                 logits = logits.masked_fill(logits > 100, -1e9)
             case "integers":

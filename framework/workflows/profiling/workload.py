@@ -151,11 +151,11 @@ def workload_of(config: Config) -> Iterator[Workload]:
         training.batch_size = -(-training.batch_size // (local * run.nodes))
         config.callbacks, preload, here.preload = [], here.preload, False
         held.enter_context(torch_settings(threads, run.deterministic, ":" not in config.data.source))
-        held.enter_context(tf32_flags(training.precision))
         held.enter_context(explaining_gpu_errors(config, BEFORE_TRAINING))
         source = source_of(config)
         # Nothing is written to the folder, as nothing is logged or saved.
         loop = assemble(config, source, Path(), ranks, [], signals, None)
+        held.enter_context(tf32_flags(training.precision))
         out_of_memory = in_training(config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step"))
         held.enter_context(explaining_gpu_errors(config, out_of_memory))
         yield Workload(loop, source, local * run.nodes, preload)
