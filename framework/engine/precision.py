@@ -80,7 +80,8 @@ def _set_tf32(allowed: bool, undo: ExitStack) -> None:
     """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     on_gpu: list[Any] = [matmul, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
-    for one in *on_gpu, getattr(torch.backends.mkldnn, "matmul", None):
+    on_cpu: Any = getattr(torch.backends.mkldnn, "matmul", None)
+    for one in *on_gpu, on_cpu:
         if hasattr(one, "fp32_precision"):
             undo.callback(setattr, one, "fp32_precision", one.fp32_precision)
     of_matmul, of_cudnn = "highest", True

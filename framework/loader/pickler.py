@@ -176,7 +176,7 @@ class _Memory:
         self._flat = flat
 
     def __reduce__(self) -> Reduced:
-        return np.frombuffer, (pickle.PickleBuffer(self._flat), "u1")  # type: ignore[arg-type]
+        return np.frombuffer, (pickle.PickleBuffer(self._flat.data), "u1")
 
 
 def _view(kind: type, writeable: bool, *place: Any) -> Any:

@@ -35,7 +35,7 @@ def from_numbers(parts: Mapping[str, Part], names: Sequence[str], kind: LabelKin
             wrong = (values != 0) & (values != 1)
             problem = "is not 0 or 1. Correct it, or to predict quantities, set task.name=regression."
         if wrong.any():
-            row, place = np.argwhere(wrong)[0]
+            row, place = map(int, np.argwhere(wrong)[0])
             raise part.fault(columns[place], row, problem)
         if kind == "classification" and (odd := values.sum(1) != 1).any():
             row = int(odd.argmax())
