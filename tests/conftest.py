@@ -3,6 +3,7 @@ import inspect
 import multiprocessing
 import os
 import re
+import signal
 import sys
 
 import pytest
@@ -35,6 +36,8 @@ def pytest_configure(config):
         # A CI service may have told its children to ignore Ctrl+C.
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     else:
+        # So does a shell, for a job in the background.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         # Its workers then start as quickly as forked ones.
         multiprocessing.set_forkserver_preload(["torch"])
 

@@ -253,10 +253,7 @@ def test_memory_does_not_multiply_with_four_spawned_workers():
     dataset = Calls(sample, 4)
     loader = load(dataset, 1, 4, "spawn")
     bare = megabytes(100)
-    # conda's Python has no memfd_create. The shared copy is then a temporary file, which may not count.
-    least = 50 if hasattr(os, "memfd_create") else -20
-    # One shared copy of the arrays and of a million paths, and none of the files.
-    assert least < megabytes(10**6) - bare < 100 + dataset.paths.nbytes / 1e6 + 20
+    assert 50 < megabytes(10**6) - bare < 100 + dataset.paths.nbytes / 1e6 + 20
 
 
 @needs_fork

@@ -4,6 +4,7 @@ The memory has no file, so it ends with the last process that holds it, even aft
 not in /dev/shm, whose size therefore does not matter.
 """
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -20,6 +21,7 @@ from typing import Any
 # Windows makes a blank mapping, rather than fail, for a name that has gone. The mark tells the two apart.
 _MARK = b"crosstrain"
 ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 _MOST_IN_A_WINDOWS_WAIT = 60
 
 
@@ -44,9 +46,11 @@ class Segment:
 
 
 def _nameless_file() -> int:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        with suppress(OSError):
-            return os.memfd_create("crosstrain")
+    if sys.platform == "linux":
+        # Through libc, as conda's Python has no os.memfd_create. A temporary file may be written to the disk.
+        with suppress(AttributeError):
+            if (descriptor := int(ctypes.CDLL(None).memfd_create(b"crosstrain", _MFD_CLOEXEC))) >= 0:
+                return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
