@@ -33,7 +33,7 @@ from loading import (
     record,
     recorded,
 )
-from support import ON_WINDOWS, has_lines, wait_for, write
+from support import ON_WINDOWS, has_lines, python, wait_for, write
 
 
 def die():
@@ -88,7 +88,7 @@ def test_a_worker_that_leaks_is_replaced(caplog):
 
 
 def test_a_batch_that_always_outgrows_the_limit_is_named():
-    dataset = Calls(lambda *_: (b"x" * 90_000_000, time.sleep(600)))
+    dataset = Calls(lambda *_: (b"x" * 90_000_000, time.sleep(20)))
     with pytest.raises(RuntimeError, match=r"batch 0 .* the last grew by"):
         next(iter(load(dataset, 1, 1, max_worker_growth=50e6)))
 
@@ -292,3 +292,23 @@ def test_nothing_outlives_a_killed_parent(method):
         parent.wait()
     wait_for(lambda: not any(map(is_alive, family)), 30)
     assert (len(family) > 0, [path for path in named if Path(path).exists()]) == (True, [])
+
+
+@linux_only
+def test_growth_is_seen_where_the_parent_has_kept_freed_memory():
+    script = """
+        import ctypes
+        from framework import PlatformAgnosticDataLoader
+
+        class Hungry(list):
+            def __getitem__(self, index):
+                return len(b"x" * 90_000_000)
+
+        ctypes.CDLL(None).mallopt(-1, 1 << 29), ctypes.CDLL(None).mallopt(-3, 1 << 29)
+        len(b"x" * 300_000_000)
+        options = {"num_workers": 1, "multiprocessing_context": "fork", "max_worker_growth": 50e6}
+        list(loader := PlatformAgnosticDataLoader(Hungry([0, 0]), **options))
+        assert loader.stats.restarts
+    """
+    done = python(write("hungry.py", script))
+    assert done.returncode == 0, done.stderr

@@ -253,6 +253,7 @@ def test_memory_does_not_multiply_with_four_spawned_workers():
     dataset = Calls(sample, 4)
     loader = load(dataset, 1, 4, "spawn")
     bare = megabytes(100)
+    # One shared copy of the arrays and of a million paths, and none of the files.
     assert 50 < megabytes(10**6) - bare < 100 + dataset.paths.nbytes / 1e6 + 20
 
 

@@ -23,3 +23,9 @@ def keep_freed_memory() -> None:
     # Either call ends glibc's own tuning of both, so the second alone would do harm.
     if mallopt(_M_MMAP_THRESHOLD, LARGEST_BLOCK_KEPT):
         mallopt(_M_TRIM_THRESHOLD, MOST_KEPT)
+
+
+def return_freed_memory() -> None:
+    """For a forked process, which would otherwise fill its parent's freed pages, and seem not to grow."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

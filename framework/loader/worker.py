@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from framework.host.allocator import return_freed_memory
 from framework.host.channel import Channel
 from framework.host.mappings import MappedFile
 from framework.host.memory import private_memory
@@ -46,6 +47,7 @@ class Unfit(NamedTuple):
 
 
 def serve(connection: Any, number: int, inheritance: Inheritance) -> None:
+    return_freed_memory()
     torch.set_num_threads(1)
     torch.set_autocast_enabled("cpu", False)
     sys.breakpointhook = _refuse_breakpoint
