@@ -1,4 +1,7 @@
-from framework.cli import main
+from framework.host.hash_seed import restart_with_hash_seed
 
 if __name__ == "__main__":
+    restart_with_hash_seed()
+    from framework.cli import main
+
     main()

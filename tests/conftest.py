@@ -10,7 +10,7 @@ import pytest
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "jobs_support")
 from support import CHOSEN, ON_WINDOWS, PROJECT, ROOT  # noqa: E402
 
 
@@ -59,6 +59,15 @@ def pytest_generate_tests(metafunc):
     if makes_loaders and len(methods) > 1 and not names_a_method:
         cases = [pytest.param(method, marks=pytest.mark.start_methods) for method in methods]
         metafunc.parametrize("_start_method", cases, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def on_two(tmp_path_factory):
+    """Like `support.run`, on two ranks that all tests share."""
+    from jobs_support import rank_pair
+
+    with rank_pair(tmp_path_factory.mktemp("ranks") / "log") as train:
+        yield train
 
 
 @pytest.fixture(autouse=True)

@@ -273,3 +273,9 @@ def coloured_folders(root, per_class=12, size=(24, 20), seed=0):
             pixels[..., channel] += 130
             Image.fromarray(pixels).save(Path(root, name, f"{number}.jpg"))
     return Path(root)
+
+
+def overflowing(*bad):
+    """The steps that hold these samples are skipped."""
+    data = f"data.source={lasting('poisoned')}", f"data.args={{bad: {list(bad)}, value: '1e35'}}"
+    return *NOISY, *data, f"model.name={lasting('Overflowing')}"

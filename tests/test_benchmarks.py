@@ -74,6 +74,13 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
 
 
 @pytest.mark.full
+def test_the_script_that_times_the_checks_still_finds_them():
+    done = python(ROOT / "benchmarks" / "split_cost.py", "data", "checks")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"quickstart.yaml: [1-9]\d* checks in", done.stdout)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("script", ["measuring_cost", "checkpoint_cost"])
 def test_the_scripts_that_time_private_methods_still_find_them(script):
     done = python(ROOT / "benchmarks" / f"{script}.py", "data", "quickstart")

@@ -159,8 +159,9 @@ def test_wrapped_names_load_from_a_checkpoint_and_as_first_weights():
 
 @pytest.mark.skipif(os_name() != "linux", reason="only Linux has /dev/full, a device with no room")
 @pytest.mark.parametrize("size", [("run.checkpoint_every_steps=2",), LARGE], ids=["small", "large"])
-def test_a_full_disk_leaves_the_previous_checkpoint(size):
+def test_a_full_disk_leaves_the_previous_checkpoint(size, monkeypatch):
     halted("step 2 SIGTERM", *size)
+    monkeypatch.setattr(checkpoints.Checkpoints, "remove_partial_files", lambda _: None)
     LAST.with_name(".step-000000004.pt.partial").symlink_to("/dev/full")
     with pytest.raises(RunError, match="The disk is full"):
         run(*OUT, *size)

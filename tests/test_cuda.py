@@ -23,6 +23,7 @@ from support import (
     config_of,
     halted,
     lasting,
+    overflowing,
     own,
     run,
     write,
@@ -124,8 +125,9 @@ def test_a_run_moves_from_the_cpu_to_the_gpu_and_back():
 
 
 def test_a_bad_batch_is_skipped_on_the_gpu():
-    data = f"data.source={lasting('poisoned')}", "data.args.bad=[7]"
-    assert run(*NOISY, *CUDA, *data, "model.args.norm=true", "training.precision=fp16")["skipped_steps"] == 2
+    assert (
+        run(*overflowing(7), *CUDA, "model.args.norm=true", "training.precision=fp16")["skipped_steps"] == 2
+    )
 
 
 def test_a_really_full_gpu_names_the_cure():

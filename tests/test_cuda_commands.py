@@ -59,8 +59,8 @@ def test_a_sweep_trains_on_the_gpu():
 
 
 def test_replay_finds_the_bad_sample_that_stopped_a_run():
-    bad = f"data.source={lasting('poisoned')}", "data.args.bad=[7]", "run.max_skipped_steps=0"
+    bad = f"data.source={lasting('poisoned')}", "data.args.bad=[7]"
     failed = command("train", quick_config(), *NOISY, *CUDA, *bad, "run.dir=out")
-    assert failed.status == 1, failed.err
+    assert failed.status == 2, failed.err
     done = command("replay", "out", "--step", read_json("out/summary.json")["steps"] + 1)
     assert (done.status, "sample 7" in done.err) == (1, True), done.err

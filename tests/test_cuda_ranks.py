@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpus import CUDA, cpu_code, needs_gpu, needs_two_gpus
-from support import HALT, NOISY, halted, lasting, quick_config, read_json, run, two_ranks, write
+from support import HALT, NOISY, halted, overflowing, quick_config, read_json, run, two_ranks, write
 
 pytestmark = needs_gpu
 SPARSE = f"data.source={cpu_code('rows')}", f"model.name={cpu_code('Sparse')}", "training.batch_size=8"
@@ -71,7 +71,7 @@ RANKS = """
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="it replaces one of torch's kernels")
 def test_two_ranks_end_as_one_does_also_where_the_backend_cannot_reduce_on_the_gpu():
     """NCCL can't reduce sparse tensors, and gloo on Windows no CUDA tensor at all."""
-    bad = *NOISY, f"data.source={lasting('poisoned')}", "data.args.bad=[7, 30]", *CUDA
+    bad = *overflowing(7, 30), *CUDA
     jobs = {
         "linux-sparse": (*SPARSE, *CUDA),
         "linux-bad": bad,

@@ -15,7 +15,7 @@ import torch
 from framework import load_config, make_loader, train
 from framework.cli import main
 from framework.host import command_line
-from framework.host.errors import RunError
+from framework.host.errors import InputError
 from support import (
     GAN,
     HALT,
@@ -25,6 +25,7 @@ from support import (
     config_of,
     contents,
     halt,
+    lasting,
     own,
     python,
     quick_config,
@@ -291,7 +292,7 @@ def test_a_replay_loads_just_the_batch_with_its_randomness(cli, stream):
     before = contents("runs")
     again = cli(*offered(done.err))
     assert (done.status, again.status, drawn(again.err)) == (1, 1, drawn(done.err))
-    assert ("in __getitem__" in again.err, "with the first weights" in again.log) == (True, True)
+    assert ("in __getitem__" in again.err, "the weights of last.pt" in again.log) == (True, True)
     write("mended"), write("reads.jsonl")
     again = cli(*offered(done.err))
     assert (again.status, "It did not fail this time" in again.out) == (0, True)
@@ -345,8 +346,8 @@ def test_an_unreadable_file_in_the_first_step_keeps_the_folder(cli):
 
 
 def test_steps_that_are_not_finite_are_offered_to_a_python_caller_too(cli):
-    with pytest.raises(RunError) as caught:
-        run(*MINE, "data.args.bad=13", "data.args.fault=nan", "run.max_skipped_steps=0")
+    with pytest.raises(InputError) as caught:
+        run(*MINE, "data.args.bad=13", "data.args.fault=nan")
     assert "has NaN in sample 13." in cli(*offered(caught.value.__notes__[-1])).err
 
 
@@ -395,7 +396,7 @@ def test_in_the_container_the_command_is_one_for_compose(monkeypatch):
 
 
 def test_overfit_with_no_finite_step_says_so(cli):
-    spoilt = "data.args={size: 8, bad: 3, fault: nan}", "training.max_steps=3"
+    spoilt = f"task={{name: '{lasting('RootOfZero')}', args: {{always: true}}}}", "training.max_steps=3"
     done = cli("train", "quick.yaml", "--overfit", *MINE, *spoilt)
     assert (done.status, "not finite in any step" in done.err) == (1, True), done.err
 

@@ -17,15 +17,15 @@ from support import (
     lasting,
     logged,
     needs_fsdp,
+    overflowing,
     own,
     read_json,
     run,
 )
 
 
-def poisoned(bad, value="inf"):
-    data = f"data.source={lasting('poisoned')}", f"data.args={{bad: {bad}, value: '{value}'}}"
-    return *NOISY, *data, "model.args.norm=true"
+def poisoned(bad):
+    return *overflowing(*bad), "model.args.norm=true"
 
 
 def is_finite(weights):
@@ -35,15 +35,15 @@ def is_finite(weights):
 @pytest.mark.parametrize(
     ("value", "more"),
     [
-        ("inf", "training.precision=fp16"),
-        ("nan", "training.accumulation_steps=2"),
+        ("1e35", "training.precision=fp16"),
+        ("1e35", "training.accumulation_steps=2"),
         # The loss stays finite, and only the running variance overflows.
         ("1e30", "training.precision=fp32"),
-        ("inf", "training.optimizer={name: lbfgs, args: {max_iter: 2}}"),
+        ("1e35", "training.optimizer={name: lbfgs, args: {max_iter: 2}}"),
     ],
 )
 def test_a_bad_batch_is_skipped_and_leaves_batch_norm_alone(value, more, caplog):
-    summary = run(*poisoned([7], value), more)
+    summary = run(*poisoned([7]), f"data.args.value='{value}'", more)
     weights = checkpoint(summary)["model"]
     assert (summary["steps"], summary["skipped_steps"], is_finite(weights)) == (12, 2, True)
     assert None not in [*summary["metrics"].values(), *logged(summary, "train/loss")]
@@ -78,9 +78,9 @@ def test_a_run_that_never_took_a_step_fails():
         run(*poisoned(list(range(43))), "training.epochs=1")
 
 
-def test_a_task_with_its_own_step_skips_too():
-    with pytest.raises(RunError, match="not finite in step"):
-        run(*GAN, f"data.source={lasting('around_three_with_nan')}", "run.max_skipped_steps=1", "run.dir=out")
+def test_a_task_with_its_own_step_takes_no_bad_update():
+    with pytest.raises(ValueError, match="not finite in step"):
+        run(*GAN, f"data.source={lasting('around_three_with_nan')}", "run.dir=out")
     assert is_finite(checkpoint({"run_dir": "out"})["model"])
 
 
@@ -128,7 +128,7 @@ def test_lbfgs_takes_back_a_step_that_goes_wrong_half_way():
 
 @pytest.mark.parametrize(("model", "batch"), [("Tempered", 8), ("lazy", 42)])
 def test_buffers_of_every_kind_are_put_back(model, batch):
-    bad = "data.args={bad: [6]}", f"data.source={lasting('poisoned')}"
+    bad = "data.args={bad: [6]}", f"data.source={lasting('poisoned')}", "data.on_error=skip"
     chosen = *bad, f"model.name={lasting(model)}", f"training.batch_size={batch}", "training.epochs=1"
     if model == "lazy":
         halt("step 1 SIGTERM")
@@ -140,9 +140,10 @@ def test_buffers_of_every_kind_are_put_back(model, batch):
 
 def test_what_a_skipped_step_undoes_does_not_depend_on_where_the_run_was_resumed():
     chosen = f"data.source={lasting('poisoned')}", "data.args.bad=[7]", f"model.name={lasting('Banked')}"
+    chosen += ("data.on_error=skip",)
     halted("step 1 SIGTERM", *chosen, "training.batch_size=8")
     resumed, unbroken = (
         run(HALT, *chosen, "training.batch_size=8", f"run.dir={name}") for name in ("out", "b")
     )
     assert_same_run(resumed, unbroken)
-    assert resumed["skipped_steps"] == 2
+    assert resumed["skipped_steps"] == 1

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from framework.data.plan import Share
 from framework.engine.alarm import Alarm
 from framework.engine.fusion import ready_to_fuse, step_fused
 from framework.engine.muon import Muon
 from framework.engine.ranks import Ranks
-from framework.engine.tally import Tally
-from support import HALT, NOISY, assert_same_run, checkpoint, lasting, own, run
+from framework.engine.tally import Tally, entries_of
+from support import HALT, assert_same_run, checkpoint, overflowing, own, run
 
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 OPTIMIZERS = {
@@ -22,7 +23,7 @@ OPTIMIZERS = {
     "adamw": lambda weights: torch.optim.AdamW(weights, 0.1),
     "muon": lambda weights: Muon(weights, 0.1, weight_decay=0.1, fixed_norm=True),
 }
-POISONED = *NOISY, f"data.source={lasting('poisoned')}", "data.args.bad=[7, 30]", "model.args.norm=true"
+POISONED = *overflowing(7, 30), "model.args.norm=true"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -121,7 +122,7 @@ def test_it_changes_nothing_when_a_bad_step_is_found_out(optimizer, caplog):
     # A callback that sees each step must find it settled.
     at_once = run(*chosen, HALT)
     assert_same_run(late, at_once)
-    assert (late["skipped_steps"] > 2, "infinity in sample 7" in caplog.text) == (True, True)
+    assert (late["skipped_steps"] > 2, "not finite for sample 7" in caplog.text) == (True, True)
     assert warnings == caplog.messages
 
 
@@ -156,9 +157,8 @@ def test_a_tally_sums_alike_whenever_it_is_read():
     results = [({"loss": torch.randn(()), "each": torch.randn(n, 300) * 1e6}, n) for n in (4, 4, 4, 3, 4)]
     at_the_end, after_each = Tally(), Tally()
     for result, samples in results:
-        at_the_end.add(result, samples)
-        after_each.add(result, samples)
-        after_each.state_dict()
+        at_the_end.extend(entries_of(result, Share(samples, samples, True)))
+        after_each.add(result, Share(samples, samples, True))
     assert at_the_end.state_dict() == after_each.state_dict()
     expected = torch.cat([result["each"] for result, _ in results]).double().mean().item()
     assert at_the_end.means(Ranks(torch.device("cpu")), "a")["a/each"] == pytest.approx(expected)

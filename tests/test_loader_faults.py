@@ -78,11 +78,13 @@ def test_a_batch_that_kills_every_worker_is_named_and_the_rest_can_be_had():
 
 
 def test_a_worker_that_leaks_is_replaced(caplog):
-    def sample(dataset, index):
-        dataset.leaked.append(b"x" * 20_000_000)
+    leaked = []
+
+    def sample(_, index):
+        leaked.append(b"x" * 20_000_000)
         return index
 
-    loader = load(Calls(sample, leaked=[]), 1, 1, max_worker_growth=100e6)
+    loader = load(Calls(sample), 1, 1, max_worker_growth=100e6)
     assert (flat(loader), 1 <= loader.stats.restarts <= 3) == (list(range(12)), True)
     assert "over max_worker_growth" in caplog.text
 

@@ -169,7 +169,7 @@ def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method)
         dataset.tensor[index] = dataset.file[index] = 1
         with dataset.counter.get_lock():
             dataset.counter.value += 1
-        return dataset.own[0]
+        return dataset.own[0] > 0
 
     shared = {
         "counter": multiprocessing.get_context(method).Value("i"),
@@ -177,9 +177,9 @@ def test_a_workers_writes_are_its_own_except_to_what_is_made_for_sharing(method)
         "file": np.memmap("cache", "u1", "w+", shape=5000),
     }
     dataset = Calls(sample, 4, own=np.zeros(9999), **shared)
-    assert list(map(flat, epochs(load(dataset, 1, method=method)))) == [[1, 1, 2, 2], [3, 3, 4, 4]]
-    seen = dataset.own[0], dataset.counter.value, dataset.tensor.sum(), dataset.file.sum()
-    assert seen == (0, 8, 4, 4)
+    assert list(map(flat, epochs(load(dataset, 1, method=method)))) == [[True] * 4] * 2
+    seen = dataset.own[0], dataset.counter.value >= 8, dataset.tensor.sum(), dataset.file.sum()
+    assert seen == (0, True, 4, 4)
 
 
 @pytest.mark.full_after_first

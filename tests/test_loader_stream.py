@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+from contextlib import nullcontext
 from itertools import islice
 from types import SimpleNamespace
 
@@ -239,10 +240,9 @@ class Fold(IterableDataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_split_that_a_stream_draws_for_itself_is_kept(workers, caplog):
+def test_a_split_that_a_stream_draws_for_itself_is_kept(workers):
     for training in True, False:
         assert flat(load(Fold(training), workers=workers)) == list(Fold(training))
-    assert "seeds dataset.generator anew for each epoch" in caplog.text
 
 
 def test_a_look_in_mid_epoch_does_not_spoil_the_state():
@@ -253,7 +253,7 @@ def test_a_look_in_mid_epoch_does_not_spoil_the_state():
     assert epochs(second) == [list(batches), list(first)]
 
 
-def test_a_sampler_that_cannot_repeat_its_order_is_reported_on_a_resume(caplog):
+def test_a_sampler_that_cannot_repeat_its_order_is_refused_on_a_resume():
     class InPlace(list):
         def __iter__(self):
             random.shuffle(self)
@@ -265,7 +265,8 @@ def test_a_sampler_that_cannot_repeat_its_order_is_reported_on_a_resume(caplog):
         next(batches)
         second.load_state_dict(first.state_dict())
         second.sampler.sort()
-        assert (list(second) != list(batches)) == ("another order" in caplog.text) == resumed_in_epoch
+        with pytest.raises(ValueError, match="another order") if resumed_in_epoch else nullcontext():
+            assert list(second) == list(batches)
 
 
 class Lazy:

@@ -198,7 +198,10 @@ def test_the_average_is_what_is_kept(name):
     expected = torch.stack(weights).mean(0) if name == "uniform" else weights[0]
     for later in weights[1:] if name == "ema" else []:
         expected = 0.1 * expected + 0.9 * later
-    summary = run(f"training.averaging={{name: {name}, decay: 0.1, start: 0.5}}")
+    summary = run(
+        f"training.averaging={{name: {name}, start: 0.5}}",
+        *["training.averaging.decay=0.1"] * (name == "ema"),
+    )
     saved = checkpoint(summary)
     assert torch.allclose(saved["model"]["1.weight"], expected, atol=1e-6)
     assert torch.allclose(saved["averaging"]["live_model"]["1.weight"], weights[-1], atol=1e-6)

@@ -6,7 +6,6 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +18,7 @@ from framework.data.image_files import ImageFiles
 from framework.engine import gauges, loop, meter
 from framework.engine.trends import Costs, Growth, Spread
 from framework.host import stopwatch, usage
-from framework.host.errors import RunError
+from framework.host.errors import InputError
 from framework.host.mounts import slow_mount
 from framework.host.stopwatch import Cost, Stopwatch
 from framework.host.system import os_name
@@ -145,17 +144,14 @@ def test_a_survey_finds_a_child_that_is_no_worker(monkeypatch):
     ],
 )
 def test_a_nan_at_a_known_sample(args, more, name, caplog):
-    with suppress(RunError):
+    try:
         run(*planted("spoilt", **args), "training.batch_size=12", "run.dir=out", *more)
+        said = caplog.text
+    except InputError as error:
+        said = str(error)
     summary, blame = read_json("out/summary.json"), f"There is NaN or infinity in sample {name}."
-    assert (findings(summary), summary["advice"][0].startswith(blame)) == (["not_finite"], True)
-    assert blame in caplog.text
-
-
-def test_a_run_that_fails_on_the_budget_names_the_sample():
-    with pytest.raises(RunError, match=r"There is NaN or infinity in sample 13\."):
-        run(*planted("spoilt"), "run.max_skipped_steps=0", "run.dir=out")
-    assert "in sample 13." in read_json("out/summary.json")["advice"][0]
+    assert (findings(summary)[0], summary["advice"][0].startswith(blame)) == ("not_finite", True)
+    assert blame in said
 
 
 def test_a_sample_whose_loss_is_not_finite_is_found_without_a_trace_in_the_result(monkeypatch):
@@ -169,7 +165,8 @@ def test_a_sample_whose_loss_is_not_finite_is_found_without_a_trace_in_the_resul
 
 
 def test_a_resumed_run_measures_its_own_steps_and_remembers_the_sample():
-    chosen = *planted("spoilt", stream=True), "training.max_steps=6"
+    chosen = *planted("spoilt", stream=True, value=-1e-4), f"task.name={own('Logarithm')}"
+    chosen += ("training.max_steps=6",)
     halted("step 4 SIGTERM", *chosen)
     summary = run(HALT, "run.dir=out", *chosen)
     assert (summary["measured"]["steps"], "sample 13 of the stream." in summary["advice"][0]) == (1, True)

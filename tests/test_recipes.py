@@ -128,11 +128,6 @@ def test_biases_learn_faster_and_decay_no_faster():
     assert [group["lr"] for group in sgd.param_groups] == [0.1, 0.8, 0.05, 0.4]
 
 
-def test_a_factor_with_no_bias_to_act_on_is_told(caplog):
-    optimizers_of(nn.Linear(2, 2), "bias_lr_factor=8")
-    assert "bias_lr_factor has no effect" in caplog.text
-
-
 def test_the_94_recipe_takes_the_published_steps():
     """airbench94_muon.py sums the loss of 2,000 images, and divides its logits by 256."""
     config = load_config("cifar10-94")

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from framework.cli import main
+from framework.loader.differences import differences
 from framework.workflows.rehearsal import names
-from framework.workflows.rehearsal.differences import differences
 from support import crosstrain, write
 
 WINDOWS = "training.platform_settings.windows"
@@ -98,13 +98,13 @@ def test_a_sound_project_passes_with_one_worker_for_all_splits():
 @pytest.mark.full
 @pytest.mark.windows
 def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehearse):
-    write("knobs.py", "SCALE = 1.0\nTABLE = None\nUNREAD = 0")
+    write("knobs.py", "SCALE, SENT = dict.fromkeys(range(300), 1.0), 0\nTABLE = None\nUNREAD = 0")
     code = """
     import knobs
 
     class Scaled(Base):
         def __getitem__(self, index):
-            return {"x": torch.ones(2) * knobs.SCALE, "id": os.urandom(8).hex(), "y": index}
+            return {"x": torch.ones(2) * knobs.SCALE[0], "id": os.urandom(8).hex(), "y": knobs.SENT}
 
     class Looked(Base):
         def __getitem__(self, index):
@@ -116,11 +116,11 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
         return {"train": Scaled(), "val": Looked(), "test": locked}
 
     def model():
-        knobs.SCALE, knobs.UNREAD = 255.0, 1
+        knobs.SCALE, knobs.SENT, knobs.UNREAD = dict.fromkeys(range(900), 255.0), 1, 1
         return torch.nn.Linear(2, 2)
 
     def callback():
-        knobs.TABLE = list(range(24))
+        knobs.TABLE = list(range(300))
         return print
     """
     write("own.py", BASE + code)
@@ -133,7 +133,7 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
         "argument run.dir=runs/a?b: run.dir is a path that Windows refuses",
         "train: a spawned worker's batches differ from the main process's:\n"
         "  batch['x'] at [0, 0] is 255 here and 1 in the worker\n"
-        "  knobs.SCALE is 255.0 here and 1.0 in the worker.\n",
+        "  knobs.SCALE is a dict of 900 entries here and a dict of 300 entries in the worker.\n",
         "val: loading fails only in a spawned worker:",
         "return knobs.TABLE[index]",
         "here and None in the worker.",
@@ -142,6 +142,7 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
     ]:
         assert expected in err
     assert "UNREAD" not in err
+    assert "batch['y']" not in err
     assert "batch['id']" not in err
     assert "Note: train: batch['id'][0], " in out
     assert "changes each time it is loaded, on any system" in out

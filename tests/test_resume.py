@@ -94,7 +94,7 @@ def test_stops_and_crashes_anywhere_change_nothing(variant):
         9,
         12,
         12,
-        12,
+        18,
         18,
     ]
     for name in "last", "best":

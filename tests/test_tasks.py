@@ -12,6 +12,7 @@ from framework import make_loader
 from framework.config.model_schema import Model, Task
 from framework.data.examples import Examples
 from framework.data.plan import Share
+from framework.data.shards import Part
 from framework.engine.evaluation import Evaluator
 from framework.engine.precision import Amp
 from framework.engine.ranks import Ranks
@@ -72,7 +73,7 @@ def scored(task, outputs, labels, classes=(), size=7, **args):
     task = build_task(Task(name=task, args=args), CPU, classes)
     evaluator = Evaluator(task, Amp("fp32", CPU), Ranks(CPU), seed=0, sharding=None)
     batches = zip(outputs.split(size), labels.split(size), strict=True)
-    parts = [(batch, Share(len(batch[1]), len(batch[1]), True)) for batch in batches]
+    parts = [Part(batch, Share(len(batch[1]), len(batch[1]), True)) for batch in batches]
     metrics, details = evaluator.score(nn.Identity(), "val", parts), evaluator.details["val"]
     assert json.loads(json.dumps(details, allow_nan=False)) == details
     return metrics, details

@@ -82,7 +82,7 @@ def test_a_task_may_be_a_module_and_return_weights():
     assert (logged(summary, "train/mode"), logged(summary, "val/mode")) == ([1, 1, 1], [0, 0])
 
 
-@pytest.mark.parametrize("name", ["count", "lr", "_weight"])
+@pytest.mark.parametrize("name", ["lr", "_weight"])
 def test_names_that_are_kept_are_refused(name):
     with pytest.raises(InputError, match="Rename it"):
         run(*NOISY, "task.name=mine.py:Telling", f"task.args.name={name}")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework.host.errors import SettingError
-from framework.models.weights import load_weights, without_wrappers
+from framework.models.weights import load_stored, read_weights, tell_left_out, without_wrappers
 from support import write
 
 
@@ -42,6 +42,10 @@ def saved(value, name="权重.pt", **options):
 def same(one, other):
     pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
     return all(torch.equal(*pair) for pair in pairs)
+
+
+def load_weights(model, path):
+    tell_left_out(model, load_stored(model, read_weights(path)))
 
 
 def refusal(path, model=None):

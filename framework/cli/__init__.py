@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -22,6 +23,7 @@ from framework.cli.sweep import sweep
 from framework.cli.train import train
 from framework.cli.update import update
 from framework.host.errors import InputError
+from framework.host.hash_seed import restart_with_hash_seed
 from framework.host.system import escape_what_cannot_be_printed
 
 # These need the template, which a project's own copy of the framework does not have.
@@ -68,6 +70,8 @@ def _prefer_the_projects_copy(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if arguments is None and Path(sys.argv[0]).stem == "crosstrain":
+        restart_with_hash_seed()
     escape_what_cannot_be_printed()
     given = sys.argv[1:] if arguments is None else arguments
     # A script that passes arguments, as train.py does, has chosen its copy by importing it.

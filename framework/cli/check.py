@@ -34,7 +34,12 @@ def check(
         outcomes = [] if system is None else [_rehearse(system, arguments)]
         _conclude([*outcomes, _audit(arguments, outcomes)] if data else outcomes)
     else:
-        name, _ = read_config(arguments)
+        from framework.config.idle import refuse_idle_settings
+        from framework.config.load import placing_faults
+
+        name, config = read_config(arguments)
+        with placing_faults(config):
+            refuse_idle_settings(config)
         print(f"{name}: no faults. Names of torch's models and optimisers are checked as a run starts.")
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from framework.cli.common import ConfigArguments, choose_config, read_config, split_arguments
+from framework.host.console import survive_dead_console
 from framework.host.errors import InputError, RunError
 from framework.host.imports import lasting_imports
 from framework.host.system import ensure_user_name
@@ -35,6 +36,7 @@ def train(
     no_augment: Annotated[bool, typer.Option("--no-augment", help=_NO_AUGMENT)] = False,
 ) -> None:
     """Train a model, and write its run folder. Naming an unfinished run in run.dir resumes it."""
+    survive_dead_console()
     file, overrides = split_arguments(arguments)
     trial = "overfit" if overfit else "debug" if debug else None
     if resume and file is None:

@@ -13,6 +13,7 @@ from framework.config.section import KeyPath, Section, dotted
 from framework.config.values import shown
 
 LENGTH = ("training.epochs", "training.max_steps")
+_KEPT_UNDER_AUTO = "training.precision", "training.sync_batch_norm"
 _NOT_SET = "not set"
 
 
@@ -55,9 +56,9 @@ def _in_section(section: type[Section], path: KeyPath, before: Any, now: Any) ->
 
 def _in_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
     if path == ("callbacks",):
-        before = [one for one in before if one["name"] not in BUILT_IN_CALLBACKS]
-        own = {place: one for place, one in enumerate(now) if one["name"] not in BUILT_IN_CALLBACKS}
-        now = list(own.values())
+        reporting = {one["name"] for one in (*before, *now) if not one.get("changes_result", True)}
+        old, own = (_deciding(callbacks, {*BUILT_IN_CALLBACKS, *reporting}) for callbacks in (before, now))
+        before, now = list(old.values()), list(own.values())
         if len(before) == len(now):
             before, now = dict(zip(own, before, strict=True)), own
     if isinstance(before, dict) and isinstance(now, dict):
@@ -67,9 +68,14 @@ def _in_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
         yield Change(dotted(path), before, now)
 
 
+def _deciding(callbacks: list[dict[str, Any]], reporting: set[str]) -> dict[int, Any]:
+    numbered = ((place, one) for place, one in enumerate(callbacks) if one["name"] not in reporting)
+    return {place: {"name": one["name"], "args": one["args"]} for place, one in numbered}
+
+
 def _is_harmless(change: Change) -> bool:
     key, before, now = change
-    if key == "data.args.root" or (key == "training.precision" and "auto" in (before, now)):
+    if key == "data.args.root" or (key in _KEPT_UNDER_AUTO and "auto" in (before, now)):
         return True
     if not (isinstance(before, str) and isinstance(now, str)):
         return False

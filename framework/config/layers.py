@@ -63,6 +63,7 @@ class Layers:
             self.add_file(base_path, chain)
         self.data = _merge(self.data, data, Config)
         self.origins.known.update({**document.origins, (): Origin(path)})
+        self.origins.files.append(path)
 
     def add_overrides(self, overrides: tuple[str, ...]) -> None:
         # Names first, or a new name would drop the args that an earlier override gave it.

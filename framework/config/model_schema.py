@@ -73,6 +73,9 @@ class Model(Component):
         None, "Start from published weights: true, false, or torchvision's name for them. By default, timm's."
     )
     weights: Folder | None = experiment(None, "A file of weights to start from, in place of any download.")
+    partial_weights: Flag = experiment(
+        False, "Load what fits of that file, even if more than the head is missing."
+    )
     freeze_backbone: Flag = experiment(False, "Train the head alone, and keep BatchNorm's statistics.")
     freeze_batch_norm: Flag = experiment(False, "Keep BatchNorm's statistics, while all weights train.")
     backbone_lr_factor: Positive = experiment(1.0, "The backbone's learning rate, as a share of the head's.")

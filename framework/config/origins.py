@@ -33,6 +33,17 @@ class Fault:
 class Origins:
     # Two configs with the same settings are equal, wherever they came from.
     known: dict[KeyPath, Origin] = field(default_factory=dict, compare=False)
+    # Each comes after the one that it extends.
+    files: list[Path] = field(default_factory=list, compare=False)
+    # The settings that a sweep or a flag such as --no-augment has set.
+    varied: set[str] = field(default_factory=set, compare=False)
+
+    def layer(self, key: str) -> int:
+        """0 for a default, then a number for each file, and the highest for the overrides."""
+        origin = self.known.get(tuple(key.split(".")), Origin())
+        if origin.argument:
+            return len(self.files) + 1
+        return self.files.index(origin.file) + 1 if origin.file in self.files else 0
 
     def of(self, path: KeyPath) -> Origin:
         """The origin of a key, or of the nearest section around it that was written down."""

@@ -40,6 +40,7 @@ def with_presets(
     preset = {key: value for settings in flags.values() for key, value in (settings or {}).items()}
     words = [f"{key}={shown(value)}" for key, value in preset.items()]
     config = load_config(name, *words, *overrides) if words else plain
+    config._origins.varied.update(preset)
     if overfit and JUDGE not in [callback.name for callback in config.callbacks]:
         config.callbacks = [*config.callbacks, Callback(name=JUDGE)]
     names = " ".join(flag for flag, settings in flags.items() if settings)

@@ -45,6 +45,7 @@ class Callback(Component):
         ..., "mlflow, or a callable that returns the callback."
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+    changes_result: Flag = platform(True, "false for one that only reports: a resume may add or drop it.")
 
 
 class Optimizer(Component):
@@ -142,6 +143,12 @@ class Training(Section):
     epochs: Count | None = experiment(10, "Passes over the training set; null leaves the end to max_steps.")
     batch_size: Count = experiment(256, "Samples in a step, over all processes and accumulation steps.")
     accumulation_steps: Count = platform(1, "Take each process's share of a batch in this many pieces.")
+    sync_batch_norm: AutoFlag = experiment(
+        "auto", "BatchNorm takes its statistics over all processes; auto: true, or as a resumed run did."
+    )
+    loss_per_micro_batch: Flag = experiment(
+        False, "Accept a loss that changes with the number of processes and accumulation steps."
+    )
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = experiment(
         "auto", "auto takes bf16 where the hardware does it natively, fp16 on older GPUs, else fp32."
     )

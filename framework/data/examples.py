@@ -1,8 +1,9 @@
 """What a built-in model needs to know about the data: some inputs, the number of outputs, and their scale."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from framework.data.shards import Collate, collated
 from framework.host.errors import SettingError
 from framework.loader.generators import Generators, isolated
 from framework.loader.keys import key, permutation
+from framework.loader.private_copy import reading_a_copy
 
 log = logging.getLogger("crosstrain")
 
@@ -60,6 +62,20 @@ class Examples:
         if not isinstance(inputs, Tensor):
             raise unreadable(f"a {type(inputs).__name__} as inputs")
         return inputs
+
+    def for_a_trial(self, most: int) -> list[Any]:
+        """Training samples, read so that training's own stay as they would be. None if that can't be done."""
+        samples: list[Any] = []
+        reading: Any = nullcontext if isinstance(self._train, Samples) else reading_a_copy
+        # Training reports what is wrong with a dataset, and where.
+        with suppress(Exception), reading(self._train) as private:
+            examples = copy.copy(self)
+            examples._train, examples._splits = private, {"train": private}
+            with examples._seeded():
+                # Copies, as a dataset may fill the same buffer for each.
+                samples = list(map(copy.deepcopy, islice(examples._samples(), most)))
+            del examples, private
+        return samples
 
     def check_dtype(self) -> None:
         """For inputs that reach a built-in model as they are."""

@@ -28,12 +28,12 @@ from framework.data.digests import (
     leaves_of,
 )
 from framework.data.listing import Indices
-from framework.data.private_copy import PrivateCopy
 from framework.data.sources import Source, size_of
 from framework.host.children import CAN_LIST_HANDLES, open_handles
 from framework.loader.generators import Generators, isolated
 from framework.loader.keys import key
 from framework.loader.parts import parts_of
+from framework.loader.private_copy import PrivateCopy
 
 FORMAT = 1
 SPREAD_ROWS = 512

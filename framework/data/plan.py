@@ -11,12 +11,14 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from torch.utils.data import Subset
 
 from framework.config.references import call
 from framework.data.listing import HeldArray, Indices
 from framework.data.samples import Samples
 from framework.host.errors import SettingError
+from framework.loader.checksum import Checksum
 from framework.loader.keys import SelfKeyed, key, permutation, seeded
 
 
@@ -28,6 +30,15 @@ class Share(NamedTuple):
     last: bool  # this rank's last shard of the batch
     # The name and fault of each sample that could not be read. `samples` leaves them out, and `total` not.
     skipped: tuple[tuple[str, str], ...] = ()
+    # How often each sample is in the micro-batch.
+    repeats: int = 1
+    # Of a stream's samples in this epoch, up to the end of the batch.
+    checksum: Checksum | None = None
+
+    @property
+    def weight(self) -> float:
+        """How much each row of the micro-batch counts."""
+        return bool(self.samples) / self.repeats
 
 
 class Shard(NamedTuple):
@@ -52,22 +63,31 @@ class Cut:
     accumulation: int = 1
     # Under FSDP, every rank takes part in every forward pass.
     in_lockstep: bool = False
+    # For BatchNorm across ranks: the batch is cut into accumulation steps first, so that the samples which
+    # share statistics don't depend on the number of ranks. Every rank takes part in each of them.
+    by_steps: bool = False
 
     def sizes(self, total: int) -> list[int]:
-        """The size of every shard of a batch of `total` samples, over all ranks."""
-        slots = self.ranks * self.accumulation
-        largest = -(-self.batch_size // slots)
-        # A short batch leaves slots idle rather than give one a lone sample, which BatchNorm can't take.
-        shards = max(-(-total // largest), min(slots, total // 2))
-        return [total // shards + (index < total % shards) for index in range(shards)]
+        """The size of every shard of a batch of `total` samples, over all ranks. An idle slot may be 0."""
+        if not self.by_steps:
+            return _divided(total, self.batch_size, self.ranks * self.accumulation)
+        largest = -(-self.batch_size // self.accumulation)
+        steps = [_divided(size, largest, self.ranks) for size in self.step_sizes(total)]
+        return [size for step in steps for size in step + [0] * (self.ranks - len(step))]
+
+    def step_sizes(self, total: int) -> list[int]:
+        """The samples that BatchNorm sees together."""
+        return _divided(total, self.batch_size, self.accumulation) if self.by_steps else self.sizes(total)
 
     def own(self, total: int) -> list[tuple[slice, Share]]:
         """This rank's shards of a batch of `total` samples."""
         sizes = self.sizes(total)
         shards = zip(accumulate(sizes), sizes, strict=True)
-        mine = [(slice(end - size, end), size) for end, size in shards][self.rank :: self.ranks]
+        stand_in = slice(0, sizes[0]), 0
+        every = [(slice(end - size, end), size) if size else stand_in for end, size in shards]
+        mine = every[self.rank :: self.ranks]
         fewest = -(-len(sizes) // self.ranks) if self.in_lockstep else int(self.training)
-        mine += [(slice(0, sizes[0]), 0)] * (fewest - len(mine))
+        mine += [stand_in] * (fewest - len(mine))
         return [(part, Share(size, total, last=n == len(mine))) for n, (part, size) in enumerate(mine, 1)]
 
     def drops_last(self, samples: int, start: int = 0) -> bool:
@@ -78,6 +98,14 @@ class Cut:
         """The size of each global batch of an epoch, from its sample `start` on."""
         full, rest = divmod(max(0, samples - start - self.drops_last(samples, start)), self.batch_size)
         return [self.batch_size] * full + [rest] * (rest > 0)
+
+
+def _divided(total: int, full: int, slots: int) -> list[int]:
+    """Into at most `slots` parts, none larger than those of a `full` batch."""
+    largest = -(-full // slots)
+    # A short batch leaves slots idle rather than give one a lone sample, which BatchNorm can't take.
+    parts = max(-(-total // largest), min(slots, total // 2))
+    return [total // parts + (index < total % parts) for index in range(parts)]
 
 
 def name_in_source(dataset: Any, index: int) -> str:
@@ -121,6 +149,10 @@ class Plan(SelfKeyed):
             for part, share in own[total]:
                 first, after = start + part.start, start + part.stop % total
                 yield Shard(epoch, first, order[first : start + part.stop], share, (after, order.item(after)))
+
+    def checksum(self) -> int:
+        """Of this epoch's order, for ranks to compare."""
+        return xxhash.xxh3_64_intdigest(self._order().tobytes()) >> 2 if self._make_sampler else 0
 
     def names(self, position: int, count: int) -> list[str]:
         return [name_in_source(self._dataset, i) for i in self._order()[position : position + count].tolist()]

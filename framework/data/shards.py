@@ -2,26 +2,25 @@
 
 import re
 from bdb import BdbQuit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, default_collate
 
 from framework.data.listing import HOW_TO_SKIP, Faults, Indices, UnreadableSampleError
 from framework.data.mixing import mixed
-from framework.data.plan import Cut, Shard, Share, name_in_source
+from framework.data.plan import Shard, Share, name_in_source
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, holds_tensors
 from framework.data.samples import Bits, Samples
 from framework.host.errors import SettingError
-from framework.loader.followers import tell
-from framework.loader.generators import reseed, reseed_stream
-from framework.loader.keys import SelfKeyed, bits_at, key, random_bits
-from framework.loader.orders import End, note_sample
+from framework.loader.collation import odd_samples
+from framework.loader.generators import reseed
+from framework.loader.keys import SelfKeyed, ServesShards, bits_at, key, random_bits
+from framework.loader.orders import note_sample
 
 Collate = Callable[[list[Any]], Any]
 MOST_TRIED = 200
@@ -36,9 +35,14 @@ def unchanged(part: Part) -> Part:
     return part
 
 
-def collated(samples: list[Any], collate: Collate | None) -> Any:
+def collated(samples: list[Any], collate: Collate | None, names: Callable[[], list[str]] = list) -> Any:
     if collate:
-        return collate(samples)
+        try:
+            return collate(samples)
+        except Exception as error:
+            if odd := odd_samples(samples, names(), collate):
+                error.add_note(odd.strip())
+            raise
     try:
         return default_collate(samples)
     except TypeError as error:
@@ -48,11 +52,17 @@ def collated(samples: list[Any], collate: Collate | None) -> Any:
         if isinstance(error, RuntimeError) and not re.search("equal size|resiz", str(error)):
             raise
         problem = f"differ in size or keys ({error}). Make them alike"
-    raise SettingError("data.source", f"gives samples that {problem}, or name a function in data.collate.")
+    odd = odd_samples(samples, names(), default_collate)
+    if odd.endswith("None."):
+        hint = "Return a sample. To leave one out, raise an error, and set data.on_error=skip."
+        raise SettingError("data.source", f"gives samples that can't be collated.{odd} {hint}")
+    raise SettingError(
+        "data.source", f"gives samples that {problem}, or name a function in data.collate.{odd}"
+    )
 
 
 @dataclass(eq=False)
-class _Split:
+class SplitShards:
     dataset: Any
     name: str
     seed: int
@@ -63,12 +73,12 @@ class _Split:
         # Evaluation is the same in every epoch.
         return key(self.seed, self.name, epoch if self.name == "train" else 0, *more)
 
-    def _collated(self, samples: list[Any], epoch: int, position: int) -> Any:
+    def _collated(self, samples: list[Any], epoch: int, position: int, names: Callable[[], list[str]]) -> Any:
         reseed(self._key(epoch, "collate", position))
-        return collated(samples, self.collate)
+        return collated(samples, self.collate, names)
 
 
-class _IndexedShards(_Split, Dataset[Part]):
+class _IndexedShards(SplitShards, Dataset[Part]):
     def __getitem__(self, shard: Any) -> Part:
         faults: Faults = {}
         batch = self._read(shard, faults if self.skips else None)
@@ -82,7 +92,8 @@ class _IndexedShards(_Split, Dataset[Part]):
             # The other ranks would wait for this one, so it runs a sample of weight zero.
             batch, kept = self._any_readable(shard, skipped[0][1]), [0]
         # BatchNorm can't train on one sample, and twice the same has the same mean loss.
-        kept *= 2 if len(kept) == 1 and self.name == "train" else 1
+        if len(kept) == 1 and self.name == "train":
+            kept, share = kept * 2, share._replace(repeats=2)
         return Part(self._batched(self._only(batch, kept), shard), share)
 
     def _any_readable(self, shard: Shard, fault: str) -> Any:
@@ -105,10 +116,13 @@ class _IndexedShards(_Split, Dataset[Part]):
         return [read[place] for place in places]
 
     def _batched(self, read: Any, shard: Shard) -> Any:
-        return self._collated(read, shard.epoch, shard.position)
+        def names() -> list[str]:
+            return [name_in_source(self.dataset, index) for index in shard.indices.tolist()]
+
+        return self._collated(read, shard.epoch, shard.position, names)
 
 
-class SampledShards(_IndexedShards):
+class SampledShards(_IndexedShards, ServesShards):
     """For a user's dataset: the generators are seeded for each sample."""
 
     def _read(self, shard: Shard, faults: Faults | None) -> list[Any]:
@@ -205,7 +219,7 @@ class ResidentShards(QuickShards):
         return self.resident.fetch(indices, bits)
 
 
-class TensorShards(_Split, SelfKeyed, Dataset[Part]):
+class TensorShards(SplitShards, SelfKeyed, Dataset[Part]):
     def __getitem__(self, shard: Any) -> Part:
         return Part(self.dataset[shard.indices], shard.share)
 
@@ -213,53 +227,9 @@ class TensorShards(_Split, SelfKeyed, Dataset[Part]):
         return self.dataset[np.concatenate([shard.indices for shard in shards])]
 
 
-@dataclass(eq=False)
-class StreamedShards(_Split, IterableDataset[Part]):
-    """For an IterableDataset. Every rank reads the whole stream, and keeps its own shards."""
-
-    cut: Cut
-    epoch: int = 0
-    # The samples of the epoch to pass over, after a resume.
-    start: int = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[Part]:
-        samples = islice(self._samples(), self.start, None)
-        for start in count(self.start, self.cut.batch_size):
-            batch = list(islice(samples, self.cut.batch_size))
-            if not batch or self.cut.drops_last(start + len(batch), start):
-                return
-            for part, share in self.cut.own(len(batch)):
-                yield Part(self._collated(batch[part], self.epoch, start + part.start), share)
-
-    def _samples(self) -> Iterator[Any]:
-        reseed(self._key(self.epoch, "start"))
-        reseed_stream(self._key(self.epoch, "start"))
-        if self.cut.training:
-            tell(self.dataset, self.epoch)
-        stream = iter(self.dataset)
-        for position in count():
-            reseed(self._key(self.epoch, position))
-            try:
-                sample = next(stream, End)
-            except Exception as error:
-                note_sample(error, f"{position} of the stream")
-                raise
-            if sample is End:
-                return
-            yield sample
-
-
 def shards_of(
-    dataset: Any, name: str, seed: int, collate: Collate | None, cut: Cut, skips: bool = False
+    dataset: Any, name: str, seed: int, collate: Collate | None, skips: bool = False
 ) -> Dataset[Part]:
-    if isinstance(dataset, IterableDataset):
-        if skips:
-            cure = "Remove it, and catch the error inside the dataset."
-            raise SettingError("data.on_error", f"can't skip in a stream, which ends as it raises. {cure}")
-        return StreamedShards(dataset, name, seed, collate, skips, cut)
     if isinstance(dataset, Samples):
         kind = QuickShards if dataset.is_quick and collate is None else BuiltInShards
         return kind(dataset, name, seed, collate, skips)

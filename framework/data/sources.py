@@ -19,6 +19,7 @@ from framework.data.listing import Indices, Listing
 from framework.data.preparation import choose_augmentation, choose_preprocessing
 from framework.data.preprocessing import InputFormat, Preprocessing
 from framework.data.samples import Samples
+from framework.data.streams import kept_apart
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.loader.keys import key, seeded
@@ -45,6 +46,7 @@ def open_source(
         chosen_root = root or (None if data.root == DATA_ROOT else data.root)
         source = Source(_own_splits(data, chosen_root, seed))
         _hold_out(source.splits, data.val_fraction or 0.0, seed)
+        source.splits = kept_apart(source.splits)
     else:
         source = _built_in(data, list_source(data, local_path(root or data.root), label_kind), seed, wanted)
     source.splits = {name: source.splits[name] for name in SPLITS if name in source.splits}

@@ -96,10 +96,11 @@ class Classification(BuiltInTask):
         else:
             loss = self._loss_on_gpu(logits, labels.long(), smoothing)
         true = labels.argmax(1) if soft else labels
-        result = {"loss": loss, "accuracy": logits.argmax(1) == true}
+        count, scores = _labelled(true), logits.detach()
+        result = {"loss": loss, "count": count, "accuracy": _accuracy(scores, true, count)}
         if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
-            result["tta_accuracy"] = over_views(model, inputs, logits, self._tta).argmax(1) == true
-        return {**result, "outputs": (logits.detach(), true)}
+            result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
+        return {**result, "outputs": (scores, true)}
 
     def _loss_on_gpu(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         """A label out of range would be a device-side assert, and a check in each step would be a wait.
@@ -132,6 +133,18 @@ class Classification(BuiltInTask):
 
     def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs.argmax(), float(outputs.float().softmax(0).max())
+
+
+def _labelled(labels: Tensor) -> int | Tensor:
+    """How many are not left out. On a CPU, a list tells in a fraction of the time."""
+    if labels.is_cpu and labels.ndim == 1 and IGNORE_INDEX not in (listed := labels.tolist()):
+        return len(listed)
+    return (labels.long() != IGNORE_INDEX).sum()
+
+
+def _accuracy(logits: Tensor, labels: Tensor, count: int | Tensor) -> Tensor:
+    right = logits.argmax(1) == labels
+    return right if isinstance(count, int) else right.sum() / count
 
 
 def _label_error(classes: int, lowest: int, highest: int) -> SettingError:
@@ -170,7 +183,8 @@ class Multilabel(BuiltInTask):
             raise SettingError("task.name", f"is multilabel, but {found}. {cure}")
         chosen, true = logits.detach().sigmoid() >= self.threshold, labels >= 0.5
         loss = F.binary_cross_entropy_with_logits(logits, labels)
-        return {"loss": loss, "accuracy": (chosen == true).all(1), "outputs": (logits.detach(), true)}
+        right = (chosen == true).all(1)
+        return {"loss": loss, "count": len(labels), "accuracy": right, "outputs": (logits.detach(), true)}
 
     def new_sheet(self) -> Sheet:
         return LabelSheet(self.threshold)
@@ -202,7 +216,8 @@ class Regression(BuiltInTask):
             log.warning("Targets reach %s, and your model is not scaled to them. %s", f"{largest:,.0f}", cure)
         errors = outputs - targets
         loss = self._loss_of(errors, std, "mean")
-        return {"loss": loss, "mae": errors.detach().abs(), "outputs": (outputs.detach(), targets)}
+        mae = errors.detach().abs()
+        return {"loss": loss, "count": len(targets), "mae": mae, "outputs": (outputs.detach(), targets)}
 
     def new_sheet(self) -> Sheet:
         return TargetSheet()

@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.engine.checkpoint_file import DamagedError, read_checkpoint, seal_of, verify, write_checkpoint
 from framework.engine.plain import leaves
 from framework.host.errors import ResumeError, RunError
-from framework.host.files import HeldError, patiently, replace_file, why_unreadable
+from framework.host.files import DiskFullError, HeldError, patiently, replace_file, why_unreadable
 from framework.host.paths import plain as plain_path
 
 FOLDER = "checkpoints"
@@ -68,6 +68,7 @@ class Checkpoints:
             self.wait()
 
     def _write(self, plain: Mapping[str, Any], is_best: bool) -> None:
+        self.remove_partial_files()
         # Each file is whole under a name of its own before any other is touched. The best comes first, so
         # that no checkpoint speaks of a best that was never written.
         if is_best:
@@ -79,7 +80,11 @@ class Checkpoints:
         others = [path for path in self._named("step-") if path != new]
         twins = [path for path in others if path.name.startswith(self._numbered("step", plain["step"]).stem)]
         earlier = [path for path in others if path not in twins]
-        self._remove([*twins, *earlier[::-1][self._keep - 1 :], *self.folder.glob(".*.partial")])
+        self._remove([*twins, *earlier[::-1][self._keep - 1 :]])
+
+    def remove_partial_files(self) -> None:
+        """Those that a kill has left. On a tight disk, the next checkpoint needs their room."""
+        self._remove(list(self.folder.glob(".*.partial")))
 
     def take_usual_names(self) -> None:
         """Make best.pt and last.pt the latest, unless another program still holds them."""
@@ -109,6 +114,16 @@ class Checkpoints:
             names = chain([path], (path.with_stem(f"{path.stem}_{number}") for number in count(2)))
             path = next(name for name in names if not name.exists())
             write_checkpoint(path, plain, in_place=True)
+        except DiskFullError:
+            # The steps since the latest checkpoint are worth more than those before it.
+            last = self.folder / LAST
+            latest = _step_of(last) if last.exists() else -1
+            spare = [one for one in self._named("step-") if _step_of(one) < latest < math.inf]
+            if not spare:
+                raise
+            log.warning("The disk is full, so the checkpoints before %s are removed to make room.", last)
+            self._remove(spare)
+            write_checkpoint(path, plain)
         return path
 
     def _retire_last(self, step: int) -> bool:

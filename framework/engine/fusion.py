@@ -11,6 +11,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from framework.engine.muon import Muon
 
 _SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
+# A weight's shape and strides.
+_Form = tuple[torch.Size, tuple[int, ...]]
 
 
 def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
@@ -26,12 +28,15 @@ def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list
                 return None
             needs_momentum = type(optimizer) is SGD and group["momentum"]
             for weight in group["params"]:
-                if weight.grad is None:
+                if (gradient := weight.grad) is None:
                     continue
-                if (gradient := _fitting_gradient(weight, weight.grad, device)) is None:
+                if not _is_plain(weight, device):
+                    return None
+                form = weight.shape, weight.stride()
+                if (gradient := _fitting_gradient(weight, form, gradient)) is None:
                     return None
                 state = optimizer.state[weight] if needs_momentum else optimizer.state.get(weight)
-                if state is not None and not _made_to_fit(state, weight, needs_momentum):
+                if state is not None and not _made_to_fit(state, weight, form, needs_momentum):
                     return None
                 gradients.append(gradient)
     return gradients
@@ -60,11 +65,11 @@ def _step_sgd(optimizer: SGD, is_spoilt: Tensor) -> None:
     """The kernel that `step` ends in. The Python around it is a seventh of a tiny model's step."""
     with torch.no_grad():
         for group in optimizer.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                state = optimizer.state
+            if pairs := [(one, gradient) for one in group["params"] if (gradient := one.grad) is not None]:
+                (weights, gradients), state = zip(*pairs, strict=True), optimizer.state
                 torch._fused_sgd_(
                     weights,
-                    [weight.grad for weight in weights],
+                    gradients,
                     [state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else [],
                     **{name: group[name] for name in _SGD_SETTINGS},
                     is_first_step=False,
@@ -87,13 +92,15 @@ def _rules_it_out(group: dict[str, Any]) -> bool:
     return bool(chosen or group.get("dampening") or {*map(type, flags)} != {bool})
 
 
-def _fitting_gradient(weight: Tensor, gradient: Tensor, device: torch.device) -> Tensor | None:
-    """Kernels walk the memory of a weight, its gradient and its state side by side. A CPU's never check."""
+def _is_plain(weight: Tensor, device: torch.device) -> bool:
     if type(weight) is not nn.Parameter or weight.dtype is not torch.float32 or weight.device != device:
-        return None
-    if not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)):
-        return None
-    if not _lies_like(gradient, weight):
+        return False
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def _fitting_gradient(weight: Tensor, form: _Form, gradient: Tensor) -> Tensor | None:
+    """Kernels walk the memory of a weight, its gradient and its state side by side. A CPU's never check."""
+    if not _has_form(gradient, form):
         if gradient.layout is not torch.strided or gradient.dtype is not weight.dtype:
             return None
         # As that of a 1 x 1 filter under channels-last: older CUDA kernels mind the strides of any axis.
@@ -104,7 +111,7 @@ def _fitting_gradient(weight: Tensor, gradient: Tensor, device: torch.device) ->
     return gradient
 
 
-def _made_to_fit(state: dict[str, Any], weight: Tensor, needs_momentum: bool) -> bool:
+def _made_to_fit(state: dict[str, Any], weight: Tensor, form: _Form, needs_momentum: bool) -> bool:
     # Fused SGD would start from memory that is not cleared, and keep that if it leaves its step out.
     if needs_momentum and state.get("momentum_buffer") is None:
         state["momentum_buffer"] = torch.zeros_like(weight)
@@ -115,13 +122,13 @@ def _made_to_fit(state: dict[str, Any], weight: Tensor, needs_momentum: bool) ->
             # Other kernels keep it on the CPU, and so does a checkpoint.
             if value.device != weight.device or value.dtype is not torch.float32:
                 state[name] = value.to(weight)
-        elif not _lies_like(value, weight):
+        elif not _has_form(value, form):
             if value.shape != weight.shape:
                 return False
             state[name] = torch.empty_like(weight).copy_(value.to_dense())
     return True
 
 
-def _lies_like(tensor: Tensor, weight: Tensor) -> bool:
-    is_alike = tensor.layout is torch.strided and tensor.dtype is weight.dtype
-    return is_alike and tensor.shape == weight.shape and tensor.stride() == weight.stride()
+def _has_form(tensor: Tensor, form: _Form) -> bool:
+    is_plain = tensor.layout is torch.strided and tensor.dtype is torch.float32
+    return is_plain and (tensor.shape, tensor.stride()) == form

@@ -82,7 +82,7 @@ def _pending_assert(error: Exception) -> RuntimeError | None:
     return None
 
 
-def in_training(config: Config, processes: int, can_accumulate: bool) -> str:
+def in_training(config: Config, processes: int, can_accumulate: bool, has_batch_norm: bool = False) -> str:
     """What to do when a step runs out of memory."""
     training = config.training
     share = -(-training.batch_size // processes)
@@ -94,6 +94,7 @@ def in_training(config: Config, processes: int, can_accumulate: bool) -> str:
     else:
         pieces = -(-share // -(-at_once // 2))
         hint = f"Set training.accumulation_steps={pieces} to halve that. The batches stay the same."
+        hint += " BatchNorm then sees fewer samples, so a resume needs --allow-changes." * has_batch_norm
     return f"The GPU ran out of memory with {at_once:,} sample(s) at a time. {hint}"
 
 
@@ -126,6 +127,9 @@ def _explained(error: Exception, config: Config, out_of_memory: str) -> Exceptio
     if precision in ("bf16", "fp16") and _HALF_TYPE.search(text):
         hint = "Call .float() on the tensor there, or set training.precision=fp32."
         return RunError(f"{gist}{place}\nThe run is in {precision}, which that code can't take. {hint}")
+    if precision in ("fp32", "tf32") and _HALF_TYPE.search(text):
+        hint = "Leave out the conversion to 16 bits, or set training.precision=bf16."
+        return RunError(f"{gist}{place}\nThe run is in {precision}, and so are the model's weights. {hint}")
     return None
 
 

@@ -1,6 +1,5 @@
 """From the `optimizer` section, or from the task, to the run's optimisers by name."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import compress
 from typing import Any
@@ -13,9 +12,8 @@ from framework.config import schema
 from framework.config.references import call, resolve
 from framework.config.values import choice_hint, shown
 from framework.engine.muon import Muon
+from framework.engine.task_weights import own_parameters
 from framework.host.errors import InputError, SettingError
-
-log = logging.getLogger("crosstrain")
 
 KEY = "training.optimizer"
 SGD_RATE = 0.1
@@ -31,7 +29,7 @@ def build_optimizers(settings: schema.Optimizer, model: nn.Module, task: Any) ->
 def _built(settings: schema.Optimizer, model: nn.Module, task: Any) -> dict[str, Optimizer]:
     if callable(getattr(task, "optimizers", None)):
         return _named("task.name", task.optimizers(model))
-    parameters = _weights(model)
+    parameters = list(dict.fromkeys([*_weights(model), *own_parameters(task).values()]))
     if not any(parameter.requires_grad for parameter in parameters):
         raise SettingError("model.name", "has no parameters to train. Leave some with requires_grad=True.")
     typed = settings.model_dump(include={"lr", "momentum", "weight_decay"}, exclude_none=True)
@@ -46,7 +44,7 @@ def _built(settings: schema.Optimizer, model: nn.Module, task: Any) -> dict[str,
         raise SettingError(f"{KEY}.name", f"can't be {settings.name}. {hint}")
     try:
         if name == "muon":
-            return _named(KEY, call(KEY, muon, args, model))
+            return _named(KEY, call(KEY, muon, args, model, parameters))
         return {name: call(KEY, kinds[name], {"lr": SGD_RATE, **args} if name == "sgd" else args, parameters)}
     except InputError:
         raise
@@ -60,12 +58,14 @@ def slow_down(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: fl
         group["lr"] = group["lr"] * factor
 
 
-def _hasten_biases(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
+def norm_biases(model: nn.Module) -> set[Any]:
     # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
     norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
-    biases = {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
-    if not biases:
-        log.warning("%s.bias_lr_factor has no effect: no normalisation layer of the model has a bias.", KEY)
+    return {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
+
+
+def _hasten_biases(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
+    biases = norm_biases(model)
     for group in _own_groups(optimizers, biases, f"{KEY}.bias_lr_factor", "Take another, or set it to 1."):
         group["lr"] = group["lr"] * factor
         # A step's decay is the product of the two, and it must not grow with the rate.
@@ -96,6 +96,7 @@ def _own_groups(
 
 def muon(
     model: nn.Module,
+    parameters: list[Tensor],
     lr: float = 0.02,
     momentum: float = 0.95,
     weight_decay: float = 0.0,
@@ -114,7 +115,6 @@ def muon(
     tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
     # The last layer is taken to be the output.
     hidden = set(weights) - set(weights[-1:]) - set(tables)
-    parameters = _weights(model)
     optimizers: dict[str, Optimizer] = {}
     if filters := [parameter for parameter in parameters if parameter in hidden]:
         optimizers["muon"] = Muon(filters, lr, momentum, weight_decay, ns_steps, fixed_norm)

@@ -21,7 +21,7 @@ def as_plain(value: Any, where: str, copies: dict[Any, tuple[Tensor, Tensor]] | 
         return _copy(value, copies)
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or type(value) in (bool, int, float, str, bytes):
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device):
         return value
     if isinstance(value, Mapping):
         plain = {as_plain(k, where): as_plain(item, f"{where}[{k!r}]", copies) for k, item in value.items()}

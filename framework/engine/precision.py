@@ -1,17 +1,18 @@
 """Chooses and applies the precision: TF32 by torch's flags, bf16 by autocast, fp16 with a loss scaler too."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.host.errors import SettingError
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 NOTHING = nullcontext()
+SIXTEEN_BITS = torch.bfloat16, torch.float16
 # What `auto` may take, fastest first.
 _AUTOMATIC: tuple[Precision, ...] = "bf16", "fp16", "fp32"
 # The TU116 and TU117 chips have compute capability 7.5 but no tensor cores. Only the name tells.
@@ -59,6 +60,40 @@ def precision_notice(precision: Precision, device: torch.device) -> str | None:
     if precision == "bf16":
         return f"This card emulates bf16, slowly. {hint}"
     return f"This card has no tensor cores, so fp16 gains little and may give NaN. {hint}"
+
+
+def fit_weights(model: nn.Module, precision: Precision) -> bool:
+    """Convert to float32 any 16-bit tensors with which the model would not run in `precision`."""
+    has_no_autocast = precision in ("fp32", "tf32")
+
+    def is_unfit(tensor: Tensor) -> bool:
+        # Autocast takes frozen weights of any type. The loss scaler takes only float32 gradients.
+        is_fit = not tensor.requires_grad or (precision, tensor.dtype) == ("bf16", torch.bfloat16)
+        return tensor.dtype in SIXTEEN_BITS and (has_no_autocast or not is_fit)
+
+    unfit = {
+        layer: list(filter(is_unfit, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
+        for layer in model.modules()
+    }
+    for layer, tensors in unfit.items():
+        for tensor in tensors:
+            tensor.data = tensor.data.float()
+        if tensors and has_no_autocast and not isinstance(layer, torch.jit.ScriptModule):
+            layer.register_forward_pre_hook(_in_float32)
+    return any(unfit.values())
+
+
+def _in_float32(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a model that casts its inputs to the type which its weights had."""
+    return tuple(
+        one.float() if isinstance(one, Tensor) and one.dtype in SIXTEEN_BITS else one for one in inputs
+    )
+
+
+def was_left_in_16_bits(weights: Mapping[str, Any], precision: str) -> bool:
+    """Whether a stored run trained 16-bit weights under a `precision` for which new runs convert them."""
+    has_16_bits = any(getattr(one, "dtype", None) in SIXTEEN_BITS for one in weights.values())
+    return precision == "fp32" and has_16_bits
 
 
 @contextmanager

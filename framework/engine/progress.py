@@ -16,6 +16,14 @@ class Progress:
     scored_step: int = 0
     logged_step: int = 0
     skipped_steps: int = 0
+    # Those left out because the task counted nothing in their batch.
+    empty_steps: int = 0
+    first_loss: float | None = None
+    # Of the means of the epochs.
+    highest_loss: float = 0.0
+    # Of a stream: the checksum of this epoch's samples so far, and whether its epochs depend on earlier ones.
+    stream_checksum: tuple[int, float] | None = None
+    stream_remembers: bool = False
     # The names of those that `data.on_error` has passed over, each once.
     skipped_samples: list[str] = field(default_factory=list)
     # The fault of each sample that was found to have spoilt a step, by its name.
@@ -29,6 +37,7 @@ class Progress:
 
     def begin_epoch(self) -> None:
         self.epoch, self.position, self.epoch_done = self.epoch + 1, 0, False
+        self.stream_checksum = None
 
     def take_step(self, samples: int) -> None:
         self.step += 1

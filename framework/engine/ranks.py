@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,16 @@ from framework.host.network import ALWAYS_HAS_LIBUV
 from framework.loader.group import end_without_the_gil, has_group, place, wait_at_exit
 
 Value = TypeVar("Value")
+Number = TypeVar("Number", bound=float | Tensor)
 # Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
 PATIENCE = timedelta(hours=12)
 # torch does not declare its stores to type checkers.
 _c10d: Any = dist
 # Kinds of gradient. Where ranks differ, the highest counts.
 _NONE, _SPARSE, _DENSE = range(3)
+_OF_TORCHRUN = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+# torch's, Slurm's, Open MPI's and MPICH's.
+_TASK_COUNTS = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 _GLOO_TRANSPORT = re.compile(r"gloo[/\\]transport|connectFullMesh")
 
 
@@ -43,7 +47,22 @@ class RankTimeoutError(LostRankError):
 
 def is_launched() -> bool:
     """Whether torchrun, or a launcher like it, started this process."""
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ) or has_group()
+    return set(_OF_TORCHRUN) <= set(os.environ) or has_group()
+
+
+def check_launcher(run: Run) -> None:
+    """Refuse to be one of several tasks that can't find each other. Each would train the whole run alone."""
+    if is_launched() or run.nodes > 1 or run.processes == 1:
+        return
+    for name in _TASK_COUNTS:
+        count = os.environ.get(name, "")
+        # A batch script has Slurm's variables too, and is a single task.
+        is_script = name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"
+        if count.isdecimal() and int(count) > 1 and not is_script:
+            missing = ", ".join(one for one in _OF_TORCHRUN if one not in os.environ)
+            problem = f"{name}={count} says that this is one of {count} tasks, but they can't find each other"
+            together = f"To train as one job, set {missing}, or start one task a machine with run.nodes."
+            raise InputError(f"{problem}. {together} To keep the tasks independent, set run.processes=1.")
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,17 @@ class Ranks:
         """In place and on the device, so that the host does not wait for a GPU."""
         if self.size > 1:
             self._reduce(flag, dist.ReduceOp.MAX)
+
+    def add_up(self, value: Number) -> Number:
+        """The sum over all ranks. A tensor stays on its device."""
+        if self.size == 1:
+            return value
+        total = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        if total.is_cpu:
+            dist.all_reduce(total, group=self.control)
+        else:
+            self._reduce(total, dist.ReduceOp.SUM)
+        return cast(Number, total if isinstance(value, Tensor) else total.item())
 
     def _reduce(self, tensor: Tensor, how: Any) -> None:
         if self.reduces_on_device:

@@ -18,7 +18,9 @@ def ddp_can_reduce(model: nn.Module, ranks: Ranks) -> bool:
 
 
 def replicated(model: nn.Module, loss: Callable[[Any], Any], find_unused: bool) -> DistributedDataParallel:
+    # We share the buffers ourselves: DDP's broadcast fails on a cache that has grown on one rank.
     ddp = DistributedDataParallel(_WithLoss(model, loss), find_unused_parameters=find_unused)
+    ddp.broadcast_buffers = False
     # DDP regroups the gradients after its first step, which changes the order of a sum over three ranks or
     # more. Regrouped at once, the first step after a resume rounds as it would have in an unbroken run.
     ddp.reducer._push_all_rebuilt_params()

@@ -89,7 +89,7 @@ class Rates:
 
     def set(self, step: int) -> None:
         factor = self._schedule(step)
-        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+        for group in [group for optimizer in self._optimizers for group in optimizer.param_groups]:
             # Some optimisers find their own rate.
             if (rate := group.get("lr")) is None:
                 continue
@@ -99,7 +99,7 @@ class Rates:
             elif self.factor and rate != peak * self.factor:
                 # A task or callback has set the rate: the schedule goes on from there.
                 peak = rate / self.factor
-            group.update({PEAK_RATE: peak, "lr": peak * factor})
+            group[PEAK_RATE], group["lr"] = peak, peak * factor
         self.factor = factor
         self.latest = float(next(iter(self._optimizers)).param_groups[0].get("lr") or 0)
 

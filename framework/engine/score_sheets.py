@@ -20,6 +20,8 @@ class Scores(NamedTuple):
 
 
 class Sheet(ABC):
+    """It keeps no tensor for each batch: a small one stops malloc from reusing the room of the logits."""
+
     @abstractmethod
     def add(self, outputs: Tensor, labels: Tensor) -> None: ...
 
@@ -36,18 +38,15 @@ class ClassSheet(Sheet):
     """It keeps the pairs of classes that occur: a whole matrix of 20,000 classes would take 3 GB."""
 
     def __init__(self) -> None:
-        self._pairs: list[Tensor] = []
+        self._pairs = Counter[int]()
         self._classes = 0
 
     def add(self, outputs: Tensor, labels: Tensor) -> None:
         self._classes = outputs.shape[1]
-        self._pairs.append(labels.long() * self._classes + outputs.argmax(1))
+        self._pairs.update((labels.long() * self._classes + outputs.argmax(1)).tolist())
 
     def state(self) -> tuple[int, Counter[int]] | None:
-        if not self._pairs:
-            return None
-        pairs, counts = torch.cat(self._pairs).cpu().unique(return_counts=True)
-        return self._classes, Counter(dict(zip(pairs.tolist(), counts.tolist(), strict=True)))
+        return (self._classes, self._pairs) if self._pairs else None
 
     def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
         names = _named(names, states[0][0])

@@ -49,7 +49,10 @@ class Sharding:
         self._roots[model] = fully_shard(_Root(model), mesh=mesh)
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        return self._roots[model](lambda: self._task.loss(model, batch))
+        return self.run(model, lambda: self._task.loss(model, batch))
+
+    def run(self, model: nn.Module, forward: Callable[[], Any]) -> Any:
+        return self._roots[model](forward)
 
     def release(self, model: nn.Module) -> None:
         """After a forward pass with no backward pass, which leaves the root's weights gathered."""

@@ -1,7 +1,7 @@
 """Counts and names the samples that `data.on_error` passes over, on any rank."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from framework.data.shards import Part
 from framework.engine.events import Run
@@ -23,6 +23,9 @@ class Skips:
         for part in parts:
             self._new.update(one for one in part.share.skipped if one[0] not in self._known)
             yield part
+
+    def add(self, faults: Mapping[str, str]) -> None:
+        self._new.update(one for one in faults.items() if one[0] not in self._known)
 
     def settle(self) -> None:
         """All ranks call this together."""

@@ -1,27 +1,27 @@
 """Everything that a run needs to go on as if it had never stopped: taking it, and putting it back."""
 
 import copy
-import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from framework.config.changes import LENGTH, settings_of
 from framework.engine.optimizer_state import load_optimizers, optimizers_state
 from framework.engine.plain import as_plain, digest
+from framework.engine.precision import SIXTEEN_BITS
 from framework.engine.random_state import random_state, set_random_state
-from framework.engine.sharding import sliced_like
+from framework.engine.sharding import is_sharded, sliced_like
+from framework.engine.task_weights import load_task_weights
 from framework.engine.tasks import move_task
-from framework.host.errors import ResumeError
+from framework.host.errors import InputError, ResumeError
 from framework.loader.keys import key, seed_globals
 from framework.models.weights import without_wrappers
 
 if TYPE_CHECKING:
     from framework.engine.loop import Loop
-
-log = logging.getLogger("crosstrain")
 
 
 def components_of(loop: "Loop") -> dict[str, Any]:
@@ -39,9 +39,13 @@ def state_of(component: Any, name: str) -> Any:
 
 def check_components(loop: "Loop") -> None:
     """At the start, so that a state that can't be saved does not cost an epoch."""
+    as_plain(
+        optimizers_state(loop.run.optimizers, loop.run.model, loop.stepper.given)["optimized"], "optimizer"
+    )
     for name, component in components_of(loop).items():
         if state_of(component, name) is not None and not hasattr(component, "load_state_dict"):
-            log.warning("%s has a state_dict() but no load_state_dict(), so a resume starts it afresh.", name)
+            problem = f"{name} has a state_dict() but no load_state_dict(), so a resume would start it afresh"
+            raise InputError(f"{problem}. Add that method, or rename the other.")
 
 
 def load_component(component: Any, state: Any) -> None:
@@ -58,21 +62,32 @@ def load_task(task: Any, state: Any, device: torch.device) -> None:
 
 def capture(loop: "Loop") -> dict[str, Any]:
     """A copy, which later steps don't change. All ranks call this together; the main one's is whole."""
+    with loop.stepper.modes.evaluating():
+        return _capture(loop)
+
+
+def _capture(loop: "Loop") -> dict[str, Any]:
     progress, model, ranks = loop.progress, loop.run.model, loop.ranks
+    if loop.average:
+        loop.average.follow_settings()
     components = [state_of(component, name) for name, component in components_of(loop).items()]
     # A task may hold a whole teacher, so a rank sends only what differs from the main one's.
     digests = ranks.gather([digest(state) for state in components] if ranks.size > 1 else [])
     own = {n: components[n] for n, mains in enumerate(digests[0]) if mains != digests[ranks.rank][n]}
     tallies = {"recent": loop.recent.state_dict(), "whole": loop.whole.state_dict()}
-    each_rank = ranks.gather({"random": random_state(ranks.device), "components": own, **tallies})
+    buffers = {"buffers": as_plain(loop.non_persistent.changed(), "buffers")}
+    each_rank = ranks.gather({"random": random_state(ranks.device), "components": own, **tallies, **buffers})
     if not (ranks.is_main or loop.stepper.sharding):
         return {}
     tensors = {
         "model": loop.final_model.state_dict(),
         **optimizers_state(loop.run.optimizers, model, loop.stepper.given),
+        "task_weights": loop.stepper.task_weights.trained,
+        "train_mode_weights": loop.stepper.modes.train_weights,
     }
     if loop.average:
         tensors["averaging"] = {"live_model": model.state_dict(), "updates": loop.average.updates}
+        tensors["averaging"]["exact"] = loop.average.exact
     copies: dict[Any, Any] = {}
     counters = asdict(progress)
     return {
@@ -80,6 +95,7 @@ def capture(loop: "Loop") -> dict[str, Any]:
         **{name: as_plain(value, name, copies) for name, value in tensors.items()},
         "progress": counters,
         "settings": settings_of(loop.run.config),
+        "micro_batches": loop.run.summary.get("micro_batches", {}),
         "scaler": loop.amp.scaler.state_dict(),
         "schedule": {"factor": loop.stepper.rates.factor, "rate": loop.stepper.rates.latest},
         "monitor": loop.monitor.state_dict(),
@@ -100,13 +116,18 @@ def restore(loop: "Loop", saved: dict[str, Any], changed: list[str], lenient: bo
     own = saved["ranks"][ranks.rank] if ranks.rank < len(saved["ranks"]) else None
     # First, so that a callback can rebuild what it had added to the model.
     _restore_components(loop, saved, own["components"] if own else {})
+    load_task_weights(loop.run.task, saved.get("task_weights", {}))
     averaging = saved.get("averaging")
+    loop.stepper.modes.eval()
+    loop.non_persistent.restore((own or saved["ranks"][0]).get("buffers", {}), ranks.device)
     load_model(model, averaging["live_model"] if averaging else saved["model"])
     loop.stepper.guard.buffers.pass_over(saved["constant_buffers"])
     loop.switches.restore(saved["switches"])
     if loop.average and averaging and averaging["updates"]:
         load_model(loop.average.begin(averaging["updates"]), saved["model"])
-    load_optimizers(loop.run.optimizers, model, saved, loop.stepper.given, lenient)
+        loop.average.load_exact(averaging.get("exact", {}))
+    is_whole = load_optimizers(loop.run.optimizers, model, saved, loop.stepper.given, lenient)
+    loop.stepper.modes.train((is_whole and saved.get("train_mode_weights")) or {})
     loop.stepper.rates.factor = saved["schedule"]["factor"]
     loop.stepper.rates.latest = saved["schedule"]["rate"]
     if saved["scaler"]:
@@ -144,7 +165,9 @@ def _restore_components(loop: "Loop", saved: dict[str, Any], own: dict[int, Any]
 
 
 def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
-    targets, given = model.state_dict(keep_vars=True), copy.copy(without_wrappers(weights, model))
+    given = copy.copy(without_wrappers(weights, model))
+    _make_room(model, given)
+    targets = model.state_dict(keep_vars=True)
     given.update({name: sliced_like(value, targets.get(name)) for name, value in given.items()})
     try:
         model.load_state_dict(given)
@@ -152,3 +175,17 @@ def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
         found = "\n".join(f"  {line.strip()[:200]}" for line in str(error).splitlines()[1:4])
         cure = "Restore the model that it was trained with, or start a new run."
         raise ResumeError(f"The checkpoint's weights don't fit the model:\n{found}\n{cure}") from None
+
+
+def _make_room(model: nn.Module, weights: dict[str, Any]) -> None:
+    """A buffer may have grown, or been made, since the model was built; and 16-bit weights been converted."""
+    device = next(model.parameters(), torch.empty(0)).device
+    for path, layer in model.named_modules():
+        for name, own in (*layer._parameters.items(), *layer._buffers.items()):
+            saved = weights.get(f"{path}.{name}".lstrip("."))
+            if not isinstance(saved, Tensor) or is_lazy(own) or is_sharded(own):
+                continue
+            if name in layer._buffers and (own is None or own.shape != saved.shape):
+                layer._buffers[name] = saved.to(device if own is None else own.device, copy=True)
+            elif own is not None and own.dtype in SIXTEEN_BITS and saved.dtype is torch.float32:
+                own.data = own.data.float()

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from framework.models.modes import frozen_parts, set_train_mode, trains
+
 
 class Switches:
     """Only those that the run has flipped are saved, so that an edit to the model's code takes effect."""
@@ -12,6 +14,15 @@ class Switches:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._as_built = {(kind, name): getattr(part, kind) for (kind, name), part in self._parts().items()}
+        frozen = frozen_parts(model)
+        self._frozen = {name: part for name, part in model.named_modules() if part in frozen}
+
+    def wake_unfrozen(self) -> None:
+        """A part that a callback has unfrozen trains in train mode, unless its mode has been flipped."""
+        for name, part in self._frozen.items():
+            if ("training", name) in self._as_built and trains(part):
+                set_train_mode(part)
+                self.note_flips()
 
     def _parts(self) -> dict[tuple[str, str], Any]:
         weights = {("requires_grad", name): part for name, part in self._model.named_parameters()}

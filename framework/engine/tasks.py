@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-import logging
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,8 +14,6 @@ from framework.config.references import build
 from framework.engine.built_in_tasks import BUILT_IN
 from framework.host.errors import SettingError
 
-log = logging.getLogger("crosstrain")
-
 
 def build_task(settings: Task, device: torch.device, classes: Sequence[str] = ()) -> Any:
     """`classes` names the model's outputs, for the figures of a built-in task."""
@@ -25,8 +23,6 @@ def build_task(settings: Task, device: torch.device, classes: Sequence[str] = ()
     if not callable(getattr(task, "loss", None)):
         cure = "Return an object with the method loss(model, batch)."
         raise SettingError("task.name", f"returned a {type(task).__name__}, which is no task. {cure}")
-    if isinstance(task, nn.Module) and any(parameter.requires_grad for parameter in task.parameters()):
-        log.warning("Crosstrain trains the model's parameters, not the task's. Move those, or freeze them.")
     move_task(task, device)
     return task
 
@@ -91,5 +87,7 @@ def as_result(returned: Any) -> dict[str, Any]:
         cure = "Return the mean loss as a tensor, or a dict that has it under 'loss'."
         raise SettingError("task.name", f"returned {found} as the loss. {cure}")
     if loss.ndim:
-        result["loss"] = loss.mean()
+        count: Any = result.get("count")
+        is_counted = isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)
+        result["loss"] = (loss.sum() / count).reshape(()) if is_counted else loss.mean()
     return result

@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from framework.host.console import survive_dead_console
 from framework.host.processes import is_alive
 from framework.host.system import escape_what_cannot_be_printed
 
@@ -136,6 +137,7 @@ def _run(
     # After a fork, a collection would also touch, and so copy, every page.
     gc.freeze()
     gc.enable()
+    survive_dead_console()
     _leave_signals_to_parent()
     if direct:
         die_with_parent()

@@ -3,9 +3,13 @@
 import difflib
 import inspect
 import os
+import re
 import signal
+import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -106,4 +110,20 @@ def is_users_file(filename: str) -> bool:
     """Each start asks this of every module, so it compares text: a path's parents are slow to list."""
     path = Path(filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not (installed or filename.startswith("<") or os.path.normcase(path).startswith(_NOT_USERS))
+    if installed or filename.startswith("<") or (text := os.path.normcase(path)).startswith(_NOT_USERS):
+        return False
+    return not any(text.startswith(_installed_in(folder)) for folder in sys.path if _is_inside(text, folder))
+
+
+def _is_inside(text: str, folder: str) -> bool:
+    return bool(folder) and text.startswith(os.path.normcase(folder))
+
+
+@cache
+def _installed_in(folder: str) -> tuple[str, ...]:
+    """How the paths start of what pip has put in a folder of any name, as with --target."""
+    tops: set[str] = set()
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            tops.update(re.findall(r"(?m)^\w+(?:/|\.py(?=,))", record.read_text("utf-8", "replace")))
+    return tuple(os.path.normcase(Path(folder, top)) + os.sep * top.endswith("/") for top in tops)

@@ -28,6 +28,10 @@ class HeldError(RunError):
     """A file that can't be written. Windows gives one answer for a held file and for a forbidden one."""
 
 
+class DiskFullError(RunError):
+    pass
+
+
 def local_path(text: str) -> Path:
     """A path from a config, which may have been written on another system."""
     return host_path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - Path's needs an account
@@ -127,8 +131,9 @@ def write_failure(path: Path, error: OSError) -> RunError:
     problem = f"{path}: could not be written ({error.strerror or error}). What was saved before is intact."
     if isinstance(error, PermissionError):
         return HeldError(f"{problem} Let this user write it, or close the program that holds it.")
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return RunError(f"{problem} The disk is full: make room, and run this again." if is_full else problem)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFullError(f"{problem} The disk is full: make room, and run this again.")
+    return RunError(problem)
 
 
 def replace_file(source: Path, target: Path, wait: bool = True) -> None:

@@ -1,7 +1,9 @@
 """One pass over a loader: it keeps orders ahead of the caller, and hands over the batches."""
 
+import copy
 import logging
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,7 +11,10 @@ from dataclasses import dataclass, field
 from itertools import count, islice, repeat
 from typing import Any, NamedTuple, Self
 
+from framework.host.errors import InputError
+from framework.loader.checksum import Checksum
 from framework.loader.crew import Crew, Shift
+from framework.loader.differences import differences
 from framework.loader.generators import Generators
 from framework.loader.orders import End, Order, Terms, draws
 from framework.loader.parcels import Failure
@@ -17,6 +22,7 @@ from framework.loader.pinning import Pinner
 from framework.loader.pool import Ticket
 from framework.loader.reader import Loaded, Nothing
 from framework.loader.sizing import array_bytes
+from framework.loader.streams import StreamNews
 from framework.loader.timeline import Progress, Timeline
 from framework.loader.worker import Unfit
 
@@ -27,8 +33,14 @@ SECONDS_TO_START = 300.0
 SECONDS_AT_A_TIME = 0.02
 MOST_AT_A_TIME = 128
 OTHER_ORDER = (
-    "The sampler gives another order than before the resume, so this epoch repeats some samples and misses "
-    "others. Make its order depend on the epoch alone: shuffle a copy of its list, not the list itself."
+    "The sampler gives another order than before the resume, so this epoch would repeat some samples and "
+    "miss others. Make its order depend on the epoch alone: shuffle a copy of its list, not the list "
+    "itself. Or go on with the next epoch, by set_epoch."
+)
+OTHER_STREAM = (
+    "The stream gives other samples now that it is read again, for a resume or a new worker, so this epoch "
+    "would repeat some and miss others. Make its order depend on a seed and the epoch alone. "
+    "Or go on with the next epoch, by set_epoch."
 )
 
 
@@ -172,9 +184,32 @@ class Batches:
             answer = ticket.answer
             if isinstance(answer, Loaded) and answer.batch is not End and answer.batch is not Nothing:
                 crew.proven = True
+                if crew.doubt and not self._agrees_with_this_process(ticket):
+                    return
                 crew.pace.note(cost, 1, size)
                 if pinner:
                     ticket.answer = answer._replace(batch=pinner.start(answer.batch))
+
+    def _agrees_with_this_process(self, ticket: Ticket) -> bool:
+        """If a worker's batch does not, this process loads everything from now on."""
+        crew, order = self._crew, ticket.order
+        doubt, crew.doubt = crew.doubt, ""
+        if order.terms.shards or threading.current_thread() is not threading.main_thread():
+            return True
+
+        def own() -> list[Any]:
+            crew.local_for(self._shift).fill([twin := Ticket(order, {})])
+            return [copy.deepcopy(twin.answer.batch)] if isinstance(twin.answer, Loaded) else []
+
+        found = differences(first, [ticket.answer.batch]) if (first := own()) else {}
+        # What differs from one reading to the next says nothing about the worker.
+        unsteady = differences(first, own()) if found else {}
+        for place in sorted(found.keys() - unsteady.keys()):
+            crew.give_up(f"{place} {found[place]}. {doubt}")
+            for waiting in self._window:
+                waiting.answer = waiting.answer if isinstance(waiting.answer, BaseException) else None
+            return False
+        return True
 
     def _load_here(self) -> None:
         shift, pace, window = self._shift, self._crew.pace, self._window
@@ -208,6 +243,8 @@ class Batches:
             raise answer
         if answer.faults:
             self._count(answer, order)
+        if answer.stream:
+            self._follow_stream(answer.stream, order)
         if answer.batch is End:
             self._ended_shards.add(order.shard)
         if order.number == 0:
@@ -221,6 +258,13 @@ class Batches:
             progress.position = self._window[0].order.number if self._window else order.number + 1
             progress.ahead = [number for number in delivered if number >= progress.position]
         return answer.batch
+
+    def _follow_stream(self, news: StreamNews, order: Order) -> None:
+        checksums, shard = self._progress.checksums, str(order.shard)
+        if news.skipped and shard in checksums and not news.skipped.matches(Checksum(*checksums[shard])):
+            raise InputError(OTHER_STREAM)
+        checksums[shard] = list(news.so_far)
+        self._crew.has_changed_stream |= news.has_changed
 
     def _count(self, answer: Loaded, order: Order) -> None:
         skips, budget, errors = (
@@ -260,7 +304,7 @@ def _tickets(
         for number, indices in numbered:
             if number < start:
                 if progress.opening not in (None, Order(terms, 0, indices).checksum):
-                    log.warning(OTHER_ORDER)
+                    raise InputError(OTHER_ORDER)
                 continue
             if states:
                 states = timeline.drawn = generators.states()

@@ -16,6 +16,7 @@ from framework.host.memory import available_memory, in_units
 from framework.host.stopwatch import Cost
 from framework.loader.explain import explain
 from framework.loader.local import Local, handles_left_open
+from framework.loader.module_globals import survey
 from framework.loader.parts import Part, ambient_values
 from framework.loader.pool import Pool, Ticket, Worker
 from framework.loader.private import Frozen
@@ -68,6 +69,10 @@ class Crew:
         self.pool = Pool()
         # Whether a worker has ever made a batch.
         self.proven = False
+        # Why a worker's batch may differ from this process's, until the two have been compared.
+        self.doubt = ""
+        # Whether a whole pass has changed the stream.
+        self.has_changed_stream = False
         # Of the batch that was delivered last.
         self.latest_cost: Cost | None = None
         self._arrangement = "", 0
@@ -195,8 +200,10 @@ class Crew:
 
     def _take_snapshot(self, shift: Shift, job: Job) -> bool:
         forks = shift.method == "fork" and _safe_method(shift.method, self._said) == "fork"
+        slots, doubt = ([], "") if forks else survey(job.parts())
         try:
-            new = Snapshot(job, MOST_COPIED_UNDER_FORK if forks else max(2**26, available_memory() // 8))
+            most_bytes = MOST_COPIED_UNDER_FORK if forks else max(2**26, available_memory() // 8)
+            new = Snapshot(job, most_bytes, slots)
         except Exception as error:
             if "unsendable" not in self._said:
                 faults = explain(job.parts()) or f"{type(error).__name__}: {error}"
@@ -218,6 +225,8 @@ class Crew:
         if old is None or not new.same_as(old):
             claim_places(new)
             self._snapshot = new
+            # With a worker_init_fn, the workers are meant to be set up otherwise than this process.
+            self.doubt = "" if job.worker_init_fn else doubt
             if old and not self._can_follow(old, new, forks):
                 self.pool.stop()
         shift.snapshot = self._snapshot

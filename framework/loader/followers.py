@@ -9,6 +9,8 @@ from functools import wraps
 from itertools import count
 from typing import Any
 
+from framework.host.errors import is_users_file
+
 _EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch")
 # By the follower's id: a number for the script's latest call, and its epoch.
 _scripts_calls: dict[int, tuple[int, Any]] = {}
@@ -27,6 +29,14 @@ def tell(follower: Any, epoch: int) -> None:
         follower.set_epoch(epoch)
     finally:
         _we_call.reset(ours)
+
+
+def has_librarys_set_epoch(stream: Any) -> bool:
+    """Hugging Face's moves samples between `take` and `skip`. A user's own is written to be called."""
+    function = getattr(getattr(stream, "set_epoch", None), "__func__", None)
+    file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", "") if function else ""
+    is_ours = getattr(function, "__module__", "").startswith("framework.")
+    return bool(file) and not (is_ours or file.startswith("<") or is_users_file(file))
 
 
 def listen_to(follower: Any) -> None:

@@ -103,9 +103,10 @@ class Generators:
     def stream_states(self) -> dict[str, Any]:
         return {path: _state_of(self._found[path]) for path in sorted(self._of_stream)}
 
-    def states(self) -> dict[str, Any]:
+    def states(self, paths: Iterable[str] | None = None) -> dict[str, Any]:
         """As plain values, which JSON can hold."""
-        return {path: _state_of(generator) for path, generator in self._found.items()}
+        chosen = self._found if paths is None else paths
+        return {path: _state_of(self._found[path]) for path in chosen if path in self._found}
 
     def restore(self, states: dict[str, Any]) -> None:
         for path in states.keys() & self._found.keys():

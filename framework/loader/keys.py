@@ -19,6 +19,15 @@ class SelfKeyed:
     """Marks a dataset or sampler of ours that keys its own randomness, and so needs no seeding."""
 
 
+class ServesShards:
+    """Marks a dataset of ours that serves micro-batches from a user's `dataset`."""
+
+    dataset: Any
+    collate: Any
+    # Of a stream, after a whole pass: whether reading has changed it, as by counting its passes.
+    has_changed = False
+
+
 def key(*parts: int | str) -> int:
     """64 bits that depend on every part."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
@@ -49,6 +58,11 @@ def seed_globals(bits: int) -> None:
     # The two are the same 32-bit generator: given one seed, they would draw the same numbers.
     np.random.seed(bits >> 32)
     random.seed(bits)
+
+
+def global_states() -> list[Any]:
+    """To compare."""
+    return [torch.default_generator.get_state().tolist(), repr(np.random.get_state()), random.getstate()]
 
 
 def bookmark_globals() -> Callable[[], None]:

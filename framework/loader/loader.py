@@ -21,11 +21,12 @@ from framework.loader.batches import Batches, Request, Stats
 from framework.loader.crew import Crew, Shift
 from framework.loader.generators import Generators
 from framework.loader.group import place, wait_at_exit
-from framework.loader.keys import SelfKeyed, key
+from framework.loader.keys import SelfKeyed, ServesShards, key
 from framework.loader.orders import Terms, batches_per_rank, split_length
 from framework.loader.pinning import pinner
 from framework.loader.reader import Job
 from framework.loader.sizing import auto_ceiling
+from framework.loader.stream_splits import StreamSplit
 from framework.loader.timeline import Timeline, check_state
 
 Sample = TypeVar("Sample")
@@ -103,6 +104,8 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         self._stats = Stats()
         self._crew = Crew()
         self._runs_on = False
+        is_users_stream = self._streams and not isinstance(dataset, ServesShards)
+        self._split = StreamSplit(dataset) if is_users_stream else None
 
     # "auto" is stored under this same name, where Lightning reads the arguments of its copy of a loader.
     @property
@@ -186,7 +189,12 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             self._crew = Crew()
         divided = self.split_by_rank or self._timeline.follower is not None
         request = Request(
-            partial(self._terms, next(_passes), self._fixed_seed()),
+            partial(
+                self._terms,
+                next(_passes),
+                self._fixed_seed(),
+                self._split.by_epoch() if self._split else None,
+            ),
             self._samplers[0],
             self._sampler_generators(),
             self.__len__,
@@ -207,9 +215,6 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         if vars(self)["num_workers"] != "auto" and self.num_workers > self.shards == 1:
             cure = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
             self._crew.say("shards", f"An IterableDataset has one reader, so it uses one worker. {cure}")
-        if own := Generators([("dataset", self.dataset)]).stream_states():
-            cure = "If it draws a train/validation split, seed it inside __iter__, or the split will move."
-            self._crew.say("reseeded", f"The loader seeds {min(own)} anew for each epoch. {cure}")
 
     def _shift(self) -> Shift:
         auto, context = vars(self)["num_workers"] == "auto", self.multiprocessing_context
@@ -228,14 +233,14 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             private=self.shards > 1,
         )
 
-    def _terms(self, serial: int, seed: int, epoch: int) -> Terms:
+    def _terms(self, serial: int, seed: int, unseeded: Callable[[int], Any] | None, epoch: int) -> Terms:
         rank, ranks = place()
         split = self.split_by_rank and ranks > 1
         # 30 bits, so that it can be added to and still seed numpy.
         worker_seed = key(seed, epoch, 0 if split and self._streams else rank, "workers") >> 34
         batching = self.batch_sampler is not None, self.batch_size or 1, self.drop_last
         shards = self.shards if self._streams else 0
-        in_workers = worker_seed, torch.is_grad_enabled()
+        in_workers = worker_seed, torch.is_grad_enabled(), unseeded and unseeded(epoch)
         return Terms(serial, seed, epoch, rank, ranks, split, *batching, self.on_error, shards, *in_workers)
 
     def _fixed_seed(self) -> int:

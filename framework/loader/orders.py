@@ -32,6 +32,8 @@ class Terms(NamedTuple):
     shards: int  # 0 for a map-style dataset
     worker_seed: int
     with_gradients: bool = True
+    # Of a stream: the `Unseeded` generators.
+    unseeded: Any = None
 
     def randomness(self, number: int) -> int:
         # Ranks that split one stream must all see the same one.

@@ -61,6 +61,26 @@ def ambient_values(roots: list[Part]) -> list[Part]:
     return found
 
 
+def reachable(roots: list[Part]) -> Iterator[Any]:
+    """Each object under them once, but not the entries of long containers."""
+    waiting, seen = deque(value for _, value in roots), dict[int, Any]()
+    while waiting:
+        value = waiting.popleft()
+        if type(value) not in PLAIN and id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting.extend(part for _, part in (parts_of(value) if entry_count(value) <= LONG else ()))
+
+
+def is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and _is_users(value.__globals__.get("__name__"))
+
+
+def names_in_code(roots: list[Part]) -> set[str]:
+    """The globals and attributes that the user's functions under them mention."""
+    return {name for one in reachable(roots) if is_users_function(one) for name in _names_in(one.__code__)[1]}
+
+
 def entry_count(value: Any) -> int:
     base = next((base for base in CONTAINERS if issubclass(type(value), base)), None)
     return base.__len__(value) if base else 0

@@ -11,12 +11,13 @@ from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from framework.host.stopwatch import Cost, Stopwatch
-from framework.loader.collation import quickest
+from framework.loader.collation import odd_samples, quickest
 from framework.loader.generators import NONE, Generators
-from framework.loader.keys import SelfKeyed, key
+from framework.loader.keys import SelfKeyed, ServesShards, key
+from framework.loader.mutation import MutationCheck
 from framework.loader.orders import End, Order, Terms, note_sample
 from framework.loader.parts import Part
-from framework.loader.streams import Stream
+from framework.loader.streams import Stream, StreamNews
 
 PAUSES_BEFORE_RETRIES = (0.0, 0.1, 1.0)
 MOST_OPEN_STREAMS = 4
@@ -47,6 +48,7 @@ class Loaded(NamedTuple):
     faults: list[tuple[Any, str]]
     # Of making it, for the few whose time is split.
     cost: Cost | None = None
+    stream: StreamNews | None = None
 
 
 class Reader:
@@ -62,7 +64,7 @@ class Reader:
         self._first_states = ""
         # By pass.
         self._streams: dict[int, Stream] = {}
-        self._stopwatch = Stopwatch()
+        self._stopwatch, self._mutation = Stopwatch(), MutationCheck()
 
     @property
     def reads_a_stream(self) -> bool:
@@ -108,14 +110,26 @@ class Reader:
 
     def read(self, order: Order) -> Loaded:
         self._stopwatch.start()
-        loaded = self._read(order)
+        if self.keyed or self._mutation.is_done or order.terms.shards:
+            loaded = self._read(order)
+        else:
+            with self._mutation.watching(*self._users_part(order)):
+                loaded = self._read(order)
         return loaded._replace(cost=cost) if (cost := self._stopwatch.stop()) else loaded
+
+    def _users_part(self, order: Order) -> tuple[Any, Any, Any]:
+        """The user's dataset, the order's indices in it, and the user's collate, if any."""
+        dataset, collate = self.job.dataset, self.job.collate_fn
+        if isinstance(dataset, ServesShards):
+            return dataset.dataset, order.indices.indices, dataset.collate
+        is_users = order.terms.batched and collate is not torch_collate.default_collate
+        return dataset, order.samples, collate if is_users else None
 
     def _read(self, order: Order) -> Loaded:
         terms = order.terms
         if terms.shards:
             with self.acting_as(terms, order.shard, terms.shards):
-                return Loaded(self._from_stream(order), [])
+                return Loaded(self._from_stream(order), [], stream=self._streams[terms.serial].news())
         if not self.keyed:
             self.generators.seed(terms.randomness(order.number))
         dataset = self.job.dataset
@@ -179,7 +193,8 @@ class Reader:
         try:
             return self._collate(samples)
         except Exception as error:
-            error.add_note(f"Raised while collating {order}.")
+            names = list(order.samples) if order.terms.batched and not order.terms.shards else []
+            error.add_note(f"Raised while collating {order}.{odd_samples(samples, names, self._collate)}")
             raise
 
     def _from_stream(self, order: Order) -> Any:

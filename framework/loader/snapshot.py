@@ -12,6 +12,7 @@ import xxhash
 
 from framework.host.mappings import MappedFile
 from framework.loader import parcels
+from framework.loader.module_globals import Slot, adopt
 from framework.loader.pickler import Bytes, JobPickler, address_of
 from framework.loader.reader import Job
 
@@ -30,11 +31,11 @@ class Token(NamedTuple):
 class Snapshot:
     """Raises whatever pickling raises. A pickle of more than `most_bytes` is measured, but not kept."""
 
-    def __init__(self, job: Job, most_bytes: int) -> None:
+    def __init__(self, job: Job, most_bytes: int, slots: Sequence[Slot] = ()) -> None:
         sink = _Sink(most_bytes)
         pickler = JobPickler(sink)
         switches = {m: getattr(sys.modules[m], name) for m, name in _SWITCHES.items() if m in sys.modules}
-        pickler.dump((job, torch.get_default_dtype(), switches, _SentByValue(pickler)))
+        pickler.dump((job, torch.get_default_dtype(), switches, list(slots), _SentByValue(pickler)))
         self.job = job
         self.size = sink.size
         self.kept = sink.size <= most_bytes
@@ -103,7 +104,8 @@ class _Sink:
 
 def restore(blocks: Sequence[Any]) -> Job:
     """In a worker, from the memory of a snapshot's blocks."""
-    job, dtype, switches, _ = pickle.loads(blocks[0], buffers=blocks[1:])
+    job, dtype, switches, slots, _ = pickle.loads(blocks[0], buffers=blocks[1:])
+    adopt(slots)
     torch.set_default_dtype(dtype)
     for module, value in switches.items():
         setattr(importlib.import_module(module), _SWITCHES[module], value)

@@ -23,6 +23,8 @@ class Progress:
     # The sampler's own generators, as the epoch began and after the latest delivered batch.
     sampler_start: dict[str, Any] = field(default_factory=dict)
     sampler_now: dict[str, Any] = field(default_factory=dict)
+    # Of what each shard of a stream has delivered. A state may lack it.
+    checksums: dict[str, list[Any]] = field(default_factory=dict)
 
 
 class Timeline:
@@ -71,7 +73,7 @@ class Timeline:
         if self._loaded:
             loaded, following = self._loaded
             if loaded.epoch == epoch:
-                return replace(loaded, ahead=list(loaded.ahead)), following
+                return replace(loaded, ahead=list(loaded.ahead), checksums=dict(loaded.checksums)), following
             states = loaded.sampler_now
         elif self._latest and states == self.drawn:
             states = self._latest.sampler_now
@@ -105,7 +107,7 @@ class Timeline:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = (
-            Progress(**{name: state[name] for name in Progress.__dataclass_fields__}),
+            Progress(**{name: state[name] for name in Progress.__dataclass_fields__ if name in state}),
             state["next_epoch"],
         )
         self.set_epoch(state["epoch"])
@@ -121,9 +123,8 @@ def check_state(state: Any, layout: Mapping[str, Any]) -> None:
         raise ValueError("This is no loader's state. Pass what the loader's state_dict() returned.")
     if state["format"] > FORMAT:
         raise ValueError(f"The loader's state {too_new(state['format'], FORMAT)}")
-    if missing := [
-        name for name in (*Progress.__dataclass_fields__, "next_epoch", "seed", "layout") if name not in state
-    ]:
+    needed = *Progress.__dataclass_fields__, "next_epoch", "seed", "layout"
+    if missing := [name for name in needed if name not in state and name != "checksums"]:
         raise ValueError(
             f"The loader's state lacks {', '.join(missing)}. Pass all that state_dict() returned."
         )

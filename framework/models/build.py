@@ -10,10 +10,11 @@ from framework.data.examples import Examples
 from framework.host.errors import SettingError
 from framework.host.files import local_path
 from framework.models.convnet import PATCH, ConvNet
+from framework.models.fitting import require_backbone
 from framework.models.mlp import mlp
 from framework.models.target_scale import add_target_scale
 from framework.models.timm_models import timm_model
-from framework.models.weights import load_weights
+from framework.models.weights import load_stored, read_weights, tell_left_out
 
 WHITENING_IMAGES = 512
 
@@ -69,7 +70,9 @@ def _built_in(settings: Model, examples: Shapes, sample: Tensor, outputs: int, f
 
 def _with_weights(model: nn.Module, settings: Model, fresh: bool) -> nn.Module:
     if settings.weights and fresh:
-        load_weights(model, local_path(settings.weights))
+        left_out = load_stored(model, read_weights(local_path(settings.weights)))
+        require_backbone(model, settings, left_out)
+        tell_left_out(model, left_out)
     return model
 
 

@@ -1,7 +1,10 @@
 """What the models of torchvision and timm share: a trial on the data, and the words for what goes wrong."""
 
 import errno
-from collections.abc import Mapping
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.error import HTTPError
 
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.model_schema import PRETRAINED_ARGS, Model
-from framework.host.errors import SettingError
+from framework.host.errors import SettingError, suggestion
 from framework.models.backbone import backbone_of
 
 # By name, as the hub's client has used three HTTP libraries, and none of them need be installed.
@@ -51,11 +54,60 @@ def lacking(model: nn.Module, settings: Model, left_out: Mapping[str, list[str]]
     return [name for name in backbone_of(model, settings.model_copy(update={"head": None})) if name in names]
 
 
+def require_backbone(model: nn.Module, settings: Model, left_out: Mapping[str, list[str]]) -> None:
+    """For a model that is not pretrained. It would otherwise train from nearly random weights."""
+    if settings.partial_weights:
+        return
+    absent = {name for some in left_out.values() for name in some}
+    every = [name for name, _ in model.named_parameters()]
+    names = [name for name in every if name in absent]
+    try:
+        names = [name for name in backbone_of(model, settings) if name in absent] if names else []
+    except SettingError:
+        # Where the head can't be told, it is any one child that is a small part of the model.
+        is_head = len({name.partition(".")[0] for name in names}) == 1 and 2 * len(names) <= len(every)
+        if is_head and not settings.head:
+            return
+    if names:
+        raise not_this_backbone(settings, names)
+
+
+class _Unusable:
+    def __bool__(self) -> bool:
+        raise TypeError
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def refuse_unused_args(model: nn.Module, settings: Model, build: Callable[..., nn.Module]) -> None:
+    """Some builders take any keyword. One is unused if a value that nothing can take is dropped untouched."""
+    known = [
+        one.name for one in inspect.signature(type(model)).parameters.values() if one.default is not one.empty
+    ]
+    for name in sorted(settings.args.keys() - {*known, *PRETRAINED_ARGS, "num_classes"}):
+        args = {name: _Unusable()}
+        value, trial = weakref.ref(args[name]), None
+        with suppress(Exception), torch.device("meta"), torch.random.fork_rng([]):
+            trial = build(**args)
+        del args
+        if trial is not None and value() is None:
+            hint = suggestion(name, known) or f"It takes: {', '.join(known)}."
+            raise SettingError(f"model.args.{name}", f"has no effect on {settings.name}. {hint}")
+
+
 def not_this_backbone(settings: Model, names: list[str]) -> SettingError:
     problem = f"{len(names)} of the backbone's tensors, such as {names[0]}, are missing or of another shape"
     if not settings.weights:
         return SettingError("model.args", f"does not fit the published weights: {problem}. Remove it.")
-    cure = "Check model.name, model.args and data.image_size. To load what fits, set model.pretrained: false."
+    cure = "Check model.name, model.args and data.image_size."
+    if settings.is_pretrained:
+        cure += " To load what fits, set model.pretrained: false and model.partial_weights: true."
+    else:
+        cure += " For published weights, set model.pretrained: true." * (":" not in settings.name)
+        cure += " To load what fits, set model.partial_weights: true."
     return SettingError("model.weights", f"names {settings.weights}, in which {problem}. {cure}")
 
 

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ def timm_model(settings: Model, outputs: int, images: Tensor, fresh: bool) -> nn
     args = {"in_chans": channels, **fitted, **fitting.library_args(settings, outputs)}
 
     def create(**how: Any) -> nn.Module:
-        model: nn.Module = _timm().create_model(settings.name.removeprefix(TIMM), **args, **how)
+        model: nn.Module = _timm().create_model(settings.name.removeprefix(TIMM), **(args | how))
         # A loaded file would stay in memory with it.
         getattr(model, "pretrained_cfg", {}).pop("state_dict", None)
         return model
@@ -47,6 +48,8 @@ def timm_model(settings: Model, outputs: int, images: Tensor, fresh: bool) -> nn
             raise fitting.unfit_images(settings, images, _size(card), error) from None
         problem = f"does not fit {settings.name}: {fitting.gist(error)}"
         raise SettingError("model.args", f"{problem}. See timm's docs.") from None
+    if fresh:
+        fitting.refuse_unused_args(model, settings, partial(create, pretrained=False))
     fitting.try_on(model, settings, images, _size(card))
     if fresh and settings.weights:
         return _from_file(model, settings, create)
@@ -84,6 +87,8 @@ def _no_hub_client(settings: Model) -> SettingError:
 def _from_file(model: nn.Module, settings: Model, create: Callable[..., nn.Module]) -> nn.Module:
     stored = read_weights(local_path(settings.weights or ""))
     left_out = load_stored(model, stored)
+    if not settings.is_pretrained:
+        fitting.require_backbone(model, settings, left_out)
     if not (settings.is_pretrained and (names := fitting.lacking(model, settings, left_out))):
         tell_left_out(model, left_out)
         return model

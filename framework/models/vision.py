@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +69,15 @@ def torchvision_model(settings: Model, outputs: int, images: Tensor, fresh: bool
     if name in ("googlenet", "inception_v3"):
         # With their extra heads they return a tuple. Their published weights come from another normalisation.
         fitted = {"aux_logits": False, "init_weights": True, "transform_input": settings.is_pretrained}
+    build = partial(torchvision.models.get_model, name, **(fitted | fitting.library_args(settings, outputs)))
     try:
-        model: nn.Module = torchvision.models.get_model(
-            name, **{**fitted, **fitting.library_args(settings, outputs)}
-        )
+        model: nn.Module = build()
     except (TypeError, ValueError, AssertionError) as error:
         if not settings.args:
             raise fitting.unfit_images(settings, images, own_size, error) from None
         raise SettingError("model.args", f"does not fit {name}: {error}. See torchvision's docs.") from None
+    if fresh:
+        fitting.refuse_unused_args(model, settings, build)
     stem = _fit_stem(model, channels, small=max(height, width) <= SMALL_SIDE and not settings.is_pretrained)
     fitting.try_on(model, settings, images, own_size)
     if fresh and (settings.weights or settings.is_pretrained):
@@ -113,6 +115,8 @@ def _load(model: nn.Module, settings: Model, stem: str) -> None:
     left_out = load_stored(model, stored)
     if settings.is_pretrained and (names := fitting.lacking(model, settings, left_out)):
         raise fitting.not_this_backbone(settings, names)
+    if not settings.is_pretrained:
+        fitting.require_backbone(model, settings, left_out)
     if settings.weights:
         tell_left_out(model, left_out)
     replaced = (getattr(stored.tensors.get(name), "shape", ()) for name in left_out[RESHAPED])

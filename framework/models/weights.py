@@ -34,11 +34,6 @@ class Stored(NamedTuple):
     may_hold_others: bool
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Load what fits, and warn of the rest."""
-    tell_left_out(model, load_stored(model, read_weights(path)))
-
-
 def read_weights(path: Path) -> Stored:
     stored = _read(path)
     holder = next((name for name in HOLDERS if _is_state(stored.get(name))), None)

@@ -39,11 +39,15 @@ class ConsoleReport:
         ranks = f"{_counted(platform['processes'], 'process')} of {_counted(platform['threads'], 'thread')}"
         say(f"Run     {run.dir}")
         say(f"Data    {data['source']}: {sizes}")
-        say(f"Model   {run.config.model.name}: {run.summary['parameters']:,} parameters{_fine_tuning(run)}")
+        size = f"{run.summary['parameters']:,} parameters{_types(run)}"
+        say(f"Model   {run.config.model.name}: {size}{_fine_tuning(run)}")
         workers = _counted(platform["workers"], "loader worker")
         if platform["workers"] and run.config.training.platform_settings.here.num_workers == "auto":
             workers = f"up to {workers}"
         say(f"Device  {platform['device']} in {platform['precision']}: {ranks}, {workers}")
+        for what, count in run.summary["micro_batches"].items():
+            effect = "so the processes and accumulation steps are part of the experiment"
+            say(f"Split   {count} micro-batches for {what}, {effect}")
         if notice := precision_notice(platform["precision"], run.device):
             say(notice)
         if (run.config.run.device, run.device.type) == ("auto", "cpu"):
@@ -87,7 +91,7 @@ class ConsoleReport:
             say(f"Using the best weights, from step {summary['monitor']['step']}.")
         if summary["skipped_steps"]:
             say(f"Skipped {_counted(summary['skipped_steps'], 'step')}, whose numbers were not finite.")
-        if skipped := summary.get("skipped_samples"):
+        if (skipped := summary.get("skipped_samples")) and skipped["count"]:
             count, first = _counted(skipped["count"], "unreadable sample"), printable(skipped["names"][0])
             say(f"Skipped {count}, such as {first}. `crosstrain check --data` lists them.")
         if summary["status"] == "finished":
@@ -145,6 +149,13 @@ def say_finished(summary: Mapping[str, Any]) -> None:
         say(f"It stopped early: {summary['stopped_early']}.")
         cure = "change the setting that stopped it, and pass --allow-changes"
     say(f"Nothing was changed. To train it further, {cure}.")
+
+
+def _types(run: Run) -> str:
+    kinds = {
+        str(one.dtype).removeprefix("torch.") for one in run.model.parameters() if one.is_floating_point()
+    }
+    return f" in {' and '.join(sorted(kinds))}" if kinds - {"float32"} else ""
 
 
 def _fine_tuning(run: Run) -> str:

@@ -31,6 +31,8 @@ LEAST_LOST, LEAST_WAIT_A_STEP = 0.6, 0.002
 # In a step, for a wait that loading does not explain.
 LEAST_UNEXPLAINED, LEAST_UNEXPLAINED_ON_FULL_CORES = 0.005, 0.05
 LEAST_GPU_READINGS, LEAST_JUMPS = 6, 5
+# How many times its first step's loss an epoch's must be. That of a fine-tuned model may start near 0.
+DIVERGED, DIVERGED_WITH_OWN_STEP, LEAST_LOSS = 3, 100, 0.5
 TUNE = "`crosstrain profile --tune`"
 LEAKS = {
     "main": ("The training process's memory", "what the dataset, model, task or a callback keeps each step"),
@@ -42,7 +44,9 @@ LEAKS = {
 def verdict(readings: Sequence[Reading], run: Run, progress: Progress, dataset: Any) -> dict[str, Any]:
     """The entries for summary.json. `dataset` is the training set."""
     measured = Measured(readings)
-    findings = dict(_not_finite(run, progress))
+    findings = (
+        dict(_not_finite(run, progress)) | dict(_diverged(run, progress)) | dict(_skipped(run, progress))
+    )
     if measured.main.steps and judges_speed(run):
         findings |= _Speed(measured, run, dataset).findings()
     findings |= _leaks(readings)
@@ -64,6 +68,27 @@ def _not_finite(run: Run, progress: Progress) -> Iterator[tuple[str, str]]:
     elif steps := progress.skipped_steps:
         problem = f"The loss or its gradient was not finite in {steps:,} step{'s' * (steps > 1)}"
         yield "not_finite", f"{problem}, and no single sample was found at fault. {NOT_FINITE_CURE}"
+
+
+def _diverged(run: Run, progress: Progress) -> Iterator[tuple[str, str]]:
+    first, highest = progress.first_loss, progress.highest_loss
+    last = progress.metrics.get("train/loss", math.nan)
+    # Each side of a GAN drives the other's loss up.
+    factor = DIVERGED_WITH_OWN_STEP if hasattr(run.task, "step") else DIVERGED
+    # After a blow-up, a model whose units have all died has the loss of a fresh one.
+    if first is not None and highest > factor * max(abs(first), LEAST_LOSS) and last > first / 2:
+        course = f"went from {first:.4g} in the first step to {highest:.4g}"
+        problem = f"The run diverged: train/loss {course}" + f", and ended at {last:.4g}" * (last < highest)
+        yield "diverged", f"{problem}. Lower the learning rate, warm it up, or set training.clip_grad_norm."
+
+
+def _skipped(run: Run, progress: Progress) -> Iterator[tuple[str, str]]:
+    if count := len(progress.skipped_samples):
+        total = sum(filter(None, run.summary["data"]["sizes"].values()))
+        problem = (
+            f"{count:,} of {total:,} samples were skipped, and are in neither the training nor the scores"
+        )
+        yield "skipped_samples", f"{problem}. `crosstrain check --data` lists those that can't be read."
 
 
 def _leaks(readings: Sequence[Reading]) -> dict[str, str]:

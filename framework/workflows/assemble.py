@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from framework.config.schema import Config
 from framework.data.examples import Examples
 from framework.data.labelled import check_numbering, class_names
 from framework.data.plan import Cut
+from framework.data.shards import collated
 from framework.data.sources import Source
+from framework.data.streams import StreamedShards
 from framework.engine.averaging import WeightAverage
 from framework.engine.built_in_tasks import BuiltInTask, Classification
 from framework.engine.compiling import speed_up
+from framework.engine.dry_run import initialize_lazy_layers, require_sizes
 from framework.engine.evaluation import Evaluator
 from framework.engine.events import Run, build_callbacks
 from framework.engine.loop import Loop
@@ -30,10 +34,11 @@ from framework.engine.stepper import Stepper, lone_sample_error
 from framework.engine.tasks import build_task
 from framework.host.processes import StopSignals
 from framework.loader.keys import key, seed_globals
-from framework.models.backbone import backbone_of, freeze_backbone, freeze_batch_norm
+from framework.models.backbone import backbone_of
 from framework.models.build import build_model
 from framework.models.pretrained import input_format
 from framework.workflows.loaders import collate_of, cut_of, part_loaders, samples_per_epoch
+from framework.workflows.preparing import prepare_modes, prepare_task, prepare_weights
 from framework.workflows.resume import Saved
 
 log = logging.getLogger("crosstrain")
@@ -52,11 +57,11 @@ def assemble(
     assert training.precision != "auto"
     loaders = part_loaders(config, source, cuda=device.type == "cuda")
     cut, samples = cut_of(config, "train"), samples_per_epoch(loaders["train"], source.splits["train"])
-    # An epoch ends with the shortest rank's data.
-    samples = min(filter(None, ranks.gather(samples)), default=None)
     progress = saved.progress() if saved else Progress()
     _count_steps(progress, cut, samples)
     length = Length.of(training, progress.steps_per_epoch, progress.extra_steps)
+    if isinstance(stream := loaders["train"].dataset, StreamedShards):
+        stream.continue_from(progress.stream_checksum, progress.stream_remembers)
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     seed_globals(key(config.seed, "globals"))
@@ -66,6 +71,7 @@ def assemble(
         skips = config.data.on_error == "skip"
         examples = Examples(source.splits, collate_of(config), config.seed, config.task.name, skips)
         model = build_model(config.model, examples, config.task.name, fresh=not saved)
+        prepare_weights(model, training.precision, saved)
         if not is_sharded:
             model.to(device)
         task = build_task(config.task, device, list(map(str, class_names(source.splits["train"]))))
@@ -74,15 +80,18 @@ def assemble(
     if isinstance(task, BuiltInTask) and ":" not in config.model.name:
         examples.check_dtype()
     _note_fine_tuning(config)
-    # Only a model that is wholly in eval mode: single layers left in that mode are meant to be frozen.
-    if not model.training:
-        model.train()
-    if config.model.freeze_backbone:
-        freeze_backbone(model, config.model)
-    if config.model.freeze_batch_norm:
-        freeze_batch_norm(model)
+    if ranks.size * training.accumulation_steps > 1 and not (is_sharded and device.type != "cpu"):
+        first = partial(examples.for_a_trial, min(training.batch_size, 2))
+        initialize_lazy_layers(model, task, lambda: collated(first(), collate_of(config)), device)
+    if ranks.size > 1 and not is_sharded:
+        require_sizes(model)
+    prepare_modes(model, config.model, saved)
+    prepare_task(task, model, saved)
     _check_batch_norm(model, cut, samples)
     callbacks = build_callbacks(config.callbacks)
+    for settings, callback in zip(config.callbacks, callbacks, strict=True):
+        # Recorded, as a resume that drops the callback can no longer ask it.
+        settings.changes_result &= bool(getattr(callback, "changes_result", True))
     speed_up(model, config, ranks)
     average = WeightAverage(model, training.averaging, length) if training.averaging else None
     sharding = Sharding(task, ranks) if is_sharded else None
@@ -101,7 +110,7 @@ def assemble(
     amp = Amp(training.precision, device)
     schedule = build_schedule(training.schedule, length)
     stepper = Stepper(config, model, task, optimizers, schedule, amp, ranks, sharding)
-    evaluator = Evaluator(task, amp, ranks, config.seed, sharding)
+    evaluator = Evaluator(task, amp, ranks, config.seed, sharding, skips)
     monitor = Monitor(training, task, evaluator.metrics, has_val="val" in loaders)
     # What any other task gives is known only after an epoch: a trial batch could change its state.
     monitor.check(task.gives if isinstance(task, BuiltInTask) else [monitor.name])
@@ -140,5 +149,5 @@ def _check_batch_norm(model: nn.Module, cut: Cut, samples: int | None) -> None:
     """BatchNorm2d can often take one image. Where it can't, the step itself says so."""
     totals = {cut.batch_size} if samples is None else set(cut.totals(samples))
     normalises = any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules())
-    if normalises and any(1 in cut.sizes(total) for total in totals):
+    if normalises and any(1 in cut.step_sizes(total) for total in totals):
         raise lone_sample_error()

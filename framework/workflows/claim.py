@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from framework.config.changes import LENGTH, Change, changes, settings_of
+from framework.config.references import resolve
 from framework.config.schema import Config
 from framework.config.values import name_fault
 from framework.data.cifar_files import CIFAR
@@ -128,7 +129,18 @@ def _remove_if_given_up(folder: RunFolder, existed: bool) -> None:
 
 def changes_to(folder: RunFolder, config: Config) -> list[Change]:
     record = folder.record()
-    return changes(record["settings"], settings_of(config)) if record else []
+    return changes_since(record["settings"], config) if record else []
+
+
+def changes_since(settings: dict[str, Any], config: Config) -> list[Change]:
+    """If the callbacks differ, each is asked whether it changes the result."""
+    now = settings_of(config)
+    if any(change.key.startswith("callbacks") for change in changes(settings, now)):
+        for number, one in enumerate(now["callbacks"]):
+            if ":" in one["name"]:
+                maker = resolve(f"callbacks.{number}.name", one["name"])
+                one["changes_result"] &= bool(getattr(maker, "changes_result", True))
+    return changes(settings, now)
 
 
 def _require_same_experiment(folder: RunFolder, job: Job) -> None:

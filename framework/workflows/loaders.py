@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -20,6 +21,7 @@ from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.samples import Samples
 from framework.data.shards import Collate, Part, resident_shards, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
+from framework.data.streams import StreamedShards
 from framework.host.children import default_start_method
 from framework.host.errors import InputError, SettingError
 from framework.host.memory import available_memory, in_units
@@ -119,7 +121,9 @@ def copies_preloaded(platform: OsSettings) -> int:
 
 def cut_of(config: Config, split: str) -> Cut:
     training, in_lockstep = config.training, config.run.strategy == "fsdp"
-    return Cut(training.batch_size, split == "train", *place(), training.accumulation_steps, in_lockstep)
+    is_training, steps = split == "train", training.accumulation_steps
+    by_steps = is_training and training.sync_batch_norm is not False
+    return Cut(training.batch_size, is_training, *place(), steps, in_lockstep, by_steps)
 
 
 def samples_per_epoch(loader: PlatformAgnosticDataLoader[Part], dataset: Any) -> int | None:
@@ -194,8 +198,12 @@ def loader_arguments(
         workers = 0
     resident = _resident(config, dataset, split, cuda, on_cpu)
     stays_on_gpu = not on_cpu if resident else is_on_gpu(dataset)
+    shards = dataset, split, config.seed, collate_of(config), skips
+    if plan is None:
+        # Every rank then has the checksum of every batch.
+        cut = replace(cut, in_lockstep=cut.in_lockstep or not cut.training)
     return {
-        "dataset": resident or shards_of(dataset, split, config.seed, collate_of(config), cut, skips),
+        "dataset": StreamedShards(*shards, cut) if plan is None else resident or shards_of(*shards),
         "batch_size": None,
         "sampler": plan,
         "collate_fn": unchanged,

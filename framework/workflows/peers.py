@@ -9,14 +9,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from framework.config.changes import Change, changes, settings_of
 from framework.config.schema import Config
 from framework.config.section import lookup
 from framework.config.values import shown
+from framework.data import fingerprint
+from framework.data.labelled import class_names
+from framework.data.sources import Source
 from framework.engine.ranks import Ranks
 from framework.host import successors
-from framework.host.errors import InputError, ResumeError
+from framework.host.errors import InputError, ResumeError, SettingError
 from framework.host.files import patiently, write_atomically
 from framework.host.paths import host_path
 from framework.workflows.claim import Claim, Job, claimed
@@ -124,3 +128,17 @@ def _check_sharing(folder: RunFolder, ranks: Ranks) -> None:
             strangers[0],
             folder.path,
         )
+
+
+def same_data(source: Source, ranks: Ranks) -> dict[str, Any]:
+    """The data's fingerprint. Ranks that hold different data are refused."""
+    own = fingerprint.fingerprint(source)
+    theirs = ranks.gather((own, list(map(str, class_names(source.splits["train"])))))
+    for rank, (data, classes) in enumerate(theirs):
+        found = fingerprint.differences(theirs[0][0], data) + ["the classes"] * (classes != theirs[0][1])
+        if found:
+            lines = [f"gives rank {rank} other data than rank 0:", *found]
+            whole = "Give every rank the same whole dataset: each batch is cut later."
+            order = "Sort any set or listing of files that numbers the classes or orders the samples."
+            raise SettingError("data.source", "\n  ".join(lines) + f"\n{whole} {order}")
+    return own

@@ -12,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from framework import __version__
+from framework.config.idle import refuse_idle_augmentation, refuse_idle_optimizer, refuse_idle_settings
 from framework.config.load import placing_faults
 from framework.data.sources import Source
 from framework.engine.buffers import Buffers
@@ -23,22 +24,25 @@ from framework.engine.events import Listeners
 from framework.engine.gpu_errors import BEFORE_TRAINING, explaining_gpu_errors, in_training
 from framework.engine.loop import Loop
 from framework.engine.meter import Reading
+from framework.engine.optimizers import norm_biases
 from framework.engine.plain import weights_sha256
 from framework.engine.precision import tf32_flags
 from framework.engine.ranks import Ranks, explaining_lost_ranks, join_ranks
 from framework.engine.state import check_components, restore
 from framework.host.processes import StopSignals
 from framework.host.system import os_name
+from framework.host.watchdog import watching
 from framework.report.console import ConsoleReport, say_finished
 from framework.report.json_files import MetricsFile, write_summary
 from framework.report.scores import Details, ScoresFile, write_scores
 from framework.report.tensorboard import TensorBoardReport
 from framework.report.verdict import verdict
 from framework.workflows.assemble import assemble
-from framework.workflows.claim import Claim, Job
+from framework.workflows.claim import Claim, Job, refusal
 from framework.workflows.exhibits import leave_report
 from framework.workflows.loaders import source_of
-from framework.workflows.peers import claimed_together
+from framework.workflows.micro_batches import has_batch_statistics, micro_batches_of
+from framework.workflows.peers import claimed_together, same_data
 from framework.workflows.replay import offer_replay
 from framework.workflows.resume import Recorder, Saved, newest_checkpoint, resolved
 from framework.workflows.run_folder import RunFolder, error_line
@@ -72,21 +76,39 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source),
         explaining_gpu_errors(config, BEFORE_TRAINING),
     ):
+        # A run that has begun goes on with the settings that it has.
+        if is_new := ranks.from_main(lambda: not folder.has_results):
+            refuse_idle_settings(config)
         with ranks.first_alone():
             source = source_of(config)
+        if is_new:
+            refuse_idle_augmentation(config, source.facts.get("augment", {}))
+        data = same_data(source, ranks)
         reports: list[Any] = []
-        ranks.from_main(lambda: reports.append(Recorder(job, folder, source)))
+        ranks.from_main(lambda: reports.append(Recorder(job, folder, source, data)))
         saved = newest_checkpoint(config, folder, ranks)
+        if saved and job.allow_changes:
+            saved.allows_changes = True
+            saved.state["progress"]["stream_checksum"] = None
         details: Details = {}
         reports += _reports(source, saved, details) if ranks.is_main else []
         loop = assemble(config, source, folder.path, ranks, reports, signals, saved)
+        if is_new:
+            task_has_own = callable(getattr(loop.run.task, "optimizers", None))
+            refuse_idle_optimizer(config, task_has_own, bool(norm_biases(loop.run.model)))
+        loop.run.summary["micro_batches"], changes = micro_batches_of(loop, source, saved)
+        if changes and not job.allow_changes:
+            raise refusal(folder, "another split of its batches, which decides its result", changes)
+        ranks.from_main(lambda: reports[0].note_changes(changes))
         loop.evaluator.details = details
         loop.progress.seconds += time.perf_counter() - started
         loop.meter.started = started
         parameters = sum(p.numel() for p in loop.run.model.parameters() if not is_lazy(p))
         loop.run.summary.update(parameters=parameters, data=source.facts, platform=_platform(loop))
         try:
-            out_of_memory = in_training(config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step"))
+            can_accumulate = not hasattr(loop.run.task, "step")
+            out_of_memory = in_training(config, ranks.size, can_accumulate, has_batch_statistics(loop))
+            who = f"Rank {ranks.rank}" if ranks.size > 1 else "The run"
             with (
                 explaining_gpu_errors(config, out_of_memory),
                 debugging(config),
@@ -95,7 +117,8 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
                 with explaining_gpu_errors(config, BEFORE_TRAINING):
                     _start(loop, saved, job.allow_changes)
                 del saved
-                loop.fit()
+                with watching(signals, lambda: loop.progress.step, 60 * config.run.timeout_minutes, who):
+                    loop.fit()
                 if not loop.signal:
                     with loop.meter.aside("evaluation"):
                         _score_val_again(loop)

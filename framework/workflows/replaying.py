@@ -16,7 +16,7 @@ from framework.engine.debugging import debugging
 from framework.engine.devices import torch_settings
 from framework.engine.events import Listeners
 from framework.engine.faults import NOT_FINITE_CURE
-from framework.engine.feed import Feed
+from framework.engine.feed import Feed, namer
 from framework.engine.gpu_errors import BEFORE_TRAINING, explaining_gpu_errors, in_training
 from framework.engine.loop import Loop
 from framework.engine.precision import tf32_flags
@@ -62,6 +62,10 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
             if saved
             else "the first weights"
         )
+        if split == "test":
+            loop.take_final_weights()
+        if loop.final_checkpoint == "best":
+            weights = f"the best weights, from step {loop.monitor.best_step:,}"
         try:
             with debugging(config), tf32_flags(config.training.precision):
                 yield _Replay(loop, step, split, weights, is_exact=loop.progress.step == before).run
@@ -169,7 +173,7 @@ class _Replay:
             raise InputError(f"argument --step: epoch {epoch} has no batch for step {self._step}. {cure}")
         samples, parts = batch
         log.warning("It has the %s.", feed.name_samples(position, samples, most=16))
-        if not loop.stepper.step(self._step - 1, parts, tally):
+        if not loop.stepper.step(self._step - 1, parts, tally) and not loop.stepper.was_empty:
             raise RunError(f"The loss or its gradient is not finite. {NOT_FINITE_CURE}")
         return tally.means(loop.ranks, "train")
 
@@ -177,5 +181,7 @@ class _Replay:
         loop = self._loop
         if loop.average:
             loop.average.follow_settings()
-        parts = loop.stepper.checks.watch(loop.loaders[self._split])
-        return loop.evaluator.score(loop.final_model, self._split, parts)
+        loop.stepper.modes.eval()
+        loader = loop.loaders[self._split]
+        parts = loop.stepper.checks.watch(loader)
+        return loop.evaluator.score(loop.final_model, self._split, parts, names=namer(loader))

@@ -1,5 +1,6 @@
 """Writes report.html from run folders alone: it needs no data, no user code and no torch."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,9 @@ from framework.host.paths import why_refused_here
 from framework.report.html.files import REPORT, is_someone_elses
 from framework.report.html.page import page
 from framework.report.html.stored import RECORD, is_run, read_runs
+
+SWEEP_RECORD = "sweep.json"
+log = logging.getLogger("crosstrain")
 
 
 def write_report(runs: Sequence[Path], output: Path, *, hide_test: bool = False) -> None:
@@ -22,7 +26,7 @@ def write_report(runs: Sequence[Path], output: Path, *, hide_test: bool = False)
 
 def report_on(names: Sequence[str], named_output: str | None = None) -> Path:
     """For the command: it checks what the user has typed. Returns the file that it wrote."""
-    runs = [_run_folder(name) for name in names]
+    runs = [_run_folder(name) for name in _without_sweeps(names)]
     if named_output is None:
         output = runs[0] / REPORT if len(runs) == 1 else local_path(REPORT)
     else:
@@ -31,6 +35,16 @@ def report_on(names: Sequence[str], named_output: str | None = None) -> Path:
         raise InputError(f"{output}: {problem}. Name another file with --output.")
     write_report(runs, output)
     return output
+
+
+def _without_sweeps(names: Sequence[str]) -> list[str]:
+    """`runs/*` names those too. Each has a report of its own, which keeps its trials' test scores hidden."""
+    sweeps = [name for name in names if os.path.isfile(local_path(name) / SWEEP_RECORD)]  # noqa: PTH113
+    if len(sweeps) == len(names):
+        return list(names)
+    for name in sweeps:
+        log.warning("%s is a sweep, and is left out. Its own report is %s.", name, local_path(name) / REPORT)
+    return [name for name in names if name not in sweeps]
 
 
 def _run_folder(name: str) -> Path:

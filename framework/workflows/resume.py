@@ -2,13 +2,15 @@
 
 import io
 import logging
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from framework.config.changes import changes, settings_of
+from framework.config.changes import settings_of
 from framework.config.schema import Config
 from framework.data import fingerprint
 from framework.data.sources import Source
@@ -19,16 +21,19 @@ from framework.engine.events import Event
 from framework.engine.precision import choose_precision, common_precision, is_native
 from framework.engine.progress import Progress
 from framework.engine.ranks import Ranks
-from framework.host import successors
+from framework.host import hash_seed, successors
 from framework.host.cpus import kernel_id, physical_cores
-from framework.host.errors import ResumeError
-from framework.host.files import patiently
+from framework.host.errors import InputError, ResumeError
+from framework.host.files import patiently, write_atomically
 from framework.report.json_files import SUMMARY
+from framework.report.scores import SCORES
 from framework.workflows import provenance
-from framework.workflows.claim import Job, changes_to, refusal
+from framework.workflows.claim import Job, changes_since, changes_to, refusal
 from framework.workflows.run_folder import CONFIG, SOURCE, RunFolder
 from framework.workflows.trained.interface import INTERFACE, FirstCall, Interface
+from framework.workflows.trained.weights import chosen_weights
 
+FINISHED = "finished"
 log = logging.getLogger("crosstrain")
 
 
@@ -38,6 +43,7 @@ class Saved:
     state: dict[str, Any]
     # The experiment settings that have changed since.
     changed: list[str]
+    allows_changes: bool = False
 
     def progress(self) -> Progress:
         counters = {**self.state, **self.state["progress"]}
@@ -45,8 +51,9 @@ class Saved:
 
 
 def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
-    """With no `auto` for threads and precision. A resumed run keeps its own, where this machine can."""
-    starts = ranks.from_main(lambda: (folder.record() or {}).get("starts"))
+    """With no `auto` for threads, precision and BatchNorm. A resumed run keeps its own, where it can."""
+    record = ranks.from_main(lambda: folder.record() or {})
+    starts = record.get("starts")
     threads, precision = choose_threads(config.run), choose_precision(config.training.precision, ranks.device)
     # Containers on one host each see all of its cores.
     neighbours = ranks.gather(kernel := kernel_id()).count(kernel)
@@ -71,6 +78,11 @@ def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
                 log.warning("%s: it goes on in %s.", was, precision)
     config = config.model_copy(deep=True)
     config.run.threads, config.training.precision = threads, common_precision(ranks.gather(precision))
+    if config.training.sync_batch_norm == "auto":
+        # Where the record lacks the setting, each rank had its own statistics.
+        was_alone = not before or before["processes"] == 1
+        stored = record["settings"]["training"] if before else {}
+        config.training.sync_batch_norm = stored.get("sync_batch_norm", was_alone)
     return config
 
 
@@ -87,7 +99,7 @@ def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> Saved 
             theirs = _read_on_all_ranks(best, ranks)
             if theirs["step"] == state["monitor"]["best_step"]:
                 state["best"] = {"model": theirs["model"], "metrics": theirs["progress"]["metrics"]}
-    return Saved(path.name, state, [change.key for change in changes(state["settings"], settings_of(config))])
+    return Saved(path.name, state, [change.key for change in changes_since(state["settings"], config)])
 
 
 def _read_on_all_ranks(path: Path, ranks: Ranks) -> dict[str, Any]:
@@ -109,10 +121,10 @@ def _check_starting_over(folder: RunFolder) -> None:
 class Recorder:
     """A report that writes run.json, config.yaml and the copy of the source, once the run starts."""
 
-    def __init__(self, job: Job, folder: RunFolder, source: Source) -> None:
+    def __init__(self, job: Job, folder: RunFolder, source: Source, data: dict[str, Any]) -> None:
         self._job, self._folder = job, folder
         self._record = folder.record() or {"starts": []}
-        self._data = fingerprint.fingerprint(source)
+        self._data = data
         self._interface = Interface.of(job.config, source)
         self._first_call: FirstCall | None = None
         self._changes = [str(change) for change in changes_to(folder, job.config)]
@@ -120,11 +132,19 @@ class Recorder:
             found := fingerprint.differences(self._record.get("data", {}), self._data)
         ):
             if not job.allow_changes:
-                raise refusal(folder, "other data", found)
+                hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."
+                is_users = hash_seed.is_random() and ":" in job.config.data.source
+                raise refusal(folder, "other data", found + [hint] * is_users)
             self._changes += found
+
+    def note_changes(self, changes: list[str]) -> None:
+        self._changes += changes
 
     def on_start(self, event: Event) -> None:
         run, folder, starts = event.run, self._folder, self._record["starts"]
+        Checkpoints(folder.path).remove_partial_files()
+        if folder.is_finished:
+            _keep_finished(folder)
         survey, before = provenance.survey(run.config), _latest_survey(self._record)
         news = provenance.differences(before, survey) if before else []
         _tell("The run goes on with these changes", self._changes if event.step else [])
@@ -133,6 +153,7 @@ class Recorder:
             self._compare_with_original(survey)
         start = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "step": event.step}
         start |= {"platform": run.summary["platform"], "changes": self._changes}
+        start |= {"micro_batches": run.summary["micro_batches"]}
         if news or not before:
             copy = f"{SOURCE}-{len(starts) + 1}" if before else SOURCE
             if not before or before["source"] != survey["source"]:
@@ -195,6 +216,19 @@ class Recorder:
         _tell(f"This run repeats {original.path}, but", found)
         if not found:
             log.warning("This run repeats %s, with the same data, source and packages.", original.path)
+
+
+def _keep_finished(folder: RunFolder) -> None:
+    """A run that is trained further may end worse."""
+    kept = folder.path / f"{FINISHED}-{folder.summary()['steps']}"
+    files = {name: successors.current(folder.path / name) for name in (SUMMARY, SCORES)}
+    with suppress(InputError):
+        files["weights.pt"] = chosen_weights(folder, None).path
+    for name, file in files.items():
+        if file.exists():
+            with patiently(partial(io.FileIO, file)) as original, write_atomically(kept / name) as copy:
+                shutil.copyfileobj(original, copy)
+    log.warning("The finished run's weights and scores are kept in %s.", kept)
 
 
 def _latest_survey(record: dict[str, Any]) -> dict[str, Any] | None:

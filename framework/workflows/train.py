@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from framework.config.load import placing_faults
 from framework.config.schema import Config
+from framework.host.console import surviving_dead_console
 from framework.host.debugger import debugger_attached
 from framework.host.errors import Interrupted, ResumeError
 from framework.host.processes import StopSignals
@@ -42,12 +43,13 @@ def train(
 
 
 def run_job(job: "Job") -> dict[str, Any]:
-    from framework.engine.ranks import is_launched
+    from framework.engine.ranks import check_launcher, is_launched
 
     # A machine that comes back runs the same command, which must not mean a new run.
     if job.config.run.nodes > 1 and not is_launched():
         job = replace(job, resume=job.resume or "auto")
-    with placing_faults(job.config), StopSignals() as signals:
+    with placing_faults(job.config), surviving_dead_console(), StopSignals() as signals:
+        check_launcher(job.config.run)
         summary, signal = _run_first_that_fits(job, signals)
     if signal := signal or signals.received:
         raise Interrupted(signal)

@@ -96,6 +96,13 @@ def poisoned(bad, value="inf"):
     return {"train": Poisoned(43, bad, value), "test": Noisy(5)}
 
 
+class Overflowing(Net):
+    """Its loss is not finite on an input of 1e35, though the sample itself is."""
+
+    def forward(self, inputs):
+        return super().forward(inputs.where(inputs < 1e34, torch.inf))
+
+
 class RootOfZero:
     """A finite loss whose gradient is not, in its third call."""
 

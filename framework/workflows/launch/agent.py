@@ -16,6 +16,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from framework.config.schema import Run
 from framework.engine.ranks import open_store
+from framework.host import hash_seed
 from framework.host.children import tie_to_parent
 from framework.host.network import loopback
 from framework.workflows.launch.failures import Failure, Kind, first_of, restart_notice
@@ -52,7 +53,8 @@ class Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self.mailbox.forget_attempt()
-        pids: dict[int, Any] = super()._start_workers(worker_group)
+        with hash_seed.for_children():
+            pids: dict[int, Any] = super()._start_workers(worker_group)
         started = cast(SubprocessContext, self._pcontext).subprocess_handlers
         processes = {one.global_rank: started[one.local_rank].proc for one in worker_group.workers}
         for process in processes.values():

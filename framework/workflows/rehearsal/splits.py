@@ -11,9 +11,9 @@ from torch.utils.data import Subset
 from framework.config.schema import Config
 from framework.data.sources import Source
 from framework.host.errors import InputError, describe, is_users_file
+from framework.loader.differences import differences
 from framework.loader.explain import explain
 from framework.workflows.loaders import loader_arguments
-from framework.workflows.rehearsal.differences import differences
 from framework.workflows.rehearsal.findings import listed
 from framework.workflows.rehearsal.module_state import changed_globals, globals_in, users_globals
 from framework.workflows.rehearsal.understudy import NoWorkerError, Understudy, UnfitError, load_here
@@ -21,7 +21,7 @@ from framework.workflows.rehearsal.understudy import NoWorkerError, Understudy, 
 SAMPLES = 256
 MOST_BATCHES = 8
 MOST_SHOWN = 3
-_AFRESH = "A spawned worker imports every module afresh, and misses what was set in one later."
+_AFRESH = "A spawned worker imports every module afresh, and is sent only globals that are small and plain."
 _OTHER_CAUSES = "Other causes: get_worker_info(), hash() or the order of a set of strings, and __getstate__."
 _CURE = "Keep what the dataset reads in its own attributes, which workers are sent."
 

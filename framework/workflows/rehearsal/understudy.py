@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any, Self
 
-from framework.loader.crew import Crew
+from framework.loader.crew import Crew, Shift
 from framework.loader.loader import PlatformAgnosticDataLoader
 from framework.loader.parcels import pack, unpack
+from framework.loader.reader import Job
 
 # For a batch, once the worker has started.
 MOST_SECONDS = 120.0
@@ -66,6 +67,12 @@ def _copy(batch: Any) -> Any:
 class _StrictCrew(Crew):
     def give_up(self, reason: str) -> None:
         raise UnfitError(reason)
+
+    def _take_snapshot(self, shift: Shift, job: Job) -> bool:
+        is_taken = super()._take_snapshot(shift, job)
+        # The rehearsal compares the batches itself, and names the cause.
+        self.doubt = ""
+        return is_taken
 
 
 class _Borrower(PlatformAgnosticDataLoader[Any]):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
+from framework.config.idle import refuse_idle_settings
 from framework.config.load import config_loader, placing_faults
 from framework.config.schema import Config
 from framework.config.section import lookup
@@ -44,7 +45,9 @@ class Plan:
         self._check_trials_compare()
 
     def config(self, point: Point) -> Config:
-        return self._load(self.space.overrides(point))
+        config = self._load(self.space.overrides(point))
+        config._origins.varied.update(self.space.axes)
+        return config
 
     def varies(self, key: str) -> bool:
         values: list[Any] = [lookup(settings, tuple(key.split("."))) for settings in self._settings]
@@ -105,6 +108,7 @@ class Plan:
     def _check_trials_compare(self) -> None:
         for config in self.checked:
             with placing_faults(config):
+                refuse_idle_settings(config)
                 if config.run.dir and config._origins.of(("run", "dir")).argument:
                     raise SettingError(
                         "run.dir", "is set for each trial. Name the sweep's folder with --dir."

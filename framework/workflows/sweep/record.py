@@ -19,12 +19,13 @@ from framework.host.locks import try_lock
 from framework.report.json_files import write_json
 from framework.workflows import provenance
 from framework.workflows.claim import RUNS, SECONDS_FOR_LOCK, changes_to, dated_folder
+from framework.workflows.report import SWEEP_RECORD
 from framework.workflows.run_folder import LOCK, RunFolder, error_line
 from framework.workflows.sweep.goal import Goal
 from framework.workflows.sweep.plan import Plan
 
 FORMAT = 1
-RECORD, LOG = "sweep.json", "output.log"
+RECORD, LOG = SWEEP_RECORD, "output.log"
 _ANOTHER = "name another folder with --dir for a new sweep"
 log = logging.getLogger("crosstrain")
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from framework.host.console import survive_dead_console
 from framework.host.errors import InputError, Interrupted
 from framework.host.files import write_failure
 from framework.host.processes import StopSignals
@@ -24,6 +25,7 @@ log = logging.getLogger("crosstrain")
 
 
 def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
+    survive_dead_console()
     with StopSignals() as signals:
         slots = [Slot(one) for one in environments(plan.checked, parallel, plan.total)]
         with claimed(Sweep.of(plan, *find_goal(plan)), plan, folder) as sweep:

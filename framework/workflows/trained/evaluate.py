@@ -14,19 +14,19 @@ from framework.data.shards import Part
 from framework.data.sources import Source, size_of
 from framework.engine.compiling import choose_layout
 from framework.engine.evaluation import Evaluator
+from framework.engine.feed import namer
 from framework.engine.precision import Amp, Precision, choose_precision, is_native, tf32_flags
 from framework.engine.ranks import Ranks
 from framework.engine.state import load_task
-from framework.engine.tasks import build_task
+from framework.engine.task_weights import load_task_weights
 from framework.host.terminal import ProgressLine
-from framework.loader.keys import key, seeded
 from framework.loader.loader import PlatformAgnosticDataLoader
 from framework.report.scores import printable
 from framework.workflows.loaders import loader_arguments
 from framework.workflows.trained.request import Request
 from framework.workflows.trained.run import ALL_CODE, TrainedRun, opened
 from framework.workflows.trained.scored_data import ScoredData, scored_data
-from framework.workflows.trained.weights import Weights, final_task_state
+from framework.workflows.trained.weights import Weights, with_final_task
 
 FORMAT = 1
 MOST_TOLD = 10
@@ -62,15 +62,15 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
     with opened(request, ALL_CODE) as run:
         config, device = run.config, run.device
         data, precision = scored_data(run, split), _precision(run, device)
-        model = run.model().to(device)
+        model, task = run.model_and_task(precision, device)
         # Another layout would round otherwise than the run did.
         choose_layout(model, config, device)
-        with seeded(key(config.seed, "globals")):
-            task = build_task(config.task, device, run.interface.classes)
         if _is_the_runs_task(run):
-            state = run.weights.task if run.names_weights else final_task_state(run.folder, run.weights)
-            load_task(task, state, device)
-        evaluator = Evaluator(task, Amp(precision, device), Ranks(device), config.seed, None)
+            saved = run.weights if run.names_weights else with_final_task(run.folder, run.weights)
+            load_task(task, saved.task, device)
+            load_task_weights(task, saved.task_weights)
+        skips = config.data.on_error == "skip"
+        evaluator = Evaluator(task, Amp(precision, device), Ranks(device), config.seed, None, skips)
         # Under any other name than train, a split is read whole and in order.
         name = "val" if data.split == "val" else "test"
         arguments = loader_arguments(config, Source({name: data.dataset}), name, device.type == "cuda")
@@ -80,7 +80,9 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
             closing(ProgressLine(sys.stderr)) as line,
             tf32_flags(precision),
         ):
-            metrics = evaluator.score(model, data.split, _watched(loader, data, skipped, line))
+            parts = _watched(loader, data, skipped, line)
+            metrics = evaluator.score(model, data.split, parts, names=namer(loader))
+        skipped += evaluator.skipped
         details = evaluator.details.get(data.split)
         return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped)
 

@@ -18,7 +18,9 @@ from framework.config.section import dotted
 from framework.data.examples import Examples
 from framework.engine.devices import choose_threads, take_device, torch_settings
 from framework.engine.gpu_errors import IN_INFERENCE, explaining_gpu_errors
+from framework.engine.precision import Precision, fit_weights, was_left_in_16_bits
 from framework.engine.state import load_model
+from framework.engine.tasks import build_task
 from framework.host.errors import InputError, ResumeError
 from framework.loader.keys import key, seeded
 from framework.models.build import build_model
@@ -63,14 +65,33 @@ class TrainedRun:
         return -(-training.batch_size // training.accumulation_steps)
 
     def untrained_model(self) -> nn.Module:
-        config = self.config
-        with seeded(key(config.seed, "globals")):
-            torch.default_generator.manual_seed(config.seed)
-            return build_model(config.model, _Recorded(self), config.task.name, fresh=False)
+        with self._seeded():
+            return self._built()
 
-    def model(self) -> nn.Module:
+    def model_and_task(self, precision: Precision, device: torch.device) -> tuple[nn.Module, Any]:
+        """Built in training's order, so that a task draws the same, as for a random projection."""
+        with self._seeded():
+            model = self._built()
+            task = build_task(self.config.task, device, self.interface.classes)
+        return self._loaded(model, precision).to(device), task
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with seeded(key(self.config.seed, "globals")):
+            torch.default_generator.manual_seed(self.config.seed)
+            yield
+
+    def _built(self) -> nn.Module:
+        return build_model(self.config.model, _Recorded(self), self.config.task.name, fresh=False)
+
+    def model(self, precision: Precision = "fp32") -> nn.Module:
         """On the CPU, in eval mode."""
-        model = self.untrained_model()
+        return self._loaded(self.untrained_model(), precision)
+
+    def _loaded(self, model: nn.Module, precision: Precision) -> nn.Module:
+        then = (self.weights.settings or {}).get("training", {}).get("precision")
+        if not (precision == then and was_left_in_16_bits(self.weights.tensors, precision)):
+            fit_weights(model, precision)
         try:
             load_model(model, self.weights.tensors)
         except ResumeError as error:

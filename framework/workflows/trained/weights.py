@@ -1,5 +1,6 @@
 """Chooses and reads one of a run's checkpoints. Unlike a resume, it sets no damaged file aside."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -12,8 +13,11 @@ import torch
 
 from framework.engine.checkpoint_file import FORMAT, DamagedError, seal_of, verify
 from framework.engine.checkpoints import LAST, Checkpoints
+from framework.host import successors
 from framework.host.errors import InputError, too_new
 from framework.host.files import local_path, patiently, why_unreadable
+from framework.report.json_files import SUMMARY
+from framework.report.scores import SCORES
 from framework.workflows.run_folder import RunFolder
 
 # A run that is still training renames its checkpoints while they are being looked at.
@@ -30,6 +34,7 @@ class Weights:
     # The task's state_dict(), and the settings that it was trained with.
     task: Any
     settings: dict[str, Any] | None
+    task_weights: dict[str, Any]
 
     def __str__(self) -> str:
         return f"{self.path}, from step {self.step:,}" + " (the averaged weights)" * self.is_average
@@ -42,22 +47,42 @@ def chosen_weights(folder: RunFolder, choice: str | Path | None) -> Weights:
     if choice is not None:
         return _named(folder, choice)
     summary = folder.summary()
+    stopping = (folder.record() or {})["settings"]["training"]["early_stopping"]
+    # Scores are written only as a run finishes, and removed if it goes on.
+    has_ended = successors.current(folder.path / SCORES).exists() or _is_unreadable(folder.path / SUMMARY)
+    if not summary and has_ended and stopping and stopping["restore_best"]:
+        problem = "is missing or damaged, so which weights were scored is not known"
+        hint = "Pass --checkpoint best, which a run with early stopping ends with, or --checkpoint last."
+        raise InputError(f"{folder.path / SUMMARY}: {problem}. {hint}")
     if summary.get("status") != "finished":
         log.warning("%s has not finished, so these are its latest weights.", folder.path)
         return _first_whole(folder, "last")
     best = summary["final_checkpoint"] == "best"
     weights = _first_whole(folder, "best" if best else "last")
     if weights.step != (final := summary["monitor"]["step"] if best else summary["steps"]):
-        log.warning("The run's final weights, from step %s, are no longer in its folder.", final)
+        problem = f"the run's final weights, from step {final:,}, are no longer whole in its folder"
+        raise InputError(
+            f"{folder.path}: {problem}. To use {weights}, pass --checkpoint {weights.path.name}."
+        )
     return weights
 
 
-def final_task_state(folder: RunFolder, weights: Weights) -> Any:
+def _is_unreadable(file: Path) -> bool:
+    try:
+        json.loads(successors.read(file))
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError):
+        return True
+    return False
+
+
+def with_final_task(folder: RunFolder, weights: Weights) -> Weights:
     """Early stopping brings back the best weights for the test, but leaves the task as it ended."""
     if folder.summary().get("final_checkpoint") == "best":
         with suppress(InputError):
-            return _first_whole(folder, "last").task
-    return weights.task
+            return _first_whole(folder, "last")
+    return weights
 
 
 def _named(folder: RunFolder, choice: str | Path) -> Weights:
@@ -127,4 +152,5 @@ def _read(path: Path) -> Weights:
     if state["format"] > FORMAT:
         raise InputError(f"{path}: {too_new(state['format'], FORMAT)}")
     is_average = bool(state.get("averaging", {}).get("updates"))
-    return Weights(path, state["step"], state["model"], is_average, state.get("task"), state.get("settings"))
+    of_task = state.get("task"), state.get("settings"), state.get("task_weights", {})
+    return Weights(path, state["step"], state["model"], is_average, *of_task)
