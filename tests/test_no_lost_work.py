@@ -84,7 +84,8 @@ def test_a_sample_that_never_arrives_is_reported_and_a_signal_saves_the_last_who
 ):
     def terminate():
         wait_for(lambda: "has made no progress" in caplog.text and Path("blocked").exists())
-        signal.raise_signal(signal.SIGTERM) if ON_WINDOWS else os.kill(os.getpid(), signal.SIGTERM)
+        # On Windows, only Ctrl+C reaches a thread that waits.
+        signal.raise_signal(signal.SIGINT) if ON_WINDOWS else os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(watchdog, "SECONDS_AFTER_SIGNAL", 0.25)
     chosen = *settings(task="Counting", kind="Blocking"), *ALONE, f"training.accumulation_steps={steps}"
@@ -92,7 +93,7 @@ def test_a_sample_that_never_arrives_is_reported_and_a_signal_saves_the_last_who
     halted("step 1 SIGTERM", *chosen)
     write("block")
     threading.Thread(target=terminate, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+    with pytest.raises(KeyboardInterrupt, match=None if ON_WINDOWS else "SIGTERM"):
         run(HALT, *chosen, "run.dir=out", "run.timeout_minutes=0.02")
     assert "time.sleep(3600)" in caplog.text
     assert read_json("out/summary.json")["steps"] == checkpoint(OUT)["step"] > 1
