@@ -67,11 +67,13 @@ def test_ctrl_c_that_also_ends_the_reader_of_a_pipe_saves_and_gives_its_status()
 
 @needs_hangups
 def test_a_hangup_saves_unless_under_nohup():
-    halted("step 5 SIGHUP")
-    assert checkpoint(OUT)["step"] == 5
-    write("halt.txt", "step 7 SIGHUP\n")
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # The tests may themselves run under nohup.
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
+        halted("step 5 SIGHUP")
+        assert checkpoint(OUT)["step"] == 5
+        write("halt.txt", "step 7 SIGHUP\n")
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         assert run(HALT, "run.dir=out")["status"] == "finished"
     finally:
         signal.signal(signal.SIGHUP, before)
