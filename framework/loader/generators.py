@@ -128,6 +128,13 @@ NONE = Generators()
 _in_use: ContextVar[Generators] = ContextVar("generators")
 
 
+def gpus_generator() -> list[Part]:
+    """A dataset may draw noise on the GPU, from the generator that the model's dropout uses."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [("cuda", torch.cuda.default_generators[torch.cuda.current_device()])]
+
+
 def reseed(bits: int) -> None:
     """For a dataset of ours that seeds each sample: every generator that the batch was seeded with."""
     _in_use.get(NONE).seed(bits)

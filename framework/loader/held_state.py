@@ -52,8 +52,10 @@ class _Walk:
         is_array = issubclass(kind, Tensor | np.ndarray)
         length = (len(value) if value.ndim else 0) if is_array else entry_count(value)
         if rows and length == size and (not issubclass(kind, dict) or all(row in value for row in rows)):
+            # What is stored: a subclass's own __getitem__ may make a new sample each time.
+            entry = next((base for base in (list, tuple, dict) if issubclass(kind, base)), kind).__getitem__
             for row in rows:
-                self.visit(f"{path}[{row}]", value[row], (), -1, depth)
+                self.visit(f"{path}[{row}]", entry(value, row), (), -1, depth)
         elif is_array:
             self.found[path] = _digest(value)
         elif rows and issubclass(kind, Subset):

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.host.errors import InputError
 from framework.loader.differences import differences
-from framework.loader.generators import Generators
+from framework.loader.generators import Generators, gpus_generator
 from framework.loader.held_state import changed_paths, held_state
 from framework.loader.keys import key
 
@@ -73,7 +73,7 @@ def _fault_at(dataset: Any, collate: Any, row: int, beside: list[int]) -> str | 
                 collate(samples)
         return as_read
 
-    generators = Generators([("dataset", dataset), ("collate", collate)])
+    generators = Generators([("dataset", dataset), ("collate", collate), *gpus_generator()])
     rewind = generators.bookmark()
     try:
         # A change that a second reading would not repeat, as to a tensor, is no fault.

@@ -12,7 +12,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from framework.host.stopwatch import Cost, Stopwatch
 from framework.loader.collation import odd_samples, quickest
-from framework.loader.generators import NONE, Generators
+from framework.loader.generators import NONE, Generators, gpus_generator
 from framework.loader.keys import SelfKeyed, ServesShards, key
 from framework.loader.mutation import MutationCheck
 from framework.loader.orders import End, Order, Terms, note_sample
@@ -89,7 +89,7 @@ class Reader:
                 self._first_states = repr(self.generators.stream_states())
 
     def find_generators(self) -> None:
-        self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *_gpus_generator()])
+        self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *gpus_generator()])
 
     @contextmanager
     def acting_as(self, terms: Terms, number: int, count: int) -> Iterator[None]:
@@ -212,13 +212,6 @@ class Reader:
         if terms.split:
             self.generators.seed(key(terms.randomness(order.number), terms.rank))
         return self._collated(samples if terms.batched else samples[0], order)
-
-
-def _gpus_generator() -> list[Part]:
-    """A dataset may draw noise on the GPU, from the generator that the model's dropout uses."""
-    if not torch.cuda.is_initialized():
-        return []
-    return [("cuda", torch.cuda.default_generators[torch.cuda.current_device()])]
 
 
 def _summary(error: BaseException) -> str:
