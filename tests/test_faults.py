@@ -96,11 +96,10 @@ def test_one_ranks_bad_batch_is_skipped_by_all(strategy):
 
 
 @pytest.mark.full
-def test_ranks_end_the_epoch_together_when_one_runs_out_of_data(capfd):
+def test_ranks_whose_streams_differ_in_length_are_refused_and_do_not_hang():
     # 22 samples on one rank, and 13 on the other.
-    summary = run(*NOISY, f"data.source={lasting('uneven')}", "training.batch_size=4", "run.processes=2")
-    assert (summary["status"], summary["steps"]) == ("finished", 6)
-    assert "differ in length" in capfd.readouterr().err
+    with pytest.raises(ValueError, match="gives the ranks different training samples"):
+        run(*NOISY, f"data.source={lasting('uneven')}", "training.batch_size=4", "run.processes=2")
 
 
 def test_a_full_gpu_names_the_accumulation_that_cures_it():

@@ -39,7 +39,12 @@ THAW = f"callbacks=[{{name: '{lasting('Halt')}'}}, {{name: '{lasting('Thaw')}'}}
 VARIANTS = {
     "plain": (),
     "a loss scaler": ("training.precision=fp16", "training.clip_grad_norm=1"),
-    "bf16 and accumulation": ("training.precision=bf16", "training.accumulation_steps=2"),
+    "bf16 and accumulation": (
+        "training.precision=bf16",
+        "training.accumulation_steps=2",
+        # Or the check of the loss, which is in eval mode, would take the signal that is meant for scoring.
+        "training.loss_per_micro_batch=true",
+    ),
     "averaging": ("training.averaging={start: 0.3}",),
     "early stopping": ("training.early_stopping={patience: 9}", "training.monitor_mode=max"),
     "a model that scoring changes": (f"model.name={lasting('Tempered')}",),

@@ -29,7 +29,8 @@ def watching(signals: StopSignals, step: Callable[[], int], timeout: float, who:
         yield
     finally:
         ended.set()
-        thread.join()
+        # A debugger may keep it suspended.
+        thread.join(1)
 
 
 def _watch(

@@ -147,11 +147,14 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         progress = self._timeline.state_dict(self._sampler_generators())
         # Not shared among ranks here: a script may save on one rank alone.
         seed = self.seed if self.split_by_rank else self._fixed_seed()
-        return {**progress, "seed": seed, "layout": self._layout()}
+        return {**progress, "seed": seed, "layout": self._layout(), "rank": place()[0]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place, with any number of workers."""
         check_state(state, self._layout())
+        # Lightning gives every rank the state of the first, whose checksums are of other samples.
+        if state.get("rank", 0) != place()[0] and not isinstance(self.dataset, ServesShards):
+            state = {**state, "opening": None, "checksums": {}}
         self._timeline.load_state_dict(state)
         self.seed = state["seed"]
         caller = sys._getframe(1).f_globals.get("__name__", "")
