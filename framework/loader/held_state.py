@@ -52,8 +52,9 @@ class _Walk:
         is_array = issubclass(kind, Tensor | np.ndarray)
         length = (len(value) if value.ndim else 0) if is_array else entry_count(value)
         if rows and length == size and (not issubclass(kind, dict) or all(row in value for row in rows)):
-            # What is stored: a subclass's own __getitem__ may make a new sample each time.
-            entry = next((base for base in (list, tuple, dict) if issubclass(kind, base)), kind).__getitem__
+            # A user's subclass may make a new sample each time. That of a private copy gives what it holds.
+            bases = () if kind.__module__.startswith(__package__) else (list, tuple, dict)
+            entry = next((base for base in bases if issubclass(kind, base)), kind).__getitem__
             for row in rows:
                 self.visit(f"{path}[{row}]", entry(value, row), (), -1, depth)
         elif is_array:
