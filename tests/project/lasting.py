@@ -174,7 +174,7 @@ def lazy():
 
 
 def sparse_bag():
-    return nn.Sequential(nn.EmbeddingBag(3, 4, sparse=True), nn.Linear(4, 2))
+    return nn.Sequential(nn.EmbeddingBag(3, 4, sparse=True, padding_idx=0), nn.Linear(4, 2))
 
 
 class Greedy(Net):
