@@ -107,6 +107,16 @@ def test_a_user_with_no_home_gets_a_cache(monkeypatch, tmp_path):
     [
         ("0::/job", "job", {"memory.max": 900, "memory.current": 700, "memory.stat": "inactive_file 50\n"}),
         (
+            "0::/job",
+            "job",
+            {
+                "memory.max": 5000,
+                "memory.high": 900,
+                "memory.current": 700,
+                "memory.stat": "active_file 50\n",
+            },
+        ),
+        (
             "4:memory:/docker/abc",
             "memory",
             {

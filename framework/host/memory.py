@@ -1,6 +1,7 @@
 """How much memory is left, and how much a process holds. In a container, psutil counts the host's."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -11,13 +12,15 @@ from framework.host.cpus import local_ranks
 # The limit, the use, and the prefix of the page cache's entries in memory.stat: v2, then v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
+    # Past this one, the kernel throttles the group until it has next to stopped.
+    ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this rank may still use."""
-    rooms = [room for folder in cgroup_folders("memory", root) if (room := _room_in(folder)) is not None]
+    rooms = [room for folder in cgroup_folders("memory", root) for room in _rooms_in(folder)]
     if sys.platform == "win32":
         from framework.host.windows_api import commit_left
 
@@ -25,7 +28,7 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min([int(psutil.virtual_memory().available), *rooms])) // local_ranks()
 
 
-def _room_in(folder: Path) -> int | None:
+def _rooms_in(folder: Path) -> Iterator[int]:
     for limit, usage, prefix in _CGROUP_FILES:
         try:
             room = int((folder / limit).read_bytes()) - int((folder / usage).read_bytes())
@@ -33,8 +36,7 @@ def _room_in(folder: Path) -> int | None:
         except (OSError, ValueError):  # absent, or "max"
             continue
         # The page cache counts as used, but gives way.
-        return room + sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
-    return None
+        yield room + sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
 
 
 def private_memory(pid: int) -> int:
