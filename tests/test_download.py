@@ -1,5 +1,6 @@
 """Downloads, from a server of our own on 127.0.0.1."""
 
+import gzip
 import hashlib
 import socket
 import ssl
@@ -40,7 +41,11 @@ class Mirror(BaseHTTPRequestHandler):
         if behaviour == "silent":
             time.sleep(3)
             return
-        self.send_response(503 if behaviour == "down" else 200)
+        is_down = behaviour == "down" or (behaviour == "busy" and len(self.server.asked) == 1)
+        self.send_response(503 if is_down else 200)
+        if behaviour in ("labelled", "compressed"):
+            self.send_header("Content-Encoding", "gzip")
+            body = gzip.compress(body) if behaviour == "compressed" else body
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         body = {"wrong": body[::-1], "cut": body[:5000]}.get(behaviour, body)
@@ -71,6 +76,7 @@ def serving(archive, tls=False):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "SECONDS_BEFORE_RETRY", (0, 0))
     Path("cache").mkdir()
     with serving(fake_archive("served").read_bytes()) as running:
         yield running
@@ -110,6 +116,12 @@ def test_a_bad_mirror_gives_way_to_the_next(server, capsys, monkeypatch, behavio
     fetch(server, behaviour, "good")
     assert (server.asked, Path("data", NAME).read_bytes()) == ([behaviour, "good"], server.archive)
     assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("behaviour", "requests"), [("labelled", 1), ("compressed", 1), ("busy", 2)])
+def test_a_lone_mirror_with_odd_habits_delivers(server, behaviour, requests):
+    fetch(server, behaviour)
+    assert (server.asked, Path("data", NAME).read_bytes()) == ([behaviour] * requests, server.archive)
 
 
 def test_a_slow_mirror_is_better_than_none(server, monkeypatch):

@@ -1,12 +1,16 @@
 """Fetches one file from the first mirror that delivers it whole, and reasonably fast."""
 
+import gzip
 import hashlib
 import shutil
 import sys
 import time
 import uuid
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import pooch
@@ -18,6 +22,9 @@ SECONDS_OF_SILENCE = 20.0
 # A mirror that is slower than this after its trial is put last in line.
 TRIAL_SECONDS = 20.0
 SLOW_BYTES_PER_SECOND = 100_000
+# Before each further attempt at a mirror whose fault may pass.
+SECONDS_BEFORE_RETRY = 1.0, 4.0
+_PASSING_STATUSES = 408, 429, 500, 502, 503, 504
 
 
 class DownloadError(Exception):
@@ -32,15 +39,16 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
     """Put the file named like `target` there, checked against `md5`. The caller holds the lock for it."""
     # Beside the target, so that the last step is a rename; by a fixed name, so that a kill leaves no litter.
     scratch = target.with_name(f".{target.name}.partial")
-    attempts = [(f"{mirror.rstrip('/')}/{target.name}", False) for mirror in mirrors]
+    attempts = [(f"{mirror.rstrip('/')}/{target.name}", 0) for mirror in mirrors]
     failures = {}
     line = ProgressLine(sys.stderr)
     try:
         while attempts:
-            url, second_try = attempts.pop(0)
+            url, tries = attempts.pop(0)
+            time.sleep(SECONDS_BEFORE_RETRY[tries - 1] if tries else 0)
             remove_folder(scratch)
             line.say(f"Downloading {url}")
-            meter = _Meter(line, target.name, patient=second_try or not attempts)
+            meter = _Meter(line, target.name, patient=tries > 0 or not attempts)
             try:
                 # A new name, as a scanner may still hold the file of the attempt before.
                 _fetch(url, fetched := scratch / uuid.uuid4().hex[:8], md5, meter)
@@ -48,8 +56,8 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
             except (OSError, ValueError, _TooSlowError) as error:
                 failures[url] = _reason(error)
                 line.say(f"{urlsplit(url).netloc}: {failures[url]}")
-                if isinstance(error, _TooSlowError):
-                    attempts.append((url, True))
+                if _may_pass(error) and tries < len(SECONDS_BEFORE_RETRY):
+                    attempts.append((url, tries + 1))
             else:
                 return
     finally:
@@ -62,11 +70,36 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
 def _fetch(url: str, path: Path, md5: str, meter: "_Meter") -> None:
     """Not through pooch.retrieve, which gives up a whole download if a scanner holds the new file."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    encodings = []
+
+    def leave_encoded(response: Any, **_: Any) -> None:
+        # Some servers label a .tar.gz as encoded, and others really compress it again. The checksum tells.
+        encodings.append(response.raw.headers.pop("Content-Encoding", "").lower())
+
+    options = {"headers": {"Accept-Encoding": "identity"}, "hooks": {"response": leave_encoded}}
     with path.open("w+b") as file:
-        pooch.HTTPDownloader(meter, chunk_size=1 << 14, timeout=SECONDS_OF_SILENCE)(url, file, None)
+        pooch.HTTPDownloader(meter, chunk_size=1 << 14, timeout=SECONDS_OF_SILENCE, **options)(
+            url, file, None
+        )
         file.seek(0)
-        if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() != md5:
+        if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == md5:
+            return
+        size, decoded = file.tell(), b""
+        file.seek(0)
+        if encodings[-1] in ("gzip", "x-gzip"):
+            with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+                # An archive hardly shrinks.
+                decoded = gzip.GzipFile(fileobj=file, mode="rb").read(2 * size + 2**20)
+        if hashlib.md5(decoded, usedforsecurity=False).hexdigest() != md5:
             raise ValueError("the file that it sent has the wrong checksum")
+        file.seek(0)
+        file.truncate(file.write(decoded))
+
+
+def _may_pass(error: Exception) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_cut = type(error).__name__ == "ChunkedEncodingError"
+    return is_cut or status in _PASSING_STATUSES or isinstance(error, _TooSlowError)
 
 
 def _put(fetched: Path, target: Path) -> None:
