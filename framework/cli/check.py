@@ -8,6 +8,7 @@ import typer
 
 from framework.cli.common import ConfigArguments, choose_config, read_config
 from framework.host.errors import InputError
+from framework.host.messages import safe_to_show
 from framework.host.system import ensure_user_name
 
 _AS = "Also try the project under Windows' rules: its settings, spawned workers and file names."
@@ -74,7 +75,7 @@ def _audit(arguments: list[str] | None, earlier: Sequence[_Outcome]) -> _Outcome
 
 def _show(lines: Sequence[str], notes: Sequence[str]) -> None:
     # Flushed, so that the faults come after these where both streams go to one pipe.
-    print(*lines, *(f"Note: {note}" for note in notes), sep="\n", flush=True)
+    print(safe_to_show("\n".join([*lines, *(f"Note: {note}" for note in notes)])), flush=True)
 
 
 def _conclude(outcomes: Sequence[_Outcome]) -> None:
@@ -82,4 +83,4 @@ def _conclude(outcomes: Sequence[_Outcome]) -> None:
     text = "\n".join([*faults, *(outcome.verdict for outcome in outcomes)])
     if faults:
         raise InputError(text)
-    print(text)
+    print(safe_to_show(text))

@@ -16,6 +16,7 @@ from framework.host.files import local_path
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 10_000_000
 MAX_REPAIRS = 200
 
 _PATH_KEY = re.compile(r"(^|_)(path|dir|root|file|folder|source)s?($|_)|^(name|extends|sampler|collate)$")
@@ -39,7 +40,7 @@ class Document:
         self._text = text
         self._origin = origin
         self._faults = faults
-        self._values = 0
+        self._values = self._characters = 0
         node = self._compose()
         self.data: Any = None if node is None else self._convert(node, at)
 
@@ -109,8 +110,8 @@ class Document:
     def _convert(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         line = node.start_mark.line
         self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES:
-            limits = f"{MAX_DEPTH} levels or {MAX_VALUES:,} values"
+        if depth > MAX_DEPTH or self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            limits = f"{MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
             raise self._fault(
                 line, f"goes past {limits}. Look for an alias that holds itself or many others."
             )
@@ -129,6 +130,7 @@ class Document:
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath, tag: str = "") -> Any:
         text, line = node.value, node.start_mark.line
+        self._characters += len(text)
         if UNREADABLE in text:
             cure = "Its encoding (GBK or cp1252, perhaps) can't be told. Save the file as UTF-8."
             self._fault(line, f"has text that is not UTF-8. {cure}")

@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from framework.host.messages import safe_to_show
+
 # How the note starts that gives an error its replay command.
 REPLAY = "To replay"
 Failed = TypeVar("Failed", bound=BaseException)
@@ -81,9 +83,9 @@ def describe(error: BaseException, with_offer: bool = True) -> str:
     """The message of a known failure, or else the traceback; and last, any command that replays it."""
     known = isinstance(error, InputError | RunError | Interrupted)
     text, offer = str(error) if known else _from_users_code(error), replay_offer(error)
-    if offer is None:
-        return text
-    return text.replace(f"\n{offer}", "") + f"\n{offer}" * with_offer
+    if offer is not None:
+        text = text.replace(f"\n{offer}", "") + f"\n{offer}" * with_offer
+    return safe_to_show(text)
 
 
 def _from_users_code(error: BaseException) -> str:

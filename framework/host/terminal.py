@@ -6,6 +6,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from framework.host.messages import safe_to_show
+
 SECONDS_BETWEEN_LINES = 10.0
 SECONDS_BETWEEN_DRAWS = 0.1
 
@@ -39,7 +41,7 @@ class ProgressLine:
 
     def say(self, line: str) -> None:
         encoding = self._console.encoding
-        self._console.print(line.encode(encoding, "backslashreplace").decode(encoding))
+        self._console.print(safe_to_show(line).encode(encoding, "backslashreplace").decode(encoding))
 
     def close(self) -> None:
         if self._bar is not None:

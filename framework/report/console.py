@@ -1,6 +1,5 @@
 """What a person sees: a header, a progress bar or plain lines, each epoch's scores, and the result."""
 
-import re
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ import torch
 from framework.engine.devices import why_no_gpu
 from framework.engine.events import Event, Run
 from framework.engine.precision import precision_notice
+from framework.host.command_line import quoted
 from framework.host.system import in_container
 from framework.host.terminal import ProgressLine, clock
 from framework.models.backbone import head_of
@@ -168,8 +168,8 @@ def _fine_tuning(run: Run) -> str:
 
 
 def as_argument(path: Path) -> str:
-    """Double quotes are the only ones that every shell knows."""
-    return str(path) if re.fullmatch(r"[\w./\\:~+-]+", str(path)) else f'"{path}"'
+    text = "./" * str(path).startswith("-") + path.as_posix()
+    return quoted(text)
 
 
 def _epoch(event: Event) -> str:

@@ -14,6 +14,7 @@ from framework.engine import checkpoints
 from framework.host import successors
 from framework.host.errors import InputError, ResumeError, too_new
 from framework.host.files import remove_folder, why_unreadable
+from framework.host.messages import safe_to_show
 from framework.report.html.files import EXHIBITS, REPORT, discard_report, is_someone_elses
 from framework.report.json_files import METRICS, SUMMARY, read_summary, write_json, write_summary
 from framework.report.scores import SCORES
@@ -133,4 +134,4 @@ class RunFolder:
 
 
 def error_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return safe_to_show(f"{type(error).__name__}: {error}")

@@ -15,6 +15,7 @@ import psutil
 from framework.host.children import die_with_parent, leave_console_keys_to_parent
 from framework.host.errors import InputError, Interrupted, RunError, describe
 from framework.host.imports import lasting_imports
+from framework.host.messages import safe_to_show
 from framework.host.processes import StopSignals, is_alive, signal_main_thread
 from framework.workflows.launch.mailbox import JOB, LEAVE, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP, Mailbox
 
@@ -65,7 +66,7 @@ def _train(mailbox: Mailbox, number: int) -> Ending:
     except (Exception, SystemExit) as error:
         print(describe(error), file=sys.stderr)
         line = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
-        return Ending(2 if isinstance(error, InputError) else 1, line)
+        return Ending(2 if isinstance(error, InputError) else 1, safe_to_show(line))
     return Ending(0)
 
 

@@ -76,6 +76,11 @@ def input_shape(program: ExportedProgram) -> list[int | str]:
 
 def to_pt2(program: ExportedProgram, description: str) -> bytes:
     file = io.BytesIO()
+    # They hold this machine's paths, and lines of the user's source. Branches have graphs of their own.
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for name in "stack_trace", "from_node":
+                node.meta.pop(name, None)
     torch.export.save(program, file, extra_files={f"{KEY}.json": description})
     return file.getvalue()
 
