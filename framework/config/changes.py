@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from framework.config.components import BUILT_IN_CALLBACKS
 from framework.config.schema import Config
+from framework.config.secrets import as_variables, without_secrets
 from framework.config.section import KeyPath, Section, dotted
 from framework.config.values import shown
 
@@ -31,14 +32,20 @@ class Change(NamedTuple):
         return self.key in LENGTH and (self.now or math.inf) > (self.before or math.inf)
 
 
+def stored_form(config: Config) -> dict[str, Any]:
+    """Every setting, with a variable in place of each secret."""
+    return dict(as_variables(config.model_dump(), config._origins.variables))
+
+
 def settings_of(config: Config) -> dict[str, Any]:
-    """Every setting, as strict JSON would give it back."""
-    return dict(json.loads(json.dumps(config.model_dump(), default=str), parse_constant=str))
+    """The stored form, as strict JSON would give it back."""
+    return dict(json.loads(json.dumps(stored_form(config), default=str), parse_constant=str))
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     """Both are what `settings_of` gave. A setting that is newer than `before` had its default."""
-    return [change for change in _in_section(Config, (), before, now) if not _is_harmless(change)]
+    found = _in_section(Config, (), without_secrets(before), without_secrets(now))
+    return [change for change in found if not _is_harmless(change)]
 
 
 def _in_section(section: type[Section], path: KeyPath, before: Any, now: Any) -> Iterator[Change]:

@@ -14,7 +14,9 @@ from framework.config.layers import Layers, find_config
 from framework.config.origins import Fault
 from framework.config.references import locate
 from framework.config.schema import Config
+from framework.config.secrets import hide_secrets
 from framework.config.section import KeyPath, dotted, lookup
+from framework.config.variables import fill_in_variables
 from framework.host.errors import InputError, SettingError
 from framework.host.files import is_foreign
 from framework.host.system import os_name
@@ -31,9 +33,11 @@ def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) 
     return _checked(_read(path), overrides, for_this_system=True)[0]
 
 
-def load_for_any_system(path: str, *overrides: str) -> tuple[Config, dict[KeyPath, Fault]]:
+def load_for_any_system(
+    path: str, *overrides: str, of_a_run: bool = False
+) -> tuple[Config, dict[KeyPath, Fault]]:
     """A config whose paths may be another system's, and the callables that were not found on this one."""
-    return _checked(_read(path), overrides, for_this_system=False)
+    return _checked(_read(path), overrides, for_this_system=False, of_a_run=of_a_run)
 
 
 def config_loader(path: str) -> Callable[[Sequence[str]], Config]:
@@ -52,9 +56,11 @@ def _read(path: str | os.PathLike[str]) -> Layers:
 
 
 def _checked(
-    layers: Layers, overrides: tuple[str, ...], for_this_system: bool
+    layers: Layers, overrides: tuple[str, ...], for_this_system: bool, of_a_run: bool = False
 ) -> tuple[Config, dict[KeyPath, Fault]]:
     layers.add_overrides(overrides)
+    fill_in_variables(layers, of_a_run)
+    hide_secrets(layers.data)
     missing = _locate_callables(layers)
     if for_this_system:
         _check_folders(layers)
@@ -73,6 +79,7 @@ def _listing(faults: list[Fault]) -> InputError:
 @contextmanager
 def placing_faults(config: Config) -> Iterator[None]:
     """Give the file and line to a wrong setting that is found only as a run starts."""
+    hide_secrets(config.model_dump())
     try:
         yield
     except SettingError as error:

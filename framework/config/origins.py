@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from framework.config.secrets import names_a_secret
 from framework.config.section import KeyPath
+from framework.host.messages import HIDDEN, safe_to_show
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,9 @@ class Origin:
 
     def __str__(self) -> str:
         if self.argument:
-            return f"argument {self.argument}"
+            key = self.argument.partition("=")[0]
+            is_secret = any(map(names_a_secret, key.strip().split(".")))
+            return f"argument {key}={HIDDEN}" if is_secret else f"argument {self.argument}"
         return f"{self.file}:{self.line}" if self.line else str(self.file or "config")
 
 
@@ -26,7 +30,7 @@ class Fault:
     message: str
 
     def __str__(self) -> str:
-        return f"{self.origin}: {self.message}"
+        return safe_to_show(f"{self.origin}: {self.message}")
 
 
 @dataclass
@@ -37,6 +41,8 @@ class Origins:
     files: list[Path] = field(default_factory=list, compare=False)
     # The settings that a sweep or a flag such as --no-augment has set.
     varied: set[str] = field(default_factory=set, compare=False)
+    # The environment variable that a setting was taken from.
+    variables: dict[KeyPath, str] = field(default_factory=dict, compare=False)
 
     def layer(self, key: str) -> int:
         """0 for a default, then a number for each file, and the highest for the overrides."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from framework.config.components import BUILT_IN_CALLBACKS, CALLABLE
 from framework.config.modules import import_file, import_module
+from framework.config.variables import require_secrets
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.host.paths import host_path
@@ -89,6 +90,7 @@ def resolve(key: str, reference: str) -> Callable[..., Any]:
 
 def call(key: str, function: Callable[..., Any], args: Mapping[str, Any], *leading: Any) -> Any:
     """Call `function`. Arguments that don't fit are the config's fault; other errors keep their traceback."""
+    require_secrets(key if key.endswith(".args") else f"{key}.args", args)
     check_fit(key, function, args, *leading)
     return function(*leading, **args)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from framework.config.secrets import names_a_secret
 from framework.host.errors import InputError
 
 # The value of each varied key, as it would be typed after `key=`.
@@ -45,7 +46,8 @@ class Space:
         self._arguments = [(argument.partition("=")[0].strip(), argument) for argument in arguments]
         keys = [key for key, _ in self._arguments]
         for key, argument in self._arguments:
-            if axis := _axis(argument):
+            # A secret is one value, whatever commas it holds.
+            if not any(map(names_a_secret, key.split("."))) and (axis := _axis(argument)):
                 if keys.count(key) > 1:
                     raise InputError(f"argument {argument}: {key} is given twice. Keep one.")
                 self.axes[key] = axis

@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-HIDDEN = "***"
-_SECRET_KEY = re.compile(
-    r"(?i)(password|passwd|passphrase|secret|token|credentials?|authorization|webhook(_?url)?"
-    r"|(api|access|secret|private)[_-]?key|(^|[._-])(auth|pwd))($|\.)"
-)
+from framework.config.secrets import is_secret, names_a_secret
+from framework.host.messages import HIDDEN
+
 # A password may itself hold an @ or a slash.
 _LOGIN = re.compile(r"://(?:[^\s/:]*:(?!\d+/|[/\\])\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(://[^\s?]{1,2000}\?)[^\s\"']+")
@@ -35,9 +33,8 @@ def without_secrets(text: str, settings: Mapping[str, Any]) -> str:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    # A small number is no secret: pad_token, say.
-    is_small = value is None or (isinstance(value, int | float) and abs(value) < 1000)
-    return not is_small and _SECRET_KEY.search(key) is not None
+    *above, own = key.split(".")
+    return is_secret(own, value) or any(map(names_a_secret, above))
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from framework.config.changes import stored_form
 from framework.config.scalars import to_yaml
 from framework.config.schema import Config
 from framework.engine import checkpoints
@@ -92,7 +93,7 @@ class RunFolder:
         return max(file.stat().st_mtime for file in files if file.exists())
 
     def write_config(self, config: Config) -> None:
-        settings = config.model_dump()
+        settings = stored_form(config)
         # Training from this file starts a new run.
         settings["run"]["dir"] = None
         try:

@@ -7,9 +7,11 @@ from typing import Any
 from framework.config.idle import refuse_idle_settings
 from framework.config.load import config_loader, placing_faults
 from framework.config.schema import Config
+from framework.config.secrets import secrets_in
 from framework.config.section import lookup
 from framework.config.space import Point, Space
 from framework.host.errors import InputError, SettingError
+from framework.host.messages import safe_to_show
 
 MOST_TRIALS = 1000
 MOST_FAULTS_SHOWN = 10
@@ -42,6 +44,7 @@ class Plan:
         self.checked = self._configs(list(self.space.grid()) if trials is None else points)
         self._settings = [config.model_dump() for config in self.checked]
         self._check_choices_differ()
+        self._check_no_secret_varies()
         self._check_trials_compare()
 
     def config(self, point: Point) -> Config:
@@ -104,6 +107,14 @@ class Plan:
                     cure = "Remove one of them, or the later argument that replaces both."
                     raise InputError(f"argument {key}={text}: {problem}. {cure}")
                 seen[settings] = choice
+
+    def _check_no_secret_varies(self) -> None:
+        for key, text in self.space.as_record().items():
+            if safe_to_show(text) != text and any(secrets_in(one.model_dump()) for one in self.checked):
+                cure = "Give the secret as a setting of its own, or as ${env:NAME}."
+                raise InputError(
+                    f"argument {key}: its choices hold a secret, which the sweep would store. {cure}"
+                )
 
     def _check_trials_compare(self) -> None:
         for config in self.checked:

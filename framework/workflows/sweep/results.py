@@ -4,6 +4,7 @@ import logging
 import textwrap
 from pathlib import Path
 
+from framework.config.changes import stored_form
 from framework.config.scalars import to_yaml
 from framework.host import successors
 from framework.host.errors import InputError, RunError
@@ -81,7 +82,7 @@ def _write_best(sweep: Sweep, plan: Plan, best: Trial) -> None:
     except FileNotFoundError:
         config = plan.config(best.values)
         config.run.dir = None
-        settings = to_yaml(config.model_dump()).encode()
+        settings = to_yaml(stored_form(config)).encode()
     heading = f"# Trial {best.number} of the sweep, which had {sweep.goal}: {best.score:.5g}\n"
     successors.store(sweep.path / BEST, heading.encode() + settings)
 

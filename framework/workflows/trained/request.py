@@ -57,7 +57,7 @@ def config_for(folder: RunFolder, record: dict[str, Any], request: Request) -> C
     file = successors.current(folder.path / CONFIG)
     if not file.is_file():
         raise InputError(f"{file}: is missing. Restore it, or write it from the settings in {RECORD}.")
-    config, missing = load_for_any_system(str(file), *request.overrides)
+    config, missing = load_for_any_system(str(file), *request.overrides, of_a_run=True)
     if faults := [str(fault) for path, fault in missing.items() if request.sets(dotted(path))]:
         raise InputError("\n".join(faults))
     if fixed := next(filter(request.sets, ["data.image_size", "data.normalize"]), None):
