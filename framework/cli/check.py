@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from framework.cli.common import ConfigArguments, choose_config, read_config
+from framework.cli.common import ConfigArguments, choose_config, read_config, require_trust
 from framework.host.errors import InputError
 from framework.host.messages import safe_to_show
 from framework.host.system import ensure_user_name
@@ -32,6 +32,7 @@ def check(
 
         print(json.dumps(json_schema(), indent=2))
     elif system is not None or data:
+        require_trust(*choose_config(arguments))
         outcomes = [] if system is None else [_rehearse(system, arguments)]
         _conclude([*outcomes, _audit(arguments, outcomes)] if data else outcomes)
     else:

@@ -24,6 +24,8 @@ ConfigArguments = Annotated[
         show_default=False,
     ),
 ]
+_TRUST = "Run the code that the run folder holds or names. That is remembered."
+Trust = Annotated[bool, typer.Option("--trust", help=_TRUST)]
 
 
 def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]:
@@ -45,6 +47,16 @@ def choose_config(arguments: list[str] | None) -> tuple[str, list[str]]:
         # Compose passes CONFIG from .env this way, so that overrides on the command line don't displace it.
         name = os.environ.get("CROSSTRAIN_CONFIG") or DEFAULT_CONFIG
     return name, overrides
+
+
+def require_trust(name: str, overrides: list[str], trust: bool = False) -> None:
+    """If the config lies in a run folder, which may be someone else's."""
+    from framework.config.layers import find_config
+    from framework.workflows.trust import RunsCode, run_around
+
+    if folder := run_around(file := find_config(name)):
+        given = [override.partition("=")[0].strip() for override in overrides]
+        RunsCode(folder, file).allow(trust, given=given)
 
 
 def read_config(arguments: list[str] | None) -> tuple[str, "Config"]:

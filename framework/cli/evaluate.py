@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from framework.cli.common import Trust
 from framework.cli.trained import Checkpoint, Overrides, RunArgument, one_of, requesting, sorted_out
 from framework.host.errors import InputError
 
@@ -20,13 +21,14 @@ def evaluate(
     split: Annotated[str | None, typer.Option("--split", metavar="val|test|train", help=_SPLIT)] = None,
     checkpoint: Checkpoint = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Score a trained run on its own data, or with data.root=OTHER on other data."""
     strays, _ = sorted_out(run, arguments)
     if stray := next((word for word in strays if "=" not in word), None):
         raise InputError(f"argument {stray}: is not a setting. To score other data, write data.root={stray}")
     split = split and one_of("--split", split, ["val", "test", "train"])
-    with requesting(run, arguments or [], checkpoint) as request:
+    with requesting(run, arguments or [], checkpoint, trust) as request:
         from framework.workflows.trained.evaluate import evaluate as score
 
         scores = score(request, split)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.common import Trust
 from framework.cli.trained import Checkpoint, Overrides, RunArgument, one_of, requesting, sorted_out
 from framework.host.errors import InputError
 
@@ -20,6 +21,7 @@ def export(
     ] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="PATH", help=_OUTPUT)] = None,
     checkpoint: Checkpoint = None,
+    trust: Trust = False,
 ) -> None:
     """Write a trained run's model for use elsewhere, with its class names and preprocessing."""
     strays, _ = sorted_out(run, arguments)
@@ -27,7 +29,7 @@ def export(
         option = "--format" if stray.lower() in _FORMATS else "--output"
         raise InputError(f"argument {stray}: is not a setting. Did you mean {option} {stray}?")
     wanted = [one_of("--format", name.strip(), _FORMATS) for one in formats or () for name in one.split(",")]
-    with requesting(run, arguments or [], checkpoint) as request:
+    with requesting(run, arguments or [], checkpoint, trust) as request:
         from framework.workflows.trained.export import export as write
 
         outcome = write(request, wanted, output)

@@ -23,6 +23,11 @@ def other_copy() -> Path | None:
     project = find_project(here)
     if project is None or (project / "framework").samefile(PACKAGE):
         return None
+    from framework.workflows.trust import run_around
+
+    # A run folder is data, whatever it has been made to look like.
+    if run_around(project / "framework"):
+        return None
     if not (project / "framework" / "__init__.py").is_file():
         raise InputError(f"{project / 'framework'}: has no __init__.py. Restore it from version control.")
     # Anybody may leave a project in a shared folder above this one, such as /tmp.

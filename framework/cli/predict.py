@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.common import Trust
 from framework.cli.trained import Checkpoint, RunArgument, one_of, requesting, sorted_out
 from framework.host.errors import InputError
 
@@ -23,6 +24,7 @@ def predict(
         int | None, typer.Option("--top", metavar="K", min=1, help="The K likeliest classes.")
     ] = None,
     checkpoint: Checkpoint = None,
+    trust: Trust = False,
 ) -> None:
     """Apply a trained run's model to files. The status is 2 if any could not be read."""
     files, overrides = sorted_out(run, arguments)
@@ -30,7 +32,7 @@ def predict(
         raise InputError("Name what to predict after the run: crosstrain predict RUN FILES...")
     form, screen = form and one_of("--format", form, ["table", "csv", "jsonl"]), sys.stdout
     try:
-        with requesting(run, overrides, checkpoint) as request:
+        with requesting(run, overrides, checkpoint, trust) as request:
             from framework.workflows.trained.predict import predict as apply
 
             outcome = apply(request, files, screen, output, form, top)

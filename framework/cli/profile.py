@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.common import ConfigArguments, read_config
+from framework.cli.common import ConfigArguments, choose_config, read_config, require_trust
 from framework.host.system import ensure_user_name
 
 _TUNE = "Also find the quickest workers, prefetch, pinning and preloading. It takes about a minute."
@@ -17,6 +17,7 @@ def profile(
     write: Annotated[bool, typer.Option("--write", help=_WRITE)] = False,
 ) -> None:
     """Show where a training step's time goes, and write a trace. It makes no run."""
+    require_trust(*choose_config(arguments))
     name, config = read_config(arguments)
     ensure_user_name()
     from framework.host.allocator import keep_freed_memory

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.common import Trust
 from framework.cli.trained import Overrides, sorted_out
 from framework.host.errors import InputError, RunError, describe
 from framework.host.imports import lasting_imports
@@ -25,6 +26,7 @@ def replay(
         str, typer.Option("--split", metavar="val|test", help=_SPLIT, show_default=False)
     ] = "train",
     post_mortem: Annotated[bool, typer.Option("--pdb", help=_PDB)] = False,
+    trust: Trust = False,
 ) -> None:
     """Run one batch of a run again, in one process and with checks. The run's folder is only read."""
     strays, settings = sorted_out(run, overrides)
@@ -36,7 +38,7 @@ def replay(
     from framework.workflows.replaying import replaying
     from framework.workflows.trained.request import Request
 
-    with replaying(Request(run, settings), step, split) as run_batch:
+    with replaying(Request(run, settings, trust=trust), step, split) as run_batch:
         try:
             print(run_batch())
         except Exception as error:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.common import choose_config
+from framework.cli.common import choose_config, require_trust
 from framework.host.imports import lasting_imports
 from framework.host.system import ensure_user_name
 
@@ -29,6 +29,7 @@ def sweep(
     """Try many settings, and keep the best on validation data. The same command resumes it."""
     from framework.workflows.sweep.plan import Plan
 
+    require_trust(*choose_config(arguments))
     plan = Plan(*choose_config(arguments), trials)
     # After the plan is checked, so that a mistake in it is reported at once.
     ensure_user_name()

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.cli.common import ConfigArguments, choose_config, read_config, split_arguments
+from framework.cli.common import (
+    ConfigArguments,
+    Trust,
+    choose_config,
+    read_config,
+    require_trust,
+    split_arguments,
+)
 from framework.host.console import survive_dead_console
 from framework.host.errors import InputError, RunError
 from framework.host.imports import lasting_imports
@@ -34,13 +41,16 @@ def train(
     debug: Annotated[bool, typer.Option("--debug", help=_DEBUG)] = False,
     overfit: Annotated[bool, typer.Option("--overfit", help=_OVERFIT)] = False,
     no_augment: Annotated[bool, typer.Option("--no-augment", help=_NO_AUGMENT)] = False,
+    trust: Trust = False,
 ) -> None:
     """Train a model, and write its run folder. Naming an unfinished run in run.dir resumes it."""
     survive_dead_console()
     file, overrides = split_arguments(arguments)
     trial = "overfit" if overfit else "debug" if debug else None
+    if file or not resume:
+        require_trust(*choose_config(arguments), trust)
     if resume and file is None:
-        config = _config_of_run(overrides, trial, no_augment)
+        config = _config_of_run(overrides, trial, no_augment, trust)
     elif trial or no_augment:
         config = _with_presets(*choose_config(arguments), debug=debug, overfit=overfit, no_augment=no_augment)
     else:
@@ -81,7 +91,7 @@ def _import_torch(config: "Config") -> None:
             import_module("torch._dynamo")
 
 
-def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool) -> "Config":
+def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool, trust: bool) -> "Config":
     ensure_user_name()
     from framework.host import successors
     from framework.host.files import local_path
@@ -99,6 +109,7 @@ def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool) ->
     # config.yaml holds what these were on the machine before.
     auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
     file = os.fspath(successors.current(folder.path / CONFIG))
+    require_trust(file, overrides, trust)
     # A trial's own file holds its preset already.
     config = _with_presets(file, [*auto, *overrides], debug=False, overfit=False, no_augment=no_augment)
     config.run.dir = folder.path.as_posix()

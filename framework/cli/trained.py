@@ -50,7 +50,9 @@ def one_of(option: str, value: str, choices: Sequence[str]) -> str:
 
 
 @contextmanager
-def requesting(run: str, overrides: Sequence[str], checkpoint: str | None) -> Iterator["Request"]:
+def requesting(
+    run: str, overrides: Sequence[str], checkpoint: str | None, trust: bool
+) -> Iterator["Request"]:
     """Imports torch. Inside, what the user's code prints stays out of the results."""
     ensure_user_name()
     if "torch" not in sys.modules:
@@ -59,4 +61,4 @@ def requesting(run: str, overrides: Sequence[str], checkpoint: str | None) -> It
     from framework.workflows.trained.request import Request
 
     with redirect_stdout(sys.stderr):
-        yield Request(run, overrides, checkpoint)
+        yield Request(run, overrides, checkpoint, trust)

@@ -30,23 +30,23 @@ def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) 
 
     Raises a ValueError that lists every fault, each with its place and cure.
     """
-    return _checked(_read(path), overrides, for_this_system=True)[0]
+    return _checked(read_layers(path), overrides, for_this_system=True)[0]
 
 
 def load_for_any_system(
     path: str, *overrides: str, of_a_run: bool = False
 ) -> tuple[Config, dict[KeyPath, Fault]]:
     """A config whose paths may be another system's, and the callables that were not found on this one."""
-    return _checked(_read(path), overrides, for_this_system=False, of_a_run=of_a_run)
+    return _checked(read_layers(path), overrides, for_this_system=False, of_a_run=of_a_run)
 
 
 def config_loader(path: str) -> Callable[[Sequence[str]], Config]:
     """`load_config` for many lists of overrides. The file is read now, so later edits change nothing."""
-    layers = _read(path)
+    layers = read_layers(path)
     return lambda overrides: _checked(copy.deepcopy(layers), tuple(overrides), for_this_system=True)[0]
 
 
-def _read(path: str | os.PathLike[str]) -> Layers:
+def read_layers(path: str | os.PathLike[str]) -> Layers:
     layers = Layers()
     try:
         layers.add_file(find_config(os.fspath(path)))

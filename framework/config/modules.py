@@ -2,7 +2,9 @@
 
 import ast
 import hashlib
+import importlib.machinery
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +25,24 @@ def import_module(key: str, name: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise SettingError(key, f"names the module {name}, which can't be found. Check the name.") from None
+
+
+def file_of_module(name: str) -> Path | None:
+    """Where importing would find it. None of it is run, nor of the packages around it."""
+    top, *inner = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, str(Path.cwd())])
+    # The second finds what an editable install has hooked in.
+    spec = spec or (None if top in sys.modules else importlib.util.find_spec(top))
+    if spec is None:
+        return None
+    places = [host_path(one).joinpath(*inner) for one in spec.submodule_search_locations or ()]
+    files = (
+        [file for one in places for file in (one.with_name(f"{one.name}.py"), one / "__init__.py")]
+        if inner
+        else []
+    )
+    files += [host_path(spec.origin)] if spec.origin and not inner else []
+    return next(filter(os.path.isfile, files), None)
 
 
 def import_file(key: str, path: Path) -> ModuleType:

@@ -31,7 +31,7 @@ from framework.workflows.loaders import source_of
 from framework.workflows.replay import name_samples
 from framework.workflows.resume import Saved
 from framework.workflows.run_folder import RunFolder
-from framework.workflows.trained.request import Request, config_for, folder_and_checkpoint
+from framework.workflows.trained.request import Request, config_for, folder_and_checkpoint, may_run_its_code
 
 log = logging.getLogger("crosstrain")
 
@@ -41,6 +41,7 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
     """Gives a function that runs the batch. It raises what the batch does, or else says how it went."""
     folder, _ = folder_and_checkpoint(request)
     config = _config_of(folder, request)
+    may_run_its_code(folder, request)
     assert config.run.threads != "auto"
     assert config.training.precision != "auto"
     with (

@@ -32,6 +32,7 @@ from framework.workflows.claim import Job, changes_since, changes_to, refusal
 from framework.workflows.run_folder import CONFIG, SOURCE, RunFolder
 from framework.workflows.trained.interface import INTERFACE, FirstCall, Interface
 from framework.workflows.trained.weights import chosen_weights
+from framework.workflows.trust import RunsCode
 
 FINISHED = "finished"
 log = logging.getLogger("crosstrain")
@@ -143,6 +144,8 @@ class Recorder:
     def on_start(self, event: Event) -> None:
         run, folder, starts = event.run, self._folder, self._record["starts"]
         Checkpoints(folder.path).remove_partial_files()
+        # To go on with a run under one's own config is not to vouch for the code that it came with.
+        is_own = not starts or _is_trusted(folder)
         if folder.is_finished:
             _keep_finished(folder)
         survey, before = provenance.survey(run.config), _latest_survey(self._record)
@@ -172,6 +175,8 @@ class Recorder:
             **({"trial": self._job.trial} if self._job.trial else {}),
         }
         folder.write_record(self._record)
+        if is_own:
+            RunsCode(folder.path).remember()
         # One that is held does no harm, as it names the start that wrote it.
         successors.discard(folder.path / SUMMARY)
         run.summary["starts"] = len(starts) + 1
@@ -216,6 +221,12 @@ class Recorder:
         _tell(f"This run repeats {original.path}, but", found)
         if not found:
             log.warning("This run repeats %s, with the same data, source and packages.", original.path)
+
+
+def _is_trusted(folder: RunFolder) -> bool:
+    with suppress(InputError):
+        return RunsCode(folder.path).is_trusted
+    return False
 
 
 def _keep_finished(folder: RunFolder) -> None:

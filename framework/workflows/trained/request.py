@@ -14,6 +14,7 @@ from framework.host import successors
 from framework.host.errors import InputError
 from framework.host.files import is_foreign, local_path
 from framework.workflows.run_folder import CONFIG, RECORD, RunFolder
+from framework.workflows.trust import RunsCode
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Request:
     run: str
     overrides: Sequence[str] = ()
     checkpoint: str | None = None
+    trust: bool = False
 
     def sets(self, *keys: str) -> bool:
         """Whether an override names one of these settings, or something inside one."""
@@ -50,6 +52,12 @@ def folder_and_checkpoint(request: Request) -> tuple[RunFolder, str | Path | Non
     cure = "Name a folder that `crosstrain train` wrote" + (f", such as {latest.path}" if latest else ".")
     problem = f"holds no {RECORD}, so it is not a run folder" if is_folder else "there is no such run"
     raise InputError(f"{request.run}: {problem}. {cure}")
+
+
+def may_run_its_code(folder: RunFolder, request: Request, keys: Sequence[str] | None = None) -> bool:
+    """False if only the project's own code may run, and that is all it needs. `keys` are as in `allow`."""
+    given = [override.partition("=")[0].strip() for override in request.overrides]
+    return RunsCode(folder.path).allow(request.trust, keys, given)
 
 
 def config_for(folder: RunFolder, record: dict[str, Any], request: Request) -> Config:

@@ -28,7 +28,7 @@ from framework.models.target_scale import STD
 from framework.workflows.loaders import collate_of, source_of
 from framework.workflows.run_folder import RECORD, RunFolder
 from framework.workflows.trained.interface import INTERFACE, Input, Interface
-from framework.workflows.trained.request import Request, config_for, folder_and_checkpoint
+from framework.workflows.trained.request import Request, config_for, folder_and_checkpoint, may_run_its_code
 from framework.workflows.trained.users_code import finding_code
 from framework.workflows.trained.weights import Weights, chosen_weights
 
@@ -133,8 +133,13 @@ def opened(request: Request, code: Sequence[str] = MODEL_CODE) -> Iterator[Train
     _warn_of_other_settings(weights, record)
     wants_own = any(request.sets(dotted(path)) for path in callables_in(config.model_dump()))
     threads = choose_threads(config.run)
+    # Without a recorded input, a built-in model takes its sizes from the data.
+    knows_input = isinstance(stored := record.get(INTERFACE), dict) and stored.get("input")
+    used = code if stored and (knows_input or ":" in config.model.name) else ALL_CODE
+    transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
+    is_trusted = may_run_its_code(folder, request, [*used, *transforms * ("data.source" in used)])
     with (
-        finding_code(config, folder, code if record.get(INTERFACE) else ALL_CODE, wants_own),
+        finding_code(config, folder, used, wants_own, is_trusted),
         placing_faults(config),
         torch_settings(threads, config.run.deterministic, fixed_shapes=False),
         explaining_gpu_errors(config, IN_INFERENCE),

@@ -1,7 +1,6 @@
 """Finds the user's code for a trained run: in the project if it is unchanged, or else in the run's copy."""
 
-import importlib.machinery
-import importlib.util
+import importlib
 import logging
 import os
 import shutil
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from framework.config.modules import file_of_module
 from framework.config.schema import Config
 from framework.host.errors import is_users_file
 from framework.host.files import local_path
@@ -37,7 +37,9 @@ class _Kept:
 
 
 @contextmanager
-def finding_code(config: Config, folder: RunFolder, keys: Sequence[str], wants_own: bool) -> Iterator[None]:
+def finding_code(
+    config: Config, folder: RunFolder, keys: Sequence[str], wants_own: bool, is_trusted: bool
+) -> Iterator[None]:
     """Point the settings in `keys` at the code that was trained, or if `wants_own`, at any that is here."""
     copy = _latest_copy(folder)
     names = [file.relative_to(copy).parts for file in sorted(copy.glob("**/*.py"))]
@@ -45,9 +47,11 @@ def finding_code(config: Config, folder: RunFolder, keys: Sequence[str], wants_o
     kept = [found for key in keys if (found := _in_copy(key, _setting(config, key), names))]
     changed = sorted({name for one in kept for name in _changed(one, copy, names)})
     listed = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
+    wants_own |= not is_trusted
     if wants_own and changed:
-        log.warning("Using your code as it is now. Since the run, this has changed: %s.", listed)
-    taken = [one for one in kept if one.here is None] if wants_own else kept
+        cure = " For the run's copy, pass --trust." * (not is_trusted)
+        log.warning("Using your code as it is now. Since the run, this has changed: %s.%s", listed, cure)
+    taken = [one for one in kept if one.here is None and is_trusted] if wants_own else kept
     if all(one.here for one in taken) and (wants_own or not changed):
         yield
         return
@@ -109,7 +113,7 @@ def _in_copy(key: str, reference: str, names: list[Parts]) -> _Kept | None:
         return None
     label = key.removeprefix("data.").replace("source", "data").removesuffix(".name")
     root, file = min(found, key=lambda one: (one[0][1:] != (label,), bool(one[0]), len(one[1])))
-    here = _file_here(place, paths)
+    here = _file_here(place)
     # The end of an installed module's path, such as __init__.py, may be that of a file of the user's too.
     is_sure = root[1:] == (label,) or file in paths
     if here and not (is_file or is_sure or is_users_file(str(here))):
@@ -117,21 +121,10 @@ def _in_copy(key: str, reference: str, names: list[Parts]) -> _Kept | None:
     return _Kept(key, reference, root, file, here)
 
 
-def _file_here(place: str, paths: list[Parts]) -> Path | None:
+def _file_here(place: str) -> Path | None:
     if place.endswith(".py"):
         return local_path(place).resolve() if os.path.isfile(local_path(place)) else None  # noqa: PTH113
-    top = place.partition(".")[0]
-    # Neither of these runs any of it. The second finds what an editable install has hooked in.
-    spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, str(Path.cwd())])
-    spec = spec or (None if top in sys.modules else importlib.util.find_spec(top))
-    if spec is None:
-        return None
-    files = [
-        host_path(one).joinpath(*path[1:]) for one in spec.submodule_search_locations or () for path in paths
-    ]
-    if spec.origin and place == top:
-        files.append(host_path(spec.origin))
-    return next(filter(os.path.isfile, files), None)
+    return file_of_module(place)
 
 
 def _under(root: Parts, names: list[Parts]) -> list[Parts]:
