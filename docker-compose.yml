@@ -18,6 +18,31 @@ x-service: &service
     CROSSTRAIN_CONFIG: ${CONFIG:-}
     CROSSTRAIN_AUTO_RESUME: ${AUTO_RESUME:-true}
     GPUS: ${GPUS:-all}
+    # Passed on if they are set. Add your own, such as those that a config reads with env:NAME.
+    HF_TOKEN:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
+    MLFLOW_TRACKING_URI:
+    MLFLOW_TRACKING_USERNAME:
+    MLFLOW_TRACKING_PASSWORD:
+    MLFLOW_TRACKING_TOKEN:
+    MLFLOW_TRACKING_AUTH:
+    MLFLOW_TRACKING_INSECURE_TLS:
+    MLFLOW_EXPERIMENT_NAME:
+    MLFLOW_EXPERIMENT_ID:
+    MLFLOW_RUN_ID:
+    MLFLOW_WORKSPACE:
+    MLFLOW_S3_ENDPOINT_URL:
+    MLFLOW_HTTP_REQUEST_TIMEOUT:
+    MLFLOW_HTTP_REQUEST_MAX_RETRIES:
+    MLFLOW_DISABLE_TELEMETRY:
+    # Under other names, since an unset one would remove the proxy that Docker's own settings give.
+    HOST_HTTP_PROXY: ${http_proxy:-${HTTP_PROXY:-}}
+    HOST_HTTPS_PROXY: ${https_proxy:-${HTTPS_PROXY:-}}
+    HOST_ALL_PROXY: ${all_proxy:-${ALL_PROXY:-}}
+    HOST_NO_PROXY: ${no_proxy:-${NO_PROXY:-}}
+  extra_hosts:
+    - host.docker.internal:host-gateway
   volumes:
     - .:/workspace
     - ${DATA_DIR:-./data}:/workspace/data

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from framework.cli import COMMANDS
 from framework.host.container import enter
+from framework.host.host_addresses import adapt_addresses
 
 
 def command_for(arguments: list[str]) -> list[str]:
@@ -22,5 +23,7 @@ def command_for(arguments: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     enter(Path.cwd())
+    for notice in adapt_addresses(os.environ):
+        print(notice, file=sys.stderr, flush=True)
     command = command_for(sys.argv[1:])
     os.execvp(command[0], command)

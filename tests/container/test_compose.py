@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import uuid
@@ -355,12 +356,40 @@ def test_a_generated_project_trains_and_passes_its_tests(generated):
         assert {path.stat().st_uid for path in folder.rglob("*")} == {USER}
 
 
-def test_a_plain_build_holds_the_code(project):
+def test_the_hosts_variables_and_its_loopback_reach_the_container(trained, monkeypatch):
+    show = (
+        "import os; print(*map(os.getenv, ['HF_TOKEN', 'MLFLOW_TRACKING_URI', 'https_proxy', 'HTTP_PROXY']))"
+    )
+    with socket.create_server(("", 0)) as everywhere, socket.create_server(("127.0.0.1", 0)) as local:
+        there, not_there = (f"http://localhost:{one.getsockname()[1]}" for one in (everywhere, local))
+        given = {
+            "HF_TOKEN": "made-up",
+            "MLFLOW_TRACKING_URI": there,
+            "https_proxy": there,
+            "http_proxy": not_there,
+        }
+        monkeypatch.setattr(trained, "shell", given)
+        said = trained.compose("run", "--rm", "train", "python", "-c", show)
+    token, tracker, proxy, unusable = said.splitlines()[-1].split()
+    assert (token, tracker, "localhost" in tracker) == ("made-up", proxy, False)
+    # Docker Desktop does reach the loopback.
+    assert (unusable == "None") == ("HTTP_PROXY is on the host's loopback" in said)
+
+
+def test_a_plain_build_holds_the_code_and_no_key_or_data(project):
+    for name in ".env.local", "id_rsa", "keys/cloud.json", "scans/a.png", "secrets.yaml", "lib/.env":
+        write(project.folder / name, "planted")
+    for name in "lib/net.py", "experiments/a.yaml":
+        write(project.folder / name, "# planted")
     image, short = f"{project.name}-standalone", ["quickstart", "training.max_steps=2"]
     project.override(image=image, build={"target": "standalone"})
     project.compose("build", "train")
     try:
         done = subprocess.run(["docker", "run", "--rm", image, *short], capture_output=True)
+        found = subprocess.check_output(
+            ["docker", "run", "--rm", image, "grep", "-rlx", "-E", "(# )?planted"]
+        )
     finally:
         subprocess.run(["docker", "rmi", image], check=True)
     assert (done.returncode, b"test/accuracy" in done.stdout) == (0, True)
+    assert sorted(found.split()) == [b"experiments/a.yaml", b"lib/net.py"]
