@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import pytest
 from framework.cli import main
 from framework.config.changes import changes, settings_of
 from framework.report import mlflow as report
+from framework.report import mlflow_sync
 from framework.report.mlflow_sync import Mirror, Order, without_secrets
 from support import UNDER_WINE, assert_same_run, config_of, halt, lasting, read_json, read_lines, run, write
 
@@ -138,10 +140,56 @@ def test_a_server_that_hangs_is_given_up(caplog, monkeypatch):
     assert (summary["status"], "nothing was heard for 0.5 seconds" in caplog.text) == ("finished", True)
 
 
-def mirror_of(client, *lines, resumes=False):
+@pytest.mark.full_after_first
+@pytest.mark.parametrize("samples", [False, True])
+def test_no_secret_is_uploaded_and_samples_only_if_asked(client, samples):
+    write("mine.py", "def notifier(api_key):\n    return lambda event: None")
+    listed = [{"name": "mlflow", "args": {"tracking_uri": client.tracking_uri, "samples": samples}}]
+    listed.append({"name": "mine.py:notifier", "args": {"api_key": "planted-4711"}})
+    run(f"callbacks={json.dumps(listed)}", "run.dir=out")
+    (page,) = (file.read_bytes() for file in Path("mlruns").rglob("report.html"))
+    assert (b"data:image" in page, b"test/accuracy" in page) == (samples, True)
+    assert b"data:image" in Path("out/report.html").read_bytes()
+    assert not [file for file in Path().rglob("*") if file.is_file() and b"planted-4711" in file.read_bytes()]
+
+
+def test_the_variables_choose_the_experiment_and_the_run_as_they_do_for_mlflow(client, monkeypatch):
+    def logged(**options):
+        mirror_of(client, {"step": 1, "loss": 2.0}, experiment=None, **options).catch_up(bool)
+        return client.get_run(read_json("out/mlflow.json")["run_id"])
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number := client.create_experiment("by number"))
+    assert logged().info.experiment_id == number
+    monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run("0").info.run_id)
+    assert (logged().info.run_id, logged(resumes=True).info.run_id) == (given, given)
+    assert logged().data.tags["mlflow.parentRunId"] == given
+
+
+def test_a_deleted_experiment_is_named_with_the_cure_and_gets_all_once_it_is_restored(client):
+    client.delete_experiment(number := client.create_experiment("pets"))
+    mirror = mirror_of(client, {"step": 1, "loss": 2.0})
+    with pytest.raises(ValueError, match=f"pets has been deleted.*mlflow experiments restore -x {number}"):
+        mirror.catch_up(bool)
+    client.restore_experiment(number)
+    mirror.catch_up(bool)
+    assert history(client, "loss") == [(1, 2.0)]
+
+
+def test_the_clients_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.setattr(mlflow_sync, "silence_output", bool)
+    monkeypatch.setattr(Mirror, "finish", lambda *_: os.environ["MLFLOW_DISABLE_TELEMETRY"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    ours, theirs = Pipe()
+    ours.send("finished")
+    mlflow_sync.follow(Order(None, None, "out", "", [], {}, False), theirs)
+    assert ours.recv() == ("done", "true")
+
+
+def mirror_of(client, *lines, resumes=False, experiment="pets"):
     write("out/metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines) + '{"step": 9, "hal')
     settings = {"args": {f"n{number}": number for number in range(150)}, "a@b": "x" * 7000}
-    return Mirror(Order(client.tracking_uri, "pets", "out", "metrics.jsonl", [], settings, resumes))
+    return Mirror(Order(client.tracking_uri, experiment, "out", "metrics.jsonl", [], settings, resumes))
 
 
 def test_what_an_outage_missed_is_sent_once(client, monkeypatch):

@@ -31,8 +31,9 @@ def _not_a_bare_file(name: str) -> str:
 
 
 class MlflowArgs(Section):
-    experiment: str | None = platform(None, "By default MLFLOW_EXPERIMENT_NAME, or else crosstrain.")
+    experiment: str | None = platform(None, "By default what MLflow's variables say, or else crosstrain.")
     tracking_uri: str | None = platform(None, "By default MLFLOW_TRACKING_URI, or else MLflow's own.")
+    samples: bool = platform(False, "Whether the uploaded report shows samples of the data.")
 
     @field_validator("tracking_uri")
     @classmethod

@@ -4,7 +4,6 @@ A thread would not do: MLflow draws from the global `random` when it retries, an
 """
 
 import logging
-import os
 from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing import Pipe
@@ -24,12 +23,13 @@ log = logging.getLogger("crosstrain")
 
 
 class MlflowReport:
-    def __init__(self, experiment: str | None = None, tracking_uri: str | None = None) -> None:
+    def __init__(
+        self, experiment: str | None = None, tracking_uri: str | None = None, samples: bool = False
+    ) -> None:
         # Not imported: that takes seconds. A folder of that name has no origin.
         if not getattr(find_spec("mlflow"), "origin", None):
             raise SettingError("callbacks", "names mlflow, which is not installed. Run: pip install mlflow")
-        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "crosstrain"
-        self._uri = tracking_uri
+        self._experiment, self._uri, self._samples = experiment, tracking_uri, samples
         self._child: BaseProcess | None = None
         self._pipe: Any = None
         self._has_begun = False
@@ -67,7 +67,14 @@ class MlflowReport:
         settings, resumes = settings_of(run.config), run.summary["starts"] > 1
         artifacts = SUMMARY, "config.yaml", "report.html"
         order = Order(
-            self._uri, self._experiment, str(run.dir.absolute()), METRICS, artifacts, settings, resumes
+            self._uri,
+            self._experiment,
+            str(run.dir.absolute()),
+            METRICS,
+            artifacts,
+            settings,
+            resumes,
+            self._samples,
         )
         try:
             ours, theirs = Pipe()

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple
 from framework.host import successors
 from framework.host.paths import host_path
 from framework.host.probes import silence_output
+from framework.report.html.files import REPORT
+from framework.report.html.page import page
+from framework.report.html.stored import SWEEP_RECORD, StoredRun
 
 FORMAT = 1
 LINK = "mlflow.json"
+USUAL_EXPERIMENT, FOLDER_TAG, PARENT_TAG = "crosstrain", "crosstrain.folder", "mlflow.parentRunId"
 SECONDS_BETWEEN = 5
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 # MLflow's limits: on parameters in one request, on metrics in one, and on a parameter's length.
@@ -26,12 +30,13 @@ _SECRET = re.compile(r"""(?i)([?&;][\w-]*(?:password|pwd|token|secret|signature)
 
 class Order(NamedTuple):
     uri: str | None
-    experiment: str
+    experiment: str | None
     folder: str
     metrics: str
     artifacts: Sequence[str]
     settings: Mapping[str, Any]
     resumes: bool
+    shows_samples: bool = False
 
 
 def follow(order: Order, pipe: Any) -> None:
@@ -40,6 +45,7 @@ def follow(order: Order, pipe: Any) -> None:
     # By default, MLflow tries one request for many minutes. Here the next round makes up for it.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     mirror, is_failing = Mirror(order), False
     while not pipe.poll():
         try:
@@ -63,6 +69,7 @@ class Mirror:
         self._order, self._folder = order, host_path(order.folder)
         self._client: Any = None
         self._id: str | None = None
+        self._experiment_name = ""
         self._is_ready = False
         self._lines: set[bytes] = set()
         self._points: set[tuple[str, int, str]] = set()
@@ -92,13 +99,12 @@ class Mirror:
         try:
             for name in self._order.artifacts:
                 if successors.current(self._folder / name).exists():
-                    text = successors.read(self._folder / name).decode()
-                    self._client.log_text(self._id, without_secrets(text), name)
+                    self._client.log_text(self._id, without_secrets(self._artifact(name)), name)
                     progress()
         finally:
             # Artifacts often go to another store, which may fail alone.
             self._client.set_terminated(self._id, STATUSES[status])
-        place = f"the experiment {self._order.experiment} at {without_secrets(self._client.tracking_uri)}"
+        place = f"the experiment {self._experiment_name} at {without_secrets(self._client.tracking_uri)}"
         return f"this is the run {self._id} of {place}"
 
     def _open(self, progress: Callable[[], None]) -> None:
@@ -107,21 +113,19 @@ class Mirror:
         progress()
         self._client = client = self._client or MlflowClient(self._order.uri)
         progress()
-        # If another run makes it meanwhile, this fails, and the next look finds it.
-        if (experiment := client.get_experiment_by_name(self._order.experiment)) is None:
-            try:
-                client.create_experiment(self._order.experiment)
-            except Exception:
-                if client.get_experiment_by_name(self._order.experiment) is None:
-                    raise
-            experiment = client.get_experiment_by_name(self._order.experiment)
-        if run := self._earlier_run(experiment.experiment_id):
+        given = self._given_run()
+        experiment = self._experiment(given)
+        self._experiment_name = experiment.name
+        if run := self._earlier_run(experiment.experiment_id, given) or self._if_free(given):
             client.update_run(run.info.run_id, status="RUNNING")
         else:
-            run = client.create_run(experiment.experiment_id, run_name=self._folder.name)
+            tags = {PARENT_TAG: given.info.run_id} if given else {}
+            run = client.create_run(experiment.experiment_id, run_name=self._folder.name, tags=tags)
+        if run.info.run_id != self._id:
             self._lines.clear()
         self._id = run.info.run_id
         successors.store(self._folder / LINK, json.dumps({"format": FORMAT, "run_id": self._id}).encode())
+        client.set_tag(self._id, FOLDER_TAG, self._folder.name, synchronous=True)
         self._log_settings(run.data)
         self._points = set()
         for name in run.data.metrics:
@@ -129,7 +133,54 @@ class Mirror:
             self._points.update((name, point.step, repr(float(point.value))) for point in history)
             progress()
 
-    def _earlier_run(self, experiment_id: str) -> Any:
+    def _artifact(self, name: str) -> str:
+        if name != REPORT or self._order.shows_samples:
+            return successors.read(self._folder / name).decode()
+        run = StoredRun(self._folder, self._folder.name, hide_test=self._is_trial)
+        run.exhibits = {}
+        return page([run]).encode(errors="backslashreplace").decode()
+
+    @property
+    def _is_trial(self) -> bool:
+        return (self._folder.parent.parent / SWEEP_RECORD).is_file()
+
+    def _given_run(self) -> Any:
+        """As `mlflow run` and hosted jobs give it."""
+        run_id = os.environ.get("MLFLOW_RUN_ID")
+        if (run := self._client.get_run(run_id) if run_id else None) and run.info.lifecycle_stage != "active":
+            raise ValueError(f"MLFLOW_RUN_ID names a deleted run. Run: mlflow runs restore --run-id {run_id}")
+        return run
+
+    def _if_free(self, given: Any) -> Any:
+        """It can hold only one of ours. The others become its children."""
+        return given if given and FOLDER_TAG not in given.data.tags and not self._is_trial else None
+
+    def _experiment(self, given: Any) -> Any:
+        """In the order of mlflow.start_run."""
+        client, name = self._client, self._order.experiment
+        number = given.info.experiment_id if given else None
+        if not (name or number):
+            name, number = (os.environ.get(f"MLFLOW_EXPERIMENT_{part}") for part in ("NAME", "ID"))
+        experiment = client.get_experiment(number) if number else self._by_name(name or USUAL_EXPERIMENT)
+        if name and experiment.name != name:
+            variable = "MLFLOW_RUN_ID" if given else "MLFLOW_EXPERIMENT_ID"
+            raise ValueError(f"{variable} is of the experiment {experiment.name}, not of {name}. Unset one")
+        if experiment.lifecycle_stage != "active":
+            cure = f"Name another, or run: mlflow experiments restore -x {experiment.experiment_id}"
+            raise ValueError(f"the experiment {experiment.name} has been deleted. {cure}")
+        return experiment
+
+    def _by_name(self, name: str) -> Any:
+        if self._client.get_experiment_by_name(name) is None:
+            try:
+                self._client.create_experiment(name)
+            # Another run may have made it meanwhile.
+            except Exception:
+                if self._client.get_experiment_by_name(name) is None:
+                    raise
+        return self._client.get_experiment_by_name(name)
+
+    def _earlier_run(self, experiment_id: str, given: Any) -> Any:
         run_id = self._id
         # A run that failed before any result leaves its folder, and this file, to a new one.
         if run_id is None and self._order.resumes:
@@ -141,8 +192,11 @@ class Mirror:
             if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        fits = run and (run.info.experiment_id, run.info.lifecycle_stage) == (experiment_id, "active")
-        return run if fits else None
+        if not run or (given and given.info.run_id not in (run_id, run.data.tags.get(PARENT_TAG))):
+            return None
+        return (
+            run if (run.info.experiment_id, run.info.lifecycle_stage) == (experiment_id, "active") else None
+        )
 
     def _log_settings(self, stored: Any) -> None:
         """A parameter can't be changed, so a resume's new value becomes a tag."""

@@ -10,9 +10,8 @@ from framework.host.files import local_path, why_unwritable, write_atomically
 from framework.host.paths import why_refused_here
 from framework.report.html.files import REPORT, is_someone_elses
 from framework.report.html.page import page
-from framework.report.html.stored import RECORD, is_run, read_runs
+from framework.report.html.stored import RECORD, SWEEP_RECORD, is_run, read_runs
 
-SWEEP_RECORD = "sweep.json"
 log = logging.getLogger("crosstrain")
 
 

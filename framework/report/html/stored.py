@@ -16,6 +16,7 @@ from framework.report.html.markup import is_number
 FORMAT = 1
 # The modules that write these import torch.
 RECORD, SUMMARY, METRICS, SCORES = "run.json", "summary.json", "metrics.jsonl", "scores.json"
+SWEEP_RECORD = "sweep.json"
 # Steps and values. None stands for a value that was not finite.
 Curve = list[tuple[int, float | None]]
 

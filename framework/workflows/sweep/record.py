@@ -16,10 +16,10 @@ from framework.host import successors
 from framework.host.errors import InputError, ResumeError, too_new
 from framework.host.files import local_path, why_unwritable
 from framework.host.locks import try_lock
+from framework.report.html.stored import SWEEP_RECORD
 from framework.report.json_files import write_json
 from framework.workflows import provenance
 from framework.workflows.claim import RUNS, SECONDS_FOR_LOCK, changes_to, dated_folder
-from framework.workflows.report import SWEEP_RECORD
 from framework.workflows.run_folder import LOCK, RunFolder, error_line
 from framework.workflows.sweep.goal import Goal
 from framework.workflows.sweep.plan import Plan
