@@ -15,6 +15,7 @@ import pytest
 from framework.host.errors import InputError, RunError
 from framework.host.processes import is_alive
 from framework.workflows.launch.machines import OBSTACLE
+from framework.workflows.launch.mailbox import KEY, Mailbox
 from support import (
     ON_ITS_OWN,
     ON_WINDOWS,
@@ -61,6 +62,8 @@ class Machine:
         command = [sys.executable, "-m", "framework", "train", str(quick_config().absolute()), *overrides]
         self.temporary = Path(f"temporary-{number}").absolute()
         self.temporary.mkdir()
+        # Shared, so that the test can read the agent's notes.
+        os.environ.setdefault(KEY, "a test's")
         place = {"cwd": folder, "env": {**os.environ, "TMPDIR": str(self.temporary)}}
         with self.file.open("wb") as file:
             self.job = subprocess.Popen(command, stdout=file, stderr=file, **place, **ON_ITS_OWN)
@@ -75,7 +78,8 @@ class Machine:
 
     def hosts(self):
         """By its agent's own word, since Wine does not tell who listens on a port."""
-        return any(b"hosts the meeting" in note.read_bytes() for note in self.temporary.glob(f"*/{OBSTACLE}"))
+        notes = self.temporary.glob(f"*/{OBSTACLE}")
+        return any("hosts the meeting" in Mailbox(note.parent).read(OBSTACLE) for note in notes)
 
     def rank(self):
         return min(int(one.environ()["RANK"]) for one in self.processes() if "RANK" in one.environ())

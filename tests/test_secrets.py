@@ -1,12 +1,13 @@
 """${env:NAME}, and secrets, which reach the user's code and nothing else."""
 
+import re
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from framework import load_config
-from framework.config.secrets import is_secret
+from framework.config.secrets import as_variables, is_secret, without_secrets
 from framework.workflows.launch.mailbox import new_mailbox
 from support import PROJECT, quick_config, read_json, write
 from using import command, refusal
@@ -154,3 +155,31 @@ def test_it_reaches_the_ranks_of_a_sweeps_trials():
     chosen = *JOB, f"data.args.api_key={KEY}", "run.processes=2", "training.optimizer.lr=0.1,0.2"
     assert command("sweep", quick_config(), *chosen, "--dir", "swept").status == 0
     assert (Path("swept/best.yaml").exists(), files_that_hold(KEY)) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"url": "https://h/d.csv?a=1&token=planted4711"},
+        {"url": "https://h/d.csv?X-Amz-Signature=planted4711"},
+        {"git": "https://planted4711@h/r.git"},
+        {"dsn": "host=db password=planted4711"},
+        {"headers": ["Authorization: Bearer planted4711"]},
+        {"api_keys": ["planted4711"], "gemini_key": "planted4711", "notion_token": "planted4711"},
+        {"password": "[planted4711]", "db_password": 47.11},
+    ],
+)
+def test_the_usual_forms_are_not_stored_and_are_no_change(args):
+    stored = as_variables(args, {})
+    assert not re.search("47.?11", str(stored))
+    assert (as_variables(stored, {}), without_secrets(stored)) == (stored, without_secrets(args))
+
+
+def test_ordinary_values_under_doubtful_names_are_kept():
+    args = {
+        "pool_token": "mean",
+        "split_token": "|",
+        "shared_key": "layer",
+        "url": "http://h/?max_tokens=9&a=b",
+    }
+    assert as_variables(args, {}) == args

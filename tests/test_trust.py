@@ -103,3 +103,14 @@ def test_ones_own_run_needs_no_flag_in_another_home_under_compose(monkeypatch):
     forget()
     shutil.rmtree("user-cache")
     assert command("evaluate", "out").status == 0
+
+
+def test_a_config_that_extends_it_and_a_sweeps_best_config_need_trust_too(received):
+    settings = Path("got/config.yaml").read_text("utf-8").replace("net.py:net", "source/net.py:net")
+    write("got/config.yaml", settings)
+    write("sweep/best.yaml", settings.replace("source/net.py", "../got/source/net.py"))
+    write("sweep/sweep.json", "{}")
+    for config in write("mine.yaml", "extends: got/config.yaml"), "sweep/best.yaml":
+        assert "--trust" in refusal("train", config)
+    assert not Path("ran").exists()
+    assert command("train", "mine.yaml", "--trust").status == 0

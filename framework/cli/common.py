@@ -50,13 +50,10 @@ def choose_config(arguments: list[str] | None) -> tuple[str, list[str]]:
 
 
 def require_trust(name: str, overrides: list[str], trust: bool = False) -> None:
-    """If the config lies in a run folder, which may be someone else's."""
     from framework.config.layers import find_config
-    from framework.workflows.trust import RunsCode, run_around
+    from framework.workflows.trust import check_config
 
-    if folder := run_around(file := find_config(name)):
-        given = [override.partition("=")[0].strip() for override in overrides]
-        RunsCode(folder, file).allow(trust, given=given)
+    check_config(find_config(name), trust, [override.partition("=")[0].strip() for override in overrides])
 
 
 def read_config(arguments: list[str] | None) -> tuple[str, "Config"]:

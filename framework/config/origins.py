@@ -1,5 +1,6 @@
 """Where each setting was written, so that a fault can name its place."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +20,8 @@ class Origin:
     def __str__(self) -> str:
         if self.argument:
             key = self.argument.partition("=")[0]
-            is_secret = any(map(names_a_secret, key.strip().split(".")))
+            # Also inside its value, which may not be valid YAML.
+            is_secret = any(map(names_a_secret, re.findall(r"([\w-]{1,60})[\"' ]*[.=:]", self.argument)))
             return f"argument {key}={HIDDEN}" if is_secret else f"argument {self.argument}"
         return f"{self.file}:{self.line}" if self.line else str(self.file or "config")
 

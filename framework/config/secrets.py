@@ -8,43 +8,66 @@ from typing import Any
 from framework.config.section import KeyPath, dotted
 from framework.host.messages import keep_out_of_messages
 
-PREFIX = "CROSSTRAIN_"
+PREFIX, SHORTEST_DOUBTFUL = "CROSSTRAIN_", 8
 VARIABLE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
-_KINDS_OF_KEY = (
-    "api|access|secret|private|auth|account|client|service|subscription|licen[cs]e|encryption|signing|"
-    "app|consumer|master|shared|storage|ssh|wandb|openai|anthropic|comet|neptune|kaggle|aws"
+_OWNERS = (
+    "api|access|secret|private|auth|account|client|service|subscription|licen[cs]e|encryption|signing|app|"
+    "consumer|storage|ssh|session|refresh|bearer|bot|sas|hf|huggingface|hub|github|gitlab|slack|wandb|openai|"
+    "anthropic|gemini|google|azure|comet|neptune|kaggle|roboflow|aws"
 )
 _SECRET_KEY = re.compile(
-    r".*(password|passwd|passphrase|secret|token|credentials?|authorization|webhook(_?url)?|"
-    rf"connection_?string|({_KINDS_OF_KEY})_?key)|(.*_)?(auth|pwd|pass|pat|cookies?)"
+    r".*(password|passwd|passphrase|secret|credential|authorization|webhook(_?url)?|connection_?string|"
+    rf"({_OWNERS})_?(key|token)|secret_key_base)s?|(.*_)?(auth|pwd|pass|pat|cookies?)|token(_({_OWNERS}))?"
 )
+# As often an ordinary setting, such as pool_token: mean.
+_DOUBTFUL_KEY = re.compile(r".+token|(.*_)?(master|shared)_?key")
 _TOKENIZERS_KEY = re.compile(
     r"(.*_)?(pad|padding|[be]os|sos|eo[dtf]|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop|special|"
     r"image|video|audio|prefix|suffix|placeholder|first|last|next|per|max|min|num|n|null|nil)_?token"
 )
 _SPECIAL_TOKEN = re.compile(r"\s*|<.*>|\[.*\]", re.DOTALL)
-# A password may itself hold an @ or a slash, but does not look like a port or a Windows drive.
-_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)(?!\d+/|[/\\])(\S+)(?=@)")
+_INSIDE_TEXT = {
+    # It may itself hold an @ or a slash, but does not look like a port or a Windows drive.
+    "password": re.compile(r"(://(?:\$\{env:\w+\}|[^\s/:@])*+:)(?!\d+/|[/\\])(\S+)(?=@)"),
+    "user": re.compile(r"(https?://)((?:[\w.-]|\$\{env:\w+\})+)(?=@)"),
+    "bearer": re.compile(r"(?i)(\bauthorization: *(?:bearer |basic |token )?)(\S+)"),
+}
+# In a URL's query, or a database's connection string.
+_ASSIGNMENT = re.compile(r"(?<![^?&; ])([\w-]{1,60})=([^&; ]+)")
+
+
+def _words(key: Any) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(key)).lower()
 
 
 @cache
 def names_a_secret(key: Any) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(key)).lower()
-    if words.endswith(("_pass", "_auth")) and not re.search("db|smtp|ftp|sql|user|proxy|basic|http", words):
+    words = _words(key)
+    if words.endswith(("_pass", "_auth")) and not re.search(
+        "db|smtp|ftp|sql|user|proxy|basic|http|hf", words
+    ):
         return False
-    return bool(_SECRET_KEY.fullmatch(words)) and not _TOKENIZERS_KEY.fullmatch(words)
+    is_named = _SECRET_KEY.fullmatch(words) or _DOUBTFUL_KEY.fullmatch(words)
+    return bool(is_named) and not _TOKENIZERS_KEY.fullmatch(words)
 
 
 def is_secret(key: Any, value: Any) -> bool:
-    if value is None or isinstance(value, bool | float) or not names_a_secret(key):
+    if value is None or isinstance(value, bool) or not names_a_secret(key):
         return False
-    if isinstance(value, int):
-        return "pass" in str(key).lower() or "pwd" in str(key).lower() or abs(value) > 10**6
-    return not (isinstance(value, str) and _SPECIAL_TOKEN.fullmatch(value))
+    words = _words(key)
+    if isinstance(value, int | float):
+        return (
+            "passw" in words
+            or "pwd" in words
+            or (isinstance(value, int) and ("pass" in words or abs(value) > 10**6))
+        )
+    if isinstance(value, str) and _SPECIAL_TOKEN.fullmatch(value):
+        return bool(value.strip()) and not words.endswith("token")
+    return bool(_SECRET_KEY.fullmatch(words)) or len(str(value)) >= SHORTEST_DOUBTFUL
 
 
 def replaced(data: Any, stand_in: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    """A copy, with `stand_in` for each secret. A URL loses only its password."""
+    """A copy, with `stand_in` for each secret. One that is a part of a text gets a name below its path."""
     if isinstance(data, Mapping):
         return {key: replaced(value, stand_in, (*path, key)) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -52,9 +75,19 @@ def replaced(data: Any, stand_in: Callable[[KeyPath, Any], Any], path: KeyPath =
         return items if isinstance(data, list) else tuple(items)
     if any(is_secret(key, data) for key in path):
         return stand_in(path, data)
-    if isinstance(data, str):
-        return _PASSWORD_IN_URL.sub(lambda url: f"{url[1]}{stand_in((*path, 'password'), url[2])}", data)
-    return data
+    if not isinstance(data, str):
+        return data
+
+    def assigned(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        is_signature = "://" in data and re.fullmatch(r"(?i)key|sig|(.*-)?signature", name)
+        return (
+            f"{name}={stand_in((*path, name), value)}" if is_signature or is_secret(name, value) else found[0]
+        )
+
+    for part, pattern in _INSIDE_TEXT.items():
+        data = pattern.sub(lambda found, part=part: f"{found[1]}{stand_in((*path, part), found[2])}", data)  # type: ignore[misc]
+    return _ASSIGNMENT.sub(assigned, data)
 
 
 def secrets_in(data: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:

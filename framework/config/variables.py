@@ -9,7 +9,7 @@ from framework.config.layers import Layers
 from framework.config.origins import Fault
 from framework.config.scalars import plain_scalar
 from framework.config.secrets import PREFIX, VARIABLE, names_a_secret, secrets_in
-from framework.config.section import KeyPath, dotted
+from framework.config.section import KeyPath, dotted, lookup
 from framework.host.errors import SettingError
 
 
@@ -47,10 +47,13 @@ def require_secrets(key: str, args: Mapping[str, Any]) -> None:
     """Those in the `args` at `key`."""
     for path, value in secrets_in(args).items():
         if isinstance(value, str) and (unset := VARIABLE.fullmatch(value)):
-            whole = (*key.split("."), *path)
-            raise SettingError(dotted(whole), _needs(unset[1], whole))
+            is_whole = lookup(args, path) == value
+            whole = (*key.split("."), *(path if is_whole else path[:-1]))
+            raise SettingError(
+                dotted(whole), _needs(unset[1], whole, "is" if is_whole else f"has its {path[-1]}")
+            )
 
 
-def _needs(name: str, path: KeyPath) -> str:
-    cure = f"Set it, or give the value as {dotted(path)}=VALUE."
-    return f"is taken from the environment variable {name}, which is not set. {cure}"
+def _needs(name: str, path: KeyPath, what: str = "is") -> str:
+    cure = f"Set it, or give the whole value as {dotted(path)}=VALUE."
+    return f"{what} taken from the environment variable {name}, which is not set. {cure}"

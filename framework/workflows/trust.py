@@ -20,7 +20,7 @@ from framework.host import successors
 from framework.host.errors import InputError, SettingError, is_users_file
 from framework.host.files import default_cache, local_path
 from framework.host.paths import host_path
-from framework.report.html.stored import RECORD
+from framework.report.html.stored import RECORD, SWEEP_RECORD
 
 CONFIG, IN_PROJECT = "config.yaml", ".crosstrain"
 _CODE = (".py", ".pyc", ".pyd", ".so")
@@ -28,6 +28,17 @@ _CODE = (".py", ".pyc", ".pyd", ".so")
 
 def run_around(file: Path) -> Path | None:
     return next(filter(_is_run, file.resolve().parents), None)
+
+
+def check_config(file: Path, trust: bool, given: Collection[str]) -> None:
+    """Refuses the code that it takes from someone else's run or sweep, as by extending a config there."""
+    layers = read_layers(file)
+    named = {dotted(path): layers.origins.of(path).file for path in callables_in(layers.data)}
+    for source in dict.fromkeys([*filter(None, named.values()), *[file] * trust]):
+        keys = [key for key, one in named.items() if one == source]
+        is_best = (source.parent / SWEEP_RECORD).is_file()
+        if folder := run_around(source) or (source.parent if is_best else None):
+            RunsCode(folder, source).allow(trust, keys, given)
 
 
 def _is_run(folder: Path) -> bool:
@@ -70,7 +81,7 @@ class RunsCode:
             key: name for key, name in named.items() if (keys is None or key in keys) and key not in given
         }
         if foreign := [f"  {key}: {name}" for key, name in used.items() if not self._is_own(key, name)]:
-            cure = "If you trust its author, pass --trust once, as in `crosstrain evaluate RUN --trust`."
+            cure = "If you trust its author, pass --trust once to train, evaluate, predict or export."
             lines = [f"{self._folder}: would run code that is not this project's.", *foreign, cure]
             raise InputError("\n".join(lines))
         return False

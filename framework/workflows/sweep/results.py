@@ -12,6 +12,7 @@ from framework.report.console import as_argument
 from framework.workflows.run_folder import CONFIG, error_line
 from framework.workflows.sweep.plan import Plan
 from framework.workflows.sweep.record import LOG, Sweep, Trial
+from framework.workflows.trust import RunsCode
 
 BEST, REPORT = "best.yaml", "report.html"
 MOST_IN_REPORT = 20
@@ -85,6 +86,7 @@ def _write_best(sweep: Sweep, plan: Plan, best: Trial) -> None:
         settings = to_yaml(stored_form(config)).encode()
     heading = f"# Trial {best.number} of the sweep, which had {sweep.goal}: {best.score:.5g}\n"
     successors.store(sweep.path / BEST, heading.encode() + settings)
+    RunsCode(sweep.path, sweep.path / BEST).remember()
 
 
 def _write_report(sweep: Sweep, ranked: list[Trial]) -> bool:
