@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import pickle
+import shutil
 import socket
 import struct
 import threading
@@ -252,3 +253,21 @@ def test_a_failed_download_says_where_the_files_go_and_a_cut_one_is_noticed(mirr
     assert "cut off" not in caplog.text
     assert read("MNIST", True).fingerprint == read("MNIST").fingerprint
     assert caplog.text.count("was cut off") == 1
+
+
+def test_a_folder_that_was_half_unpacked_is_repaired_or_refused(mirror, monkeypatch):
+    files, _ = mirror
+    pictures(
+        *(f"country211/{split}/{n % 2}/{n}.jpg" for split in ("train", "valid", "test") for n in range(4))
+    )
+    whole = read("Country211").fingerprint
+    archive = Path(shutil.make_archive("all", "gztar", ROOT, "country211")).read_bytes()
+    monkeypatch.setattr(datasets.Country211, "_URL", datasets.MNIST.mirrors[0] + "country211.tgz")
+    monkeypatch.setattr(datasets.Country211, "_MD5", None)
+    (ROOT / "country211/train/0/2.jpg").unlink()
+    marker = write(ROOT / ".Country211.downloading")
+    for may_download in False, True:
+        with pytest.raises(InputError, match=r"(?s)was cut off.*then delete .*downloading"):
+            read("Country211", may_download)
+    files["country211.tgz"] = archive
+    assert (read("Country211", True).fingerprint, marker.exists()) == (whole, False)

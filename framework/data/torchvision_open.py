@@ -4,10 +4,11 @@ import inspect
 import logging
 import re
 import socket
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.error import URLError
 
 from filelock import FileLock
 
@@ -15,7 +16,7 @@ from framework.config.references import check_fit
 from framework.data.download import SECONDS_OF_SILENCE
 from framework.data.naming import listed, loosely
 from framework.host.errors import InputError, SettingError, suggestion
-from framework.host.files import remove_file, why_unwritable
+from framework.host.files import remove_file, remove_folder, why_unwritable
 from framework.host.paths import with_room
 
 log = logging.getLogger("crosstrain")
@@ -61,11 +62,10 @@ def open_splits(kind: Any, root: Path, args: Mapping[str, Any], may_download: bo
     takes, args = _parameters(kind), dict(args)
     may_download = args.pop("download", True) is not False and may_download and "download" in takes
     _check_args(kind, takes, args)
-    if "root" in takes:
-        args["root"] = with_room(root)
 
-    def make(download: bool) -> dict[str, Any]:
-        return _splits(kind, takes, args | ({"download": download} if "download" in takes else {}))
+    def make(download: bool, folder: Path = root) -> dict[str, Any]:
+        chosen = {"download": download, "root": with_room(folder)}
+        return _splits(kind, takes, args | {name: one for name, one in chosen.items() if name in takes})
 
     try:
         return _found_or_downloaded(make, root, kind.__name__, may_download)
@@ -146,7 +146,7 @@ def _made(kind: Any, args: dict[str, Any]) -> Any:
 
 
 def _found_or_downloaded(
-    make: Callable[[bool], dict[str, Any]], root: Path, name: str, may_download: bool
+    make: Callable[..., dict[str, Any]], root: Path, name: str, may_download: bool
 ) -> dict[str, Any]:
     # torchvision unpacks in place, and takes a half-filled folder for a whole one.
     busy = root / f".{name}.downloading"
@@ -163,34 +163,55 @@ def _found_or_downloaded(
         )
     with FileLock(root / f".{name}.lock"):
         if busy.exists():
-            log.warning(
-                "A download of %s to %s was cut off. If samples are lacking, delete its files.", name, root
-            )
-        else:
-            # Whoever waited for the lock finds the files there.
-            with suppress(_MissingError):
-                return make(False)
-        with _downloading(busy):
-            if may_download:
-                log.warning("Downloading %s to %s.", name, root)
-            return make(may_download)
+            _repair(make, root, name, busy, may_download)
+        # Whoever waited for the lock finds the files there.
+        try:
+            return make(False)
+        except _MissingError:
+            if not may_download:
+                raise
+        log.warning("Downloading %s to %s.", name, root)
+        busy.touch()
+        try:
+            found = _downloaded(make, root)
+        except Exception as error:
+            # These come between the unpacking of one archive and the next. Any other may have cut one off.
+            if isinstance(error, URLError | TimeoutError | ConnectionError | RuntimeError | InputError):
+                remove_file(busy)
+            raise
+        remove_file(busy)
+        return found
 
 
-@contextmanager
-def _downloading(busy: Path) -> Iterator[None]:
-    """The mark stays after a kill or Ctrl+C."""
-    busy.touch()
+def _repair(make: Callable[..., Any], root: Path, name: str, busy: Path, may_download: bool) -> None:
+    """Which files are lacking or cut short can't be told, so all are fetched again, and put over them."""
+    problem = f"A download of {name} to {root} was cut off, so files may be lacking"
+    cure = f"Put all of its files there, and then delete {busy}."
+    if not may_download:
+        raise InputError(f"{problem}, and downloads are turned off. {cure}")
+    log.warning("%s. Downloading it again.", problem)
+    fresh = root / f".{name}.again"
+    remove_folder(fresh)
+    try:
+        _downloaded(make, fresh)
+        for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
+            (target := root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    except Exception as error:
+        raise InputError(f"{problem}, and it can't be repeated: {_in_short(error)}\n{cure}") from None
+    finally:
+        remove_folder(fresh)
+    remove_file(busy)
+
+
+def _downloaded(make: Callable[..., dict[str, Any]], folder: Path) -> dict[str, Any]:
     # torchvision would wait for a silent host for ever.
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(SECONDS_OF_SILENCE)
     try:
-        yield
-    except Exception:
-        remove_file(busy)
-        raise
+        return make(True, folder)
     finally:
         socket.setdefaulttimeout(before)
-    remove_file(busy)
 
 
 def _in_short(error: Exception) -> str:
