@@ -1,11 +1,12 @@
-"""How the time and memory of listing and of `check --data` grow with ten times as many files. Linux only.
+"""How the time and memory of a start and of `check --data` grow with ten times as many files. Linux only.
 
     python benchmarks/folder_listing.py [FILES]
 
 FILES is the larger size, by default 600,000. The images are 2 x 2 pixels and all different, so that the
-figures show the cost of each path, not that of decoding. They are made in the temporary folder, where each
-takes one block of the disk: 2.7 GB in all on most. Each figure comes from a fresh process. Memory is the
-peak above what that process held once it had done the same to a hundred files.
+figures show the cost of each path, not that of decoding. As all have one size, a first start opens each one
+to look for copies, and a second finds their digests in the cache. They are made in the temporary folder,
+where each takes one block of the disk: 2.7 GB in all on most. Each figure comes from a fresh process. Memory
+is the peak above what that process held once it had done the same to a hundred files.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 CLASSES = 100
-JOBS = "list and split", "check --data"
+JOBS = "first start", "second start", "check --data"
 
 
 def make_files(root: Path, count: int) -> None:
@@ -36,9 +37,13 @@ def do(job: str, root: Path) -> int:
     from framework.workflows.audit import audit
     from framework.workflows.loaders import source_of
 
-    config = load_config(root.with_suffix(".yaml"), f"data.root={root.as_posix()}")
-    if job == JOBS[0]:
-        return sum(map(len, source_of(config).splits.values()))
+    places = f"data.root={root.as_posix()}", f"data.cache_dir={root.as_posix()}.cache"
+    config = load_config(root.with_suffix(".yaml"), *places)
+    if job != JOBS[-1]:
+        source = source_of(config)
+        assert source.record
+        source.record.copies.digest()
+        return sum(map(len, source.splits.values()))
     found = audit(config)
     assert not found.faults, found.faults
     return found.read

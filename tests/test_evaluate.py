@@ -56,10 +56,10 @@ def test_it_gives_the_test_scores_again_and_changes_nothing():
     shown = command("evaluate", "out").out
     assert "last.pt, from step 26 (the averaged weights)" in shown
     assert "taken for" in shown
-    # Augmentation would differ with the seed; with no val, the seed decides nothing else.
-    whole = [evaluated("out", "--split", "train", "data.val_fraction=0", f"seed={n}") for n in (1, 2)]
+    # Augmentation would differ with the seed.
+    whole = [evaluated("out", "--split", "train", f"seed={n}") for n in (1, 2)]
     assert whole[0]["metrics"] == whole[1]["metrics"]
-    assert whole[0]["metrics"]["train/count"] == 1437
+    assert whole[0]["metrics"]["train/count"] == 1293
     assert contents("out") == before
 
 
@@ -240,8 +240,7 @@ def test_another_tables_columns_and_labels_are_matched_by_name():
     figures = evaluated("out", "data.root=north.csv")["details"]["classes"]
     assert (figures["north"]["f1"], figures["east"]["count"]) == (1, 0)
     assert "scored as absent" in command("evaluate", "out", "data.root=north.csv").err
-    assert "trained on" in command("evaluate", "out", "seed=1").err
-    assert "trained on" not in command("evaluate", "out", "seed=1", "data.root=north.csv").err
+    assert evaluated("out", "seed=1")["metrics"] == evaluated("out")["metrics"]
 
 
 @pytest.mark.parametrize("place", ["net.py:Net", "code/net.py:Net", "pack.net:Net", "../outer/net.py:Net"])

@@ -146,7 +146,7 @@ def test_frozen_batch_norm_keeps_its_statistics_while_its_weights_train(publishe
 
 def test_the_models_own_format_reaches_the_data_with_no_download():
     own = input_format(Model(name="resnet50", pretrained="ResNet50_Weights.IMAGENET1K_V1"))
-    assert own == ((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.875, "bilinear")
+    assert own == ((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.875, "bilinear", "center")
     assert input_format(Model(name="resnet50", pretrained=True)).crop_share == 224 / 232
     assert input_format(Model(name="resnet50", weights="ours.pt")) is None
     config = config_of("model.name=resnet18", "model.pretrained=true", "training.batch_size=2")
@@ -245,7 +245,14 @@ def test_torchvisions_old_names_and_other_sizes_are_adapted():
 @pytest.mark.full
 def test_timm_is_pretrained_by_default_and_fits_a_transformer_to_another_size(timm_at):
     theirs = timm_at("test_vit")
-    assert input_format(Model(name="timm/test_vit")) == ((160, 160), (0.5,) * 3, (0.5,) * 3, 0.95, "bicubic")
+    assert input_format(Model(name="timm/test_vit")) == (
+        (160, 160),
+        (0.5,) * 3,
+        (0.5,) * 3,
+        0.95,
+        "bicubic",
+        "center",
+    )
     save_file(theirs, "vit.safetensors")
     from_file = built((3, 32, 48), name="timm/test_vit", weights="vit.safetensors")
     assert not Path("torch").exists()

@@ -250,3 +250,22 @@ def test_a_column_of_large_numbers_does_not_hide_the_others():
     first, second = torch.randn(2, 1000, 4, generator=torch.Generator().manual_seed(0))
     first[:, 0] = second[:, 0] = 50_000 + first[:, 0]
     assert differences(stored(TensorDataset(first)), stored(TensorDataset(second)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1", "i8"])
+def test_every_value_of_a_large_array_counts_and_rounding_does_not(dtype):
+    from torch.utils.data import TensorDataset
+
+    from framework.data.fingerprint import differences, fingerprint
+    from framework.data.sources import Source
+
+    def of(array):
+        return fingerprint(Source({"train": TensorDataset(torch.from_numpy(array))}))
+
+    values = np.random.default_rng(0).integers(1, 250, (20_000, 500)).astype(dtype)
+    before, one, most = of(values), values.copy(), values.copy()
+    one[7, 7] += 1
+    most[7::40] = most[7::40, ::-1]
+    assert [bool(differences(before, of(array))) for array in (values, one, most)] == [False, True, True]
+    rounded = values * np.float32(1 + 2e-7) if dtype == "f4" else values + 1
+    assert bool(differences(before, of(rounded))) == (dtype == "i8")

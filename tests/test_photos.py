@@ -51,7 +51,10 @@ def stored(image, name="a.jpg", **options):
 
 
 def part_of(files, least=(999, 999), box=BOX):
-    return files.part(0, lambda *_: box, least)
+    # The second time, rows below the box are skipped.
+    first, second = (files.part(0, lambda *_: box, least) for _ in range(2))
+    assert np.array_equal(first, second)
+    return first
 
 
 def turned(orientation):
@@ -97,7 +100,7 @@ def test_rows_below_the_crop_are_not_decoded(monkeypatch):
     monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", noting)
     part_of(files := stored(photo()))
     part_of(files, (5, 8))
-    assert shapes == [(51, 200, 3), (9, 25, 3)]
+    assert shapes == [(150, 200, 3), (51, 200, 3), (9, 25, 3), (9, 25, 3)]
 
 
 @pytest.mark.parametrize(
@@ -260,3 +263,13 @@ def test_memory_is_used_again_only_when_no_part_of_it_is_kept():
     del row
     assert buffers.take(4, 5).ctypes.data == address
     assert not any(one.ctypes.data % 64 for one in [buffers.take(size) for size in range(1, 40)])
+
+
+@pytest.mark.parametrize("sampling", [0, 1, 2])
+def test_skipping_the_rows_below_a_crop_changes_no_pixel(sampling):
+    files, rng = stored(photo(), subsampling=sampling), np.random.default_rng(0)
+    width, height = files.image(0).size
+    for bottom, least in zip(
+        rng.integers(9, height, 60).tolist(), rng.integers(1, 40, 60).tolist(), strict=True
+    ):
+        part_of(ImageFiles(files.root, files.paths), (least, least), (3, 0, width, bottom))

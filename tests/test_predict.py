@@ -216,9 +216,7 @@ def test_a_users_task_gives_plain_outputs_or_a_cure():
 
 
 def test_what_would_give_wrong_labels_is_refused_or_told():
-    on_photos("training.max_steps=1", "data.collate=torch.utils.data:default_collate")
-    assert "data.collate" in command("predict", "out", "photos/red/00.png").err
-    assert "data.collate" not in command("evaluate", "out").err
+    on_photos("training.max_steps=1")
     np.save("one.npy", np.asarray(photo("red", 0)))
     assert "save image[None]" in refusal("predict", "out", "one.npy")
     shutil.copytree("out", "twin")

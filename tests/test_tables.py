@@ -221,7 +221,7 @@ def test_the_target_is_named_known_or_announced(caplog):
     assert read("400,410,420,kind\n" + "1,2,3,x\n7,5,6,z\n" * 2).columns == ["400", "410", "420"]
     assert labels_of(read("1,2,3,y\n4,5,6,n\n7,8,8,n\n7,8,8,y\n")) == [1, 0, 0, 1]
     assert labels_of(read("1,2,y\n3,4,n\n")) == [1, 0]
-    assert read("0,1,2\n1,2,0\n3,4,1\n").columns == ["0", "1"]
+    assert read("0,1,2\n1,2,0\n3,4,1\n", target="2").columns == ["0", "1"]
     assert inputs_of(read("1,1,7\n0,3,4\n", target=1)) == [[1, 7], [3, 4]]
     assert (
         "data.args.target names the column labl, which t.csv does not have. Did you mean label?"
@@ -276,7 +276,7 @@ def test_a_folder_with_several_tables_needs_a_choice():
     ],
 )
 def test_several_labels_come_as_tags_or_as_columns(content):
-    listing = read(content, "multilabel")
+    listing = read(content, "multilabel", target=["sea", "sky", "sun"] * content.startswith("a,sea"))
     assert (listing.classes, listing.columns) == (["sea", "sky", "sun"], ["a"])
     assert labels_of(listing) == [[1, 1, 0], [0, 0, 0], [1, 0, 1]]
     assert listing.splits["train"].labels.dtype == np.float32

@@ -52,6 +52,12 @@ def _show(scores: "Scores") -> None:
         f"Data    {data}: {part}, {count:,} sample{'s' * (count != 1)}{skipped}",
         f"Scores  {'  '.join(figures)}",
     ]
+    if scores.copies:
+        rest = {
+            name: value for name, value in scores.copies["metrics"].items() if not name.endswith("/count")
+        }
+        without = "  ".join(f"{name} {value:.4f}" for name, value in rest.items()) or "no sample is left"
+        lines.append(f"        Without the copies ({scores.copies['count']:,}): {without}")
     print(*map(printable, lines), sep="\n")
     if scores.details:
         print("", *lines_of(scores.details), sep="\n")

@@ -28,6 +28,7 @@ MAX_UNPACKED_BYTES = 64 << 30
 # Real data packs to a tenth, or a hundredth if it is sparse. Small arrays may pack as they like.
 MAX_PACKING_RATIO = 200
 ANY_RATIO_UP_TO_BYTES = 256 << 20
+MOST_CHECKED_BYTES = 256 << 20
 _MAX_DIRECTORY_BYTES = 1 << 20
 _COPY_AGAIN = "Copy or save it again."
 
@@ -44,10 +45,22 @@ class StoredArray:
     offset: int
     # In an .npz file. If it is compressed, `offset` counts from its own start.
     packed: zipfile.ZipInfo | None = None
+    # In an .npz file, if it is not compressed. Mapping it passes over its checksum.
+    member: str | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def verify(self) -> None:
+        if self.member:
+            with (
+                _reading(self.path),
+                zipfile.ZipFile(self.path) as archive,
+                archive.open(self.member) as inner,
+            ):
+                while inner.read(1 << 22):
+                    pass
 
     def mapped(self) -> NDArray[Any]:
         if not self.size:
@@ -108,7 +121,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: IO[bytes], 
     start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
     if start + member.file_size > path.stat().st_size:
         raise EOFError("an array goes past its end")
-    return replace(array, offset=int(start + array.offset))
+    return replace(array, offset=int(start + array.offset), member=member.filename)
 
 
 def _header(file: IO[bytes], path: Path, label: str, size: int) -> StoredArray:
@@ -136,6 +149,9 @@ def unpacked(array: StoredArray, cache: Path) -> StoredArray:
         cure = "Save numbers of one shape, or text with .astype(str)."
         raise InputError(f"{array.label}: {problem}. {cure}")
     if not (member := array.packed):
+        # A larger one is read beside training.
+        if array.size <= MOST_CHECKED_BYTES:
+            array.verify()
         return array
     size = array.offset + array.size
     if size > min(

@@ -15,7 +15,9 @@ from framework.host.errors import InputError
 Labelled = tuple[list[str], dict[str, Labels]]
 
 
-def labels_of(arrays: Mapping[str, StoredArray], kind: LabelKind, names: StoredArray | None) -> Labelled:
+def labels_of(
+    arrays: Mapping[str, StoredArray], kind: LabelKind, names: StoredArray | None, is_lenient: bool
+) -> Labelled:
     """`names` has one for each class number or column, if the data comes with them."""
     values = {split: _columns(array, kind) for split, array in arrays.items()}
     train, width = arrays["train"], values["train"].shape[1]
@@ -25,7 +27,7 @@ def labels_of(arrays: Mapping[str, StoredArray], kind: LabelKind, names: StoredA
             raise InputError(f"{array.label}: {problem}. Save them alike.")
     known = _texts(names.mapped().ravel(), names) if names else []
     if kind == "classification" and width == 1:
-        return _classes(arrays, {split: one[:, 0] for split, one in values.items()}, known)
+        return _classes(arrays, {split: one[:, 0] for split, one in values.items()}, known, is_lenient)
     labels = {split: _numbers(arrays[split], one, kind) for split, one in values.items()}
     usual = ["target"] if width == 1 else [str(number) for number in range(width)]
     return known if len(set(known)) == len(known) == width else usual, labels
@@ -78,13 +80,13 @@ def _texts(values: NDArray[Any], array: StoredArray) -> list[str]:
 
 
 def _classes(
-    arrays: Mapping[str, StoredArray], values: Mapping[str, NDArray[Any]], known: list[str]
+    arrays: Mapping[str, StoredArray], values: Mapping[str, NDArray[Any]], known: list[str], is_lenient: bool
 ) -> Labelled:
     texts = {split: _texts(one, arrays[split]) for split, one in values.items()}
     for split, array in arrays.items():
         if "" in texts[split]:
             raise InputError(f"{array.label}: row {texts[split].index('')} has no label. Fill it in.")
-    classes = ClassNames(texts["train"])
+    classes = ClassNames(texts["train"], is_lenient)
     classes.check_for_classification(arrays["train"].label)
     labels = {
         split: classes.numbers(texts[split], f"{array.label.replace('%', '%%')}, row %d".__mod__)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from framework.config.data_schema import LabelKind
 from framework.config.source_args import ArraysArgs
 from framework.data import array_names
-from framework.data.array_files import StoredArray, unpacked
+from framework.data.array_files import MOST_CHECKED_BYTES, StoredArray, unpacked
 from framework.data.array_labels import labels_of
 from framework.data.listing import (
     HOW_TO_SKIP,
@@ -32,7 +32,6 @@ log = logging.getLogger("crosstrain")
 # Runs record fingerprints, so these two can't change.
 SPREAD_ROWS = 1024
 SPREAD_VALUES = 1 << 22
-MOST_CHECKED_BYTES = 256 << 20
 _CHANNELS = (1, 3, 4)
 
 
@@ -40,7 +39,7 @@ class MappedArray(ArrayStore):
     """It travels to a worker as its place in a file, not as a copy."""
 
     def __init__(self, stored: StoredArray, copy: NDArray[Any] | None = None) -> None:
-        self._stored, self._copy = stored, copy
+        self.stored, self._copy = stored, copy
         self.as_stored = array = stored.mapped() if copy is None else copy
         images = as_images(array)
         self.holds_images = images is not None
@@ -61,7 +60,7 @@ class MappedArray(ArrayStore):
         batch = np.ascontiguousarray(self._array[rows], self._dtype)
         faults: Faults = {}
         # Here, as a pass over a large file at the start could take minutes.
-        if self._stored.dtype.kind == "f" and not (is_finite := np.isfinite(batch)).all():
+        if self.stored.dtype.kind == "f" and not (is_finite := np.isfinite(batch)).all():
             cure = "Fill it in, as numpy.nan_to_num does, or remove the sample."
             for place in np.flatnonzero(~is_finite.reshape(len(batch), -1).all(axis=1)).tolist():
                 value = batch[place][~is_finite[place]][0]
@@ -69,22 +68,31 @@ class MappedArray(ArrayStore):
                 batch[place] = 0
         return batch, faults
 
+    def piece(self, rows: Indices) -> NDArray[Any]:
+        """A little of each row, from few pages of the file. An image's edge may be blank."""
+        line: tuple[Any, ...] = (
+            (slice(None), self.shape[2] // 2)
+            if self.holds_images
+            else (*[0] * (len(self.shape) - 2), slice(512))
+        )
+        return np.ascontiguousarray(self._array[(rows, *line)], self._dtype)
+
     def check(self) -> None:
         """Or a NaN among the test's inputs would show only after all the training."""
-        rows = np.arange(len(self)) if self._stored.size <= MOST_CHECKED_BYTES else _spread_rows(self)
-        for some in np.array_split(rows, 16) if self._stored.dtype.kind == "f" else ():
+        rows = np.arange(len(self)) if self.stored.size <= MOST_CHECKED_BYTES else _spread_rows(self)
+        for some in np.array_split(rows, 16) if self.stored.dtype.kind == "f" else ():
             if faults := self.with_faults(some)[1]:
                 raise InputError(f"{faults[min(faults)]}\n{HOW_TO_SKIP}")
 
     def name(self, row: int) -> str:
-        return f"{self._stored.label}, row {row}"
+        return f"{self.stored.label}, row {row}"
 
     def served_from(self, copy: NDArray[Any]) -> "MappedArray":
         """With the same names and faults. `copy` is `as_stored` in memory, and travels too."""
-        return MappedArray(self._stored, copy)
+        return MappedArray(self.stored, copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedArray, (self._stored, self._copy)
+        return MappedArray, (self.stored, self._copy)
 
 
 def as_images(array: NDArray[Any]) -> NDArray[np.uint8] | None:
@@ -100,7 +108,12 @@ def as_images(array: NDArray[Any]) -> NDArray[np.uint8] | None:
 
 
 def list_arrays(
-    root: Path, args: ArraysArgs, label_kind: LabelKind, cache: Path, skips: bool = False
+    root: Path,
+    args: ArraysArgs,
+    label_kind: LabelKind,
+    cache: Path,
+    skips: bool = False,
+    is_lenient: bool = False,
 ) -> Listing:
     arrays = array_names.named_arrays(root)
     pairs = array_names.pairs(root, arrays, args)
@@ -121,7 +134,7 @@ def list_arrays(
     _warn_of_channels_last(pairs["train"][0])
     names = array_names.class_names(arrays)
     targets = {split: unpacked(target, cache) for split, (_, target) in pairs.items()}
-    classes, labels = labels_of(targets, label_kind, names and unpacked(names, cache))
+    classes, labels = labels_of(targets, label_kind, names and unpacked(names, cache), is_lenient)
     splits = {split: Split(store, labels[split], np.arange(len(store))) for split, store in stores.items()}
     return Listing(splits, label_kind, classes, arrays_fingerprint(splits, classes))
 

@@ -1,5 +1,6 @@
 """The built-in sources: listing one, and making its splits."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from framework.config.data_schema import TORCHVISION, Data, LabelKind
 from framework.config.source_args import ArraysArgs, TableArgs
 from framework.data.cifar import load_cifar
 from framework.data.cifar_files import CIFAR
+from framework.data.copies import Copies
 from framework.data.digits import WHITE, load_digits
 from framework.data.folder import list_folder
 from framework.data.listing import HeldArray, Indices, Listing, Split
@@ -20,19 +22,19 @@ USUAL_FRACTION = 0.1
 _FIXED = ("digits", *CIFAR)
 
 
-def list_source(data: Data, root: Path, label_kind: LabelKind) -> Listing:
-    """With only the splits that the data comes with."""
+def list_source(data: Data, root: Path, label_kind: LabelKind, is_lenient: bool = False) -> Listing:
+    """With only the splits that the data comes with. `is_lenient` is that of `Settled`."""
     if data.source == "folder":
         listing = list_folder(root, label_kind)
     elif data.source == "table":
         from framework.data.tables.source import list_table
 
-        listing = list_table(root, TableArgs.model_validate(data.args), label_kind)
+        listing = list_table(root, TableArgs.model_validate(data.args), label_kind, is_lenient)
     elif data.source == "arrays":
         from framework.data.arrays import list_arrays
 
         args = ArraysArgs.model_validate(data.args)
-        listing = list_arrays(root, args, label_kind, cache_of(data), skips=data.on_error == "skip")
+        listing = list_arrays(root, args, label_kind, cache_of(data), data.on_error == "skip", is_lenient)
     elif data.source in _FIXED:
         listing = _list_fixed(data, root)
     else:
@@ -72,8 +74,8 @@ def _list_fixed(data: Data, root: Path) -> Listing:
     )
 
 
-def with_held_out(data: Data, listing: Listing, seed: int) -> dict[str, Split]:
-    """The data's own splits come first."""
+def with_held_out(data: Data, listing: Listing, seed: int, copies: Copies | None) -> dict[str, Split]:
+    """The data's own splits come first. With `copies`, a sample goes where its first copy does."""
     splits, train = dict(listing.splits), listing.splits["train"]
     val = USUAL_FRACTION if data.val_fraction is None else data.val_fraction
     test = USUAL_FRACTION * (len(splits) == 1) if data.test_fraction is None else data.test_fraction
@@ -84,11 +86,32 @@ def with_held_out(data: Data, listing: Listing, seed: int) -> dict[str, Split]:
     if not val + test:
         return splits
     if data.source in _FIXED:
-        parts = [train.rows[part] for part in by_chance(len(train.rows), val, seed)]
-    else:
-        parts = held_out(train, (val, test), seed)
+        return splits | drawn_from(train, copies, lambda some: drawn_by_chance(some, val, seed))
+    return splits | drawn_from(train, copies, lambda some: held_out(some, (val, test), seed))
+
+
+def drawn_from(
+    train: Split, copies: Copies | None, draw: Callable[[Split], Sequence[Indices]]
+) -> dict[str, Split]:
+    """`draw` gives the rows of train, val and test. It sees only the first of each sample's copies."""
+    groups = copies.groups(train) if copies else train.rows
+    _, firsts, owners = np.unique(groups, return_index=True, return_inverse=True)
+    try:
+        parts = draw(train._replace(rows=train.rows[np.sort(firsts)]))
+    except SettingError as error:
+        repeated = len(train.rows) - len(firsts)
+        raise SettingError(
+            error.key, error.problem + f" {repeated:,} more are copies of those." * bool(repeated)
+        ) from None
     named = zip(("train", "val", "test"), parts, strict=False)
-    return splits | {name: train._replace(rows=rows) for name, rows in named if len(rows)}
+    chosen = {
+        name: train.rows[np.isin(train.rows[firsts][owners], rows)] for name, rows in named if len(rows)
+    }
+    return {name: train._replace(rows=rows) for name, rows in chosen.items()}
+
+
+def drawn_by_chance(split: Split, fraction: float, seed: int) -> list[Indices]:
+    return [split.rows[part] for part in by_chance(len(split.rows), fraction, seed)]
 
 
 def by_chance(count: int, fraction: float, seed: int) -> tuple[Indices, Indices]:

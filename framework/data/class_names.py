@@ -17,6 +17,8 @@ log = logging.getLogger("crosstrain")
 
 # A comma before three digits may mark thousands.
 _NUMBER = re.compile(r"[-+]?\d{1,40}(\.\d{0,40}|,(?!\d{3}$)\d{1,40})?([eE][-+]?\d\d?)?", re.ASCII)
+# Its spelling is part of it: 007 is not 7, nor 1.10 the same as 1.1. But 1.0 is 1, as programs write that.
+_CODE = re.compile(r"0\d+([.,]\d+)?|\d+[.,]\d*[1-9]\d*", re.ASCII)
 # Letters and genotypes, where `a` and `A` do differ.
 _CASE_MATTERS_UP_TO = 2
 _MANY = 20
@@ -33,16 +35,24 @@ def is_numeral(label: str) -> bool:
 
 
 class ClassNames:
-    def __init__(self, train: Iterable[str]) -> None:
-        counts = Counter(train)
+    def __init__(self, train: Iterable[str], is_lenient: bool = False) -> None:
+        counts, self._is_lenient = Counter(train), is_lenient
         self._are_numbers = all(map(is_numeral, counts))
         spellings: dict[str, Counter[str]] = {}
         for label, count in counts.items():
             name = self._tidy(label)
             spellings.setdefault(_identity(name), Counter())[name] += count
         names = [min(found, key=lambda name: (-found[name], name)) for found in spellings.values()]
-        self.names = sorted(names, key=Decimal if self._are_numbers else str)
+        self.names = sorted(names, key=lambda name: (Decimal(name) if self._are_numbers else 0, name))
         self._numbers = {_identity(name): number for number, name in enumerate(self.names)}
+        if self._are_numbers and not is_lenient and any("." in name for name in self.names):
+            # Among 1.1 and 1.2, 1.0 is a code too.
+            written = {
+                self._tidy(label): label
+                for label, _ in counts.most_common()[::-1]
+                if "e" not in label.lower()
+            }
+            self.names = [written.get(name, name).translate(_PLAIN).replace(",", ".") for name in self.names]
         self._samples = counts.total()
         words = sorted(label for label in counts if not is_numeral(label))
         # Not the letters among the digits of a set of characters.
@@ -55,6 +65,8 @@ class ClassNames:
         label = label.translate(_PLAIN)
         if not (self._are_numbers and is_numeral(label)):
             return " ".join(unicodedata.normalize("NFC", label).split())
+        if not self._is_lenient and _CODE.fullmatch(label):
+            return label.replace(",", ".")
         text = format(Decimal(label.replace(",", ".")), "f")
         text = text.rstrip("0").rstrip(".") if "." in text else text
         return "0" if text == "-0" else text
@@ -78,7 +90,8 @@ class ClassNames:
             )
         most_differ = count > self._samples / 2
         cure = f"To predict a quantity, set task.name=regression; or {other}."
-        if self._are_numbers and any("." in name for name in self.names) and (count > _MANY or most_differ):
+        has_fractions = any("." in name for name in self.names) and (count > _MANY or most_differ)
+        if self._are_numbers and (has_fractions or (count > _MANY and most_differ and not self._is_lenient)):
             raise InputError(f"{where} holds quantities, not classes ({listed(self.names[:3])}...). {cure}")
         if self._odd_ones:
             log.warning(

@@ -19,11 +19,11 @@ from framework.data.jpeg import Chooser, Rgb
 from framework.data.preprocessing import Preprocessing
 from framework.host.files import patiently
 
-FORMAT = 1
+FORMAT = 2
 # Of an image that crops are taken from: 256 pixels for an input of 224. Runs depend on it.
 ROOM = 8 / 7
-# In the table: where the pixels start, their height and width, and those of the file. All 0 if not held.
-COLUMNS = 5
+# In the table: the pixels' start, checksum, height and width, and the file's height and width. 0 if not held.
+COLUMNS = 6
 # The format, the bytes of all pixels, and the table's checksum.
 _TRAILER = struct.Struct("<3Q")
 
@@ -77,11 +77,15 @@ class DecodedImages:
     def image(self, row: int) -> Reduced:
         if self._mapped:
             pixels, table = self._mapped
-            start, height, width, *sides = table[row].tolist()
+            start, checksum, height, width, *sides = table[row].tolist()
             if height:
                 channels = 3 if self.reduction.for_crops else self.reduction.preprocessing.shape[0]
                 own = pixels[start : start + height * width * channels]
-                return Reduced(own.reshape(height, width, channels), *sides)
+                if xxh3_64_intdigest(own.data) >> 1 == checksum:
+                    return Reduced(own.reshape(height, width, channels), *sides)
+                # So that the next run makes it again. Windows refuses, while it is mapped.
+                with suppress(OSError):
+                    self.path.unlink()
         return self.reduction.of(self.files, row)
 
     def part(self, row: int, choose: Chooser) -> Rgb:
@@ -106,8 +110,10 @@ class Writer:
         self.size = 0
 
     def add(self, row: int, image: Reduced) -> None:
-        self._table[row] = self.size, *image.pixels.shape[:2], image.height, image.width
-        self.size += self._file.write(image.pixels.tobytes())
+        content = image.pixels.tobytes()
+        checksum = xxh3_64_intdigest(content) >> 1
+        self._table[row] = self.size, checksum, *image.pixels.shape[:2], image.height, image.width
+        self.size += self._file.write(content)
 
     def finish(self) -> None:
         self.size += self._file.write(bytes(-self.size % self._table.itemsize))

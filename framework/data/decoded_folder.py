@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from framework.config.data_schema import NO_FILES_TO_CACHE, Data
 from framework.data.built_in import cache_of
+from framework.data.contents import FileStates
 from framework.data.decoded import FORMAT, DecodedImages, Reduced, Reduction, Writer
 from framework.data.image_files import ImageFiles
 from framework.data.listing import Indices, UnreadableSampleError
@@ -29,7 +30,6 @@ from framework.host.errors import SettingError
 from framework.host.files import remove_file, why_unwritable, write_atomically
 from framework.host.locks import try_lock
 from framework.host.memory import in_units
-from framework.host.paths import with_room
 from framework.host.terminal import ProgressLine, clock
 
 log = logging.getLogger("crosstrain")
@@ -52,7 +52,14 @@ def with_decoded(splits: Mapping[str, Any], data: Data, root: Path) -> dict[str,
         # With those that are held out, so that every seed finds its own.
         rows = np.arange(len(files)) if name == "train" and not data.limit else np.unique(samples.rows)
         place = _digest(root.resolve(), files.root.resolve(), name)
-        form = steps.shape, steps.crop_share, steps.interpolation, reduction.for_crops
+        form = (
+            steps.shape,
+            steps.crop_share,
+            steps.interpolation,
+            steps.crop_mode,
+            steps.levels,
+            reduction.for_crops,
+        )
         path = (
             folder / f"{place}-{states[files]}-{_digest(FORMAT, form, xxh3_64_hexdigest(rows.data))}.pixels"
         )
@@ -65,16 +72,7 @@ def _digest(*parts: object) -> str:
 
 
 def _state(files: ImageFiles) -> str:
-    """Unlike the fingerprint, it has the times, which show an edit that keeps the size."""
-    digest, root = xxh3_64(), with_room(files.root)
-    for name in files.paths:
-        facts = None
-        with suppress(OSError, ValueError):
-            # As text, since a Path costs more than the call itself.
-            found = os.stat(os.path.join(root, name.replace("/", os.sep)))  # noqa: PTH116, PTH118
-            facts = found.st_size, found.st_mtime_ns
-        digest.update(ascii((name, facts)).encode())
-    return digest.hexdigest()
+    return xxh3_64_hexdigest(FileStates.of(files).keys.data)
 
 
 def _opened(files: ImageFiles, reduction: Reduction, path: Path, rows: Indices, split: str) -> DecodedImages:

@@ -2,19 +2,23 @@
 
 import functools
 import io
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from framework.data.deep_images import Levels, deep_values, in_eight_bits, is_deep_grey
 from framework.data.listing import UnreadableSampleError
+from framework.data.soundness import damage_of_jpeg, unsupported_in_tiff
 from framework.host.files import patiently, why_unreadable
 
 # Below the size at which Pillow warns. Decoded, such an image takes 320 MB.
 MAX_PIXELS = 80_000_000
+# Decoders read a whole file first. Not so TIFF's, whose later pages are never read.
+MAX_BYTES = 2**29
 # By Pillow's names. It knows many more, and would hand one of them, EPS, to another program.
 SUFFIXES = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
@@ -38,8 +42,19 @@ _UPRIGHT = {
 }
 
 
-def open_image(path: Path, content: bytes | None = None) -> Image.Image:
+def open_image(path: Path, content: bytes | None = None, levels: Levels | None = None) -> Image.Image:
     """The content decides the format, not the name. Of an animation, it gives the first frame."""
+    with opening(path, content) as opened:
+        values = deep_values(opened) if levels else None
+        image = opened()
+        if values is None:
+            image.load()
+        return as_shown(image, levels, values)
+
+
+@contextmanager
+def opening(path: Path, content: bytes | None = None) -> Iterator[Callable[[], Image.Image]]:
+    """Gives a function that reads the header. Whatever goes wrong inside is the file's fault."""
     try:
         raw: Any = patiently(lambda: io.FileIO(path)) if content is None else io.BytesIO(content)
         file = _WholeFile(raw)
@@ -47,11 +62,7 @@ def open_image(path: Path, content: bytes | None = None) -> Image.Image:
         raise UnreadableSampleError(f"{path}: {why_unreadable(error)}") from None
     try:
         with file:
-            image = _header_of(file, path)
-            # Its decoder reads past the end of a whole file too.
-            file.may_reach_end = image.format == "JPEG2000"
-            image.load()
-            return as_shown(image)
+            yield lambda: _header_of(file, path)
     except (UnreadableSampleError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -61,14 +72,16 @@ def open_image(path: Path, content: bytes | None = None) -> Image.Image:
         raise UnreadableSampleError(f"{path}: is damaged ({reason}). Replace or remove it.") from None
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, over white, and with 8 bits a channel."""
+def as_shown(image: Image.Image, levels: Levels | None = None, values: Any = None) -> Image.Image:
+    """Upright, over white, and with 8 bits a channel. `values` are its deep ones, if they have been read."""
     turn = None
     # A viewer shows an image whose EXIF is broken. ImageOps.exif_transpose would fail on it.
     with suppress(Exception):
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _in_eight_bits(image)
+    if values is not None or is_deep_grey(image):
+        image = in_eight_bits(
+            image, np.asarray(image).astype(np.float32) if values is None else values, levels
+        )
     elif image.mode == "CMYK":
         image = _by_its_inks(image)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
@@ -101,6 +114,7 @@ def _readers() -> list[tuple[Callable[..., Image.Image], Any]]:
 
 def _header_of(file: _WholeFile, path: Path) -> Image.Image:
     """Not by Image.open, whose limit is a global that others change, and at first only a warning."""
+    size, _ = file.seek(0, io.SEEK_END), file.seek(0)
     start = file.peek(16)[:16]
     # An answer in words says that this Pillow was built without the format.
     reader = next((reader for reader, accepts in _readers() if start and accepts(start) is True), None)
@@ -108,33 +122,42 @@ def _header_of(file: _WholeFile, path: Path) -> Image.Image:
         known = "JPEG, PNG or another format that can be read"
         problem = f"holds no image in {known}. Convert" if start else "is empty. Replace"
         raise UnreadableSampleError(f"{path}: {problem} or remove it.")
-    image = reader(file, "")
+    if getattr(reader, "format", None) == "TIFF":
+        image = _tiff(reader, file, path)
+    elif size > MAX_BYTES:
+        raise UnreadableSampleError(f"{path}: has {size:,} bytes; the limit is {MAX_BYTES:,}. Save it again.")
+    else:
+        content = file.read() if start.startswith(b"\xff\xd8") else b""
+        file.seek(0)
+        image = reader(file, "")
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(path, f"{image.width:,} x {image.height:,}")
+    if image.format in ("JPEG", "MPO") and (damage := damage_of_jpeg(content)):
+        raise ValueError(damage)
+    # Its decoder reads past the end of a whole file too.
+    file.may_reach_end = image.format == "JPEG2000"
+    return image
+
+
+def _tiff(reader: Callable[..., Image.Image], file: _WholeFile, path: Path) -> Image.Image:
+    def refuse_if_unsupported(has_opened: bool) -> None:
+        place = file.tell()
+        if held := unsupported_in_tiff(file, has_opened):
+            cure = "Convert it to grey or RGB, or stack all bands in an array, for data.source=arrays."
+            raise UnreadableSampleError(f"{path}: is a TIFF with {held}, which is unsupported. {cure}")
+        file.seek(place)
+
+    try:
+        image = reader(file, "")
+    except Exception:
+        refuse_if_unsupported(has_opened=False)
+        raise
+    refuse_if_unsupported(has_opened=True)
     return image
 
 
 def _too_large(path: Path, size: str) -> UnreadableSampleError:
     return UnreadableSampleError(f"{path}: has {size} pixels; the limit is {MAX_PIXELS:,}. Scale it down.")
-
-
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion cuts off at 255, which leaves a 16-bit image white."""
-    values = np.asarray(image).astype(np.float32)
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    if image.mode.startswith("I;16") or (image.mode, image.format) in (("I", "PPM"), ("I", "PNG")):
-        black, white = 0.0, 65535.0
-    elif image.mode == "F" and low > -0.5 and high < 1.5:
-        black, white = 0.0, 1.0
-    elif low >= 0 and high <= 255:
-        black, white = 0.0, 255.0
-    else:
-        black, white = low, high
-    shares = np.nan_to_num((values - black) / (white - black or 1)).clip(0, 1)
-    if "transparency" in image.info:
-        shares[values == image.info["transparency"]] = 1
-    return Image.fromarray((shares * 255).round().astype(np.uint8))
 
 
 def _by_its_inks(image: Image.Image) -> Image.Image:

@@ -7,36 +7,30 @@ import copy
 import gc
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from framework.data.digests import (
     BUDGET,
-    MOST_FIELDS,
     as_array,
     cost_of,
     digest_of,
-    entries_of,
     grouped,
     is_numeric,
     leaves_of,
 )
-from framework.data.listing import Indices
-from framework.data.sources import Source, size_of
+from framework.data.held import SPREAD_ROWS, all_rows, held_by, size_of, take
+from framework.data.sources import Source
+from framework.data.whole_arrays import arrays_that_differ, whole_digests
 from framework.host.children import CAN_LIST_HANDLES, open_handles
 from framework.loader.generators import Generators, isolated
 from framework.loader.keys import key
-from framework.loader.parts import parts_of
 from framework.loader.private_copy import PrivateCopy
 
 FORMAT = 1
-SPREAD_ROWS = 512
 
 
 def fingerprint(source: Source) -> dict[str, Any]:
@@ -56,6 +50,10 @@ def fingerprint(source: Source) -> dict[str, Any]:
             if open_handles() - handles or not CAN_LIST_HANDLES:
                 gc.collect()  # LMDB opens only once in a process
     short = json.loads(json.dumps(splits), parse_float=lambda text: float(f"{float(text):.6g}"))
+    for name, dataset in source.splits.items():
+        with suppress(Exception):
+            if "held" in short[name]:
+                short[name]["whole"] = whole_digests(dataset)
     return {"format": FORMAT, "splits": short}
 
 
@@ -70,7 +68,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         elif old.get("size") and new.get("size") and old["size"] != new["size"]:
             lines.append(f"{split}: {old['size']:,} samples before, {new['size']:,} now")
         else:
-            names = _changed(old, new, "held") or _changed(old, new, "samples")
+            names = _changed(old, new, "held") or arrays_that_differ(
+                old.get("whole", {}), new.get("whole", {})
+            )
+            names = names or _changed(old, new, "samples")
             lines += [f"{split}: the content of `{name}` differs" for name in names]
     return lines
 
@@ -88,7 +89,7 @@ def _changed(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> list[
 
 def _of_held(dataset: Any) -> dict[str, Any]:
     fields: list[tuple[str, Any]] = []
-    for name, pieces in grouped(_held(dataset, _all_rows(dataset), "", 2)).items():
+    for name, pieces in grouped(held_by(dataset, all_rows(dataset))).items():
         first, total = pieces[0][0][int(pieces[0][1][0])], sum(len(rows) for _, rows in pieces)
         flat = is_numeric(pieces[0][0])
         cost = sum(cost_of(leaf, 0 if flat else 200) for _, leaf in leaves_of(name, first)) or 1
@@ -98,53 +99,10 @@ def _of_held(dataset: Any) -> dict[str, Any]:
         for held, rows in pieces:
             rows, passed = rows[-passed % step :: step], passed + len(rows)
             if flat and cost <= BUDGET:
-                fields.append((name, as_array(_take(held, rows))))
+                fields.append((name, as_array(take(held, rows))))
             else:
                 fields += [field for row in rows.tolist() for field in leaves_of(name, held[row])]
     return {name: digest_of(leaves) for name, leaves in grouped(fields).items()}
-
-
-def _held(dataset: Any, rows: Indices, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """What has an entry for each sample, with the `rows` that the split takes from it."""
-    if isinstance(dataset, Subset):
-        rows = np.asarray(_take(dataset.indices, rows), np.int64) % (size_of(dataset.dataset) or 1)
-        yield from _held(dataset.dataset, rows, name, depth)
-    elif isinstance(dataset, ConcatDataset):
-        owners = np.searchsorted(dataset.cumulative_sizes, rows, "right")
-        order = np.argsort(owners, kind="stable")
-        shares = np.split(rows[order], np.searchsorted(owners[order], range(1, len(dataset.datasets))))
-        for part, end, share in zip(dataset.datasets, dataset.cumulative_sizes, shares, strict=True):
-            yield from _held(part, share - end + (size_of(part) or 0), name, depth) if len(share) else ()
-    elif isinstance(dataset, list | tuple | np.ndarray | Tensor):
-        yield name.lstrip(".") or "dataset", (dataset, rows)
-    else:
-        # A cache may start as np.empty, which holds anything.
-        waiting = [part for part in parts_of(dataset) if not re.search("cache|buffer", part[0])]
-        for label, value in {id(value): (label, value) for label, value in waiting}.values():
-            yield from _found_in(value, len(dataset), rows, name + label, depth)
-
-
-def _found_in(value: Any, size: int, rows: Indices, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray | Tensor) and value.ndim > 0)
-    wrapped = isinstance(value, Dataset) or (
-        hasattr(type(value), "__getitem__") and hasattr(value, "__dict__")
-    )
-    if listed and len(value) == size:
-        yield from _held(value, rows, name, depth)
-    elif isinstance(value, list | tuple | dict):
-        for label, entry in entries_of(value) if len(value) <= MOST_FIELDS and depth >= 0 else ():
-            yield from _found_in(entry, size, rows, name + label, depth - 1)
-    elif wrapped and not listed and depth > 0 and not isinstance(value, IterableDataset) and size_of(value):
-        yield from _held(value, _all_rows(value), name, depth - 1)
-
-
-def _all_rows(dataset: Any) -> Indices:
-    size = len(dataset)
-    return np.arange(0, size, 1 if size <= BUDGET // 4 else size // SPREAD_ROWS, dtype=np.int64)
-
-
-def _take(held: Any, rows: Indices) -> Any:
-    return held[rows] if isinstance(held, np.ndarray | Tensor) else [held[row] for row in rows.tolist()]
 
 
 def _of_samples(dataset: Any, count: int, unsteady: set[str]) -> dict[str, Any]:

@@ -4,14 +4,18 @@ import hashlib
 import io
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
+from xxhash import xxh3_64_intdigest
 
-from framework.data.decoding import SUFFIXES, open_image
+from framework.data.decoding import MAX_BYTES, SUFFIXES, open_image, opening
+from framework.data.deep_images import Levels, common_levels, deep_values, range_of
 from framework.data.jpeg import START, Chooser, Rgb, jpeg_part
-from framework.data.listing import ImageStore, UnreadableSampleError
+from framework.data.listing import ImageStore, Indices, UnreadableSampleError
 from framework.data.paths import FlatPaths, portable
 from framework.host.errors import InputError
 from framework.host.files import patiently, why_unreadable
@@ -25,6 +29,8 @@ SPREAD_BYTES = 2**16
 # All of most photographs.
 FIRST_READ = 2**18
 _SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
+MOST_MEASURED = 128
+_MAY_BE_DEEP = tuple(one for name in ("PNG", "TIFF", "PPM", "JPEG2000") for one in SUFFIXES[name])
 _JUNK = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle"),
@@ -32,8 +38,13 @@ _JUNK = {
 
 
 class ImageFiles(ImageStore):
-    def __init__(self, root: Path, paths: FlatPaths) -> None:
-        self.root, self.paths = root, paths
+    def __init__(self, root: Path, paths: FlatPaths, levels: Levels | None = None) -> None:
+        self.root, self.paths, self.levels = root, paths, levels
+
+    @cached_property
+    def _sound(self) -> NDArray[np.uint64]:
+        """The digest of each JPEG that this process has decoded to its end."""
+        return np.zeros(len(self), np.uint64)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -49,14 +60,17 @@ class ImageFiles(ImageStore):
         if content := self.held(row):
             # Pillow words some faults otherwise for bytes, so the file itself has the last word.
             with suppress(UnreadableSampleError):
-                return open_image(self.path(row), content)
-        return open_image(self.path(row))
+                return open_image(self.path(row), content, self.levels)
+        return open_image(self.path(row), levels=self.levels)
 
     def part(self, row: int, choose: Chooser, least: tuple[int, int]) -> Rgb:
         """A part of `image`. A JPEG's may come reduced, but not to less than `least` in height or width."""
         content = self.held(row) or _jpeg_in(self.path(row))
-        if content.startswith(START) and (pixels := jpeg_part(content, choose, least)) is not None:
-            return pixels
+        if content.startswith(START):
+            digest = xxh3_64_intdigest(content)
+            if (pixels := jpeg_part(content, choose, least, self._sound[row] == digest)) is not None:
+                self._sound[row] = digest
+                return pixels
         image = self.image(row)
         # Not by `crop`, which has a limit of its own on the size.
         left, top, right, bottom = choose(*image.size)
@@ -69,9 +83,26 @@ class ImageFiles(ImageStore):
 def _jpeg_in(path: Path) -> bytes:
     """Empty for any other file. `open_image` says why one can't be read."""
     with suppress(OSError, ValueError), io.FileIO(path) as file:
-        if (start := file.read(FIRST_READ)).startswith(START):
+        if (start := file.read(FIRST_READ)).startswith(START) and os.fstat(
+            file.fileno()
+        ).st_size <= MAX_BYTES:
             return start + file.readall()
     return b""
+
+
+def measured_levels(files: ImageFiles, rows: Indices) -> Levels | None:
+    """From some of these images. None unless most have over 8 bits."""
+    some = rows[:: -(-len(rows) // MOST_MEASURED)].tolist()
+    some = [row for row in some if files.paths[row].lower().endswith(_MAY_BE_DEEP)]
+    ranges, example = [], None
+    for row in some:
+        # It is named, or skipped, when its turn comes.
+        with suppress(UnreadableSampleError), opening(files.path(row)) as opened:
+            if (values := deep_values(opened)) is not None and (found := range_of(values)):
+                ranges.append(found)
+                example = opened()
+    is_most = 2 * len(ranges) >= min(len(rows), MOST_MEASURED // 2)
+    return common_levels(ranges, example) if example and is_most else None
 
 
 def is_image_name(name: str) -> bool:

@@ -42,8 +42,11 @@ class _Segment(NamedTuple):
     end: int
 
 
-def jpeg_part(content: bytes, choose: Chooser, least: tuple[int, int]) -> Rgb | None:
-    """The part, at a scale that leaves it at least `least` high and wide, if it was."""
+def jpeg_part(content: bytes, choose: Chooser, least: tuple[int, int], is_sound: bool = False) -> Rgb | None:
+    """The part, at a scale that leaves it at least `least` high and wide, if it was.
+
+    Unless the file is known to be sound, all of its rows are decoded, since damage may be in any.
+    """
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
         segments = _segments(content)
@@ -59,7 +62,11 @@ def jpeg_part(content: bytes, choose: Chooser, least: tuple[int, int]) -> Rgb | 
     divisor = next((d for d in DIVISORS if bottom - top >= d * least[0] and right - left >= d * least[1]), 1)
     # Colour is interpolated from the row below.
     rows = bottom + 3 * divisor
-    shorter = _cut_off(content, segments, rows) if not turn and rows < MOST_OF_THE_ROWS * height else None
+    shorter = (
+        _cut_off(content, segments, rows)
+        if is_sound and not turn and rows < MOST_OF_THE_ROWS * height
+        else None
+    )
     try:
         pixels: Rgb = simplejpeg.decode_jpeg(
             shorter or content,

@@ -35,7 +35,7 @@ class PreloadedFiles(ImageFiles):
     """A file that is not held takes no bytes. It is read from the disk in its turn, and fails there."""
 
     def __init__(self, files: ImageFiles, held: NDArray[np.uint8], starts: Indices, sizes: Indices) -> None:
-        super().__init__(files.root, files.paths)
+        super().__init__(files.root, files.paths, files.levels)
         self._held, self._starts, self._sizes = held, starts, sizes
 
     def held(self, row: int) -> bytes | None:

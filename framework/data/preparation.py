@@ -1,12 +1,14 @@
 """Settles a built-in source's preprocessing and augmentation, from the config, the model and the data."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from framework.config.data_schema import Augment, Data
 from framework.data.augmentation import Augmentation
 from framework.data.cifar_files import CIFAR
+from framework.data.image_files import ImageFiles, measured_levels
 from framework.data.listing import ArrayStore, ImageStore, Indices, Listing
 from framework.data.preprocessing import InputFormat, Preprocessing
 from framework.data.transforms import build_transforms
@@ -25,7 +27,10 @@ def choose_preprocessing(
     """`rows` are those that train, and `own` is what a pretrained model asks for."""
     inputs = listing.splits["train"].inputs
     if isinstance(inputs, ImageStore):
-        return _for_images(data, own or FILES, 3, listing.white)
+        steps = _for_images(data, own or FILES, 3, listing.white)
+        return (
+            replace(steps, levels=measured_levels(inputs, rows)) if isinstance(inputs, ImageFiles) else steps
+        )
     channels, *sides = shape = inputs.shape[1:]
     if not inputs.holds_images:
         if data.image_size:
@@ -48,7 +53,9 @@ def _for_images(data: Data, usual: InputFormat, channels: int, white: int) -> Pr
     own = tuple(white * value for value in usual.mean), tuple(white * value for value in usual.std)
     mean, std = _given(data, channels, white) or own
     shape = (channels, *_size(data, usual.size))
-    return Preprocessing("image", shape, mean, std, usual.crop_share, usual.interpolation, white)
+    return Preprocessing(
+        "image", shape, mean, std, usual.crop_share, usual.interpolation, white, crop_mode=usual.crop_mode
+    )
 
 
 def _size(data: Data, usual: tuple[int, int]) -> tuple[int, int]:

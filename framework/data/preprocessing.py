@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from framework.data.augment import sent
@@ -27,6 +27,8 @@ class InputFormat(NamedTuple):
     # The share of each side that its evaluation kept.
     crop_share: float = 1.0
     interpolation: str = "bilinear"
+    # As in timm: center, squash (that share of both sides) or border (the whole image, padded with the mean).
+    crop_mode: str = "center"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Preprocessing:
     interpolation: str = "bilinear"
     white: int = 255
     columns: tuple[str, ...] = ()
+    crop_mode: str = "center"
+    # The values that become black and white, in an image file of over 8 bits.
+    levels: tuple[float, float] | None = None
 
     def as_record(self) -> dict[str, Any]:
         return {name: list(one) if isinstance(one, tuple) else one for name, one in asdict(self).items()}
@@ -58,6 +63,9 @@ class Preprocessing:
         """A part of the image, by default its centre, at the input's size."""
         channels, height, width = self.shape
         resampling = Image.Resampling[self.interpolation.upper()]
+        if self.crop_mode == "border" and not box:
+            fill = tuple(round(255 * one / self.white) for one in (self.mean * 3)[:3])
+            image = ImageOps.pad(image.convert("RGB"), (width, height), resampling, fill)
         resized = image.resize((width, height), resampling, box or self._centre(*image.size))
         return resized.convert("L" if channels == 1 else "RGB")
 
@@ -95,6 +103,9 @@ class Preprocessing:
 
     def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The largest part that has the input's proportions, less the margin that `crop_share` leaves."""
+        if self.crop_mode == "squash":
+            left, top = (side * (1 - self.crop_share) / 2 for side in (width, height))
+            return left, top, width - left, height - top
         scale = min(height / self.shape[1], width / self.shape[2]) * self.crop_share
         left = max(0.0, (width - scale * self.shape[2]) / 2)
         top = max(0.0, (height - scale * self.shape[1]) / 2)

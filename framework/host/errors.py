@@ -129,3 +129,11 @@ def _installed_in(folder: str) -> tuple[str, ...]:
         with suppress(OSError):
             tops.update(re.findall(r"(?m)^\w+(?:/|\.py(?=,))", record.read_text("utf-8", "replace")))
     return tuple(os.path.normcase(Path(folder, top)) + os.sep * top.endswith("/") for top in tops)
+
+
+def gist(error: BaseException) -> str:
+    """The first line of the innermost cause: torch's exporters wrap theirs in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")
+    return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"

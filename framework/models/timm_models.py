@@ -22,7 +22,7 @@ SET_BY_A_DOWNLOAD = {"fbnetc_100": {"bn_eps": 1e-3}}
 def input_format(settings: Model) -> InputFormat:
     card = _card(settings)
     mean, std = (tuple(map(float, (*values, *values, *values)[:3])) for values in (card.mean, card.std))
-    return InputFormat(_size(card), mean, std, min(1.0, card.crop_pct), card.interpolation)
+    return InputFormat(_size(card), mean, std, min(1.0, card.crop_pct), card.interpolation, card.crop_mode)
 
 
 def timm_model(settings: Model, outputs: int, images: Tensor, fresh: bool) -> nn.Module:

@@ -37,8 +37,9 @@ class ConsoleReport:
         data, platform = run.summary["data"], run.summary["platform"]
         sizes = ", ".join(f"{'?' if n is None else f'{n:,}'} {split}" for split, n in data["sizes"].items())
         ranks = f"{_counted(platform['processes'], 'process')} of {_counted(platform['threads'], 'thread')}"
+        target = f"; the target is {printable(', '.join(data['target']))[:200]}" if "target" in data else ""
         say(f"Run     {run.dir}")
-        say(f"Data    {data['source']}: {sizes}")
+        say(f"Data    {data['source']}: {sizes}{target}")
         size = f"{run.summary['parameters']:,} parameters{_types(run)}"
         say(f"Model   {run.config.model.name}: {size}{_fine_tuning(run)}")
         workers = _counted(platform["workers"], "loader worker")
@@ -98,6 +99,9 @@ class ConsoleReport:
             self._say_details()
         if scores := {name: value for name, value in event.metrics.items() if name.startswith("test/")}:
             say(f"Test    {_listed(scores)}  on {scores['test/count']:,} {self._unit}")
+        for split, copies in summary.get("copies", {}).items():
+            without = _listed(copies["metrics"]) or "no sample is left"
+            say(f"        Without the copies in {split} ({copies['count']:,}): {without}")
         when = f"after {_counted(event.step, 'step')} in {clock(summary['seconds'])}"
         say(f"{summary['status'].capitalize()} {when}. Results are in {event.run.dir}")
         self._say_verdict(event.run)

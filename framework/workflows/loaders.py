@@ -19,6 +19,7 @@ from framework.data.preloading import has_files, preloaded
 from framework.data.preprocessing import Preprocessing
 from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.samples import Samples
+from framework.data.settled import NEW, Settled
 from framework.data.shards import Collate, Part, resident_shards, shards_of, unchanged
 from framework.data.sources import Source, open_source, size_of
 from framework.data.streams import StreamedShards
@@ -60,11 +61,11 @@ class _BatchLoader(PlatformAgnosticDataLoader[Any]):
                 yield batch
 
 
-def source_of(config: Config, preprocessing: Preprocessing | None = None) -> Source:
+def source_of(config: Config, preprocessing: Preprocessing | None = None, settled: Settled = NEW) -> Source:
     """`preprocessing` is that of a model that has been trained."""
     data, root = config.data, config.training.platform_settings.here.data_root
     wanted = None if ":" in data.source else preprocessing or input_format(config.model)
-    return open_source(data, config.seed, root, label_kind_of(config), wanted)
+    return open_source(data, config.seed, root, label_kind_of(config), wanted, settled)
 
 
 def label_kind_of(config: Config) -> LabelKind:

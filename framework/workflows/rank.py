@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from framework import __version__
 from framework.config.idle import refuse_idle_augmentation, refuse_idle_optimizer, refuse_idle_settings
 from framework.config.load import placing_faults
+from framework.data.settled import NEW
 from framework.data.sources import Source
 from framework.engine.buffers import Buffers
 from framework.engine.built_in_tasks import BuiltInTask
@@ -42,6 +43,7 @@ from framework.workflows.claim import Claim, Job, refusal
 from framework.workflows.exhibits import leave_report
 from framework.workflows.loaders import source_of
 from framework.workflows.micro_batches import has_batch_statistics, micro_batches_of
+from framework.workflows.own_split import SplitRecorder, settled_by, tell_of_copies, without_copies
 from framework.workflows.peers import claimed_together, same_data
 from framework.workflows.replay import offer_replay
 from framework.workflows.resume import Recorder, Saved, newest_checkpoint, resolved
@@ -79,13 +81,16 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         # A run that has begun goes on with the settings that it has.
         if is_new := ranks.from_main(lambda: not folder.has_results):
             refuse_idle_settings(config)
+        settled = NEW if is_new else ranks.from_main(lambda: settled_by(folder))
         with ranks.first_alone():
-            source = source_of(config)
+            source = source_of(config, settled=settled)
         if is_new:
             refuse_idle_augmentation(config, source.facts.get("augment", {}))
-        data = same_data(source, ranks)
+        data = same_data(source, ranks) | {"rules": settled.rules}
         reports: list[Any] = []
-        ranks.from_main(lambda: reports.append(Recorder(job, folder, source, data)))
+        ranks.from_main(
+            lambda: reports.extend([Recorder(job, folder, source, data), SplitRecorder(source.record)])
+        )
         saved = newest_checkpoint(config, folder, ranks)
         if saved and job.allow_changes:
             saved.allows_changes = True
@@ -100,6 +105,8 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
         if changes and not job.allow_changes:
             raise refusal(folder, "another split of its batches, which decides its result", changes)
         ranks.from_main(lambda: reports[0].note_changes(changes))
+        for name, shared in source.shared.items():
+            tell_of_copies(name, *shared)
         loop.evaluator.details = details
         loop.progress.seconds += time.perf_counter() - started
         loop.meter.started = started
@@ -122,6 +129,8 @@ def _train(job: Job, folder: RunFolder, ranks: Ranks, signals: StopSignals) -> O
                 if not loop.signal:
                     with loop.meter.aside("evaluation"):
                         _score_val_again(loop)
+                        _score_without_copies(loop, source)
+                    ranks.from_main(lambda: reports[1].wait())
                 _judge(loop, source, ranks.gather(loop.meter.close()))
         except BaseException as error:
             # The first error is the one to report. The other ranks may never answer.
@@ -185,6 +194,13 @@ def _score_val_again(loop: Loop) -> None:
     if not loop.evaluator.score(loop.final_model, "val", loop.loaders["val"], lambda: loop.signals.received):
         (loop.signal,) = loop.ranks.highest(loop.signals.received)
     buffers.undo()
+
+
+def _score_without_copies(loop: Loop, source: Source) -> None:
+    run = loop.run
+    for name, (is_copy, _) in () if loop.signal else source.shared.items():
+        how = loop.evaluator, loop.final_model, run.config, run.device, name, source.splits[name], is_copy
+        run.summary.setdefault("copies", {})[name] = without_copies(*how)
 
 
 def _judge(loop: Loop, source: Source, readings: list[Reading]) -> None:

@@ -28,6 +28,7 @@ from framework.host.paths import host_path
 from framework.host.processes import StopSignals
 from framework.workflows.assemble import assemble
 from framework.workflows.loaders import source_of
+from framework.workflows.own_split import settled_by
 from framework.workflows.replay import name_samples
 from framework.workflows.resume import Saved
 from framework.workflows.run_folder import RunFolder
@@ -51,7 +52,7 @@ def replaying(request: Request, step: int, split: str) -> Iterator[Callable[[], 
         explaining_gpu_errors(config, BEFORE_TRAINING),
         tempfile.TemporaryDirectory(prefix="crosstrain-", ignore_cleanup_errors=True) as scratch,
     ):
-        source = source_of(config)
+        source = source_of(config, settled=settled_by(folder))
         if split not in source.splits:
             raise InputError(f"argument --split: can't be {split}. The run has: {', '.join(source.splits)}.")
         # A step starts from the weights of the one before it, and scoring follows its step.

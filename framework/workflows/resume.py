@@ -129,9 +129,10 @@ class Recorder:
         self._interface = Interface.of(job.config, source)
         self._first_call: FirstCall | None = None
         self._changes = [str(change) for change in changes_to(folder, job.config)]
-        if folder.has_results and (
-            found := fingerprint.differences(self._record.get("data", {}), self._data)
-        ):
+        found = fingerprint.differences(self._record.get("data", {}), self._data)
+        if not found and source.record and source.record.is_exact and source.record.has_changed:
+            found = ["the images or labels differ"]
+        if folder.has_results and found:
             if not job.allow_changes:
                 hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."
                 is_users = hash_seed.is_random() and ":" in job.config.data.source

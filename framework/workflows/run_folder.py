@@ -11,6 +11,7 @@ import yaml
 from framework.config.changes import stored_form
 from framework.config.scalars import to_yaml
 from framework.config.schema import Config
+from framework.data.recorded_split import SPLIT_RECORD
 from framework.engine import checkpoints
 from framework.host import successors
 from framework.host.errors import InputError, ResumeError, too_new
@@ -127,7 +128,7 @@ class RunFolder:
     def clear(self) -> None:
         """Of a run that has no results."""
         gone = [remove_folder(folder) for folder in (*self._sources(), self.path / checkpoints.FOLDER)]
-        gone += [successors.discard(self.path / name) for name in (METRICS, SUMMARY, CONFIG)]
+        gone += [successors.discard(self.path / name) for name in (METRICS, SUMMARY, CONFIG, SPLIT_RECORD)]
         gone.append(discard_report(self.path))
         # Without the record, what is left would pass for someone else's.
         if all(gone):

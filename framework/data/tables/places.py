@@ -82,7 +82,7 @@ def listed_files(table: Path, cells: Sequence[str], split: str | None, images: s
             "data.args.images", f"names {start}, which is no folder. Give it from {table.parent}."
         )
     probes = names[:: -(-len(names) // _PROBES)]
-    folder = start
+    folder = start = _of_its_split(start, table, split, probes) if images else start
     for alike in _folders(start, table, split):
         if holders := [one for one in alike if any(_on_disk(one, name) for name in probes)]:
             folder = _only_holder(holders, table)
@@ -96,6 +96,35 @@ def listed_files(table: Path, cells: Sequence[str], split: str | None, images: s
         name if name.isascii() and is_image_name(name) else _on_disk(folder, name) or name for name in names
     )
     return ImageFiles(folder, FlatPaths(sure))
+
+
+def names_files(table: Path, cells: Sequence[str], images: str | None) -> bool:
+    """Whether these ids, with an extension, are images in a folder where `listed_files` looks."""
+    start, probes = table.parent / local_path(images or "."), cells[:: -(-len(cells) // _PROBES)]
+    groups = (alike for split in ("train", None) if start.is_dir() for alike in _folders(start, table, split))
+    folders = dict.fromkeys(one for alike in groups for one in alike)
+    return any(all(is_image_name(_on_disk(one, name) or "") for name in probes) for one in folders)
+
+
+def _of_its_split(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path:
+    """data.args.images may name the training images, whose names another split's folder has too."""
+    split = split or split_in(table.stem)[0]
+    below = [one for one in (start, *start.parents) if table.parent in one.parents]
+    named = next((one for one in below if split_in(one.name)[0] == "train"), None)
+    if split == "train" or named is None:
+        return start
+    others = [one for one in _inside(named.parent) if split_in(one.name)[0] not in (None, "train")]
+    holders = [
+        one for one in others if any(_on_disk(one / start.relative_to(named), name) for name in probes)
+    ]
+    holders = [one for one in holders if split in (None, split_in(one.name)[0])]
+    if not holders:
+        return start
+    if len(holders) > 1 or (split is None and any(_on_disk(start, name) for name in probes)):
+        problem = f"lists files that several folders hold ({listed(one.name for one in (named, *holders))})"
+        raise InputError(f"{table}: {problem}. Put the split in the table's name, as in test.csv.")
+    log.warning("%s: the files that it lists are read from %s.", table, holders[0] / start.relative_to(named))
+    return holders[0] / start.relative_to(named)
 
 
 def _folders(start: Path, table: Path, split: str | None) -> Iterator[list[Path]]:

@@ -8,6 +8,7 @@ from framework.config.data_schema import LabelKind
 from framework.config.source_args import TableArgs
 from framework.data.naming import SPLIT_WORDS, listed, loosely, words
 from framework.data.tables.grid import Table
+from framework.data.tables.places import names_files
 from framework.data.tables.spelling import TRUTHS, is_missing, looks_like_number
 from framework.host.errors import InputError, SettingError
 
@@ -48,7 +49,7 @@ class Roles:
     split: str | None
 
 
-def find_roles(table: Table, args: TableArgs, kind: LabelKind) -> Roles:
+def find_roles(table: Table, args: TableArgs, kind: LabelKind, is_lenient: bool) -> Roles:
     given = {key: _named(table, args, key) for key in ("target", "inputs", "ignore")}
     if both := set(given["target"]) & {*given["inputs"], *given["ignore"]}:
         problem = f"has {table.shown(min(both))}, which data.args.inputs or ignore has too"
@@ -57,9 +58,9 @@ def find_roles(table: Table, args: TableArgs, kind: LabelKind) -> Roles:
     free = [n for n in range(len(table.names)) if n not in taken and not table.is_empty(n)]
     split = table.column(args.split, "data.args.split") if args.split else _split(table, free)
     free = [column for column in free if column != split]
-    files = files_column(table, args, given["inputs"], free)
+    files = files_column(table, args, given["inputs"], free, args.images, looks=not is_lenient)
     free = [column for column in free if column != files]
-    target = given["target"] or _target(table, free, kind, lists_files=files is not None)
+    target = given["target"] or _target(table, free, kind, files is not None, is_lenient)
     features = given["inputs"] if files is None else []
     if files is None and not features:
         features = _features(table, [column for column in free if column not in target])
@@ -86,12 +87,18 @@ def _split(table: Table, free: list[int]) -> int | None:
     return None
 
 
-def files_column(table: Table, args: TableArgs, inputs: list[int], free: list[int]) -> int | None:
+def files_column(
+    table: Table, args: TableArgs, inputs: list[int], free: list[int], images: str | None, looks: bool = True
+) -> int | None:
+    """With `looks`, a column of ids is looked up on disk, in `images` or where else files may be."""
     if inputs:
         lists_files = len(inputs) == 1 and (args.images or table.kinds[inputs[0]] != "number")
         return inputs[0] if lists_files and not table.is_empty(inputs[0]) else None
     found = [column for column in free if table.kinds[column] == "file"]
     found = _called(table, found, _FILES) or found
+    if looks and not found:
+        ids = [n for n in free if _is_named_as_id(table.names[n]) or _called(table, [n], (*_FILES, "name"))]
+        found = [n for n in ids if names_files(table.path, table.peek(n), images)][:1]
     if not found:
         # Names with no extension. Beside features, such a column is only their id.
         is_alone = args.images or len(free) + len(args.target) <= 2
@@ -104,10 +111,13 @@ def files_column(table: Table, args: TableArgs, inputs: list[int], free: list[in
     return found[0] if found else None
 
 
-def _target(table: Table, free: list[int], kind: LabelKind, lists_files: bool) -> list[int]:
+def _target(table: Table, free: list[int], kind: LabelKind, lists_files: bool, is_lenient: bool) -> list[int]:
+    rest = [column for column in free if not _is_named_as_id(table.names[column])]
     sure = _called(table, free, _SURE_TARGETS)
     if not sure and kind != "regression":
         sure = next((found for name in _CLASS_TARGETS if (found := _called(table, free, (name,)))), [])
+        if sure and not (is_lenient or lists_files or _stands_as_a_target(table, sure[0], rest)):
+            raise _no_target(table, rest)
     if len(sure) > 1:
         names = listed(map(table.shown, sure))
         raise InputError(f"{table.path}: any of {names} may be the target. Name it in data.args.target.")
@@ -117,12 +127,13 @@ def _target(table: Table, free: list[int], kind: LabelKind, lists_files: bool) -
         if table.is_empty(column):
             cure = "Fill it in, or name another in data.args.target."
             raise InputError(f"{table.path}: column {table.shown(column)} is empty. {cure}")
-    rest = [column for column in free if not _is_named_as_id(table.names[column])]
     if len(rest) < 2 - lists_files:
         names = listed(map(table.shown, range(len(table.names))))
         problem = f"has too few columns for inputs and a target ({names})"
         raise InputError(f"{table.path}: {problem}. Separate them by commas, semicolons, tabs or bars.")
-    guess = _guess(table, rest, kind, lists_files)
+    guess = _guess(table, rest, kind, lists_files, is_lenient)
+    if not guess:
+        raise _no_target(table, rest)
     if not (lists_files and len(rest) == 1):
         why = "" if table.has_header else " has no header, so its columns are numbered. It"
         message = "%s%s is read with %s as the target. To say so, or to name another, set data.args.target."
@@ -130,14 +141,27 @@ def _target(table: Table, free: list[int], kind: LabelKind, lists_files: bool) -
     return guess
 
 
-def _guess(table: Table, rest: list[int], kind: LabelKind, lists_files: bool) -> list[int]:
+def _stands_as_a_target(table: Table, column: int, rest: list[int]) -> bool:
+    """`class` may be a passenger's. A target is at one end, with no column of 0 and 1 at the other."""
+    ends = {*rest[:1], *rest[-1:]}
+    return column not in rest or (column in ends and not any(holds_flags(table, n) for n in ends - {column}))
+
+
+def _no_target(table: Table, columns: list[int]) -> InputError:
+    why = "" if table.has_header else " It has no header, so its columns are numbered."
+    names = ", ".join(map(table.shown, columns)) if len(columns) <= 40 else listed(map(table.shown, columns))
+    choices = f"Set data.args.target to one of: {names}."
+    return InputError(f"{table.path}: does not say which column is the target.{why} {choices}")
+
+
+def _guess(table: Table, rest: list[int], kind: LabelKind, lists_files: bool, by_position: bool) -> list[int]:
     family = [n for n in rest if re.fullmatch(r"(target|label).+|y\d+", loosely(table.names[n]))]
     if {rest[0], rest[-1]} & set(family) and (len(family) == 1 or kind != "classification"):
         return family
     flags = [column for column in rest if holds_flags(table, column)]
     if lists_files and len(flags) > 1 and kind != "regression":
         return flags
-    if kind == "multilabel" and not lists_files and rest[-1] in flags:
+    if by_position and kind == "multilabel" and not lists_files and rest[-1] in flags:
         others = set(rest) - set(flags)
         return [column for column in flags if column > max(others)] if others else rest[-1:]
     likely = _called(table, rest, _LIKELY_TARGETS)
@@ -145,7 +169,7 @@ def _guess(table: Table, rest: list[int], kind: LabelKind, lists_files: bool) ->
     if likely and not (_called(table, rest, ("x",)) and _called(table, likely, ("y",))):
         return likely[-1:]
     fitting = [column for column in rest if (table.kinds[column] == "number") == (kind == "regression")]
-    return fitting if len(fitting) == 1 else rest[-1:]
+    return fitting if len(fitting) == 1 else rest[-1:] * (by_position or len(rest) == 1)
 
 
 def holds_flags(table: Table, column: int) -> bool:

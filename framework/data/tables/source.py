@@ -24,10 +24,10 @@ from framework.host.errors import InputError
 log = logging.getLogger("crosstrain")
 
 
-def list_table(root: Path, args: TableArgs, label_kind: LabelKind) -> Listing:
+def list_table(root: Path, args: TableArgs, label_kind: LabelKind, is_lenient: bool = False) -> Listing:
     paths = find_tables(root, args.file)
     train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], USUAL_NAMES)
-    roles = find_roles(train, args, label_kind)
+    roles = find_roles(train, args, label_kind, is_lenient)
     is_one_column, first = len(roles.target) == 1, train.column(roles.target[0])
     has_tags = label_kind == "multilabel" and is_one_column and not holds_flags(train, first)
     is_text = has_tags or (label_kind == "classification" and is_one_column)
@@ -35,7 +35,9 @@ def list_table(root: Path, args: TableArgs, label_kind: LabelKind) -> Listing:
     if not is_text:
         classes, labels = targets.from_numbers(parts, roles.target, label_kind)
     else:
-        classes, labels = (targets.from_tags if has_tags else targets.from_classes)(parts, roles.target[0])
+        classes, labels = (targets.from_tags if has_tags else targets.from_classes)(
+            parts, roles.target[0], is_lenient
+        )
     # Column names are left out, as a table is the same under another header.
     digest, splits = hashlib.sha256(json.dumps([c.casefold() for c in classes if is_text]).encode()), {}
     for name, part in parts.items():
@@ -51,7 +53,9 @@ def list_table(root: Path, args: TableArgs, label_kind: LabelKind) -> Listing:
             digest.update(np.add(inputs.values, 0.0, out=inputs.values).astype("<f8", copy=False).data)
         digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
         splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
-    return Listing(splits, label_kind, classes, digest.hexdigest(), roles.features)
+    return Listing(
+        splits, label_kind, classes, digest.hexdigest(), roles.features, facts={"target": roles.target}
+    )
 
 
 def _parts(
@@ -127,7 +131,7 @@ def read_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFil
         return complete(whole(table, found, args), found, args).features(found)
     given = [column for name in args.inputs if (column := table.find(name)) is not None]
     free = [column for column in range(len(table.names)) if not table.is_empty(column)]
-    column = files_column(table, TableArgs(), given, free)
+    column = files_column(table, TableArgs(), given, free, args.images)
     if column is None:
         raise InputError(
             f"{path}: has no column of image files, which this model needs. Add one called file."

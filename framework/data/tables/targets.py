@@ -46,9 +46,9 @@ def from_numbers(parts: Mapping[str, Part], names: Sequence[str], kind: LabelKin
     return sorted(names) if kind == "classification" else list(names), labels
 
 
-def from_classes(parts: Mapping[str, Part], name: str) -> Labelled:
+def from_classes(parts: Mapping[str, Part], name: str, is_lenient: bool) -> Labelled:
     cells = {split: part.cells(part.table.column(name)) for split, part in parts.items()}
-    classes, path = ClassNames(cells["train"]), parts["train"].table.path
+    classes, path = ClassNames(cells["train"], is_lenient), parts["train"].table.path
     classes.check_for_classification(f"{path}: column {name}")
     _warn_of_placeholders(path, classes)
     if lists := [one for one in classes.names if re.search(r"\w ?[;|] ?\w", one)]:
@@ -56,7 +56,7 @@ def from_classes(parts: Mapping[str, Part], name: str) -> Labelled:
     return classes.names, {split: classes.numbers(cells[split], part.place) for split, part in parts.items()}
 
 
-def from_tags(parts: Mapping[str, Part], name: str) -> Labelled:
+def from_tags(parts: Mapping[str, Part], name: str, is_lenient: bool) -> Labelled:
     cells = {split: part.cells(part.table.column(name)) for split, part in parts.items()}
     path, distinct = parts["train"].table.path, set(chain(*cells.values()))
     is_punctuated = any(re.search("[;,|]", cell) for cell in distinct)
@@ -64,7 +64,7 @@ def from_tags(parts: Mapping[str, Part], name: str) -> Labelled:
         message = '%s: "%s" is read as several tags. If spaces belong to the tags, end one cell with a ";".'
         log.warning(message, path, spaced[0])
     tags = {cell: _tags(cell, "[;,|]" if is_punctuated else " ") for cell in distinct}
-    classes = ClassNames(tag for cell in cells["train"] for tag in tags[cell])
+    classes = ClassNames((tag for cell in cells["train"] for tag in tags[cell]), is_lenient)
     _warn_of_placeholders(path, classes)
     count, samples = len(classes.names), sum(map(len, cells.values()))
     if not count or count * samples > MAX_TAG_CELLS:

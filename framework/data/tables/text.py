@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from framework.host.files import patiently, why_unreadable
 # The line where it starts, and its cells.
 Row = tuple[int, list[str]]
 
-SAMPLE_LINES = 200
+SAMPLE_LINES, LONGEST_LINE = 200, 2**24
 # The comma is last, as it loses a tie: it may be the decimal mark of the others.
 _SEPARATORS = "\t;|,"
 _SAVE = 'Open it in a spreadsheet program, and save it as "CSV UTF-8".'
@@ -68,13 +69,21 @@ def check_decoded(text: str, place: str, encoding: str) -> None:
 def rows_of(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[Row]]:
     """The separator, and every row that is not empty."""
     # Joined files keep their marks, and old Windows tools end one with Ctrl+Z.
-    lines = (line.lstrip("\ufeff").removesuffix("\x1a") for line in file)
+    lines = (line.lstrip("\ufeff").removesuffix("\x1a") for line in _lines(file, path))
     sample = list(islice(lines, SAMPLE_LINES))
     if told := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
         separator, sample[0] = told[1], "\n"
     else:
         separator = _separator([line for line in sample if not is_comment(line)] or sample)
     return separator, _rows(chain(sample, lines), separator, path)
+
+
+def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
+        if len(line) > LONGEST_LINE:
+            problem = f"has over {LONGEST_LINE:,} characters, the limit for a line"
+            raise InputError(f"{path}:{number}: {problem}. Check that it is a table, or save it as an array.")
+        yield line
 
 
 def is_comment(text: str) -> bool:

@@ -6,6 +6,7 @@ from framework import __version__
 from framework.data.preprocessing import Preprocessing
 from framework.engine.plain import weights_sha256
 from framework.workflows.trained.answers import meaning_of, names_of
+from framework.workflows.trained.model_inputs import code_before_the_model
 from framework.workflows.trained.run import TrainedRun
 
 FORMAT = 1
@@ -28,6 +29,10 @@ def describe(run: TrainedRun, input_shape: list[Any] | None, outputs: int | None
     kind = interface.label_kind if outputs is None else meaning_of(run, outputs)
     is_named = kind is not None and outputs is not None
     steps, seen = interface.preprocessing, interface.input
+    own = [
+        f"Do to the batch what the run's {key} does, if anything."
+        for key in code_before_the_model(run.config)
+    ]
     return {
         "format": FORMAT,
         "crosstrain": __version__,
@@ -39,7 +44,7 @@ def describe(run: TrainedRun, input_shape: list[Any] | None, outputs: int | None
         "threshold": run.threshold if kind == "multilabel" else None,
         "input": {"shape": input_shape, "dtype": seen.dtype} if seen and input_shape else None,
         "output": _MEANINGS.get(kind or ""),
-        "preprocessing": steps and {**steps.as_record(), "steps": _in_words(steps)},
+        "preprocessing": steps and {**steps.as_record(), "steps": _in_words(steps) + own},
     }
 
 
@@ -54,10 +59,19 @@ def _in_words(steps: Preprocessing) -> list[str]:
     if channels not in (1, 3):
         return ["Take the uint8 pixels as channels x height x width, as float32.", *ending]
     resampling = f"Image.Resampling.{steps.interpolation.upper()}"
+    margins = (
+        f"scale = min(w / {width}, h / {height}) * {steps.crop_share}, "
+        f"left = max(0, (w - scale * {width}) / 2), top = max(0, (h - scale * {height}) / 2)"
+    )
+    if steps.crop_mode == "squash":
+        margins = f"left = w * (1 - {steps.crop_share}) / 2, top = h * (1 - {steps.crop_share}) / 2"
+    padding = f"ImageOps.pad(image, ({width}, {height}), {resampling}, color=`mean`, rounded)"
+    deep = "Of an image with over 8 bits, map `levels` to 0 and 255, clip, and round."
     return [
+        *[deep] * bool(steps.levels),
         *_OPENING,
-        f"For an image of w x h pixels: scale = min(w / {width}, h / {height}) * {steps.crop_share}, "
-        f"left = max(0, (w - scale * {width}) / 2), top = max(0, (h - scale * {height}) / 2), not rounded.",
+        *[padding] * (steps.crop_mode == "border"),
+        f"For an image of w x h pixels: {margins}, not rounded.",
         f"image.resize(({width}, {height}), {resampling}, box=(left, top, w - left, h - top))",
         *["Convert it to L."] * (channels == 1),
         "Take the pixels as channels x height x width, as float32, and multiply them by `white` / 255.",

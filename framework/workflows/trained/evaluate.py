@@ -23,6 +23,7 @@ from framework.host.terminal import ProgressLine
 from framework.loader.loader import PlatformAgnosticDataLoader
 from framework.report.scores import printable
 from framework.workflows.loaders import loader_arguments
+from framework.workflows.own_split import tell_of_copies, without_copies
 from framework.workflows.trained.request import Request
 from framework.workflows.trained.run import ALL_CODE, TrainedRun, opened
 from framework.workflows.trained.scored_data import ScoredData, scored_data
@@ -43,6 +44,8 @@ class Scores:
     # For each class; a user's task has none.
     details: dict[str, Any] | None
     skipped: list[str]
+    # As in summary.json.
+    copies: dict[str, Any] | None
 
     def as_record(self) -> dict[str, Any]:
         return {
@@ -55,6 +58,7 @@ class Scores:
             "metrics": self.metrics,
             "details": self.details,
             "skipped": self.skipped,
+            "copies": self.copies,
         }
 
 
@@ -82,9 +86,15 @@ def evaluate(request: Request, split: str | None = None) -> Scores:
         ):
             parts = _watched(loader, data, skipped, line)
             metrics = evaluator.score(model, data.split, parts, names=namer(loader))
-        skipped += evaluator.skipped
+            skipped += evaluator.skipped
+            copies = None
+            if data.shared:
+                tell_of_copies(data.split, *data.shared)
+                copies = without_copies(
+                    evaluator, model, config, device, data.split, data.dataset, data.shared.is_copy
+                )
         details = evaluator.details.get(data.split)
-        return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped)
+        return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)
 
 
 def _is_the_runs_task(run: TrainedRun) -> bool:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from framework.engine.plain import weights_sha256
-from framework.host.errors import InputError, RunError
+from framework.host.errors import InputError, RunError, gist
 from framework.loader.keys import key, seeded
 from framework.workflows.trained import formats
 from framework.workflows.trained.description import describe
-from framework.workflows.trained.output import gist
+from framework.workflows.trained.model_inputs import code_before_the_model
 from framework.workflows.trained.run import TrainedRun
 
 # Tracing sees a batch of two.
@@ -47,7 +47,7 @@ class Exporter:
         self._obstacle = ""
         shape: list[int | str] | None = ["batch", *run.interface.input.shape] if run.interface.input else None
         try:
-            model = self._tried_model()
+            model = self._tried_model(wanted)
             if {"pt2", "onnx"} & set(wanted):
                 shape = self._trace(model)
         except UnavailableError as reason:
@@ -58,7 +58,7 @@ class Exporter:
             run, shape if self._trials else None, outputs[0][0].numel() if is_row else None
         )
 
-    def _tried_model(self) -> nn.Module:
+    def _tried_model(self, wanted: Sequence[str]) -> nn.Module:
         run, given = self._run, self._run.interface.input
         unknown = "so its inputs can't be told. Export it from your own code, with torch.export."
         if given is None:
@@ -72,6 +72,15 @@ class Exporter:
         except Exception as error:
             problem = f"the model refuses {given.dtype} samples of shape {list(given.shape)} ({gist(error)})"
             raise UnavailableError(f"{problem}, {unknown}") from None
+        if (
+            list(wanted) != ["safetensors"]
+            and (own := run.model_inputs(model, torch.device("cpu")))
+            and own.changes_inputs
+        ):
+            keys = " or ".join(code_before_the_model(run.config))
+            problem = f"The run's {keys} changes the inputs, and an export would not"
+            cure = "Move that into the model's forward; or take the weights alone, with --format safetensors."
+            raise InputError(f"{problem}. Nothing was written. {cure}")
         return model
 
     def _trace(self, model: nn.Module) -> list[int | str]:

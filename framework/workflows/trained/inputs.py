@@ -98,7 +98,7 @@ class Reader:
 
         def read(path: Path) -> Tensor | str:
             try:
-                return steps.from_image(open_image(path))
+                return steps.from_image(open_image(path, levels=steps.levels))
             except UnreadableSampleError as error:
                 return str(error)
 

@@ -68,6 +68,14 @@ class Interface:
         kind = facts.get("label_kind") if ":" in task else task
         return cls(classes, kind, steps, Input(tuple(steps.shape)) if steps else None)
 
+    def labelled(self, inputs: Tensor, label: int = 0) -> list[tuple[Tensor, Any]]:
+        """As the samples of a built-in source, with a made-up label."""
+        is_class = self.label_kind == "classification"
+        return [
+            (one.clone(), label if is_class else torch.full([len(self.classes)], float(label)))
+            for one in inputs
+        ]
+
     def as_record(self) -> dict[str, Any]:
         return {
             "classes": list(self.classes),

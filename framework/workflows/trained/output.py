@@ -12,7 +12,7 @@ from framework.workflows.run_folder import CONFIG, LOCK, RECORD, SOURCE
 from framework.workflows.trained.run import TrainedRun
 
 _RUNS_OWN = {CONFIG, RECORD, LOCK, METRICS, SUMMARY, "scores.json", checkpoints.FOLDER, SOURCE, "tensorboard"}
-_RUNS_OWN |= {"exhibits.json", "mlflow.json", "report.html"}
+_RUNS_OWN |= {"exhibits.json", "mlflow.json", "report.html", "split.npz"}
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -32,11 +32,3 @@ def check_output(path: Path, run: TrainedRun) -> None:
         raise InputError(f"{path}: is a folder or a device, not a file. Name another with --output.")
     if reason := why_refused_here(path) or why_unwritable(path.parent):
         raise InputError(f"{path}: can't be written ({reason}). Name another place with --output.")
-
-
-def gist(error: BaseException) -> str:
-    """The first line of the innermost cause: torch's exporters wrap theirs in pages of advice."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")
-    return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from framework.engine.devices import move, seeded_on
 from framework.engine.gpu_errors import is_gpu_error
 from framework.engine.precision import tf32_flags
-from framework.host.errors import InputError
+from framework.host.errors import InputError, gist
 from framework.host.files import local_path, write_atomically
 from framework.host.terminal import ProgressLine
 from framework.loader.keys import key
@@ -22,7 +22,7 @@ from framework.workflows.trained import writers
 from framework.workflows.trained.answers import Answers, Classes, answers_for
 from framework.workflows.trained.files import ARRAYS, check_kinds, expanded
 from framework.workflows.trained.inputs import Batch, Reader
-from framework.workflows.trained.output import check_output, gist, is_same_file
+from framework.workflows.trained.output import check_output, is_same_file
 from framework.workflows.trained.request import Request
 from framework.workflows.trained.run import TrainedRun, opened
 
@@ -123,12 +123,15 @@ def _texts(
     device = run.device
     model, misfits = run.model().to(device), set[str]()
     answers: Answers | None = None
+    own_code = run.model_inputs(model, device)
     with torch.no_grad(), tf32_flags("fp32"), seeded_on(device, key(run.config.seed, "predict")):
         for origins, inputs in batches:
             if (first := origins[0].file) in misfits:
                 continue
             try:
-                outputs = _outputs(model, move(inputs, device), first, answers)
+                outputs = _outputs(
+                    model, move(own_code(inputs) if own_code else inputs, device), first, answers
+                )
             except InputError as error:
                 # Inputs that were prepared here are all alike, so none of them would fit.
                 if run.interface.preprocessing:

@@ -16,18 +16,22 @@ from framework.config.model_schema import MultilabelArgs
 from framework.config.schema import Config
 from framework.config.section import dotted
 from framework.data.examples import Examples
+from framework.data.labelled import inputs_and_labels
+from framework.data.settled import Settled
 from framework.engine.devices import choose_threads, take_device, torch_settings
 from framework.engine.gpu_errors import IN_INFERENCE, explaining_gpu_errors
 from framework.engine.precision import Precision, fit_weights, was_left_in_16_bits
 from framework.engine.state import load_model
 from framework.engine.tasks import build_task
-from framework.host.errors import InputError, ResumeError
+from framework.host.errors import InputError, ResumeError, gist
 from framework.loader.keys import key, seeded
 from framework.models.build import build_model
 from framework.models.target_scale import STD
 from framework.workflows.loaders import collate_of, source_of
+from framework.workflows.own_split import settled_by
 from framework.workflows.run_folder import RECORD, RunFolder
 from framework.workflows.trained.interface import INTERFACE, Input, Interface
+from framework.workflows.trained.model_inputs import ModelInputs, code_before_the_model
 from framework.workflows.trained.request import Request, config_for, folder_and_checkpoint, may_run_its_code
 from framework.workflows.trained.users_code import finding_code
 from framework.workflows.trained.weights import Weights, chosen_weights
@@ -52,6 +56,10 @@ class TrainedRun:
     def device(self) -> torch.device:
         return take_device(self.config.run)
 
+    @cached_property
+    def settled(self) -> Settled:
+        return settled_by(self.folder)
+
     @property
     def threshold(self) -> float:
         """The probability from which a label counts, in a multi-label task."""
@@ -74,6 +82,25 @@ class TrainedRun:
             model = self._built()
             task = build_task(self.config.task, device, self.interface.classes)
         return self._loaded(model, precision).to(device), task
+
+    def model_inputs(self, model: nn.Module, device: torch.device) -> ModelInputs | None:
+        """None if no code of the user's lies between the preprocessing and the model."""
+        task, keys = None, code_before_the_model(self.config)
+        try:
+            with self._seeded():
+                if "task.name" in keys:
+                    # Training built the model first, and a task may draw.
+                    self._built()
+                    task = build_task(self.config.task, device)
+        # It may need what only training had, such as a teacher's weights.
+        except Exception as error:
+            log.warning(
+                "The run's task can't be built here (%s). It is taken to pass the inputs on as they are.",
+                gist(error),
+            )
+        if not self.interface.preprocessing or not (task or "data.collate" in keys):
+            return None
+        return ModelInputs(self.interface, collate_of(self.config), model, task, device)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -109,10 +136,15 @@ class _Recorded:
         self._run = run
 
     def inputs(self, most: int) -> Tensor:
-        if seen := self._run.interface.input:
-            return torch.zeros(most, *seen.shape)
-        config = self._run.config
-        return Examples(source_of(config).splits, collate_of(config), config.seed).inputs(most)
+        config, interface = self._run.config, self._run.interface
+        if interface.input and interface.preprocessing and (collate := collate_of(config)):
+            inputs: Tensor = inputs_and_labels(collate(interface.labelled(interface.input.made_up(most))))[0]
+            return inputs.float()
+        if interface.input:
+            return torch.zeros(most, *interface.input.shape)
+        return Examples(
+            source_of(config, settled=self._run.settled).splits, collate_of(config), config.seed
+        ).inputs(most)
 
     def classes(self) -> int:
         # A user's data may name none. Every built-in model ends with a row or a number for each output.
@@ -135,6 +167,7 @@ def opened(request: Request, code: Sequence[str] = MODEL_CODE) -> Iterator[Train
     threads = choose_threads(config.run)
     # Without a recorded input, a built-in model takes its sizes from the data.
     knows_input = isinstance(stored := record.get(INTERFACE), dict) and stored.get("input")
+    code = [*dict.fromkeys([*code, *code_before_the_model(config)])]
     used = code if stored and (knows_input or ":" in config.model.name) else ALL_CODE
     transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
     is_trusted = may_run_its_code(folder, request, [*used, *transforms * ("data.source" in used)])
@@ -144,14 +177,9 @@ def opened(request: Request, code: Sequence[str] = MODEL_CODE) -> Iterator[Train
         torch_settings(threads, config.run.deterministic, fixed_shapes=False),
         explaining_gpu_errors(config, IN_INFERENCE),
     ):
-        interface = _interface(folder, record) or _from_data(config)
+        interface = _interface(folder, record) or _from_data(config, settled_by(folder))
         if choice not in (None, "best", "last"):
             _check_same_interface(weights, folder, interface)
-        if interface.preprocessing and config.data.collate and "data.collate" not in code:
-            effect = "If it changes the inputs, this model's answers are wrong without it"
-            log.warning(
-                "The run's data.collate is no part of its preprocessing, and is left out. %s.", effect
-            )
         yield TrainedRun(request, folder, record, config, weights, interface, choice is not None)
 
 
@@ -185,9 +213,9 @@ def _interface(folder: RunFolder, record: dict[str, Any]) -> Interface | None:
         ) from None
 
 
-def _from_data(config: Config) -> Interface:
+def _from_data(config: Config, settled: Settled) -> Interface:
     """For a run from before run.json held it."""
-    source = source_of(config)
+    source = source_of(config, settled=settled)
     interface = Interface.of(config, source)
     if interface.input or ":" in config.task.name:
         return interface

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from framework.data import fingerprint
-from framework.data.built_in import list_source, with_held_out
+from framework.data.built_in import cache_of, list_source, with_held_out
+from framework.data.copies import Copies, Shared
 from framework.data.folder import list_folder
+from framework.data.image_files import ImageFiles
 from framework.data.labelled import check_numbering, class_names, whole_of
 from framework.data.listing import ArrayStore, ImageStore, Indices, Labels, Listing, Split
 from framework.data.naming import listed, loosely, split_in
@@ -41,6 +43,8 @@ class ScoredData:
     is_the_runs: bool
     # The run's number for each class of a user's dataset, where they differ.
     renumbered: Tensor | None = None
+    # Its samples that the run was trained on, or chosen by.
+    shared: Shared | None = None
 
 
 def scored_data(run: TrainedRun, asked: str | None) -> ScoredData:
@@ -65,41 +69,87 @@ def _built_in(run: TrainedRun, asked: str | None) -> ScoredData:
         raise SettingError("data.source", f"{problem}. Name a callable that prepares the data alike.")
     root = local_path(config.training.platform_settings.here.data_root or config.data.root)
     places = "data.root", "data.source", "data.args", f"training.platform_settings.{os_name()}.data_root"
-    is_other = run.request.sets(*places)
+    then = run.record["settings"]["data"]
+    is_renamed = root.resolve() != local_path(then["root"]).resolve() or not root.exists()
+    is_other = run.request.sets(*places) and (is_renamed or run.request.sets("data.source", "data.args"))
     if not (is_other or os.path.exists(root)) and config.data.source in ("folder", "table", "arrays"):  # noqa: PTH110
         cure = "Say where it is now, or name other data, with data.root=PATH."
         raise InputError(f"{root}: the run's data is not there. {cure}")
     listing = _listed(run, root, asked)
-    is_same = listing.fingerprint == run.record["data"].get("built_in")
-    splits = listing.splits
-    if is_same or not is_other or (asked and asked not in splits):
-        splits = with_held_out(config.data, listing, config.seed) if "train" in splits else splits
-    elif list(splits) == ["train"] and not asked:
-        splits = {(asked := WHOLE): splits["train"]}
-    split = splits[name := _chosen(splits, asked)]
-    is_held_out = name not in (*listing.splits, WHOLE)
-    if (
-        is_held_out
-        and (is_same or not is_other)
-        and (key := next(filter(run.request.sets, _SPLITTING), None))
-    ):
-        log.warning("With another %s, the %s split may hold samples that the run was trained on.", key, name)
     if listing.white != steps.white:
         raise InputError(
             f"{root}: its white is {listing.white}, and the run's was {steps.white}. Use predict."
         )
-    inputs = _in_the_runs_columns(split.inputs, listing.columns, steps, root)
-    check_store(inputs, steps, root)
+    for name, split in listing.splits.items():
+        listing.splits[name] = split._replace(
+            inputs=_in_the_runs_columns(split.inputs, listing.columns, steps, root)
+        )
+        if isinstance(split.inputs, ImageFiles):
+            split.inputs.levels = steps.levels
+    copies = Copies(listing, cache_of(config.data))
+    recorded = run.settled.split if copies.is_readable else None
+    is_same = listing.fingerprint == run.record["data"].get("built_in")
+    is_same &= recorded is None or copies.digest() == recorded.digest
+    splits = listing.splits
+    if "train" in splits and (is_same or not is_other or (asked and asked not in splits)):
+        splits = _with_the_runs_split(run, copies, asked, is_same, is_other)
+    elif list(splits) == ["train"] and not asked:
+        splits = {(asked := WHOLE): splits["train"]}
+    split = splits[name := _chosen(splits, asked)]
+    check_store(split.inputs, steps, root)
     labels = _under_the_runs_classes(split, listing, run.interface.classes, root)
-    samples = Samples(inputs, labels, split.rows, run.interface.classes, listing.label_kind, steps)
-    return ScoredData(name, samples, is_same)
+    samples = Samples(split.inputs, labels, split.rows, run.interface.classes, listing.label_kind, steps)
+    shared = None
+    if is_same and name != "train":
+        shared = copies.shared(splits).get(name)
+    elif (
+        recorded
+        and name != "train"
+        and (met := recorded.met(copies, split, ["train", *["val"] * (name == "test")])).any()
+    ):
+        shared = Shared(met, f"the run has met {samples.name(int(met.argmax()))}")
+    return ScoredData(name, samples, is_same, shared=shared)
+
+
+def _with_the_runs_split(
+    run: TrainedRun, copies: Copies, asked: str | None, is_same: bool, is_other: bool
+) -> dict[str, Split]:
+    config, listing, settled = run.config, copies.listing, run.settled
+    cure = "Restore the data, or name data that it was not trained on with data.root=PATH."
+    changed = next(filter(run.request.sets, _SPLITTING), None)
+    if (recorded := settled.split) and copies.is_readable:
+        name = asked or next((one for one in ("test", "val") if one in (*recorded.ids, *listing.splits)), "")
+        splits = recorded.applied(copies)
+        held, found = len(recorded.rows.get(name, ())), len(splits[name].rows) if name in splits else 0
+        if name in (*recorded.ids, *listing.splits) and not (found or is_other):
+            raise InputError(f"None of the run's {name} samples is in its data any more. {cure}")
+        if 0 < found < held:
+            log.warning(
+                "Of the run's %s samples, %s have changed or are gone, and are left out.",
+                name,
+                f"{held - found:,}",
+            )
+        if found or not is_other:
+            if changed:
+                log.warning("The run's own split is scored, whatever %s is.", changed)
+            return splits
+    drawn = with_held_out(config.data, listing, config.seed, None if settled.is_lenient else copies)
+    if (name := _chosen(drawn, asked)) in listing.splits:
+        return drawn
+    if not (is_same or is_other):
+        raise InputError(
+            f"The data has changed, and the run has no record of which samples were its {name} split. {cure}"
+        )
+    if changed or not is_same:
+        log.warning("The %s split is drawn anew, so it may hold samples that the run was trained on.", name)
+    return drawn
 
 
 def _listed(run: TrainedRun, root: Path, asked: str | None) -> Listing:
     data, kind = run.config.data, label_kind_of(run.config)
     log.addFilter(_applies_to_scoring)
     try:
-        return list_source(data, root, kind)
+        return list_source(data, root, kind, run.settled.is_lenient)
     except InputError:
         # Training needs every class under train/. Scoring needs only its own split.
         names = contents_of(root).folders if data.source == "folder" and root.is_dir() else []
@@ -181,13 +231,28 @@ def _in_the_runs_columns(
 
 
 def _from_callable(run: TrainedRun, asked: str | None) -> ScoredData:
-    source = source_of(run.config)
-    before = run.record["data"]
+    is_other = run.request.sets("data.source", "data.root", "data.args")
+    source = source_of(run.config, settled=run.settled)
+    before, record = run.record["data"], source.record
     is_same = "built_in" not in before and not fingerprint.differences(
         before, fingerprint.fingerprint(source)
     )
-    data = ScoredData(name := _chosen(source.splits, asked), source.splits[name], is_same)
-    train, known = source.splits["train"], run.interface.classes
+    is_same &= not (record and record.is_exact and record.has_changed)
+    if (
+        record
+        and record.before
+        and (gone := {asked or "test"} & record.before.ids.keys() - source.splits.keys())
+    ):
+        raise InputError(
+            f"No sample is left in {gone.pop()} that the run was not trained on. Restore the data."
+        )
+    name, train, known = _chosen(source.splits, asked), source.splits["train"], run.interface.classes
+    data = ScoredData(name, source.splits[name], is_same, shared=source.shared.get(name))
+    is_drawn = name == "val" and run.config.data.val_fraction and whole_of(data.dataset) is whole_of(train)
+    # With a record, a sample that the run was trained on is never in val.
+    if is_drawn and not (is_same or is_other or (record and record.before)):
+        problem = "The data has changed, so a val split that is drawn now may hold training samples"
+        raise InputError(f"{problem}. Restore the data, or have your source return a val set.")
     found = list(map(str, class_names(train)))
     is_classification = run.config.task.name == "classification"
     if is_classification:
