@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import uuid
@@ -356,20 +355,29 @@ def test_a_generated_project_trains_and_passes_its_tests(generated):
         assert {path.stat().st_uid for path in folder.rglob("*")} == {USER}
 
 
-def test_the_hosts_variables_and_its_loopback_reach_the_container(trained, monkeypatch):
+def test_the_hosts_variables_and_its_loopback_reach_the_container(project):
     show = (
         "import os; print(*map(os.getenv, ['HF_TOKEN', 'MLFLOW_TRACKING_URI', 'https_proxy', 'HTTP_PROXY']))"
     )
-    with socket.create_server(("", 0)) as everywhere, socket.create_server(("127.0.0.1", 0)) as local:
-        there, not_there = (f"http://localhost:{one.getsockname()[1]}" for one in (everywhere, local))
-        given = {
-            "HF_TOKEN": "made-up",
-            "MLFLOW_TRACKING_URI": there,
-            "https_proxy": there,
-            "http_proxy": not_there,
-        }
-        monkeypatch.setattr(trained, "shell", given)
-        said = trained.compose("run", "--rm", "train", "python", "-c", show)
+    # In a container on the host's network, as the engine's host need not be where the tests run.
+    serve = """
+import socket, time
+servers = [socket.create_server((address, 0)) for address in ("", "127.0.0.1")]
+print(*(one.getsockname()[1] for one in servers))
+time.sleep(120)
+"""
+    project.compose("build", "train")
+    command = ["docker", "run", "--rm", "--name", project.name, "--network", "host", "--entrypoint", "python"]
+    with subprocess.Popen(
+        [*command, f"{project.name}-train", "-c", serve], stdout=subprocess.PIPE, text=True
+    ) as servers:
+        try:
+            there, not_there = (f"http://localhost:{port}" for port in servers.stdout.readline().split())
+            project.shell = {"HF_TOKEN": "made-up", "MLFLOW_TRACKING_URI": there}
+            project.shell |= {"https_proxy": there, "http_proxy": not_there}
+            said = project.compose("run", "--rm", "train", "python", "-c", show)
+        finally:
+            subprocess.run(["docker", "rm", "--force", project.name], check=False)
     token, tracker, proxy, unusable = said.splitlines()[-1].split()
     assert (token, tracker, "localhost" in tracker) == ("made-up", proxy, False)
     # Docker Desktop does reach the loopback.
