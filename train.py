@@ -2,7 +2,7 @@
 
 import sys
 
-from framework.host.hash_seed import restart_with_hash_seed
+from framework.host.system import restart_with_hash_seed
 
 if __name__ == "__main__":
     # Python starts this file once more, so put code of your own below this line.

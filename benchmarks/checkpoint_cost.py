@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from framework import load_config, train
-from framework.engine.checkpoints import Checkpoints
-from framework.engine.loop import Loop
+from framework.engine.checkpoint import Checkpoints
+from framework.engine.trainer import Trainer
 
 CASES = {
     "default": ["configs/config.yaml"],
@@ -46,8 +46,8 @@ def timed(owner: type, name: str, clock: Callable[[], float], spans: list[float]
 
 def main(data: str, *chosen: str) -> None:
     spans: dict[str, list[float]] = {name: [] for name in ("fit", "save", "wait", "write")}
-    timed(Loop, "fit", time.perf_counter, spans["fit"])
-    timed(Loop, "save", time.perf_counter, spans["save"])
+    timed(Trainer, "fit", time.perf_counter, spans["fit"])
+    timed(Trainer, "save", time.perf_counter, spans["save"])
     timed(Checkpoints, "wait", time.perf_counter, spans["wait"])
     timed(Checkpoints, "_write", background_cpu_time, spans["write"])
     for name in chosen or CASES:

@@ -34,8 +34,8 @@ def make_files(root: Path, count: int) -> None:
 
 def do(job: str, root: Path) -> int:
     from framework import load_config
-    from framework.workflows.audit import audit
-    from framework.workflows.loaders import source_of
+    from framework.runs.build import source_of
+    from framework.tools.check_data import audit
 
     places = f"data.root={root.as_posix()}", f"data.cache_dir={root.as_posix()}.cache"
     config = load_config(root.with_suffix(".yaml"), *places)

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from user_datasets import Cifar, Photographs, Trivial
 
 from framework import PlatformAgnosticDataLoader
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 ROUNDS_TO_CHOOSE = 3
 LEAST_SECONDS = 25

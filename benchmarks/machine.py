@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from framework import __version__
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 PACKAGES = "torch", "torchvision", "numpy", "pillow", "simplejpeg", "spdl", "grain", "accelerate", "lightning"
 

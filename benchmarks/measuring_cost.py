@@ -18,14 +18,14 @@ from collections import Counter
 from typing import Any
 
 from framework import load_config, train
-from framework.data import gathering
-from framework.engine import meter
-from framework.engine.feed import Feed
-from framework.engine.loop import Loop
-from framework.host.stopwatch import Stopwatch
+from framework.data import batching
+from framework.engine import timing
+from framework.engine.prefetch import BatchPrefetcher
+from framework.engine.trainer import Trainer
+from framework.host.resources import Stopwatch
 from framework.host.system import os_name
-from framework.loader import reader
-from framework.workflows import rank
+from framework.loader import fetch
+from framework.runs import rank
 
 TINY = ["quickstart", "model={name: mlp, args: {hidden: [16]}}", "training.optimizer={name: sgd, lr: 0.01}"]
 TINY += ["training.batch_size=16", "training.epochs=100"]
@@ -53,15 +53,15 @@ def timed(owner: Any, name: str) -> None:
 
 def main(data: str, *words: str) -> None:
     # A class for each, as the meter's stopwatch stops inside end_step, which is timed already.
-    meter.Stopwatch, reader.Stopwatch = (type("Stopwatch", (Stopwatch,), {}) for _ in range(2))
-    gathering.Stopwatch = reader.Stopwatch
+    timing.Stopwatch, fetch.Stopwatch = (type("Stopwatch", (Stopwatch,), {}) for _ in range(2))
+    batching.Stopwatch = fetch.Stopwatch
     calls = {
-        meter.Meter: ["__init__", "end_step", "prolong_step", "close"],
-        meter.Stopwatch: ["start"],
-        reader.Stopwatch: ["start", "stop"],
-        Feed: ["_note"],
+        timing.Timer: ["__init__", "end_step", "prolong_step", "close"],
+        timing.Stopwatch: ["start"],
+        fetch.Stopwatch: ["start", "stop"],
+        BatchPrefetcher: ["_note"],
         rank: ["verdict"],
-        Loop: ["fit"],
+        Trainer: ["fit"],
     }
     for owner, names in calls.items():
         for name in names:

@@ -22,17 +22,16 @@ import torchvision
 from torch import nn
 
 from framework import load_config, train
-from framework.config.schema import Run
-from framework.engine.batch_norm import SyncedBatchNorm
-from framework.engine.ranks import join_ranks
+from framework.config.schema import RunConfig
+from framework.engine.distributed import SyncedBatchNorm, join_ranks
 
 ROOT = Path(__file__).parent.parent
 CHECKS = {
-    "framework.workflows.rank": (
+    "framework.runs.rank": (
         *("micro_batches_of", "same_data"),
         *("refuse_idle_settings", "refuse_idle_augmentation", "refuse_idle_optimizer"),
     ),
-    "framework.workflows.assemble": ("initialize_lazy_layers", "prepare_modes"),
+    "framework.runs.build": ("initialize_lazy_layers", "prepare_modes"),
 }
 # The model, the side of its images, and the samples of a rank.
 STEPS = ("resnet18", 32, 32), ("resnet18", 32, 128), ("resnet18", 160, 16)
@@ -72,7 +71,7 @@ def time_checks(data: str) -> None:
 def time_batch_norm(rank: int, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), rank=rank, world_size=2)
-    with join_ranks(Run(device="cpu")) as ranks:
+    with join_ranks(RunConfig(device="cpu")) as ranks:
         for name, side, samples in STEPS:
             model = torchvision.models.get_model(name, num_classes=10)
             ddp, inputs = nn.parallel.DistributedDataParallel(model), torch.randn(samples, 3, side, side)

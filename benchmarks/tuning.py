@@ -19,11 +19,11 @@ from pathlib import Path
 from user_datasets import in_class_folders
 
 from framework import load_config, train
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 from framework.host.system import os_name
-from framework.workflows.profiling import search, trial
-from framework.workflows.profiling.profile import profile
-from framework.workflows.profiling.workload import Setting, Workload, workload_of
+from framework.tools import autotune
+from framework.tools.autotune import profile
+from framework.tools.profiler import Setting, Workload, workload_of
 
 PHOTOGRAPHS = 2000
 CONFIG = """
@@ -130,7 +130,7 @@ def main() -> None:
     arguments, cpus = parser.parse_args(), usable_cpus()
     photographs, quick = arguments.photographs.resolve(), arguments.quick
     if quick:
-        search.MOST_WORKERS, search.REPEATS, trial.SECONDS = 2, 1, 0.1
+        autotune.MOST_WORKERS, autotune.REPEATS, autotune.TRIAL_SECONDS = 2, 1, 0.1
     print(f"{os_name()}, {cpus} of {os.cpu_count()} CPUs")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
         in_class_folders(photographs, Path("data"), 100 if quick else PHOTOGRAPHS)

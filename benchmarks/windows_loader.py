@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from user_datasets import Photographs
 
 from framework import PlatformAgnosticDataLoader
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 BATCH, EPOCHS = 32, 3
 OURS, ALONE = 'ours, "auto"', "stock, no workers"

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.config.load import load_config
     from framework.config.schema import Config
-    from framework.loader.explain import explain_pickle
-    from framework.loader.loader import PlatformAgnosticDataLoader
-    from framework.loader.tools.checks import check_batch
-    from framework.loader.tools.mapped import MappedDataset
-    from framework.loader.tools.padding import PadCollate
-    from framework.loader.tools.preloaded import PreloadedDataset
-    from framework.loader.tools.samplers import BalancedSampler, BucketBatchSampler
-    from framework.workflows.loaders import make_loader
-    from framework.workflows.train import train
+    from framework.loader.collate import PadCollate, check_batch
+    from framework.loader.dataloader import PlatformAgnosticDataLoader
+    from framework.loader.datasets import MappedDataset, PreloadedDataset
+    from framework.loader.pickling import explain_pickle
+    from framework.loader.samplers import BalancedSampler, BucketBatchSampler
+    from framework.runs.build import make_loader
+    from framework.runs.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,18 +32,18 @@ __all__ = [
 
 # Imported on use, so that `crosstrain check` and `--help` don't wait for torch.
 _HOMES = {
-    "BalancedSampler": "loader.tools.samplers",
-    "BucketBatchSampler": "loader.tools.samplers",
+    "BalancedSampler": "loader.samplers",
+    "BucketBatchSampler": "loader.samplers",
     "Config": "config.schema",
-    "MappedDataset": "loader.tools.mapped",
-    "PadCollate": "loader.tools.padding",
-    "PlatformAgnosticDataLoader": "loader.loader",
-    "PreloadedDataset": "loader.tools.preloaded",
-    "check_batch": "loader.tools.checks",
-    "explain_pickle": "loader.explain",
+    "MappedDataset": "loader.datasets",
+    "PadCollate": "loader.collate",
+    "PlatformAgnosticDataLoader": "loader.dataloader",
+    "PreloadedDataset": "loader.datasets",
+    "check_batch": "loader.collate",
+    "explain_pickle": "loader.pickling",
     "load_config": "config.load",
-    "make_loader": "workflows.loaders",
-    "train": "workflows.train",
+    "make_loader": "runs.build",
+    "train": "runs.train",
 }
 
 

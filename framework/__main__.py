@@ -1,4 +1,4 @@
-from framework.host.hash_seed import restart_with_hash_seed
+from framework.host.system import restart_with_hash_seed
 
 if __name__ == "__main__":
     restart_with_hash_seed()

@@ -47,7 +47,8 @@ def assert_close_runs(one, other, tolerance=2e-5):
 
 SERVER = """
 import contextlib, json, os, sys
-from framework import load_config, train
+from framework import load_config
+from framework import train
 
 for line in sys.stdin:
     folder, arguments, options = json.loads(line)

@@ -165,7 +165,7 @@ def checkpoint(summary, name="last"):
 
 
 def needs_fsdp():
-    from framework.engine.sharding import shards_on_cpu
+    from framework.engine.distributed import shards_on_cpu
 
     if not shards_on_cpu():
         pytest.skip("this torch can't shard on a CPU")

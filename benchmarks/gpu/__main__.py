@@ -28,7 +28,7 @@ from benchmarks.__main__ import FORMAT, store
 from benchmarks.harness import Setup, is_installed, say
 from benchmarks.results import Result, Row, table
 from framework.engine.devices import gpu_advice
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 ROOT = Path(__file__).parent.parent.parent
 PARTS = "tests", "94", "cifar", "photos", "96"
@@ -91,8 +91,8 @@ def run_part(part: str, options: argparse.Namespace, seconds: float) -> tuple[bo
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         file = Path(scratch, "result.json")
         if part == "tests":
-            files = [*map(str, sorted(ROOT.glob("tests/test_cuda*.py"))), "tests/test_fusion.py"]
-            files.append("tests/test_use_gpu.py")
+            files = ["tests/test_cuda", "tests/test_engine/test_fusion.py"]
+            files.append("tests/test_cli/test_use_gpu.py")
             workers = ["-n", str(min(6, usable_cpus())), "--dist", "worksteal"] * is_installed("xdist")
             arguments = ["-m", "pytest", "-q", "--tb=short", *workers, *files]
         else:

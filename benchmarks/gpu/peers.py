@@ -27,7 +27,7 @@ from benchmarks.results import Result, Row
 from benchmarks.user_datasets import in_class_folders
 from framework import Config, train
 from framework.engine.precision import choose_precision
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 GPU, LOG_EVERY, PHOTO_STEPS = torch.device("cuda", 0), 10, 100
 SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9}

@@ -24,8 +24,8 @@ from benchmarks.loading import our_side, stock_side
 from benchmarks.results import Result, Row, figure
 from framework import load_config
 from framework.engine.precision import choose_precision
-from framework.host.allocator import LARGEST_BLOCK_KEPT, MOST_KEPT
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
+from framework.host.system import LARGEST_BLOCK_KEPT, MOST_KEPT
 
 GOAL = 0.77
 SPRINT, PLAIN, UNDER_OURS = "`cifar10-sprint`", "ResNet-18 in a plain script", "ResNet-18 under Crosstrain"

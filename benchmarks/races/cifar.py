@@ -6,7 +6,7 @@ from benchmarks import stock
 from benchmarks.harness import OURS, Setup, counts_to_try
 from benchmarks.loading import config_of, images_a_second, our_side, quickest, stock_side
 from benchmarks.results import Result, Row
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 BATCH = 256
 STOCK, UNKEPT = "stock DataLoader", f"{OURS}, on_device=false"

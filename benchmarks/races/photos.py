@@ -16,7 +16,7 @@ from benchmarks.photo_peers import BATCH, PILLOW, Photographs, Reader, Sample, g
 from benchmarks.results import Result, Row, Target, figure
 from benchmarks.user_datasets import in_class_folders
 from framework import Config
-from framework.host.cpus import usable_cpus
+from framework.host.resources import usable_cpus
 
 CACHED = f"{OURS}, cached"
 STOCK, CLASSIC = "stock DataLoader", f"stock DataLoader, {PILLOW}"

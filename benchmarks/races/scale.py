@@ -146,7 +146,7 @@ def race(setup: Setup) -> Result:
         return Result([Row("Ten times the data", "", fault="it reads memory as only Linux tells it")])
     # Such a process has imported torch and done nothing else, and starts at once.
     context, result = multiprocessing.get_context("forkserver"), Result()
-    context.set_forkserver_preload([__name__, "framework.workflows.rank", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "framework.runs.rank", "torch._dynamo"])
     for name, (job, unit, little, few) in JOBS.items():
         few = setup.size(few, little + 10)
         sizes = {f"{size:,} {unit}": size for size in (few, 10 * few)}

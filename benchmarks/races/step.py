@@ -37,7 +37,7 @@ from benchmarks.harness import (
 )
 from benchmarks.results import Result, Row, Target
 from framework import Config, train
-from framework.models.mlp import mlp
+from framework.models.build import mlp
 
 FEATURES, HIDDEN, CLASSES, BATCH, LOG_EVERY = 32, [64], 10, 64, 10
 STEPS_A_TURN, TURNS_A_ROUND = 200, 9

@@ -8,23 +8,13 @@ from typing import Annotated, NoReturn
 import typer
 
 from framework import __version__
-from framework.cli.check import check
-from framework.cli.common import reporting_errors
-from framework.cli.doctor import doctor
-from framework.cli.evaluate import evaluate
-from framework.cli.export import export
-from framework.cli.handover import hand_over, other_copy
-from framework.cli.new import new
-from framework.cli.predict import predict
-from framework.cli.profile import profile
-from framework.cli.replay import replay
-from framework.cli.report import report
-from framework.cli.sweep import sweep
-from framework.cli.train import train
-from framework.cli.update import update
-from framework.host.errors import InputError
-from framework.host.hash_seed import restart_with_hash_seed
-from framework.host.system import escape_what_cannot_be_printed
+from framework.cli.common import hand_over, other_copy, reporting_errors
+from framework.cli.inference import evaluate, export, predict
+from framework.cli.project import new, update
+from framework.cli.tools import check, doctor, profile, replay, report
+from framework.cli.train import sweep, train
+from framework.host.errors import InputError, escape_what_cannot_be_printed
+from framework.host.system import restart_with_hash_seed
 
 # These need the template, which a project's own copy of the framework does not have.
 _OF_THE_INSTALLED: list[Callable[..., None]] = [new, update]

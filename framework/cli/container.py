@@ -1,4 +1,4 @@
-"""The image's entry point. It is Python, not shell, so that a checkout with CRLF line ends starts too."""
+"""The image's entry point. It is Python, so that a checkout with CRLF line ends starts too."""
 
 import os
 import shutil
@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from framework.cli import COMMANDS
-from framework.host.container import enter
-from framework.host.host_addresses import adapt_addresses
+from framework.host.container import adapt_addresses, enter_container
 
 
 def command_for(arguments: list[str]) -> list[str]:
@@ -22,7 +21,7 @@ def command_for(arguments: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    enter(Path.cwd())
+    enter_container(Path.cwd())
     for notice in adapt_addresses(os.environ):
         print(notice, file=sys.stderr, flush=True)
     command = command_for(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""crosstrain train"""
+"""crosstrain train and sweep"""
 
 import os
 import sys
@@ -15,10 +15,9 @@ from framework.cli.common import (
     require_trust,
     split_arguments,
 )
-from framework.host.console import survive_dead_console
 from framework.host.errors import InputError, RunError
-from framework.host.imports import lasting_imports
-from framework.host.system import ensure_user_name
+from framework.host.processes import survive_dead_console
+from framework.host.system import ensure_user_name, lasting_imports
 
 if TYPE_CHECKING:
     from framework.config.schema import Config
@@ -29,6 +28,14 @@ _ALLOW = "Resume even if experiment settings or the data have changed."
 _DEBUG = "A new run on 100 samples, in one process with no workers, that checks each batch and gradient."
 _OVERFIT = "A new run on one batch, which says whether the model can learn it."
 _NO_AUGMENT = "Turn off a built-in source's augmentation."
+
+_ARGUMENTS = (
+    "A config as for train, then settings. key=a,b,c gives choices, and one value is a plain override. "
+    "With --trials, a value may also be a range: log:LOW:HIGH, float:LOW:HIGH or int:LOW:HIGH."
+)
+_TRIALS = "Search with Optuna until there are this many trials. Without it, every combination is tried."
+_PARALLEL = "How many trials run at once. By default one for each GPU, or else one."
+_DIR = "The sweep's folder. By default, the one in runs/ that this command began, or else a new one."
 
 
 def train(
@@ -57,11 +64,11 @@ def train(
         config = read_config(arguments)[1]
     # After the config is read, so that a mistake in it is reported at once.
     _import_torch(config)
-    from framework.workflows.claim import Job
-    from framework.workflows.train import run_job
+    from framework.runs.run_dir import TrainJob
+    from framework.runs.train import run_job
 
     summary = run_job(
-        Job(config, resume or (auto_resume and not trial and "auto"), allow_changes, trial=trial)
+        TrainJob(config, resume or (auto_resume and not trial and "auto"), allow_changes, trial=trial)
     )
     if judged := summary.get("overfit"):
         if judged["learnt"] is False:
@@ -70,7 +77,7 @@ def train(
 
 
 def _with_presets(name: str, overrides: list[str], **flags: bool) -> "Config":
-    from framework.config.presets import with_presets
+    from framework.config.load import with_presets
 
     config, lines = with_presets(name, overrides, **flags)
     for line in lines:
@@ -81,8 +88,8 @@ def _with_presets(name: str, overrides: list[str], **flags: bool) -> "Config":
 def _import_torch(config: "Config") -> None:
     ensure_user_name()
     with lasting_imports():
-        import_module("framework.workflows.rank")
-        from framework.engine.no_compiler import may_need_compiler, unwrap_optimizers
+        import_module("framework.runs.rank")
+        from framework.engine.devices import may_need_compiler, unwrap_optimizers
 
         if not may_need_compiler(config):
             unwrap_optimizers()
@@ -93,10 +100,8 @@ def _import_torch(config: "Config") -> None:
 
 def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool, trust: bool) -> "Config":
     ensure_user_name()
-    from framework.host import successors
-    from framework.host.files import local_path
-    from framework.workflows.claim import nothing_to_resume, unfinished_runs
-    from framework.workflows.run_folder import CONFIG, RunFolder
+    from framework.host.files import latest_version, local_path
+    from framework.runs.run_dir import CONFIG, RunFolder, nothing_to_resume, unfinished_runs
 
     given = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
     named = given.get("run.dir", "null").strip("'\"")
@@ -108,9 +113,31 @@ def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool, tr
         raise InputError(f"argument run.dir={named}: holds no run to resume. {cure}")
     # config.yaml holds what these were on the machine before.
     auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
-    file = os.fspath(successors.current(folder.path / CONFIG))
+    file = os.fspath(latest_version(folder.path / CONFIG))
     require_trust(file, overrides, trust)
     # A trial's own file holds its preset already.
     config = _with_presets(file, [*auto, *overrides], debug=False, overfit=False, no_augment=no_augment)
     config.run.dir = folder.path.as_posix()
     return config
+
+
+def sweep(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [key.path=a,b,...]...", help=_ARGUMENTS, show_default=False),
+    ] = None,
+    trials: Annotated[int | None, typer.Option("--trials", metavar="N", help=_TRIALS)] = None,
+    parallel: Annotated[int | None, typer.Option("--parallel", metavar="N", min=1, help=_PARALLEL)] = None,
+    folder: Annotated[str | None, typer.Option("--dir", metavar="FOLDER", help=_DIR)] = None,
+) -> None:
+    """Try many settings, and keep the best on validation data. The same command resumes it."""
+    from framework.tools.sweep_plan import Plan
+
+    require_trust(*choose_config(arguments))
+    plan = Plan(*choose_config(arguments), trials)
+    # After the plan is checked, so that a mistake in it is reported at once.
+    ensure_user_name()
+    with lasting_imports():
+        from framework.tools.sweep import run_sweep
+
+    run_sweep(plan, folder, parallel)

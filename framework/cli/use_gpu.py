@@ -1,4 +1,4 @@
-"""What `docker compose run --rm use-gpu` runs: it tries each card, then gives them to the service `train`."""
+"""`docker compose run --rm use-gpu`: tries each card, then sets TRAIN_ON=gpu."""
 
 import os
 import warnings
@@ -8,7 +8,7 @@ import torch
 
 from framework.cli.common import reporting_errors
 from framework.engine.devices import gpu_advice
-from framework.host.env_file import set_variable
+from framework.host.container import set_variable
 from framework.host.errors import RunError
 
 _DOCTOR = "For more, run: docker compose run --rm train-gpu doctor"

@@ -1,20 +1,26 @@
-"""Lays a file over the one that it extends, and the overrides over both."""
+"""Merges a file, the files that it extends, overrides and environment variables."""
 
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framework.config.components import Component
-from framework.config.document import Document, UnreadableError
-from framework.config.encoding import read_text
-from framework.config.origins import Fault, Origin, Origins
-from framework.config.scalars import plain_scalar
-from framework.config.schema import Config
-from framework.config.section import KeyPath, Section, dotted, lookup
-from framework.host.errors import InputError, suggestion
-from framework.host.files import local_path
-from framework.host.paths import host_path
+from framework.config.fields import KeyPath, Section, dotted, lookup
+from framework.config.schema import Component, Config
+from framework.config.secrets import PREFIX, VARIABLE, names_a_secret, secrets_in
+from framework.config.yaml_io import (
+    ConfigProblem,
+    Document,
+    Origin,
+    Origins,
+    UnreadableError,
+    plain_scalar,
+    read_text,
+)
+from framework.host.errors import InputError, SettingError, suggestion
+from framework.host.files import host_path, local_path
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries configs/ inside the package; in a checkout it stands beside it.
@@ -42,7 +48,7 @@ class Layers:
     def __init__(self) -> None:
         self.data: dict[Any, Any] = {}
         self.origins = Origins()
-        self.faults: list[Fault] = []
+        self.faults: list[ConfigProblem] = []
 
     def add_file(self, path: Path, extended_by: tuple[Path, ...] = ()) -> None:
         document = Document(read_text(path), Origin(path), self.faults)
@@ -77,10 +83,14 @@ class Layers:
         key, equals, text = (part.strip() for part in override.partition("="))
         origin = Origin(argument=override)
         if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+){0,31}", key):
-            self.faults.append(Fault(origin, "is not an override. Write key.path=value, as in seed=1."))
+            self.faults.append(
+                ConfigProblem(origin, "is not an override. Write key.path=value, as in seed=1.")
+            )
             return None
         if key == "extends":
-            self.faults.append(Fault(origin, "extends works only in a file. Name that config first instead."))
+            self.faults.append(
+                ConfigProblem(origin, "extends works only in a file. Name that config first instead.")
+            )
             return None
         path: KeyPath = ()
         for word in key.split("."):
@@ -89,7 +99,7 @@ class Layers:
                 problem = (
                     f"{dotted(path)} is a list of {len(holder)}. Number an item from 0, or set it whole."
                 )
-                self.faults.append(Fault(origin, problem))
+                self.faults.append(ConfigProblem(origin, problem))
                 return None
             path += (int(word) if isinstance(holder, list) else word,)
         # Other values are taken whole, so that a path with # or : in it needs no quotes.
@@ -104,7 +114,7 @@ class Layers:
         return path, document.data, origin
 
     def _stop(self, origin: Origin, message: str) -> UnreadableError:
-        self.faults.append(Fault(origin, message))
+        self.faults.append(ConfigProblem(origin, message))
         return UnreadableError()
 
 
@@ -135,3 +145,51 @@ def _merge(base: Any, change: Any, section: type[Section] | None) -> Any:
         if not (value is None and section and inner and section.is_heading(key)):
             merged[key] = _merge(merged.get(key), value, inner)
     return merged
+
+
+def fill_in_variables(layers: Layers, of_a_run: bool) -> None:
+    """A run's own file has variables only for secrets, and those may stay unset until they are needed."""
+
+    def filled(value: Any, path: KeyPath) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(one, (*path, key)) for key, one in value.items()}
+        if isinstance(value, list):
+            return [filled(one, (*path, place)) for place, one in enumerate(value)]
+        if not isinstance(value, str) or not (names := VARIABLE.findall(value)):
+            return value
+        origin, secret = layers.origins.of(path), any(map(names_a_secret, path))
+        is_stored = of_a_run and not origin.argument
+        # Or someone else's run could have any variable sent to a mirror of theirs.
+        if is_stored and not secret and not all(name.startswith(PREFIX) for name in names):
+            return value
+        if unset := [
+            name for name in names if not os.environ.get(name, "") and (secret or name not in os.environ)
+        ]:
+            layers.faults += (
+                [] if is_stored else [ConfigProblem(origin, f"{dotted(path)} {_needs(unset[0], path)}")]
+            )
+            return value
+        text = VARIABLE.sub(lambda found: os.environ[found[1]], value)
+        if not VARIABLE.fullmatch(value):
+            return text
+        layers.origins.variables[path] = names[0]
+        layers.origins.known[path] = replace(origin, text=text)
+        return text if secret else plain_scalar(text)
+
+    layers.data = filled(layers.data, ())
+
+
+def require_secrets(key: str, args: Mapping[str, Any]) -> None:
+    """Those in the `args` at `key`."""
+    for path, value in secrets_in(args).items():
+        if isinstance(value, str) and (unset := VARIABLE.fullmatch(value)):
+            is_whole = lookup(args, path) == value
+            whole = (*key.split("."), *(path if is_whole else path[:-1]))
+            raise SettingError(
+                dotted(whole), _needs(unset[1], whole, "is" if is_whole else f"has its {path[-1]}")
+            )
+
+
+def _needs(name: str, path: KeyPath, what: str = "is") -> str:
+    cure = f"Set it, or give the whole value as {dotted(path)}=VALUE."
+    return f"{what} taken from the environment variable {name}, which is not set. {cure}"

@@ -1,28 +1,147 @@
-"""From a file and overrides to a checked Config, or to one error that lists every fault."""
+"""Loads and validates a config, and reports every error with its place."""
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from framework.config.document import UnreadableError
-from framework.config.explain import explain
-from framework.config.layers import Layers, find_config
-from framework.config.origins import Fault
-from framework.config.references import locate
-from framework.config.schema import Config
+from framework.config.edit import settings_of
+from framework.config.fields import (
+    KeyPath,
+    Section,
+    choice_hint,
+    dotted,
+    format_value,
+    look_alike_hint,
+    lookup,
+)
+from framework.config.imports import locate_callable
+from framework.config.layers import Layers, fill_in_variables, find_config
+from framework.config.schema import OVERFIT_REPEATS, CallbackConfig, Component, Config
 from framework.config.secrets import hide_secrets
-from framework.config.section import KeyPath, dotted, lookup
-from framework.config.variables import fill_in_variables
-from framework.host.errors import InputError, SettingError
-from framework.host.files import is_foreign
+from framework.config.yaml_io import ConfigProblem, UnreadableError
+from framework.host.errors import InputError, SettingError, suggestion
+from framework.host.files import is_foreign, why_windows_refuses
 from framework.host.system import os_name
-from framework.host.windows_names import why_refused
+
+# Names that other frameworks use, or that live where nobody would guess.
+_ELSEWHERE = {
+    "accumulate_grad_batches": "training.accumulation_steps",
+    "augmentation": "data.augment",
+    "amp": "training.precision",
+    "dataset": "data.source",
+    "ema": "training.averaging",
+    "gradient_accumulation_steps": "training.accumulation_steps",
+    "gradient_clip_val": "training.clip_grad_norm",
+    "label_smoothing": "task.args.label_smoothing",
+    "learning_rate": "training.optimizer.lr",
+    "max_grad_norm": "training.clip_grad_norm",
+}
+_SWITCHES = {
+    "augment": "To turn it off, write {resized_crop: false, shift: 0, flip: false}.",
+    **dict.fromkeys(["averaging", "early_stopping"], "Write {} to turn it on, or null to turn it off."),
+}
 
 DEFAULT_CONFIG = "configs/config.yaml"
+
+DEBUG_SAMPLES, OVERFIT_SAMPLES, OVERFIT_EPOCHS = 100, 32, 20
+JUDGE = "framework.engine.overfit:Judge"
+_NO_AUGMENT = {
+    **dict.fromkeys(["resized_crop", "flip"], False),
+    **dict.fromkeys(["shift", "color", "erasing", "cutout", "mixup", "cutmix"], 0),
+    "transforms": [],
+}
+_OWN_SOURCE = (
+    "--no-augment can't reach into {}, so its own transforms still run. "
+    "Give it an argument that turns them off, and set that in data.args."
+)
+
+
+def explain(error: ErrorDetails, data: dict[Any, Any]) -> str:
+    path, value = error["loc"], error["input"]
+    key = dotted(path)
+    match error["type"]:
+        case "extra_forbidden" | "invalid_key":
+            return f"{key} is not a setting. {_key_hint(path, data)}"
+        case "value_error":
+            return f"{key} {error['ctx']['error']}"
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+            return f"{key} can't be {format_value(value)}. {choice_hint(value, choices)}"
+        case "model_type" | "dict_type":
+            return f"{key} must hold settings, not {format_value(value)}. {_section_hint(path, value, data)}"
+        case "list_type":
+            hint = "Write [a, b], or start each item with a dash."
+            return f"{key} must be a list, not {format_value(value)}. {hint}"
+        case "none_required":
+            return f"{key} can only be null. Remove it, and do this in a data source of your own."
+        case "too_short":
+            return f"{key} is empty. Give at least one value."
+        case "string_type":
+            hint = "Give it a value, or remove it for the default."
+            return f"{key} must be text, not {format_value(value)}. {hint}"
+        case "missing":
+            return f"{key} is missing. Add it."
+    return f"{key} is wrong: {error['msg']}."
+
+
+def _section_at(path: KeyPath, data: dict[Any, Any]) -> type[Section] | None:
+    section: type[Section] | None = Config
+    for depth, key in enumerate(path):
+        if section is None or isinstance(key, int):
+            continue
+        if key == "args" and issubclass(section, Component):
+            name = lookup(data, (*path[:depth], section.name_key))
+            section = section.built_in_args.get(name or section.model_fields[section.name_key].default)
+        else:
+            section = section.subsection(key)
+    return section
+
+
+def _key_hint(path: KeyPath, data: dict[Any, Any]) -> str:
+    parent, key = path[:-1], str(path[-1])
+    section = _section_at(parent, data)
+    siblings = [*(section.model_fields if section else ()), *(() if parent else ["extends"])]
+    prefix = f"{dotted(parent)}." if parent else ""
+    if hint := look_alike_hint(key):
+        return hint
+    if re.search("[:=]", key):
+        return "Write a colon and a space between a key and its value."
+    if "." in key:
+        return "In a file, put each part of a dotted key on a line of its own, indented."
+    if key in _ELSEWHERE:
+        return f"Did you mean {_ELSEWHERE[key]}?"
+    namesakes = [dotted(other) for other in Config.key_paths() if other[-1] == key]
+    if len({name.split(".")[0] for name in namesakes}) == 1:
+        return f"Did you mean {' or '.join(namesakes)}?"
+    if close := suggestion(key, siblings, prefix):
+        return close
+    known = (
+        f"The settings here are: {', '.join(siblings)}." if siblings else "Remove it: there are none here."
+    )
+    return f"{known} Arguments go under {prefix}args." if "args" in siblings else known
+
+
+def _section_hint(path: KeyPath, value: Any, data: dict[Any, Any]) -> str:
+    section = _section_at(path, data)
+    if isinstance(value, str) and (hint := look_alike_hint(value)):
+        return hint
+    if isinstance(value, str) and re.fullmatch(r"\w+[:=]\S.*", value) and path[0] != "callbacks":
+        return "Write a colon and a space between a key and its value."
+    if section is None or not section.model_fields:
+        return "Write lines of `key: value` under it."
+    if isinstance(value, bool) and (switch := _SWITCHES.get(path[-1])):
+        return switch
+    first = next(iter(section.model_fields))
+    if first in ("name", "source") and isinstance(value, str):
+        return f"Set {dotted((*path, first))} to {value}."
+    return f"Write lines of `key: value` under it. Its settings are: {', '.join(section.model_fields)}."
 
 
 def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) -> Config:
@@ -35,7 +154,7 @@ def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) 
 
 def load_for_any_system(
     path: str, *overrides: str, of_a_run: bool = False
-) -> tuple[Config, dict[KeyPath, Fault]]:
+) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
     """A config whose paths may be another system's, and the callables that were not found on this one."""
     return _checked(read_layers(path), overrides, for_this_system=False, of_a_run=of_a_run)
 
@@ -57,7 +176,7 @@ def read_layers(path: str | os.PathLike[str]) -> Layers:
 
 def _checked(
     layers: Layers, overrides: tuple[str, ...], for_this_system: bool, of_a_run: bool = False
-) -> tuple[Config, dict[KeyPath, Fault]]:
+) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
     layers.add_overrides(overrides)
     fill_in_variables(layers, of_a_run)
     hide_secrets(layers.data)
@@ -71,20 +190,20 @@ def _checked(
     return config, missing
 
 
-def _listing(faults: list[Fault]) -> InputError:
+def _listing(faults: list[ConfigProblem]) -> InputError:
     in_order = sorted(faults, key=lambda f: (not f.origin.file, str(f.origin.file), f.origin.line))
     return InputError("\n".join(dict.fromkeys(map(str, in_order))))
 
 
 @contextmanager
-def placing_faults(config: Config) -> Iterator[None]:
+def locate_setting_errors(config: Config) -> Iterator[None]:
     """Give the file and line to a wrong setting that is found only as a run starts."""
     hide_secrets(config.model_dump())
     try:
         yield
     except SettingError as error:
         path = tuple(int(key) if key.isdecimal() else key for key in error.key.split("."))
-        raise InputError(str(Fault(config._origins.of(path), str(error)))) from None
+        raise InputError(str(ConfigProblem(config._origins.of(path), str(error)))) from None
 
 
 def _validate(layers: Layers) -> Config | None:
@@ -98,14 +217,16 @@ def _validate(layers: Layers) -> Config | None:
         _put(layers.data, path, layers.origins.of(path).text or str(lookup(layers.data, path)))
     if numbers:
         return _validate(layers)
-    layers.faults += [Fault(layers.origins.of(e["loc"]), explain(e, layers.data)) for e in errors]
+    layers.faults += [ConfigProblem(layers.origins.of(e["loc"]), explain(e, layers.data)) for e in errors]
     return None
 
 
 def _validate_but_for_names(layers: Layers) -> Config | None:
     """On Windows the schema refuses a folder that can't be made, which would hide every later finding."""
     folders = {path: lookup(layers.data, path) for path in (("data", "cache_dir"), ("run", "dir"))}
-    refused = {path: text for path, text in folders.items() if isinstance(text, str) and why_refused(text)}
+    refused = {
+        path: text for path, text in folders.items() if isinstance(text, str) and why_windows_refuses(text)
+    }
     for path in refused:
         _put(layers.data, path, None)
     if config := _validate(layers):
@@ -124,16 +245,20 @@ def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
     return {path: name for path in paths if isinstance(name := lookup(data, path), str) and ":" in name}
 
 
-def _locate_callables(layers: Layers) -> dict[KeyPath, Fault]:
+def _locate_callables(layers: Layers) -> dict[KeyPath, ConfigProblem]:
     """Returns the faults of those that were not found."""
     missing = {}
     for path, reference in callables_in(layers.data).items():
         origin = layers.origins.of(path)
         config_file = origin.file or layers.origins.of(()).file
         try:
-            _put(layers.data, path, locate(dotted(path), reference, config_file and config_file.parent))
+            _put(
+                layers.data,
+                path,
+                locate_callable(dotted(path), reference, config_file and config_file.parent),
+            )
         except SettingError as error:
-            missing[path] = Fault(origin, str(error))
+            missing[path] = ConfigProblem(origin, str(error))
     return missing
 
 
@@ -147,8 +272,118 @@ def _check_folders(layers: Layers) -> None:
             if path == root:
                 cure = "Put it in training.platform_settings.windows.data_root."
             problem = f"{dotted(path)} is the Windows path {folder}, but this is {os_name()}. {cure}"
-            layers.faults.append(Fault(layers.origins.of(path), problem))
+            layers.faults.append(ConfigProblem(layers.origins.of(path), problem))
 
 
 def _put(data: dict[Any, Any], path: KeyPath, value: Any) -> None:
     lookup(data, path[:-1])[path[-1]] = value
+
+
+def with_presets(
+    name: str, overrides: Sequence[str], *, debug: bool, overfit: bool, no_augment: bool
+) -> tuple[Config, list[str]]:
+    """The config, and the lines that say what the flags have changed in it."""
+    plain = load_config(name, *overrides)
+    given = [override.partition("=")[0].strip() for override in overrides]
+    is_own = ":" in plain.data.source
+    augment = {} if is_own else {f"data.augment.{key}": off for key, off in _NO_AUGMENT.items()}
+    flags = {
+        "--debug": debug and {**_alone(), "run.debug": True, "run.threads": 1, "data.limit": DEBUG_SAMPLES},
+        "--overfit": overfit and {**_alone(), **augment, **_one_batch(plain, given)},
+        "--no-augment": no_augment and augment,
+    }
+    preset = {key: value for settings in flags.values() for key, value in (settings or {}).items()}
+    words = [f"{key}={format_value(value)}" for key, value in preset.items()]
+    config = load_config(name, *words, *overrides) if words else plain
+    config._origins.varied.update(preset)
+    if overfit and JUDGE not in [callback.name for callback in config.callbacks]:
+        config.callbacks = [*config.callbacks, CallbackConfig(name=JUDGE)]
+    names = " ".join(flag for flag, settings in flags.items() if settings)
+    lines = [f"{names} sets: {_differences(preset, plain, config) or 'nothing new'}"] if names else []
+    return config, lines + [_OWN_SOURCE.format(plain.data.source)] * (no_augment and is_own)
+
+
+def _alone() -> dict[str, Any]:
+    here = f"training.platform_settings.{os_name()}"
+    process = {"run.processes": 1, "run.nodes": 1, "run.max_restarts": 0, "run.compile": False}
+    # The config's folder is that of the real run.
+    return {"run.dir": None, **process, f"{here}.num_workers": 0, f"{here}.preload": False}
+
+
+def _one_batch(plain: Config, given: list[str]) -> dict[str, Any]:
+    training = plain.training
+    size = training.batch_size
+    if "training.batch_size" not in given:
+        size = ("data.limit" in given and plain.data.limit) or min(size, OVERFIT_SAMPLES)
+    piece = -(-training.batch_size // training.accumulation_steps)
+    settings = {
+        "data.overfit": True,
+        "data.limit": size,
+        "data.sampler": "torch.utils.data:SequentialSampler",
+        "training.batch_size": size,
+        "training.accumulation_steps": -(-size // piece),
+        "training.epochs": OVERFIT_EPOCHS,
+        **dict.fromkeys(["training.max_steps", "training.early_stopping", "training.averaging"]),
+        "run.log_every_steps": 1,
+    }
+    # A warm-up that suits the whole run could outlast this one.
+    warms_up = training.schedule.warmup_steps or training.schedule.warmup_epochs
+    if warms_up and not any(key.startswith("training.schedule") for key in given):
+        settings["training.schedule.warmup_epochs"] = None
+        settings["training.schedule.warmup_steps"] = OVERFIT_REPEATS
+    return settings
+
+
+def _differences(preset: Mapping[str, Any], plain: Config, config: Config) -> str:
+    before, now = settings_of(plain), settings_of(config)
+    values = {key: [lookup(one, tuple(key.split("."))) for one in (before, now)] for key in preset}
+    return " ".join(f"{key}={format_value(new)}" for key, (old, new) in values.items() if old != new)
+
+
+def reject_unused_settings(config: Config) -> None:
+    """Those that the config alone shows."""
+    training, model = config.training, config.model
+    name, schedule = training.schedule.name, "training.schedule.name"
+    if name != "step":
+        _refuse(config, "training.schedule.gamma", f"on a {name} schedule", schedule)
+    if name in ("constant", "step"):
+        _refuse(config, "training.schedule.final_factor", f"on a {name} schedule", schedule)
+    if training.averaging and training.averaging.name == "uniform":
+        _refuse(config, "training.averaging.decay", "on a uniform average", "training.averaging.name")
+    if not model.weights:
+        _refuse(config, "model.partial_weights", "without model.weights", "model.weights")
+    if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):
+        users = "model.freeze_backbone", "model.backbone_lr_factor", "model.weights"
+        _refuse(config, "model.head", "where the backbone trains as the head does", *users)
+
+
+def reject_unused_augmentation(config: Config, in_effect: Mapping[str, Any]) -> None:
+    """`in_effect` has the source's own defaults filled in."""
+    for name, switch in ("crop_scale", "resized_crop"), ("crop_ratio", "resized_crop"), ("padding", "shift"):
+        if not in_effect.get(switch):
+            key = f"data.augment.{switch}"
+            _refuse(config, f"data.augment.{name}", f"while {key} is off", key, "data.source", "data.root")
+
+
+def reject_unused_optimizer(config: Config, task_has_own: bool, has_norm_biases: bool) -> None:
+    if not has_norm_biases:
+        when = "on a model in which no normalisation layer has a bias"
+        _refuse(config, "training.optimizer.bias_lr_factor", when, "model.name")
+    for name in ("name", "lr", "momentum", "weight_decay", "args") if task_has_own else ():
+        _refuse(config, f"training.optimizer.{name}", "beside the task's own optimizers()", "task.name")
+
+
+def _refuse(config: Config, key: str, when: str, *deciders: str) -> None:
+    """Unless it has its default. `deciders` are the settings that could give it an effect."""
+    *around, name = key.split(".")
+    section: Section = reduce(getattr, around, config)
+    fields, origins = type(section).model_fields, config._origins
+    if getattr(section, name) == fields[name].default:
+        return
+    # A config that a run has written spells out every setting.
+    is_whole = "format" in config.model_fields_set and section.model_fields_set == fields.keys()
+    is_stored = is_whole and origins.layer(key) == origins.layer("format")
+    if not (
+        is_stored or any(one in origins.varied or origins.layer(one) > origins.layer(key) for one in deciders)
+    ):
+        raise SettingError(key, f"has no effect {when}. Remove it, or change {deciders[0]}.")

@@ -1,44 +1,415 @@
-"""The whole config, and its `training` and `run` sections.
+"""Every setting, with its type and default.
 
 The defaults are plain and suit any model; tuned recipes live in configs/.
 """
 
+import codecs
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
-from framework.config.components import (
-    BUILT_IN_CALLBACKS,
-    Component,
-    MlflowArgs,
-    TorchName,
-    built_in_or_callable,
-)
-from framework.config.data_schema import Data
-from framework.config.model_schema import Model, Task
-from framework.config.origins import Origins
-from framework.config.section import Section, experiment, platform
-from framework.config.values import (
+from framework.config.fields import (
     AutoCount,
     AutoFlag,
     AutoNatural,
     Count,
     Flag,
+    Flip,
     Folder,
     Fraction,
     Natural,
     NonNegative,
     Positive,
+    Section,
     Seed,
-    shown,
+    Share,
+    Url,
+    experiment,
+    format_value,
+    platform,
 )
+from framework.config.yaml_io import Origins
+from framework.host.errors import suggestion
 from framework.host.system import os_name
+
+CALLABLE = "path/to/file.py:callable or package.module:callable"
+# These only report, so they are no part of the experiment.
+BUILT_IN_CALLBACKS = {"mlflow": "framework.report.mlflow:MlflowReport"}
+
+DATA_ROOT = "data"
+TORCHVISION = "torchvision/"
+MAX_IMAGE_SIZE = 8192
+OVERFIT_REPEATS = 25
+NO_FILES_TO_CACHE = "works on the image files of a built-in source, and {} has none. Remove it."
+LabelKind = Literal["classification", "multilabel", "regression"]
+
+TIMM = "timm/"
+# What torchvision and timm call the arguments that model.pretrained stands for.
+PRETRAINED_ARGS = ("weights", "pretrained")
 
 FORMAT = 1
 
 
-class Callback(Component):
+def built_in_or_callable(*built_in: str, family: str = "") -> AfterValidator:
+    """`family` is a prefix, after which stands a name that only its library can check."""
+
+    def validate(name: str) -> str:
+        if name in built_in or ":" in name or (family and name.startswith(family)):
+            return name
+        choices = ", ".join([*built_in, *[f"{family}NAME"] * bool(family), CALLABLE])
+        raise ValueError(f"can't be {format_value(name)}. {suggestion(name, built_in) or f'Give {choices}.'}")
+
+    return AfterValidator(validate)
+
+
+def _not_a_bare_file(name: str) -> str:
+    if ":" not in name and name.endswith(".py"):
+        raise ValueError(f"names a file, but nothing in it. Write {name}:callable.")
+    return name
+
+
+class MlflowArgs(Section):
+    experiment: str | None = platform(None, "By default what MLflow's variables say, or else crosstrain.")
+    tracking_uri: str | None = platform(None, "By default MLFLOW_TRACKING_URI, or else MLflow's own.")
+    samples: bool = platform(False, "Whether the uploaded report shows samples of the data.")
+
+    @field_validator("tracking_uri")
+    @classmethod
+    def _no_login(cls, uri: str | None) -> str | None:
+        if uri and re.match(r"[\w+]+://[^/:]*:[^@]*@", uri):
+            cure = "Remove it here, and set the variable MLFLOW_TRACKING_URI."
+            raise ValueError(f"holds a login, which every run folder would record. {cure}")
+        return uri
+
+
+Reference = Annotated[str, built_in_or_callable()]
+# The other names can be told only with torch.
+TorchName = Annotated[str, AfterValidator(_not_a_bare_file)]
+
+
+class NoArgs(Section):
+    pass
+
+
+class Component(Section):
+    """A section that names something, and passes `args` to it."""
+
+    name_key: ClassVar[str] = "name"
+    built_in_args: ClassVar[dict[str, type[Section]]] = {}
+    # These belong to one name, so they are not inherited by a file or override that changes it.
+    tied_to_name: ClassVar[tuple[str, ...]] = ("args",)
+
+    @field_validator("args", check_fields=False)
+    @classmethod
+    def _check_built_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if section := cls.built_in_args.get(info.data.get(cls.name_key, "")):
+            section.model_validate(args)
+        return args
+
+
+def _as_names(value: Any) -> list[str]:
+    """YAML makes a number of a column that is called 2024, as it does of a position."""
+    names = value if isinstance(value, list) else [value]
+    if not all(type(name) in (str, int, float) and str(name).strip() for name in names):
+        raise ValueError(f"must be a column's name or a list of them, not {format_value(value)}.")
+    return [str(name) for name in names]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+        b"\0\0\0\0".decode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"can't be {format_value(name)}. Give one such as utf-8, cp1252 or gbk.") from None
+    return name
+
+
+Columns = Annotated[list[str], BeforeValidator(_as_names)]
+
+
+class TableArgs(Section):
+    file: Folder | None = experiment(None, "The table to read, where data.root holds several.")
+    target: Columns = experiment([], "The columns to predict; by default, the one with a usual name.")
+    inputs: Columns = experiment([], "The features, or the column of image files; by default, all others.")
+    ignore: Columns = experiment([], "Columns that are not read.")
+    split: str | None = experiment(None, "The column that says train, val or test; by default, `split`.")
+    images: Folder | None = experiment(None, "Where the listed files are, from the table's folder.")
+    missing: Literal["raise", "skip"] = experiment("raise", "What a row with an empty cell does.")
+    decimal: Literal[".", ","] | None = experiment(None, "The decimal mark, where the numbers don't show it.")
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = experiment(
+        None, "The encoding of a table that is not Unicode, such as cp1252 or gbk."
+    )
+
+
+class ArraysArgs(Section):
+    inputs: str | None = experiment(None, "The inputs' array, named without train, val or test.")
+    target: str | None = experiment(None, "The labels' array, named likewise.")
+
+
+def _low_then_high(pair: list[float]) -> list[float]:
+    if len(pair) != 2 or pair[0] > pair[1]:
+        raise ValueError(f"must be [least, most], not {format_value(pair)}.")
+    return pair
+
+
+Range = Annotated[list[Positive], AfterValidator(_low_then_high)]
+
+
+class TransformConfig(Component):
+    name: TorchName = experiment(..., "A class of torchvision.transforms.v2, or a callable that returns one.")
+    args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+
+
+class AugmentConfig(Section):
+    resized_crop: Flag | None = experiment(None, "Take a random part of each image: by default, of files.")
+    crop_scale: Range = experiment([0.35, 1.0], "The least and most of an image's area that the part covers.")
+    crop_ratio: Range = experiment([0.75, 4 / 3], "How far the part may be stretched, in width over height.")
+    shift: Natural | None = experiment(None, "Pad by this many pixels, then crop: by default 4 for CIFAR.")
+    padding: Literal["reflect", "zeros"] = experiment("reflect", "What a shift brings into view.")
+    flip: Flip | None = experiment(None, "Mirror half of the images, or alternate; on for CIFAR and files.")
+    color: Share = experiment(0.0, "Change brightness, contrast and saturation by up to this share.")
+    transforms: list[TransformConfig] = experiment([], "Further transforms, each with a name and args.")
+    erasing: Share = experiment(0.0, "The chance that a rectangle of an image is blanked.")
+    cutout: Natural = experiment(0, "The side of a square that is blanked in every image; 0 turns it off.")
+    mixup: NonNegative = experiment(0.0, "MixUp's alpha; 0 turns it off.")
+    cutmix: NonNegative = experiment(0.0, "CutMix's alpha; 0 turns it off.")
+
+    @field_validator("crop_scale")
+    @classmethod
+    def _within_the_image(cls, scale: list[float]) -> list[float]:
+        if scale[1] > 1:
+            raise ValueError(
+                f"can't be {format_value(scale)}. Give shares of the area, up to 1: [0.35, 1], say."
+            )
+        return scale
+
+    @property
+    def in_use(self) -> list[str]:
+        switches = "resized_crop", "shift", "flip", "color", "transforms", "erasing", "cutout"
+        return [name for name in (*switches, "mixup", "cutmix") if getattr(self, name)]
+
+
+class NormalizeConfig(Section):
+    mean: Annotated[list[NonNegative], Field(min_length=1)] = experiment(
+        ..., "For each channel, from 0 to 1."
+    )
+    std: Annotated[list[Positive], Field(min_length=1)] = experiment(..., "For each channel, from 0 to 1.")
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _shares_of_white(cls, values: list[float]) -> list[float]:
+        if max(values) > 1:
+            raise ValueError(f"can't be {format_value(values)}: white counts as 1 here. Divide them by 255.")
+        return values
+
+
+class DataConfig(Component):
+    name_key = "source"
+    built_in_args: ClassVar = {
+        **dict.fromkeys(["cifar10", "cifar100", "digits", "folder"], NoArgs),
+        "table": TableArgs,
+        "arrays": ArraysArgs,
+    }
+    tied_to_name = ("args", "augment")
+
+    source: Annotated[str, built_in_or_callable(*built_in_args, family=TORCHVISION)] = experiment(
+        "cifar10", "cifar10, cifar100, digits, folder, table, arrays, torchvision/NAME, or a callable."
+    )
+    root: Folder = platform(DATA_ROOT, "Where the data is. A callable source gets it if it takes `root`.")
+    args: dict[str, Any] = experiment({}, "Keyword arguments for the source.")
+    label_kind: LabelKind | None = experiment(
+        None, "How labels are read; by default, as the task needs them."
+    )
+    val_fraction: Fraction | None = experiment(
+        None, "The share of train held out for validation: by default 0.1 of a built-in source, else none."
+    )
+    test_fraction: Fraction | None = experiment(
+        None, "The share held out for the test: by default 0.1 of built-in data that has no splits."
+    )
+    limit: Count | None = experiment(None, "Use at most this many samples of each split, over all classes.")
+    overfit: Flag = experiment(
+        False, f"Train on the samples of `limit`, {OVERFIT_REPEATS} times an epoch, and validate on the same."
+    )
+    augment: AugmentConfig = Field(default_factory=AugmentConfig)
+    image_size: Count | list[Count] | None = experiment(
+        None, "A side, or [height, width]. By default a pretrained model's own, else 224 for files."
+    )
+    normalize: NormalizeConfig | None = experiment(
+        None, "By default a pretrained model's own, else the source's."
+    )
+    cache: Literal["decoded"] | None = experiment(None, "Decode and reduce image files once, into cache_dir.")
+    on_error: Literal["raise", "skip"] = experiment("raise", "What a sample that can't be read does.")
+    sampler: Annotated[str, built_in_or_callable("balanced")] | None = experiment(
+        None, "balanced, or a callable that takes the training set and gives indices."
+    )
+    collate: Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
+    cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
+    mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
+
+    @field_validator("augment", "image_size", "normalize", "label_kind", "test_fraction", "cache")
+    @classmethod
+    def _needs_built_in_source(cls, value: Any, info: ValidationInfo) -> Any:
+        if (value.in_use if isinstance(value, AugmentConfig) else value) and ":" in info.data.get(
+            "source", ""
+        ):
+            raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
+        return value
+
+    @field_validator("cache")
+    @classmethod
+    def _needs_image_files(cls, cache: str | None, info: ValidationInfo) -> str | None:
+        source = info.data.get("source", "folder")
+        if cache and source not in ("folder", "table") and not source.startswith(TORCHVISION):
+            raise ValueError(NO_FILES_TO_CACHE.format(source))
+        return cache
+
+    @field_validator("overfit")
+    @classmethod
+    def _needs_a_limit(cls, overfit: bool, info: ValidationInfo) -> bool:
+        if overfit and info.data.get("limit", 1) is None:
+            raise ValueError("needs data.limit. Set that, or pass --overfit, which sets both.")
+        return overfit
+
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _one_or_two_sides(cls, size: Any) -> Any:
+        sides = size if isinstance(size, list) and len(size) == 2 else [size]
+        if size is not None and not all(type(side) is int and 0 < side <= MAX_IMAGE_SIZE for side in sides):
+            cure = f"Write a side such as 224, or [height, width], of up to {MAX_IMAGE_SIZE} pixels."
+            raise ValueError(f"can't be {format_value(size)}. {cure}")
+        return size
+
+
+class MlpArgs(Section):
+    hidden: list[Count] = experiment([256, 128], "The width of each hidden layer.")
+    num_classes: Count | None = experiment(None, "The number of outputs; by default, from the data.")
+
+
+class ConvNetArgs(Section):
+    widths: Annotated[list[Count], Field(min_length=1)] = experiment([32, 64, 128], "One for each block.")
+    depths: list[Count] | None = experiment(None, "Convolutions in each block; by default 2.")
+    directions: Count | None = experiment(None, "Whitening keeps this many, the strongest; by default all.")
+    logit_scale: Positive | None = experiment(None, "A factor on the outputs; by default 4 / sqrt(width).")
+    num_classes: Count | None = experiment(None, "The number of outputs; by default, from the data.")
+
+    @field_validator("depths")
+    @classmethod
+    def _one_for_each_block(cls, depths: list[int] | None, info: ValidationInfo) -> list[int] | None:
+        blocks = len(info.data.get("widths", depths or ()))
+        if depths is not None and len(depths) != blocks:
+            raise ValueError(
+                f"can't be {format_value(depths)}. Give one for each of the {blocks} widths, or null."
+            )
+        return depths
+
+
+class ClassificationArgs(Section):
+    label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
+    tta: Literal["mirror", "mirror_shift"] | None = experiment(
+        None, "Also score the test set by the mean answer over these views of each image."
+    )
+    tta_on_val: Flag = experiment(False, "Do that for the validation set too, in every epoch.")
+
+    @field_validator("tta_on_val")
+    @classmethod
+    def _needs_views(cls, on_val: bool, info: ValidationInfo) -> bool:
+        if on_val and info.data.get("tta", "") is None:
+            raise ValueError("needs task.args.tta. Set that to mirror or mirror_shift.")
+        return on_val
+
+
+class MultilabelArgs(Section):
+    threshold: Fraction = experiment(0.5, "The probability from which a label counts as predicted.")
+
+
+class RegressionArgs(Section):
+    loss: Literal["mse", "mae", "huber"] = experiment("mse", "mae and huber give outliers less weight.")
+
+
+class ModelConfig(Component):
+    built_in_args: ClassVar = {"mlp": MlpArgs, "convnet": ConvNetArgs}
+    tied_to_name = ("args", "head")
+
+    name: TorchName = experiment(
+        "resnet18", "mlp, convnet, a torchvision classifier, timm/NAME, or a callable."
+    )
+    args: dict[str, Any] = experiment({}, "Keyword arguments for the model.")
+    pretrained: bool | str | None = experiment(
+        None, "Start from published weights: true, false, or torchvision's name for them. By default, timm's."
+    )
+    weights: Folder | None = experiment(None, "A file of weights to start from, in place of any download.")
+    partial_weights: Flag = experiment(
+        False, "Load what fits of that file, even if more than the head is missing."
+    )
+    freeze_backbone: Flag = experiment(False, "Train the head alone, and keep BatchNorm's statistics.")
+    freeze_batch_norm: Flag = experiment(False, "Keep BatchNorm's statistics, while all weights train.")
+    backbone_lr_factor: Positive = experiment(1.0, "The backbone's learning rate, as a share of the head's.")
+    head: str | list[str] | None = experiment(
+        None, "The layers that are not backbone, by name; by default, the output layer."
+    )
+
+    @field_validator("args")
+    @classmethod
+    def _no_weights_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        for name in PRETRAINED_ARGS:
+            if args.get(name) and ":" not in info.data.get("name", ":"):
+                value = args[name] if name == "weights" else True
+                raise ValueError(f"has {name}. Remove it, and set model.pretrained to {format_value(value)}.")
+        return args
+
+    @field_validator("pretrained", mode="before")
+    @classmethod
+    def _has_published_weights(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.data.get("name", "")
+        is_word = isinstance(value, str) and value.lower() in ("", "yes", "no", "on", "off", "none")
+        if is_word or not isinstance(value, bool | str | None):
+            raise ValueError(
+                f"can't be {format_value(value)}. Write true, false, or a name such as IMAGENET1K_V2."
+            )
+        if value and ":" in name:
+            cure = "Remove it, and load them in your callable, or name a file in model.weights."
+            raise ValueError(f"works for the models of torchvision and timm only. {cure}")
+        if value and name in cls.built_in_args:
+            cure = "Set it to false, or take a model such as resnet18."
+            raise ValueError(f"is {format_value(value)}, but {name} has no published weights. {cure}")
+        if isinstance(value, str) and name.startswith(TIMM):
+            cure = f"Write true, and put the tag in model.name: {name.partition('.')[0]}.{value}."
+            raise ValueError(f"can't be {format_value(value)} for a model of timm. {cure}")
+        return value
+
+    @field_validator("head", mode="before")
+    @classmethod
+    def _names_of_layers(cls, head: Any) -> Any:
+        names = head if isinstance(head, list) and head else [head]
+        if head is not None and not all(type(name) in (str, int) and name != "" for name in names):
+            raise ValueError(
+                f"can't be {format_value(head)}. Give a layer's name, such as fc, or a list of them."
+            )
+        # The layers of a Sequential are named by numbers.
+        return list(map(str, names)) if isinstance(head, list) else head if head is None else str(head)
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it is built and fed as published weights need, be they downloaded or in `weights`."""
+        return self.name.startswith(TIMM) if self.pretrained is None else bool(self.pretrained)
+
+
+class TaskConfig(Component):
+    built_in_args: ClassVar = {
+        "classification": ClassificationArgs,
+        "multilabel": MultilabelArgs,
+        "regression": RegressionArgs,
+    }
+
+    name: Annotated[str, built_in_or_callable(*built_in_args)] = experiment(
+        "classification",
+        "classification, multilabel, regression, or a callable that gives an object with loss(model, batch).",
+    )
+    args: dict[str, Any] = experiment({}, "Keyword arguments for the task.")
+
+
+class CallbackConfig(Component):
     built_in_args: ClassVar = {"mlflow": MlflowArgs}
 
     name: Annotated[str, built_in_or_callable(*BUILT_IN_CALLBACKS)] = experiment(
@@ -48,7 +419,7 @@ class Callback(Component):
     changes_result: Flag = platform(True, "false for one that only reports: a resume may add or drop it.")
 
 
-class Optimizer(Component):
+class OptimizerConfig(Component):
     tied_to_name = ("args", "momentum")
 
     name: TorchName = experiment("sgd", "A class of torch.optim in any letter case, muon, or a callable.")
@@ -67,7 +438,7 @@ class Optimizer(Component):
         return args
 
 
-class Schedule(Section):
+class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "one_cycle", "step"] = experiment(
         "constant", "How the rate changes after the warm-up."
     )
@@ -94,13 +465,13 @@ class Schedule(Section):
         return milestones
 
 
-class Averaging(Section):
+class AveragingConfig(Section):
     name: Literal["ema", "uniform"] = experiment("ema", "A moving average, or the plain mean (SWA).")
     decay: Fraction = experiment(0.999, "ema: the share of the average that each step keeps.")
     start: Fraction = experiment(0.0, "The share of the run that passes before averaging begins.")
 
 
-class EarlyStopping(Section):
+class EarlyStoppingConfig(Section):
     patience: Count = experiment(3, "Stop after this many epochs with no gain in training.monitor.")
     min_delta: NonNegative = experiment(0.0, "A gain must be larger than this to count.")
     restore_best: Flag = experiment(True, "Finish with the best epoch's weights, not the last one's.")
@@ -138,7 +509,7 @@ class PlatformSettings(Section):
         return settings
 
 
-class Training(Section):
+class TrainingConfig(Section):
     max_steps: Count | None = experiment(None, "Stop after this many steps, if the epochs last that long.")
     epochs: Count | None = experiment(10, "Passes over the training set; null leaves the end to max_steps.")
     batch_size: Count = experiment(256, "Samples in a step, over all processes and accumulation steps.")
@@ -152,13 +523,13 @@ class Training(Section):
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = experiment(
         "auto", "auto takes bf16 where the hardware does it natively, fp16 on older GPUs, else fp32."
     )
-    optimizer: Optimizer = Field(default_factory=Optimizer)
-    schedule: Schedule = Field(default_factory=Schedule)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     clip_grad_norm: Positive | None = experiment(None, "Scale the gradient down to at most this norm.")
-    averaging: Averaging | None = experiment(None, "Evaluate and keep an average of the weights.")
+    averaging: AveragingConfig | None = experiment(None, "Evaluate and keep an average of the weights.")
     monitor: str | None = experiment(None, "The metric that picks the best epoch; by default, the task's.")
     monitor_mode: Literal["auto", "min", "max"] = experiment("auto", "Whether lower or higher is better.")
-    early_stopping: EarlyStopping | None = experiment(None, "Stop when the monitored metric stalls.")
+    early_stopping: EarlyStoppingConfig | None = experiment(None, "Stop when the monitored metric stalls.")
     platform_settings: PlatformSettings = Field(default_factory=PlatformSettings)
 
     @field_validator("epochs")
@@ -173,11 +544,11 @@ class Training(Section):
     def _not_on_test(cls, name: str | None) -> str | None:
         if name is not None and not name.startswith(("val/", "train/")):
             reason = "the test set is scored only at the end" if name.startswith("test") else "name a split"
-            raise ValueError(f"can't be {shown(name)}: {reason}. Write val/loss or val/accuracy, say.")
+            raise ValueError(f"can't be {format_value(name)}: {reason}. Write val/loss or val/accuracy, say.")
         return name
 
 
-class Run(Section):
+class RunConfig(Section):
     dir: Folder | None = platform(None, "The run folder, which resumes its run; by default, new in runs/.")
     device: Literal["auto", "cuda", "mps", "cpu"] = platform("auto", "auto takes the first that works.")
     processes: AutoCount = platform("auto", "Ranks on this machine; auto: one for each GPU.")
@@ -210,7 +581,7 @@ class Run(Section):
             return None
         match = re.fullmatch(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[[\da-fA-F:.]+\]):(\d{1,5})", str(place))
         if not (match and 0 < int(match[1]) < 2**16):
-            raise ValueError(f"can't be {shown(place)}. {cure}")
+            raise ValueError(f"can't be {format_value(place)}. {cure}")
         return place
 
     @field_validator("timeout_minutes")
@@ -227,12 +598,12 @@ class Config(Section):
 
     format: Count = platform(FORMAT, "The version of this file's layout.")
     seed: Seed = experiment(0, "Decides the first weights, the validation split, order and augmentation.")
-    data: Data = Field(default_factory=Data)
-    model: Model = Field(default_factory=Model)
-    task: Task = Field(default_factory=Task)
-    callbacks: list[Callback] = experiment([], "Objects that receive the run's events.")
-    training: Training = Field(default_factory=Training)
-    run: Run = Field(default_factory=Run)
+    data: DataConfig = Field(default_factory=DataConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    task: TaskConfig = Field(default_factory=TaskConfig)
+    callbacks: list[CallbackConfig] = experiment([], "Objects that receive the run's events.")
+    training: TrainingConfig = Field(default_factory=TrainingConfig)
+    run: RunConfig = Field(default_factory=RunConfig)
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 

@@ -1,12 +1,12 @@
-"""Settings that hold a secret, which reaches the user's code and nothing that is stored."""
+"""Settings that hold a secret, which reaches the user's code and is never stored."""
 
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from framework.config.section import KeyPath, dotted
-from framework.host.messages import keep_out_of_messages
+from framework.config.fields import KeyPath, dotted
+from framework.host.errors import register_secrets
 
 PREFIX, SHORTEST_DOUBTFUL = "CROSSTRAIN_", 8
 VARIABLE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
@@ -98,7 +98,7 @@ def secrets_in(data: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
 
 def hide_secrets(data: Any) -> None:
     """From every later message of this process."""
-    keep_out_of_messages(text for text in map(str, secrets_in(data).values()) if not VARIABLE.fullmatch(text))
+    register_secrets(text for text in map(str, secrets_in(data).values()) if not VARIABLE.fullmatch(text))
 
 
 def as_variables(data: Any, known: Mapping[KeyPath, str]) -> Any:

@@ -1,4 +1,4 @@
-"""Fetches one file from the first mirror that delivers it whole, and reasonably fast."""
+"""Downloads one file from the first mirror that delivers it whole."""
 
 import gzip
 import hashlib
@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import pooch
 
-from framework.host.files import patiently, remove_folder, replace_file
-from framework.host.terminal import ProgressLine, clock
+from framework.host.files import remove_folder, replace_file, retry_if_locked
+from framework.host.terminal import ProgressLine, format_duration
 
 SECONDS_OF_SILENCE = 20.0
 # A mirror that is slower than this after its trial is put last in line.
@@ -107,7 +107,7 @@ def _put(fetched: Path, target: Path) -> None:
         replace_file(fetched, target)
     except PermissionError:
         # A scanner takes long over an archive. Half a copy, after a kill, would be downloaded again.
-        patiently(lambda: shutil.copyfile(fetched, target))
+        retry_if_locked(lambda: shutil.copyfile(fetched, target))
 
 
 def _reason(error: Exception) -> str:
@@ -148,7 +148,7 @@ class _Meter:
             raise _TooSlowError
         if self._line.due:
             of = f" of {self.total / 1e6:.0f}" if self.total else ""
-            left = f"  {clock((self.total - self._done) / speed)} left" if self.total else ""
+            left = f"  {format_duration((self.total - self._done) / speed)} left" if self.total else ""
             detail = f"{self._done / 1e6:.0f}{of} MB  {speed / 1e6:.1f} MB/s{left}"
             self._line.show(self._label, self._done, self.total or None, detail)
 

@@ -1,4 +1,4 @@
-"""The fixed steps from an image or a row of numbers to a model's input. Runs and exports record them."""
+"""The fixed steps from an image or a row of numbers to a model's input."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -12,10 +12,16 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from framework.data.augment import sent
+from framework.host.resources import span
 
 # Left, top, right and bottom, in whole pixels.
 Box = tuple[int, int, int, int]
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """To `device`, if it is a GPU. A copy from memory that is not pinned would wait for the GPU's work."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class InputFormat(NamedTuple):
@@ -125,10 +131,11 @@ class Preprocessing:
 
     def normalised(self, batch: Tensor) -> Tensor:
         """As float32. A batch that already has that type is changed in place."""
-        # A table's column may be large and vary little, as times do.
-        exact = torch.float64 if self.kind == "array" and batch.dtype != torch.float32 else torch.float32
-        mean, scale = _mean_and_scale(self, exact, batch.device)
-        return batch.to(exact).sub_(mean).mul_(scale).float()
+        with span("transform", "normalisation"):
+            # A table's column may be large and vary little, as times do.
+            exact = torch.float64 if self.kind == "array" and batch.dtype != torch.float32 else torch.float32
+            mean, scale = _mean_and_scale(self, exact, batch.device)
+            return batch.to(exact).sub_(mean).mul_(scale).float()
 
 
 @lru_cache(maxsize=16)
@@ -142,4 +149,4 @@ def _mean_and_scale(steps: Preprocessing, dtype: torch.dtype, device: torch.devi
     """Worked out on the CPU, so that every device gives the same bits. The host does not wait for a GPU."""
     along_first_axis = (-1, *[1] * (len(steps.shape) - 1))
     mean, std = (torch.tensor(one, dtype=dtype).view(along_first_axis) for one in (steps.mean, steps.std))
-    return sent(mean.numpy(), device), sent((1 / std).numpy(), device)
+    return to_device(mean.numpy(), device), to_device((1 / std).numpy(), device)

@@ -1,4 +1,4 @@
-"""A split that is kept on the model's device, where its batches are gathered and augmented."""
+"""Keeps a split on the GPU, and gathers and augments its batches there."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from framework.data.augment import cropped, padded, sent
-from framework.data.listing import ArrayStore, Indices, UnreadableSampleError
-from framework.data.samples import Bits, Samples
+from framework.data.dataset import BuiltInDataset
+from framework.data.listing import ArrayStore, Bits, Indices, UnreadableSampleError
+from framework.data.preprocessing import to_device
+from framework.data.transforms import cropped, padded
 
 BYTES_AT_A_TIME = 2**23
 # Those that every supported torch can gather on a GPU.
@@ -60,14 +61,14 @@ def _is_plain(one: Any) -> bool:
 
 def _gathered(tensors: Sequence[Any], rows: Indices) -> list[Tensor]:
     here = torch.from_numpy(rows)
-    there = {one.device: sent(rows, one.device) for one in tensors if getattr(one, "is_cuda", False)}
+    there = {one.device: to_device(rows, one.device) for one in tensors if getattr(one, "is_cuda", False)}
     return [
         one.index_select(0, there.get(one.device, here)) if _is_plain(one) else one[here] for one in tensors
     ]
 
 
 def why_not_resident(dataset: Any) -> str | None:
-    if not isinstance(dataset, Samples):
+    if not isinstance(dataset, BuiltInDataset):
         is_fit = holds_tensors(dataset) and TensorRows(dataset).is_plain
         return None if is_fit else "it is no TensorDataset of plain tensors"
     if not dataset.is_quick:
@@ -76,19 +77,19 @@ def why_not_resident(dataset: Any) -> str | None:
 
 
 def resident_bytes(dataset: Any) -> int:
-    if not isinstance(dataset, Samples):
+    if not isinstance(dataset, BuiltInDataset):
         tensors = TensorRows(dataset).whole.tensors
         return len(dataset) * sum(math.prod(one.shape[1:]) * int(one.itemsize) for one in tensors)
     inputs = sum(version.nbytes for version in _versions_of(dataset, _first_of(dataset)))
     return len(dataset) * int(inputs + dataset.labels[:1].nbytes)
 
 
-def _first_of(samples: Samples) -> Tensor:
+def _first_of(samples: BuiltInDataset) -> Tensor:
     assert isinstance(samples.inputs, ArrayStore)
     return torch.from_numpy(samples.inputs.with_faults(samples.rows[:1])[0])
 
 
-def _versions_of(samples: Samples, inputs: Tensor) -> list[Tensor]:
+def _versions_of(samples: BuiltInDataset, inputs: Tensor) -> list[Tensor]:
     """Padded, and mirrored too, so that all that is left to do for a batch is one gather."""
     if samples.augmentation is None:
         return [inputs]
@@ -99,7 +100,7 @@ def _versions_of(samples: Samples, inputs: Tensor) -> list[Tensor]:
 class ResidentSamples:
     """Only the split's own rows, so splits that were held out of one array hold none of them twice."""
 
-    def __init__(self, samples: Samples, device: torch.device) -> None:
+    def __init__(self, samples: BuiltInDataset, device: torch.device) -> None:
         assert isinstance(samples.inputs, ArrayStore)
         rows, self._places = np.unique(samples.rows, return_inverse=True)
         self._samples, self._labels = samples, torch.from_numpy(samples.labels[rows]).to(device)
@@ -124,7 +125,7 @@ class ResidentSamples:
         if (augmentation := self._samples.augmentation) is None or bits is None:
             inputs, labels = _gathered([self._inputs, self._labels], places)
             return steps.normalised(inputs), labels
-        labels = self._labels.index_select(0, sent(places, self._labels.device))
+        labels = self._labels.index_select(0, to_device(places, self._labels.device))
         if augmentation.settings.flip:
             places = np.where(bits & np.uint64(1), places + len(self._labels), places)
         inputs = cropped(self._inputs, places, bits, augmentation.settings.shift or 0)

@@ -1,5 +1,6 @@
-"""A user's IterableDataset in a run: cut into micro-batches, read again for a resume, and kept apart."""
+"""Batches from an IterableDataset, and subsets for `data.limit`."""
 
+import copy
 import logging
 from collections import deque
 from collections.abc import Iterator, Sized
@@ -9,20 +10,28 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import numpy as np
+from torch.utils.data import IterableDataset, Subset
 
-from framework.data.labelled import class_names
-from framework.data.plan import Cut
-from framework.data.shards import Part, SplitShards
+from framework.config.schema import OVERFIT_REPEATS
+from framework.data.batching import BatchSplit, MicroBatch, MicroBatchDataset
+from framework.data.dataset import BuiltInDataset, class_names, labels_of
+from framework.data.listing import Indices
 from framework.host.errors import SettingError
-from framework.loader.checksum import Checksum, RunningChecksum, checksum_of
-from framework.loader.followers import has_librarys_set_epoch, tell
-from framework.loader.generators import Generators, isolated, reseed, reseed_stream
-from framework.loader.held_state import changed_paths, held_state
-from framework.loader.keys import ServesShards
-from framework.loader.orders import End, note_sample
-from framework.loader.private_copy import reading_a_copy
-from framework.loader.stream_seeding import (
+from framework.loader.epochs import EndOfStream, call_set_epoch, has_library_set_epoch, note_sample
+from framework.loader.fetch import changed_paths, held_state
+from framework.loader.pickling import reading_a_copy
+from framework.loader.rng import (
+    Generators,
+    ServesMicroBatches,
+    derive_seed,
+    isolated,
+    permutation,
+    reseed,
+    reseed_stream,
+    seeded,
+)
+from framework.loader.streams import (
     MOST_SAMPLES,
     Unseeded,
     find_unseeded,
@@ -30,17 +39,18 @@ from framework.loader.stream_seeding import (
     has_own_generators,
     with_own_generators,
 )
+from framework.loader.tree import Checksum, RunningChecksum, checksum_of
 
+log = logging.getLogger("crosstrain")
 # The checksum takes each of an epoch's first samples, and then one in so many.
 FIRST_CHECKED, THEN_ONE_IN = 64, 13
-log = logging.getLogger("crosstrain")
 
 
 @dataclass(eq=False)
-class StreamedShards(SplitShards, ServesShards, IterableDataset[Part]):
+class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[MicroBatch]):
     """Every rank reads the whole stream, and keeps its own shards."""
 
-    cut: Cut
+    cut: BatchSplit
     epoch: int = 0
     # For a resume: the epoch, and its samples to pass over. It stays, or the worker would get a new copy.
     start: tuple[int, int] = (0, 0)
@@ -64,7 +74,7 @@ class StreamedShards(SplitShards, ServesShards, IterableDataset[Part]):
                 "The stream changes as it is read, so its earlier epochs are read again, not trained on."
             )
 
-    def __iter__(self) -> Iterator[Part]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         while self._remembers and self._passes < self.epoch:
             deque(self._samples(self._passes, RunningChecksum()), 0)
         checksum, first = RunningChecksum(), self.start[1] if self.start[0] == self.epoch else 0
@@ -83,24 +93,24 @@ class StreamedShards(SplitShards, ServesShards, IterableDataset[Part]):
             for part, share in self.cut.own(len(batch)):
                 names = partial(_names, range(start + part.start, start + part.stop))
                 collated = self._collated(batch[part], self.epoch, start + part.start, names)
-                yield Part(collated, share._replace(checksum=checksum.value))
+                yield MicroBatch(collated, share._replace(checksum=checksum.value))
 
     def _samples(self, epoch: int, checksum: RunningChecksum) -> Iterator[Any]:
         self._passes += 1
         reseed(self._key(epoch, "start"))
         reseed_stream(self._key(epoch, "start"))
         if self.cut.training:
-            tell(self.dataset, epoch)
+            call_set_epoch(self.dataset, epoch)
         before = held_state(self.dataset) if self.cut.training and not epoch else {}
         stream = iter(self.dataset)
         for position in count():
             reseed(self._key(epoch, position))
             try:
-                sample = next(stream, End)
+                sample = next(stream, EndOfStream)
             except Exception as error:
                 note_sample(error, f"{position} of the stream")
                 raise
-            if sample is End:
+            if sample is EndOfStream:
                 self.has_changed |= bool(before and changed_paths(before, held_state(self.dataset)))
                 return
             if position < FIRST_CHECKED or not position % THEN_ONE_IN:
@@ -121,7 +131,7 @@ class _Guarded(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         if self._follows_epochs:
-            tell(self.stream, epoch)
+            call_set_epoch(self.stream, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         return self._unseeded.read(self.stream)
@@ -138,7 +148,7 @@ def kept_apart(splits: dict[str, Any]) -> dict[str, Any]:
     train, follows_epochs = splits["train"], True
     if "train" in unseeded and len(splits) > 1:
         varies = has_own_generators(train, unseeded["train"]) or hasattr(train, "set_epoch")
-        if has_librarys_set_epoch(train):
+        if has_library_set_epoch(train):
             follows_epochs = False
             hint = "If they are separate data, wrap it in a class of your own whose set_epoch calls it."
             log.warning(
@@ -169,6 +179,81 @@ def _leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> bool:
     # Training reports what is wrong with a dataset, and where.
     with suppress(Exception):
         held_out = set[Checksum]().union(*(as_given(name) for name in splits if name != "train"))
-        later = (first_samples(splits["train"], unseeded["train"], n, partial(tell, epoch=n)) for n in (1, 2))
+        later = (
+            first_samples(splits["train"], unseeded["train"], n, partial(call_set_epoch, epoch=n))
+            for n in (1, 2)
+        )
         return any(not held_out.isdisjoint(one) for one in later) and held_out.isdisjoint(as_given("train"))
     return False
+
+
+def spread_rows(dataset: Any, most: int, bits: int) -> Indices:
+    """Rows by chance, from each class in turn where the dataset lists its labels."""
+    rows = permutation(bits, len(dataset))
+    try:
+        classes = np.unique(labels_of(dataset), return_inverse=True)[1][rows]
+    except (SettingError, TypeError, ValueError):
+        return np.sort(rows[:most])
+    by_class = np.argsort(classes, kind="stable")
+    turns = np.empty_like(rows)
+    turns[by_class] = np.arange(len(rows)) - np.searchsorted(classes[by_class], classes[by_class])
+    return np.sort(rows[np.argsort(turns, kind="stable")[:most]])
+
+
+class _Start(IterableDataset[Any]):
+    def __init__(self, stream: Any, most: int) -> None:
+        self.stream, self.most, self.classes = stream, most, class_names(stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        call_set_epoch(self.stream, epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.stream, self.most)
+
+
+class _SizedStart(_Start):
+    def __len__(self) -> int:
+        return min(self.most, len(self.stream))
+
+
+def start_of(stream: Any, most: int) -> IterableDataset[Any]:
+    """To choose among a stream's samples, one would have to read it all."""
+    return (_SizedStart if isinstance(stream, Sized) else _Start)(stream, most)
+
+
+class _Kept(list[Any]):
+    classes: list[Any]
+
+
+class _Pinned(Subset[Any]):
+    """Each sample draws the same randomness whenever it is read."""
+
+    seed = 0
+
+    def __getitem__(self, index: Any) -> Any:
+        reseed(derive_seed(self.seed, "overfit", row := self.indices[index]))
+        return self.dataset[row]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return [self[index] for index in indices]
+
+
+def splits_to_overfit(train: Any, size: int, seed: int) -> dict[str, Any]:
+    """`train` has been limited to `size`. A smaller set goes round, so that every batch is the same."""
+    if isinstance(train, IterableDataset):
+        with seeded(derive_seed(seed, "overfit")):
+            # Copies, as a stream may fill the same buffer for each.
+            kept = _Kept(map(copy.deepcopy, train))
+        if not kept:
+            raise SettingError("data.source", "gave no training samples. Check where it looks for them.")
+        kept.classes, train = class_names(train), kept
+    rows = np.arange(size) % len(train)
+
+    def of(rows: Indices) -> Any:
+        if isinstance(train, BuiltInDataset):
+            return train.subset(rows)
+        pinned = _Pinned(train, rows.tolist())
+        pinned.seed = seed
+        return pinned
+
+    return {"train": of(np.tile(rows, OVERFIT_REPEATS)), "val": of(rows)}

@@ -1,4 +1,4 @@
-"""A running average of the weights and buffers, kept in a second model."""
+"""A running average of the weights (EMA or SWA), kept in a second model."""
 
 import copy
 from collections.abc import Mapping
@@ -6,14 +6,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from framework.config.schema import Averaging
-from framework.engine.buffers import buffer_of
-from framework.engine.schedules import Length
-from framework.engine.sharding import sliced_like
+from framework.config.schema import AveragingConfig
+from framework.engine.distributed import sliced_like
+from framework.engine.model_state import buffer_of
+from framework.engine.schedules import RunLength
 
 
 class WeightAverage:
-    def __init__(self, model: nn.Module, settings: Averaging, length: Length) -> None:
+    def __init__(self, model: nn.Module, settings: AveragingConfig, length: RunLength) -> None:
         self.model = model
         self._twin: nn.Module | None = None
         self.updates = 0

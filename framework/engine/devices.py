@@ -1,27 +1,87 @@
-"""Chooses the device and the numbers of processes and threads, and sets torch up for a run."""
+"""Chooses the device and the threads, sets torch up, and explains GPU errors.
+
+torch's optimisers import it only to tell it which methods to pass over. If a later torch wraps them in
+another way, they stay as they are, and the run is only slower to start.
+"""
 
 import copy
+import ctypes
 import dataclasses
 import functools
+import gc
 import logging
 import os
-from collections.abc import Iterator
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from framework.config.schema import Run
-from framework.host import nvidia
-from framework.host.cpus import cpus_per_rank
-from framework.host.errors import RunError, SettingError
-from framework.loader.keys import seeded
+from framework.config.load import callables_in
+from framework.config.schema import Config, ModelConfig, RunConfig
+from framework.host.errors import RunError, SettingError, is_users_file, keep_replay_hint, replay_hint
+from framework.host.gpu import (
+    Card,
+    NoGpu,
+    TorchBuild,
+    diagnose_no_gpu,
+    find_driver,
+    gpu_install_advice,
+    lacks_kernels,
+)
+from framework.host.resources import cpus_per_rank
+from framework.loader.rng import seeded
 
 log = logging.getLogger("crosstrain")
 
+MOST_FRAMES_SHOWN = 4
+BEFORE_TRAINING = (
+    "The GPU ran out of memory before the first step, so a smaller batch won't help. Use a smaller model, "
+    "several GPUs with run.strategy=fsdp, or run.device=cpu. `nvidia-smi` lists what else holds the card."
+)
+IN_UPDATE = (
+    "The GPU ran out of memory in the optimiser, so a smaller batch won't help. Use a smaller model, an "
+    "optimiser with less state such as sgd, or several GPUs with run.strategy=fsdp."
+)
+IN_INFERENCE = (
+    "The GPU ran out of memory. Add training.batch_size=8, or run.device=cpu. "
+    "`nvidia-smi` lists what else holds the card."
+)
+# Only torch's own allocator raises OutOfMemoryError. CUDA and its libraries allocate too.
+_OUT_OF_MEMORY = re.compile(r"CUDA error: out of memory|(CUBLAS|CUDNN)_STATUS_\w*ALLOC\w*_FAILED")
+_NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
+_HALF_TYPE = re.compile(r"\b(BFloat16|Half)\b|\btorch\.b?float16\b")
+# Not "device-side assert": older builds end every CUDA error with advice on "device-side assertions".
+_ASSERT = "device-side assert triggered"
+_HINTS = {
+    _ASSERT: (
+        "A kernel on the GPU met a value that it can't take, most often a label or an index that is out of "
+        "range. The GPU reports that late: run with run.device=cpu to see the line and the value."
+    ),
+    "to be on the same device|should be the same.*cuda|cuda.*should be the same|but found at least two dev"
+    "|Expected a '(cuda|cpu)' device type for generator|indices should be either on cpu": (
+        "One tensor is on the GPU and another is not. Make new tensors with device=inputs.device, and keep "
+        "those of a module with register_buffer, so that they move with it."
+    ),
+    "can't convert cuda.* to numpy": "The tensor is on the GPU. Call .cpu() on it before numpy gets it.",
+    r"(should|must) be a .*CPU .*tensor|only implemented on CPU|expected TensorOptions.*device=cpu": (
+        "That call takes only a tensor on the CPU, and the batch is on the GPU. Call .cpu() on it there."
+    ),
+    r"_cuda\w*\" not implemented for '(?!Half|BFloat16)|with arguments from the '\w*CUDA' backend": (
+        "torch has no GPU kernel for this operator and type. Convert the tensor with .float(), move it with "
+        ".cpu(), or set run.device=cpu."
+    ),
+}
 
-def choose_device(run: Run, processes: int = 1) -> str:
+
+def choose_device(run: RunConfig, processes: int = 1) -> str:
     """The kind of device for this many ranks on this machine."""
     # MPS has no collectives.
     usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and processes == 1}
@@ -40,7 +100,9 @@ def choose_device(run: Run, processes: int = 1) -> str:
     return kind
 
 
-def take_device(run: Run, local_rank: int = 0, local_ranks: int = 1, is_alone: bool = True) -> torch.device:
+def select_device(
+    run: RunConfig, local_rank: int = 0, local_ranks: int = 1, is_alone: bool = True
+) -> torch.device:
     """This process's device. A card must run a kernel first: CUDA starts even on one that torch can't use."""
     kind = choose_device(run, local_ranks)
     if kind != "cuda":
@@ -54,8 +116,8 @@ def take_device(run: Run, local_rank: int = 0, local_ranks: int = 1, is_alone: b
         if "no kernel image" not in gist:
             hint = "End any program that fills or holds it (`nvidia-smi` lists them), or set run.device=cpu."
             raise RunError(f"GPU {local_rank} can't be used ({gist}). {hint}") from None
-        card = nvidia.Card(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
-        why = " ".join(nvidia.lacks_kernels(nvidia.find_driver(), _torch_build(), card))
+        card = Card(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
+        why = " ".join(lacks_kernels(find_driver(), _torch_build(), card))
         # The other ranks may have taken their cards.
         if run.device != "auto" or not is_alone:
             hint = "Or leave that card out of CUDA_VISIBLE_DEVICES, or set run.device=cpu."
@@ -65,26 +127,26 @@ def take_device(run: Run, local_rank: int = 0, local_ranks: int = 1, is_alone: b
     return device
 
 
-def why_no_gpu() -> nvidia.NoGpu:
+def why_no_gpu() -> NoGpu:
     """For a torch that finds no CUDA device: the cause, as `doctor` gives it."""
     # A ROCm build was chosen for another maker's card.
     if torch.version.hip:
-        return nvidia.NoGpu("This ROCm build of torch finds no GPU.", "`rocminfo` lists the cards.", False)
-    return nvidia.why_no_gpu(_torch_build())
+        return NoGpu("This ROCm build of torch finds no GPU.", "`rocminfo` lists the cards.", False)
+    return diagnose_no_gpu(_torch_build())
 
 
 def gpu_advice() -> str | None:
     """Where there is an NVIDIA card that this torch can't use: why, and the cure."""
-    driver = nvidia.find_driver()
+    driver = find_driver()
     # A ROCm build was chosen for another maker's card.
     if driver is None or torch.version.hip:
         return None
-    return nvidia.advice(driver, _torch_build(), started=torch.cuda.is_available())
+    return gpu_install_advice(driver, _torch_build(), started=torch.cuda.is_available())
 
 
-def _torch_build() -> nvidia.Torch:
+def _torch_build() -> TorchBuild:
     vision = next((found.version for found in metadata.distributions(name="torchvision")), None)
-    return nvidia.Torch(str(torch.__version__), vision, torch.version.cuda, torch.cuda.get_arch_list())
+    return TorchBuild(str(torch.__version__), vision, torch.version.cuda, torch.cuda.get_arch_list())
 
 
 def _speaks_for_machine() -> bool:
@@ -98,14 +160,14 @@ def _warn_once(line: str) -> None:
     log.warning("%s", line)
 
 
-def choose_processes(run: Run) -> int:
+def choose_processes(run: RunConfig) -> int:
     if run.processes == "auto":
         return torch.cuda.device_count() if choose_device(run) == "cuda" else 1
     choose_device(run, run.processes)
     return run.processes
 
 
-def choose_threads(run: Run) -> int:
+def choose_threads(run: RunConfig) -> int:
     if run.threads != "auto":
         return run.threads
     limit = os.environ.get("OMP_NUM_THREADS", "")
@@ -145,7 +207,7 @@ def seeded_on(device: torch.device, bits: int) -> Iterator[None]:
         yield
 
 
-def move(value: Any, device: torch.device) -> Any:
+def move_to_device(value: Any, device: torch.device) -> Any:
     """A batch of any shape, on `device`."""
     # A copy towards the CPU must have ended before it is read.
     if isinstance(value, torch.Tensor):
@@ -160,12 +222,145 @@ def move(value: Any, device: torch.device) -> Any:
         return value.to(device)
     if isinstance(value, dict):
         moved = copy.copy(value)
-        moved.update({name: move(item, device) for name, item in value.items()})
+        moved.update({name: move_to_device(item, device) for name, item in value.items()})
         return moved
     if isinstance(value, list | tuple):
-        items = [move(item, device) for item in value]
+        items = [move_to_device(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{name: move(getattr(value, name), device) for name in names})
+        return dataclasses.replace(
+            value, **{name: move_to_device(getattr(value, name), device) for name in names}
+        )
     return value
+
+
+@contextmanager
+def explain_gpu_errors(config: Config, out_of_memory: str) -> Iterator[None]:
+    """`out_of_memory` says what to do about that, which depends on what the block does."""
+    try:
+        yield
+    except RunError:
+        raise
+    except (RuntimeError, TypeError) as error:
+        cause = _pending_assert(error) or error
+        if _ASSERT in str(cause):
+            # From now on torch aborts if it frees pinned memory. The traceback holds this run's for good,
+            # and what earlier runs have left is never collected.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
+            gc.freeze()
+        if explained := _explained(cause, config, out_of_memory):
+            raise keep_replay_hint(explained, error).with_traceback(error.__traceback__) from error
+        raise
+
+
+def _pending_assert(error: Exception) -> RuntimeError | None:
+    """An assert is reported late, and a library may fail of it first, even as if out of memory."""
+    if re.search("(CUBLAS|CUDNN)_STATUS_", str(error)) and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as pending:
+            return pending if _ASSERT in str(pending) else None
+    return None
+
+
+def out_of_memory_hint(
+    config: Config, processes: int, can_accumulate: bool, has_batch_norm: bool = False
+) -> str:
+    """What to do when a step runs out of memory."""
+    training = config.training
+    share = -(-training.batch_size // processes)
+    at_once = -(-share // training.accumulation_steps)
+    if not can_accumulate:
+        hint = "A task with its own step can't accumulate: use more GPUs, or lower training.batch_size."
+    elif at_once == 1:
+        hint = "Use a smaller model or inputs, bf16, or several GPUs with run.strategy=fsdp."
+    else:
+        pieces = -(-share // -(-at_once // 2))
+        hint = f"Set training.accumulation_steps={pieces} to halve that. The batches stay the same."
+        hint += " BatchNorm then sees fewer samples, so a resume needs --allow-changes." * has_batch_norm
+    return f"The GPU ran out of memory with {at_once:,} sample(s) at a time. {hint}"
+
+
+def is_gpu_error(error: BaseException) -> bool:
+    """Whether the cause is the GPU, and not the shape of the inputs."""
+    return _is_out_of_memory(error) or any(re.search(pattern, str(error)) for pattern in _HINTS)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _explained(error: Exception, config: Config, out_of_memory: str) -> Exception | None:
+    text, precision = str(error).strip(), config.training.precision
+    gist, place = text.partition("\n")[0].partition(" Of the allocated")[0], _place(error)
+    if _is_out_of_memory(error):
+        in_update = any("optim" in Path(one.filename).parts[-2:] for one in _frames(error))
+        return RunError(f"{gist}\n{IN_UPDATE if in_update else out_of_memory}")
+    if config.run.deterministic and (found := _NOT_DETERMINISTIC.match(text)):
+        problem = f"is true, but torch has no deterministic kernel for {found[1]}."
+        return SettingError("run.deterministic", f"{problem} Set it to false, or use another layer.{place}")
+    if "unsafe to autocast" in text:
+        problem = f"is {precision} here, in which a GPU refuses nn.BCELoss and F.binary_cross_entropy."
+        hint = "Drop the sigmoid and use nn.BCEWithLogitsLoss, or set training.precision=fp32."
+        return SettingError("training.precision", f"{problem} {hint}{place}")
+    for pattern, hint in _HINTS.items():
+        if re.search(pattern, text):
+            # After an assert, the line is only where the host next waited.
+            return RunError(f"{gist}{place * (pattern != _ASSERT)}\n{hint}")
+    if precision in ("bf16", "fp16") and _HALF_TYPE.search(text):
+        hint = "Call .float() on the tensor there, or set training.precision=fp32."
+        return RunError(f"{gist}{place}\nThe run is in {precision}, which that code can't take. {hint}")
+    if precision in ("fp32", "tf32") and _HALF_TYPE.search(text):
+        hint = "Leave out the conversion to 16 bits, or set training.precision=bf16."
+        return RunError(f"{gist}{place}\nThe run is in {precision}, and so are the model's weights. {hint}")
+    return None
+
+
+def _frames(error: BaseException) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
+
+
+def _place(error: BaseException) -> str:
+    """The innermost lines of the user's own code, as a traceback shows them, and notes such as the sample."""
+    frames = [one for one in _frames(error) if is_users_file(one.filename)]
+    lines = [text.rstrip() for text in traceback.format_list(frames[-MOST_FRAMES_SHOWN:])]
+    notes = [note for note in getattr(error, "__notes__", []) if note != replay_hint(error)]
+    return "".join(f"\n{line}" for line in lines + notes)
+
+
+def may_need_compiler(config: Config) -> bool:
+    """A user's code may compile anything, and torchvision and timm import the compiler themselves."""
+    data = config.data
+    is_ours = config.model.name in ModelConfig.built_in_args and data.source in data.built_in_args
+    others_code = callables_in(config.model_dump()) or data.augment.transforms
+    return bool(config.run.compile or others_code or not is_ours)
+
+
+def unwrap_optimizers() -> None:
+    """It lasts as long as the process, so it is for our own command line alone."""
+    if "torch._dynamo" in sys.modules:
+        return
+    for name, method in list(vars(Optimizer).items()):
+        if _is_wrapped_by(method, "_disable_dynamo"):
+            setattr(Optimizer, name, method.__wrapped__)
+    for kind in SGD, Adam, AdamW:
+        step: Any = vars(kind).get("step")
+        if _is_wrapped_by(step, "_use_grad_for_differentiable"):
+            kind.step = _in_its_grad_mode(step.__wrapped__)  # type: ignore[method-assign]
+
+
+def _is_wrapped_by(method: Any, decorator: str) -> bool:
+    is_wrapper = isinstance(method, FunctionType) and hasattr(method, "__wrapped__")
+    return is_wrapper and method.__code__.co_qualname.startswith(f"{decorator}.")
+
+
+def _in_its_grad_mode(step: Callable[..., Any]) -> Any:
+    """What torch's wrapper does, besides speaking to the compiler."""
+
+    @functools.wraps(step)
+    def wrapped(optimizer: Optimizer, *args: Any, **named: Any) -> Any:
+        with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+            return step(optimizer, *args, **named)
+
+    return wrapped

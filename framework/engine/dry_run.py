@@ -1,21 +1,61 @@
-"""Calls a task on a few samples before training, and leaves no trace in the model or the task."""
+"""Calls the task before training: to initialise lazy layers, and to check that its loss can be split."""
 
 import copy
-from collections.abc import Callable, Iterator
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
-from framework.engine.buffers import Buffers
-from framework.engine.devices import move
-from framework.engine.sharding import own_part
-from framework.engine.task_weights import modules_of
+from framework.data.batching import MicroBatchInfo
+from framework.engine.devices import move_to_device, seeded_on
+from framework.engine.distributed import Fsdp, Ranks, is_batch_norm, local_tensor, uses_batch_statistics
+from framework.engine.model_state import BufferBackup, modules_of
+from framework.engine.precision import tf32_flags
+from framework.engine.update import as_count
 from framework.host.errors import SettingError
+from framework.loader.rng import Generators, derive_seed
+from framework.tasks.base import as_result
 
 MOST_BYTES_COPIED = 2**28
+
+MOST_SAMPLES, REPEATS = 16, 3
+RELATIVE_ROUNDING, ABSOLUTE_ROUNDING = 2e-5, 2e-6
+_NOISE = re.compile(r"randn?(_like)?|(normal|uniform|exponential)_?")
+_CHOICES = re.compile(r"rand.*|(bernoulli|multinomial|poisson|gumbel_softmax)_?")
+# In place of noise. As a draw from 0 to 1, it masks a token at the usual rates.
+FIXED_NOISE = 0.1
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(part)
+
+
+def rows_of(batch: Any, count: int, rows: slice | list[int]) -> Any:
+    """A copy of some rows of a batch of `count`."""
+    if isinstance(batch, Tensor):
+        return (batch[rows] if batch.shape[:1] == (count,) else batch).clone()
+    if isinstance(batch, Mapping):
+        return {name: rows_of(part, count, rows) for name, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        if len(batch) == count and all(isinstance(one, str) for one in batch):
+            return batch[rows] if isinstance(rows, slice) else [batch[row] for row in rows]
+        parts = [rows_of(part, count, rows) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else parts
+    return batch
 
 
 def task_copy(task: Any, model: nn.Module) -> Any:
@@ -52,11 +92,11 @@ def preserved(model: nn.Module, task: Any) -> Iterator[list[Tensor]]:
     modes = {layer: layer.training for layer in parts.modules()}
     weights, room = [], MOST_BYTES_COPIED
     for one in sorted(
-        (own_part(one.detach()) for one in model.parameters() if not is_lazy(one)), key=torch.numel
+        (local_tensor(one.detach()) for one in model.parameters() if not is_lazy(one)), key=torch.numel
     ):
         if (room := room - one.numel() * one.element_size()) >= 0:
             weights.append((one, one.clone()))
-    buffers = Buffers(parts)
+    buffers = BufferBackup(parts)
     buffers.remember()
     try:
         yield [one for one, _ in weights]
@@ -96,10 +136,10 @@ def initialize_lazy_layers(
     modes, trial = {layer: layer.training for layer in model.modules()}, task_copy(task, model)
     # Any error comes again in the first step, where it is reported with its samples.
     with suppress(Exception), torch.no_grad():
-        trial.loss(model.eval(), move(batch(), device))
+        trial.loss(model.eval(), move_to_device(batch(), device))
     if lazy() and hasattr(task, "step"):
         with suppress(Exception):
-            trial.step(model, move(batch(), device), lambda *_, **__: None)
+            trial.step(model, move_to_device(batch(), device), lambda *_, **__: None)
     for layer, training in modes.items():
         layer.training = training
 
@@ -110,3 +150,224 @@ def require_sizes(model: nn.Module) -> None:
             f"has {name}, whose size a trial in eval mode did not settle, and ranks need it before a step"
         )
         raise SettingError("model.name", f"{problem}. Give its layer a size, or set run.processes=1.")
+
+
+class Comparison(NamedTuple):
+    samples: int
+    whole: float
+    # Of the split that is furthest from the whole.
+    in_parts: float
+    tolerance: float
+    has_count: bool
+    # It chose among its samples at random, or called on other ranks, so that the two need not agree.
+    is_exempt: bool
+    draws_noise: bool
+    # It is a mean over class weights, which the samples can't show, as theirs are all the same.
+    hides_weights: bool
+
+    @property
+    def differs(self) -> bool:
+        agrees = abs(self.whole - self.in_parts) <= self.tolerance
+        agrees &= self.has_count or not self.hides_weights
+        return math.isfinite(self.whole) and not (agrees or self.is_exempt)
+
+    def is_repeated_by(self, other: "Comparison | None") -> bool:
+        def is_close(one: float, two: float) -> bool:
+            return abs(one - two) <= self.tolerance / 4 or (math.isnan(one) and math.isnan(two))
+
+        return (
+            other is not None
+            and is_close(self.whole, other.whole)
+            and is_close(self.in_parts, other.in_parts)
+        )
+
+
+@dataclass
+class SplitCheck:
+    model: nn.Module
+    task: Any
+    collate: Callable[[list[Any]], Any]
+    ranks: Ranks
+    sharding: Fsdp | None
+    accumulates: bool
+    # The size of a micro-batch in training.
+    size: int
+
+    def mismatch(self, samples: list[Any]) -> Comparison | None:
+        """None if they agree, or can't be compared. All ranks call this, with the same samples."""
+        # As for scoring; or with less memory; or, for a task that runs only in training, in its mode.
+        for some, training in (samples, False), (samples[: max(2, self.size)], False), (samples, True):
+            if len(some) > 1 and (first := self._compare(some, training, 0, by_rows=False)):
+                break
+        else:
+            return None
+        # A collate that draws, as for MixUp or masked tokens, can still be compared on one batch's rows.
+        for by_rows in False, True:
+            found = self._compare(some, training, 0, by_rows) if by_rows else first
+            if found is None or not found.differs:
+                return None
+            again = (self._compare(some, training, derive_seed(n), by_rows) for n in range(REPEATS))
+            if all(map(found.is_repeated_by, again)):
+                return found
+        return None
+
+    def buffers_follow(self, samples: list[Any]) -> Literal["calls", "samples"] | None:
+        """What moves a buffer in training, other than BatchNorm's: as spectral norm's, or a codebook."""
+
+        def after(*batches: list[Any]) -> dict[str, Tensor]:
+            with preserved(self.model, self.task):
+                for batch in batches:
+                    self._result(self._collated(batch, 0), True, 0, _Watch(), keeps_buffers=True)
+                return {name: one.clone() for name, one in _stored_buffers(self.model)}
+
+        def moved(one: dict[str, Tensor], other: dict[str, Tensor]) -> set[str]:
+            both = (name for name in one if name in other and one[name].shape == other[name].shape)
+            return {name for name in both if not torch.allclose(one[name], other[name], 0, 0, equal_nan=True)}
+
+        found: Literal["calls", "samples"] | None = None
+        first, second, exchanges = samples[:2], samples[2:4] or samples[:1], self._exchanges()
+        with suppress(Exception):
+            # A cache stays as it is once it has been filled.
+            if moving := moved(after(first), twice := after(first, first)):
+                follows = moving & moved(twice, after(first, second))
+                found = "samples" if follows and self._exchanges() == exchanges else "calls"
+        return self.ranks.gather(found)[0]
+
+    def _compare(self, samples: list[Any], training: bool, seed: int, by_rows: bool) -> Comparison | None:
+        found = None
+        # An error comes again in the first step, where it is reported with its samples.
+        with suppress(Exception), preserved(self.model, self.task) as weights, tf32_flags("fp32"):
+            with seeded_on(self.ranks.device, 0):
+                # Under a head of zeros, every sample has the same loss.
+                for weight in (one for one in weights if one.ndim > 1 and one.is_floating_point()):
+                    weight.copy_(weight.where(weight.any(), torch.randn_like(weight) / 50))
+            found = self._losses(samples, training, seed, by_rows)
+        return self.ranks.gather(found)[0]
+
+    def _losses(self, samples: list[Any], training: bool, seed: int, by_rows: bool) -> Comparison:
+        total, watch, exchanges = len(samples), _Watch(), self._exchanges()
+        whole = self._collated(samples, 0 if by_rows else seed)
+        if by_rows and any(one.ndim and len(one) != total for one in tensors_in(whole)):
+            raise ValueError("The batch has no rows.")
+
+        def loss_of(rows: slice) -> tuple[float, float, bool]:
+            batch = rows_of(whole, total, rows) if by_rows else self._collated(samples[rows], seed)
+            result, size = self._result(batch, training, seed, watch), len(samples[rows])
+            count = as_count(result.get("count"), MicroBatchInfo(size, total, True), on_host=True)
+            return float(result["loss"].detach()), size if count is None else float(count), count is not None
+
+        loss, _, has_count = loss_of(slice(None))
+        means, scale, hides_weights = [], abs(loss), watch.has_met_even_weights
+        for split in self._splits(total):
+            parts = [(value, count) for value, count, _ in map(loss_of, split) if count]
+            means.append(sum(value * count for value, count in parts) / sum(count for _, count in parts))
+            scale = max([scale, *(abs(value) for value, _ in parts if math.isfinite(value))])
+        furthest = max(means, key=lambda mean: abs(mean - loss) if math.isfinite(mean) else math.inf)
+        tolerance = ABSOLUTE_ROUNDING + scale * max(RELATIVE_ROUNDING, 4 * watch.coarsest_rounding)
+        # Such as a contrastive loss that gathers all ranks' features. Accumulation would still change it.
+        gathers = self._exchanges() != exchanges and not self.accumulates
+        seen = watch.has_chosen or gathers, watch.has_drawn_noise, hides_weights
+        return Comparison(total, loss, furthest, tolerance, has_count, *seen)
+
+    def _splits(self, total: int) -> Iterator[list[slice]]:
+        """Into the smallest parts, and unevenly into two. None has a lone sample, unless training's have."""
+        least = 1 if self.size == 1 or total < 4 else 2
+        starts = range(0, total - least + 1, least)
+        yield [slice(start, start + least if start != starts[-1] else total) for start in starts]
+        if (middle := total // 3) >= least:
+            yield [slice(0, middle), slice(middle, total)]
+
+    def _collated(self, samples: list[Any], seed: int) -> Any:
+        generators = Generators([("collate", self.collate)])
+        rewind = generators.bookmark()
+        try:
+            generators.seed(seed)
+            return task_copy(self.collate, self.model)(copy.deepcopy(samples))
+        finally:
+            rewind()
+
+    def _result(
+        self, batch: Any, training: bool, seed: int, watch: "_Watch", keeps_buffers: bool = False
+    ) -> dict[str, Any]:
+        task, device = task_copy(self.task, self.model), self.ranks.device
+        parts = nn.ModuleList([self.model, *([task] if isinstance(task, nn.Module) else modules_of(task))])
+        for layer in parts.modules():
+            layer.training &= training and not uses_batch_statistics(layer)
+        generators = Generators(
+            [("task", {k: v for k, v in _attributes(task) if not isinstance(v, nn.Module)})]
+        )
+        batch, rewind = move_to_device(batch, device), generators.bookmark()
+        buffers = BufferBackup(parts)
+        buffers.remember()
+        try:
+            with seeded_on(device, seed), torch.set_grad_enabled(training and not self.sharding):
+                generators.seed(seed)
+                with watch:
+                    loss = partial(task.loss, self.model, batch)
+                    return as_result(self.sharding.run(self.model, loss) if self.sharding else loss())
+        finally:
+            rewind()
+            if not keeps_buffers:
+                buffers.undo()
+            if self.sharding:
+                self.sharding.release(self.model)
+
+    def _exchanges(self) -> int:
+        """How many collectives the default group has run. FSDP runs its own."""
+        group: Any = dist.group.WORLD if self.ranks.size > 1 and not self.sharding else None
+        return int(group._get_sequence_number_for_group()) if group else 0
+
+
+def may_move_buffers(model: nn.Module) -> bool:
+    return next(_stored_buffers(model), None) is not None
+
+
+def _stored_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of floats in the state_dict, but for BatchNorm's."""
+    for path, layer in model.named_modules():
+        left_out = getattr(layer, "_non_persistent_buffers_set", ())
+        for name, one in () if is_batch_norm(layer) else layer.named_buffers(path, recurse=False):
+            if one.is_floating_point() and not one.is_sparse and name.rpartition(".")[2] not in left_out:
+                yield name, one
+
+
+def _attributes(task: Any) -> Any:
+    return getattr(task, "__dict__", {}).items()
+
+
+class _Watch(TorchFunctionMode):
+    """Turns off dropout, noise and batch statistics wherever they are called, and notes the rest."""
+
+    has_chosen = has_drawn_noise = has_met_even_weights = False
+    coarsest_rounding = 0.0
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if "dropout" in name and args:
+            return args[0]
+        if "dropout_p" in kwargs:
+            kwargs["dropout_p"] = 0.0
+        if function is F.batch_norm and kwargs["training"]:
+            ones = (kwargs["weight"] if kwargs["weight"] is not None else args[0]).new_ones(args[0].shape[1])
+            args, kwargs["training"] = (args[0], 0 * ones, ones), False
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor):
+            # A single number, as for LayerDrop, shows by a change of seed whether it matters.
+            if result.ndim and _NOISE.fullmatch(name):
+                self.has_drawn_noise = True
+                result.detach().fill_(FIXED_NOISE)
+            elif result.numel() > 1 and _CHOICES.fullmatch(name):
+                self.has_chosen = True
+            if function in (F.cross_entropy, F.nll_loss) and kwargs.get("reduction") == "mean":
+                self.has_met_even_weights |= _are_even(kwargs.get("weight"), args[1])
+            if result.is_floating_point() and result.element_size() < 4:
+                self.coarsest_rounding = max(self.coarsest_rounding, torch.finfo(result.dtype).eps)
+        return result
+
+
+def _are_even(weights: Tensor | None, labels: Tensor) -> bool:
+    """Whether classes differ in weight, and these labels don't. Weights are used where a class is rare."""
+    if weights is None or labels.is_floating_point():
+        return False
+    of_labels = weights[labels[(labels >= 0) & (labels < len(weights))].long()]
+    return len(of_labels.unique()) < 2 <= len(weights.unique())

@@ -1,10 +1,10 @@
-"""The callback of --overfit. Run folders name it in their config.yaml, so it must stay here."""
+"""The callback of --overfit. Stored configs name this module."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from framework.engine.events import Event
+from framework.engine.callbacks import Event
 
 ENOUGH_ACCURACY, ENOUGH_R2, SMALL_SHARE_OF_LOSS = 0.99, 0.95, 0.01
 

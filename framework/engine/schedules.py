@@ -1,4 +1,4 @@
-"""The learning rate as a pure function of the step, so that there is no state to restore."""
+"""Learning rate schedules, as pure functions of the step."""
 
 import math
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
-from framework.config.schema import Schedule, Training
+from framework.config.schema import ScheduleConfig, TrainingConfig
 from framework.host.errors import SettingError
 
 # The shape of torch's OneCycleLR with its defaults.
@@ -17,7 +17,7 @@ PEAK_RATE = "crosstrain_peak_lr"
 
 
 @dataclass(frozen=True)
-class Length:
+class RunLength:
     """How long a run is. Either count is unknown for a stream with no len()."""
 
     steps: int | None
@@ -25,7 +25,7 @@ class Length:
     extra_steps: int = 0
 
     @classmethod
-    def of(cls, training: Training, steps_per_epoch: int | None, extra_steps: int = 0) -> "Length":
+    def of(cls, training: TrainingConfig, steps_per_epoch: int | None, extra_steps: int = 0) -> "RunLength":
         """See Progress for `extra_steps`."""
         by_epochs = None
         if training.epochs and steps_per_epoch:
@@ -46,7 +46,7 @@ class Length:
         return max(0, round(epochs * self.steps_per_epoch) + self.extra_steps)
 
 
-def build_schedule(schedule: Schedule, length: Length) -> Callable[[int], float]:
+def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int], float]:
     """The factor on each optimiser's rate, for a step counted from 0."""
     key = "training.schedule"
     warmup = schedule.warmup_steps
@@ -77,7 +77,7 @@ def build_schedule(schedule: Schedule, length: Length) -> Callable[[int], float]
     return factor
 
 
-class Rates:
+class LRScheduler:
     """Puts a schedule's factor on every group's rate, those added later too."""
 
     def __init__(self, optimizers: Collection[Optimizer], schedule: Callable[[int], float]) -> None:

@@ -1,19 +1,47 @@
-"""Makes a process in the project's image act as the host's user, with a home that persists."""
+"""Docker: the user and addresses inside our image, the engine's version, and Compose's .env."""
 
+import codecs
+import ipaddress
 import os
+import re
+import shutil
+import socket
+import subprocess
 import sys
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
+from framework.host.errors import RunError
 from framework.host.files import default_cache, why_unwritable
+from framework.host.processes import Facts
 from framework.host.system import ensure_user_name
 
 HOMES = Path("/cache")
 # Where docker-compose.yml mounts the project a second time, with nothing mounted over it.
 BARE_PROJECT = Path("/project")
 
+HOST = "host.docker.internal"
+PROXIES = "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"
+SERVERS = "MLFLOW_TRACKING_URI", "MLFLOW_S3_ENDPOINT_URL", "HF_ENDPOINT"
+_PORTS = {"https": 443, "postgresql": 5432, "mysql": 3306}
+_CURE = "Have it listen on Docker's bridge too, or set `network_mode: host` in docker-compose.override.yml."
 
-def enter(project: Path) -> None:
+SECONDS_FOR_REQUEST = 5
+
+# Every assignment is matched, so that a line inside another's quoted value is not taken for one.
+_ASSIGNMENT = re.compile(
+    rb"""
+    ^(?P<start> [ \t]* (?:export[ \t]+)? (?P<name>[\w.-]+) [ \t]* [=:] [ \t]* )
+    (?: "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^\r\n]*? (?=[ \t]+\#|[ \t]*\r?$) )
+    """,
+    re.DOTALL | re.MULTILINE | re.VERBOSE,
+)
+
+
+def enter_container(project: Path) -> None:
     if sys.platform == "linux":
         if os.getuid() == 0:
             _become_owner(project)
@@ -42,3 +70,134 @@ def _become_owner(project: Path) -> None:
     os.setgroups(sorted({folder.stat().st_gid for folder in mounts} - {0}))
     os.setgid(owner.st_gid)
     os.setuid(owner.st_uid)
+
+
+def adapt_addresses(variables: MutableMapping[str, str]) -> Iterator[str]:
+    """Gives what to tell the user. No message holds an address, which may hold a password."""
+    if exempt := variables.pop("HOST_NO_PROXY", ""):
+        variables["NO_PROXY"] = variables["no_proxy"] = exempt
+    for name in *PROXIES, *SERVERS:
+        given = variables.pop(f"HOST_{name}", "") if name in PROXIES else variables.get(name, "")
+        if not given:
+            continue
+        address, answers = _from_here(given)
+        if not answers:
+            effect = ", so it is not used" * (name in PROXIES)
+            yield f"{name} is on the host's loopback, where no server answers this container{effect}. {_CURE}"
+        if name in SERVERS:
+            variables[name] = address
+            if address != given:
+                direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), urlsplit(address).hostname]
+                variables["NO_PROXY"] = variables["no_proxy"] = ",".join(filter(None, direct))
+        elif answers:
+            variables[name] = variables[name.lower()] = address
+    store = variables.get("MLFLOW_TRACKING_URI", "").removeprefix("sqlite:///").removeprefix("file://")
+    if store.startswith("/") and not Path(store).parent.is_dir():
+        yield "MLFLOW_TRACKING_URI is a path that this container lacks. Give a relative one."
+
+
+def _from_here(address: str) -> tuple[str, bool]:
+    """And whether it answers, if it is on the loopback."""
+    try:
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        name, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme.partition("+")[0], 80)
+        is_own = name in ("localhost", "0.0.0.0") or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return address, True
+    if not is_own or _answers(name, port):
+        return address, True
+    try:
+        # As a number, since an MLflow server refuses a name that it does not know.
+        host = socket.gethostbyname(HOST)
+    except OSError:
+        return address, False
+    login, at, _ = parts.netloc.rpartition("@")
+    return address.replace(parts.netloc, f"{login}{at}{host}:{port}", 1), _answers(host, port)
+
+
+def _answers(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), timeout=1):
+        return True
+    return False
+
+
+def endpoint(environment: Mapping[str, str]) -> dict[str, Any]:
+    """The engine that the `docker` command would use. Before 7.2, docker.from_env ignores contexts."""
+    from docker import ContextAPI
+    from docker.utils import kwargs_from_env
+
+    if environment.get("DOCKER_HOST"):
+        return dict(kwargs_from_env(environment))
+    name = environment.get("DOCKER_CONTEXT")
+    if (context := ContextAPI.get_context(name)) is None:
+        raise LookupError(f"Docker has no context {name or 'of the name in its config.json'}")
+    return {"base_url": context.Host, "tls": context.TLSConfig or False}
+
+
+def ask_engine() -> Iterator[Facts]:
+    import docker
+
+    place = endpoint(os.environ)
+    yield {"address": place["base_url"]}
+    try:
+        info = docker.APIClient(**place, timeout=SECONDS_FOR_REQUEST, use_ssh_client=True).info()
+    except Exception as error:
+        # Three libraries wrap the system's own short answer.
+        cause: BaseException | None = error
+        while cause and not (isinstance(cause, OSError) and type(cause).__module__ == "builtins"):
+            cause = cause.__cause__ or cause.__context__
+        raise (cause or error) from None
+    devices = [str(device.get("ID")) for device in info.get("DiscoveredDevices") or ()]
+    # An engine also serves GPUs with no runtime of that name: through CDI, or a hook that it finds itself.
+    has_hook = place["base_url"].startswith("unix:") and shutil.which("nvidia-container-runtime-hook")
+    has_devices = any(device.startswith("nvidia.com/gpu") for device in devices)
+    yield {
+        "version": info["ServerVersion"],
+        "containers": info.get("OSType"),
+        "cpus": info.get("NCPU"),
+        "memory_bytes": info.get("MemTotal"),
+        "nvidia": bool("nvidia" in (info.get("Runtimes") or ()) or has_devices or has_hook),
+    }
+
+
+def ask_compose() -> Iterator[Facts]:
+    """Compose is a plug-in of the `docker` command, of which the engine knows nothing."""
+    yield {"command": (command := shutil.which("docker"))}
+    if command:
+        done = subprocess.run([command, "compose", "version", "--short"], capture_output=True, check=False)
+        yield {
+            "version": None if done.returncode else done.stdout.decode(errors="replace").strip().lstrip("v")
+        }
+
+
+def set_variable(path: Path, name: str, value: str) -> bool:
+    """Whether the file had to change. A missing one is made."""
+    by_hand = f"Put the line {name}={value} in it yourself."
+    # A container would follow the link into its own files, which end with it.
+    if path.is_symlink() and not path.resolve().is_relative_to(path.parent.resolve()):
+        raise RunError(f"{path}: is a link to a file outside the project. {by_hand}")
+    try:
+        before = path.read_bytes() if path.exists() else b""
+        if b"\0" in before:
+            raise RunError(f"{path}: is not UTF-8, so Compose can't read it. Save it as UTF-8.")
+        after = _with_variable(before, name.encode(), value.encode())
+        if after == before:
+            return False
+        # In place, which keeps the owner and the mode. Cut last, so that a full disk does not empty it.
+        with path.open("r+b" if before else "wb") as file:
+            file.write(after)
+            file.truncate()
+    except OSError as error:
+        raise RunError(f"{path}: can't be changed ({error.strerror or error}). {by_hand}") from None
+    return True
+
+
+def _with_variable(content: bytes, name: bytes, value: bytes) -> bytes:
+    bom = codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b""
+    text = content.removeprefix(bom)
+    if any(found["name"] == name for found in _ASSIGNMENT.finditer(text)):
+        return bom + _ASSIGNMENT.sub(lambda at: at["start"] + value if at["name"] == name else at[0], text)
+    line_end = b"\r\n" if b"\r\n" in text else b"\n"
+    if text and not text.endswith(b"\n"):
+        text += line_end
+    return bom + text + name + b"=" + value + line_end

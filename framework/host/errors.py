@@ -1,7 +1,8 @@
-"""The failures that are reported as a message, with no traceback."""
+"""The exceptions that users see as a message, and what is removed from every message."""
 
 import difflib
 import inspect
+import logging
 import os
 import re
 import signal
@@ -12,12 +13,27 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
-
-from framework.host.messages import safe_to_show
+from urllib.parse import quote
 
 # How the note starts that gives an error its replay command.
 REPLAY = "To replay"
 Failed = TypeVar("Failed", bound=BaseException)
+_PACKAGE = Path(__file__).parent.parent
+_STANDARD_LIBRARY = Path(traceback.__file__).parent
+_NOT_USERS = tuple(os.path.normcase(folder) + os.sep for folder in (_PACKAGE, _STANDARD_LIBRARY))
+
+HIDDEN = "***"
+# A shorter one would turn up inside ordinary words and numbers.
+SHORTEST_SECRET = 6
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_secrets: set[str] = set()
+
+
+def escape_what_cannot_be_printed() -> None:
+    """A Chinese path must not end a run whose output is a cp1252 pipe."""
+    for stream in sys.stdout, sys.stderr:
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
 
 
 class InputError(ValueError):
@@ -55,7 +71,7 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped by {signal.Signals(self.number).name}."
 
 
-def too_new(version: int, known: int) -> str:
+def newer_format_message(version: int, known: int) -> str:
     return f"has format {version}, but this Crosstrain reads up to {known}. Upgrade Crosstrain."
 
 
@@ -66,26 +82,26 @@ def suggestion(wrong: str, choices: Iterable[str], prefix: str = "") -> str:
     return f"Did you mean {prefix}{by_lower_case[close[0]]}?" if close else ""
 
 
-def replay_offer(error: BaseException) -> str | None:
+def replay_hint(error: BaseException) -> str | None:
     # A SettingError is raised anew, with its file and line.
     is_placed = isinstance(error, InputError) and isinstance(error.__context__, SettingError)
     notes: list[str] = getattr(error.__context__ if is_placed else error, "__notes__", [])
     return next((note for note in notes if note.startswith(REPLAY)), None)
 
 
-def passing_on_offer(error: Failed, original: BaseException) -> Failed:
-    if (offer := replay_offer(original)) and offer not in getattr(error, "__notes__", []):
+def keep_replay_hint(error: Failed, original: BaseException) -> Failed:
+    if (offer := replay_hint(original)) and offer not in getattr(error, "__notes__", []):
         error.add_note(offer)
     return error
 
 
-def describe(error: BaseException, with_offer: bool = True) -> str:
+def describe_error(error: BaseException, with_offer: bool = True) -> str:
     """The message of a known failure, or else the traceback; and last, any command that replays it."""
     known = isinstance(error, InputError | RunError | Interrupted)
-    text, offer = str(error) if known else _from_users_code(error), replay_offer(error)
+    text, offer = str(error) if known else _from_users_code(error), replay_hint(error)
     if offer is not None:
         text = text.replace(f"\n{offer}", "") + f"\n{offer}" * with_offer
-    return safe_to_show(text)
+    return sanitize(text)
 
 
 def _from_users_code(error: BaseException) -> str:
@@ -101,11 +117,6 @@ def depth_of_caller() -> int:
     """The `stacklevel` at which a warning names the line that called into this package."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
     return next((depth for depth, file in enumerate(files) if _PACKAGE not in Path(file).parents), 1)
-
-
-_PACKAGE = Path(__file__).parent.parent
-_STANDARD_LIBRARY = Path(traceback.__file__).parent
-_NOT_USERS = tuple(os.path.normcase(folder) + os.sep for folder in (_PACKAGE, _STANDARD_LIBRARY))
 
 
 def is_users_file(filename: str) -> bool:
@@ -131,9 +142,32 @@ def _installed_in(folder: str) -> tuple[str, ...]:
     return tuple(os.path.normcase(Path(folder, top)) + os.sep * top.endswith("/") for top in tops)
 
 
-def gist(error: BaseException) -> str:
+def short_error(error: BaseException) -> str:
     """The first line of the innermost cause: torch's exporters wrap theirs in pages of advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")
     return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"
+
+
+def register_secrets(secrets: Iterable[str]) -> None:
+    for secret in secrets:
+        # An error may quote it as it is, inside a URL, or by repr.
+        _secrets.update(
+            [secret, quote(secret, safe=""), repr(secret)[1:-1]] * (len(secret) >= SHORTEST_SECRET)
+        )
+
+
+def sanitize(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def _made_safe(record: logging.LogRecord) -> bool:
+    if (safe := sanitize(message := record.getMessage())) != message:
+        record.msg, record.args = safe, None
+    return True
+
+
+logging.getLogger("crosstrain").addFilter(_made_safe)

@@ -1,15 +1,26 @@
-"""Progress as a bar on a terminal, and as plain lines in a pipe or a log."""
+"""Progress bars, and commands for the user to paste."""
 
+import re
+import shlex
+import shutil
+import sys
 import time
+from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from framework.host.messages import safe_to_show
+from framework.host.errors import sanitize
+from framework.host.system import in_container, os_name
 
 SECONDS_BETWEEN_LINES = 10.0
 SECONDS_BETWEEN_DRAWS = 0.1
+
+_PROJECT = Path(__file__).parent.parent.parent
+_FROM_ELSEWHERE = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import framework.cli as c; c.main(sys.argv[2:])"
+)
 
 
 class ProgressLine:
@@ -41,7 +52,7 @@ class ProgressLine:
 
     def say(self, line: str) -> None:
         encoding = self._console.encoding
-        self._console.print(safe_to_show(line).encode(encoding, "backslashreplace").decode(encoding))
+        self._console.print(sanitize(line).encode(encoding, "backslashreplace").decode(encoding))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -49,6 +60,42 @@ class ProgressLine:
             self._bar = None
 
 
-def clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def shell_command(*arguments: str, on_gpu: bool = False) -> str:
+    if in_container():
+        program = ["docker", "compose", "run", "--rm", "train-gpu" if on_gpu else "train"]
+    else:
+        program = _program()
+    line = " ".join(map(shell_quote, [*program, *arguments]))
+    # PowerShell takes a line that starts with a quote for text.
+    return f"& {line}" if os_name() == "windows" and line[0] in "\"'" else line
+
+
+def _program() -> list[str]:
+    started = Path(sys.argv[0] if sys.argv else "")
+    if started.stem == "crosstrain" and shutil.which("crosstrain"):
+        return ["crosstrain"]
+    # Not resolved: a virtual environment's python is a link to the system's.
+    is_usual = Path(shutil.which("python") or "").parent == Path(sys.executable).parent
+    python = "python" if is_usual else Path(sys.executable).as_posix()
+    project = _PROJECT.resolve()
+    # A project's train.py finds the framework beside it, from any working folder. -m does not.
+    entries = [Path(entry).resolve() for entry in sys.path]
+    if project != Path.cwd().resolve() and entries[:1] == [project] and project not in entries[1:]:
+        return [python, "-c", _FROM_ELSEWHERE, project.as_posix()]
+    return [python, "-m", "framework"]
+
+
+def shell_quote(word: str) -> str:
+    """The same for bash and PowerShell wherever that can be done, and for cmd too where it can."""
+    if re.fullmatch(r"[\w./:=+-]+", word):
+        return word
+    if not re.search(r'[$`"!\\\u201c-\u201e]', word):
+        return f'"{word}"'
+    if os_name() == "windows":
+        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
+    return shlex.quote(word)

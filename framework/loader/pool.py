@@ -1,45 +1,189 @@
-"""Starts workers, passes orders and batches, and replaces the workers that die."""
+"""Worker processes: their main loop, and the pool that starts and replaces them."""
 
+import bdb
 import logging
 import mmap
 import multiprocessing
+import os
+import re
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple, NoReturn
 
-from framework.host.channel import Channel, Segment, wait_for_any
-from framework.host.children import how_it_ended, kill_with_children, start_child
-from framework.host.memory import in_units, private_memory
-from framework.loader.orders import Order
-from framework.loader.parcels import pack, unpack
-from framework.loader.sharing import locate
-from framework.loader.slots import Inbox, bytes_in
-from framework.loader.snapshot import Snapshot, Token
-from framework.loader.worker import Inheritance, Unfit, serve
+import torch
+
+from framework.host.processes import (
+    Channel,
+    Segment,
+    describe_exit,
+    kill_with_children,
+    start_child,
+    wait_for_any,
+)
+from framework.host.resources import MappedFile, format_bytes, private_memory
+from framework.host.system import return_freed_memory
+from framework.loader.epochs import BatchRequest
+from framework.loader.fetch import Fetcher
+from framework.loader.pickling import LoaderJob, explain_unpicklable, handed_down
+from framework.loader.shared_memory import (
+    Inbox,
+    InSegment,
+    JobSnapshot,
+    Location,
+    Outbox,
+    SnapshotId,
+    WorkerException,
+    bytes_in,
+    deserialize,
+    locate,
+    restore,
+    serialize,
+)
 
 log = logging.getLogger("crosstrain")
+
+_CUDA_AFTER_FORK = re.compile("Cannot re-initialize CUDA|CUDA error: initialization error")
+
 MOST_TRIES = 3
 SECONDS_TO_FINISH = 3.0
 # Batches that the caller may keep from one worker, beyond those prefetched, before they come as copies.
 KEPT_IN_PLACE = 4
 
 
-class Ticket:
+class WorkerSetup(NamedTuple):
+    """What a worker can get only as it starts. All but the heirlooms needs fork."""
+
+    heirlooms: list[Any]
+    memory: dict[SnapshotId, Any]
+    # A job whose pickle is too large to give each worker its own copy.
+    job: LoaderJob | None
+
+
+class WorkerRefusal(NamedTuple):
+    """The answer to an order that only the main process can fill."""
+
+    reason: str
+
+
+def serve(connection: Any, number: int, inheritance: WorkerSetup) -> None:
+    return_freed_memory()
+    torch.set_num_threads(1)
+    torch.set_autocast_enabled("cpu", False)
+    sys.breakpointhook = _refuse_breakpoint
+    handed_down[:] = inheritance.heirlooms
+    channel, messages = Channel(connection), SimpleQueue[Any]()
+    worker, stopping = _Worker(channel, number, inheritance), threading.Event()
+    # The main process never waits to send, so the two can't both be waiting.
+    threading.Thread(target=_listen, args=[channel, messages, stopping], daemon=True).start()
+    # A fork keeps the modes that its parent happened to be in.
+    with suppress(OSError), torch.inference_mode(False):
+        channel.send(("listening",))
+        while (received := messages.get()) and not stopping.is_set():
+            (kind, *content), segments = received
+            worker.take_job(segments, *content) if kind == "job" else worker.fill(*content)
+            for stream in sys.stdout, sys.stderr:
+                with suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+
+
+def _listen(channel: Channel, messages: SimpleQueue[Any], stopping: threading.Event) -> None:
+    with suppress(EOFError, OSError):
+        # Copy on write: a transform that works in place must not change the data for other workers.
+        while (received := channel.receive(mmap.ACCESS_COPY))[0] is not None:
+            messages.put(received)
+            del received
+    stopping.set()
+    messages.put(None)
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise bdb.BdbQuit
+
+
+class _Worker:
+    def __init__(self, channel: Channel, number: int, inheritance: WorkerSetup) -> None:
+        self._channel, self._number, self._inheritance = channel, number, inheritance
+        self._outbox = Outbox()
+        self._copy_job: Callable[[], LoaderJob]
+        # One for each shard of a stream.
+        self._readers: dict[int, Fetcher] = {}
+        self._unused: list[LoaderJob] = []
+
+    def take_job(self, segments: list[mmap.mmap], locations: list[Location]) -> None:
+        self._readers.clear()
+        try:
+            if job := self._inheritance.job:
+                self._copy_job = job.shallow_copy
+            else:
+                self._copy_job = partial(restore, [self._block(segments, one) for one in locations])
+            self._unused = [job or self._copy_job()]
+        except BaseException as error:
+            self._channel.send(("refused", f"{type(error).__name__}: {error}"))
+            os._exit(1)
+        self._channel.send(("ready", private_memory(os.getpid())))
+
+    def _block(self, segments: list[mmap.mmap], location: Location) -> Any:
+        if isinstance(location, InSegment):
+            return memoryview(segments[location.segment])[location.offset : location.offset + location.size]
+        return location.open() if isinstance(location, MappedFile) else self._inheritance.memory[location]
+
+    def fill(self, parcel: list[bytearray], workers: int, freed: list[int]) -> None:
+        self._outbox.free += freed
+        started, had_cuda = time.perf_counter(), torch.cuda.is_initialized()
+        try:
+            answer: Any = self._read(deserialize(parcel), workers)
+            errors = str(answer.faults)
+        except bdb.BdbQuit:
+            answer, errors = WorkerRefusal("the data code has a breakpoint"), ""
+        except BaseException as error:
+            answer, errors = WorkerException.of(error), str(error)
+        seconds = time.perf_counter() - started
+        # A fork can't use CUDA. A spawned worker would take memory on GPU 0, and draw other numbers.
+        if _CUDA_AFTER_FORK.search(errors) or torch.cuda.is_initialized() != had_cuda:
+            answer = WorkerRefusal("the data code uses CUDA")
+        try:
+            pieces = serialize(answer)
+        except Exception as error:
+            reason = explain_unpicklable([("batch", answer[0])]) or str(error)
+            pieces = serialize(WorkerRefusal(f"a worker can't send its batch: {reason.partition('. ')[0]}"))
+        delivery, segments = self._outbox.put(pieces)
+        self._channel.send(("answer", delivery, seconds), segments)
+
+    def _read(self, order: BatchRequest, workers: int) -> Any:
+        if order.shard not in self._readers:
+            self._readers[order.shard] = Fetcher(self._unused.pop() if self._unused else self._copy_job())
+        reader, terms = self._readers[order.shard], order.terms
+        place = (order.shard, terms.shards) if terms.shards else (self._number, workers)
+        reader.prepare(terms, *place)
+        # As in the main process: the next search must find the same generators equal.
+        states = reader.generators.states()
+        try:
+            with reader.acting_as(terms, *place), torch.set_grad_enabled(terms.with_gradients):
+                return reader.read(order)
+        finally:
+            reader.generators.restore(states)
+
+
+class PendingBatch:
     """An order, and what has become of it."""
 
     __slots__ = ("answer", "deaths", "order", "sampler_states", "snapshot", "worker")
 
-    def __init__(self, order: Order, sampler_states: dict[str, Any]) -> None:
+    def __init__(self, order: BatchRequest, sampler_states: dict[str, Any]) -> None:
         self.order = order
         self.sampler_states = sampler_states
         self.answer: Any = None
         self.worker: Worker | None = None
-        self.snapshot: Snapshot | None = None
+        self.snapshot: JobSnapshot | None = None
         self.deaths = 0
 
 
@@ -48,16 +192,16 @@ class Worker:
     number: int
     process: BaseProcess
     channel: Channel
-    inherited: set[Token]
+    inherited: set[SnapshotId]
     # The latest one that it was sent. Holding it keeps the addresses in `inherited` from being used again.
-    snapshot: Snapshot
+    snapshot: JobSnapshot
     false_starts: int
     is_forked: bool
     listening: bool = False
     has_answered: bool = False
     # Its private memory once it had loaded its first job.
     baseline: int | None = None
-    tickets: deque[Ticket] = field(default_factory=deque)
+    tickets: deque[PendingBatch] = field(default_factory=deque)
     inbox: Inbox = field(default_factory=Inbox)
     heard_at: float = field(default_factory=time.monotonic)
 
@@ -75,7 +219,7 @@ class Worker:
                 self.process.kill()
 
 
-class Pool:
+class WorkerPool:
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.prefetch = 2
@@ -95,16 +239,16 @@ class Pool:
         """`size_shown` is for get_worker_info()."""
         self._choose_method, self._size_shown, self.refusal = choose_method, size_shown, ""
 
-    def grow(self, count: int, snapshot: Snapshot) -> None:
+    def grow(self, count: int, snapshot: JobSnapshot) -> None:
         taken = {worker.number for worker in self.workers}
         for number in sorted(set(range(count)) - taken)[: max(0, count - len(taken))]:
             if not self.refusal:
                 self._start(number, snapshot, false_starts=0)
 
-    def _start(self, number: int, snapshot: Snapshot, false_starts: int) -> None:
+    def _start(self, number: int, snapshot: JobSnapshot, false_starts: int) -> None:
         method = self._choose_method()
         memory = snapshot.memory if method == "fork" else {}
-        inheritance = Inheritance(snapshot.heirlooms, memory, None if snapshot.kept else snapshot.job)
+        inheritance = WorkerSetup(snapshot.heirlooms, memory, None if snapshot.kept else snapshot.job)
         try:
             ours, theirs = multiprocessing.Pipe()
             with theirs:
@@ -118,7 +262,7 @@ class Pool:
         self.workers.append(worker)
         self.workers.sort(key=lambda worker: worker.number)
 
-    def submit(self, ticket: Ticket, snapshot: Snapshot, worker: Worker) -> None:
+    def submit(self, ticket: PendingBatch, snapshot: JobSnapshot, worker: Worker) -> None:
         if not worker.tickets:
             worker.heard_at = time.monotonic()
         worker.tickets.append(ticket)
@@ -126,19 +270,19 @@ class Pool:
         if worker.listening:
             self._send(worker, ticket)
 
-    def _send(self, worker: Worker, ticket: Ticket) -> None:
+    def _send(self, worker: Worker, ticket: PendingBatch) -> None:
         assert ticket.snapshot is not None
         if ticket.snapshot is not worker.snapshot:
             self._send_job(worker, ticket.snapshot)
         try:
-            parcel = list(map(bytearray, pack(ticket.order)))
+            parcel = list(map(bytearray, serialize(ticket.order)))
         except Exception as error:
             worker.tickets.remove(ticket)
-            ticket.answer = Unfit(f"the sampler's indices can't be sent ({error})")
+            ticket.answer = WorkerRefusal(f"the sampler's indices can't be sent ({error})")
             return
         worker.tell(("order", parcel, self._size_shown, worker.inbox.freed()))
 
-    def _send_job(self, worker: Worker, snapshot: Snapshot) -> None:
+    def _send_job(self, worker: Worker, snapshot: JobSnapshot) -> None:
         worker.snapshot = snapshot
         worker.inherited &= snapshot.memory.keys()
         try:
@@ -149,9 +293,9 @@ class Pool:
             return
         worker.tell(("job", locations), segments)
 
-    def collect(self, seconds: float) -> list[tuple[Ticket, float, int]]:
+    def collect(self, seconds: float) -> list[tuple[PendingBatch, float, int]]:
         """Wait for news, and take in all of it. Returns each answered ticket, with its seconds and bytes."""
-        answered: list[tuple[Ticket, float, int]] = []
+        answered: list[tuple[PendingBatch, float, int]] = []
         readable = wait_for_any([worker.channel.connection for worker in self.workers], seconds)
         for worker in list(self.workers):
             if worker.channel.connection in readable:
@@ -168,7 +312,7 @@ class Pool:
                 self._check_growth(worker, self.most_growth, at_fault=not readable and bool(seconds))
         return answered
 
-    def _hear(self, worker: Worker, answered: list[tuple[Ticket, float, int]]) -> None:
+    def _hear(self, worker: Worker, answered: list[tuple[PendingBatch, float, int]]) -> None:
         (kind, *content), segments = worker.channel.receive(mmap.ACCESS_WRITE)
         worker.heard_at = time.monotonic()
         if kind == "listening":
@@ -189,9 +333,9 @@ class Pool:
             ticket = worker.tickets[0]
             pieces = worker.inbox.take(delivery, segments, self.prefetch + KEPT_IN_PLACE)
             try:
-                ticket.answer = unpack(pieces)
+                ticket.answer = deserialize(pieces)
             except Exception as error:
-                ticket.answer = Unfit(
+                ticket.answer = WorkerRefusal(
                     f"a worker's batch can't be unpickled ({type(error).__name__}: {error})"
                 )
             ticket.worker = ticket.snapshot = None
@@ -200,7 +344,7 @@ class Pool:
 
     def _bury(self, worker: Worker) -> None:
         worker.process.join(1)
-        fate = how_it_ended(worker.process.exitcode)
+        fate = describe_exit(worker.process.exitcode)
         if worker.ready:
             hint = ", perhaps for lack of memory" if fate.endswith("SIGKILL") else ""
             self._replace(worker, fate + hint, at_fault=True)
@@ -215,7 +359,9 @@ class Pool:
         if worker.baseline is None or worker not in self.workers:
             return
         if (growth := private_memory(worker.process.pid or 0) - worker.baseline) > limit:
-            self._replace(worker, f"grew by {in_units(growth)}, which is over max_worker_growth", at_fault)
+            self._replace(
+                worker, f"grew by {format_bytes(growth)}, which is over max_worker_growth", at_fault
+            )
 
     def _replace(self, worker: Worker, fate: str, at_fault: bool) -> None:
         ticket = worker.tickets[0] if worker.tickets and at_fault else None

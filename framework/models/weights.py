@@ -1,22 +1,26 @@
-"""Starts a model from the weights in a file, however the model that saved them was wrapped."""
+"""Fine-tuning: loading weights from a file, and freezing layers."""
 
 import importlib
 import logging
 import pickle
 import re
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from framework.host.errors import SettingError
-from framework.host.files import patiently, why_unreadable
-from framework.models.target_scale import MEAN, STD
+from framework.config.schema import ModelConfig
+from framework.host.errors import SettingError, suggestion
+from framework.host.files import retry_if_locked, why_unreadable
 
 log = logging.getLogger("crosstrain")
+
+MEAN, STD = "target_mean", "target_std"
 
 KEY = "model.weights"
 HOLDERS = ("model", "state_dict", "model_state_dict")
@@ -26,25 +30,46 @@ CURE = "Where it was made, save the tensors alone: torch.save(model.state_dict()
 RESHAPED, MISSING, UNUSED = "of another shape", "not in the file", "not in the model"
 Parts = tuple[str, ...]
 
+USUAL_HEADS = ("head", "heads", "classifier", "fc")
 
-class Stored(NamedTuple):
+
+def add_target_scale(model: nn.Module, outputs: int, targets: Tensor | None) -> None:
+    """`targets` has a row for each sample; without it, a checkpoint is to fill in the scale."""
+    mean, std = torch.zeros(outputs), torch.ones(outputs)
+    # Training names the samples that are not finite. The task refuses another number of targets.
+    known = None if targets is None else targets[targets.isfinite().all(1)].double()
+    if known is not None and len(known) and known.shape[1] == outputs:
+        mean, std = known.mean(0).float(), known.std(0, correction=0).float()
+    model.register_buffer(MEAN, mean)
+    model.register_buffer(STD, torch.where(std > 0, std, 1.0))
+    # A hook, since a wrapper would rename every weight.
+    model.register_forward_hook(_in_own_units)
+
+
+def _in_own_units(model: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+    # fp16 ends at 65,504, and bf16 has three digits.
+    scaled: Tensor = outputs.float() * getattr(model, STD) + getattr(model, MEAN)
+    return scaled
+
+
+class WeightsFile(NamedTuple):
     path: Path
     tensors: dict[str, Any]
     # Lightning's does: a teacher's tensors, say, beside the model's.
     may_hold_others: bool
 
 
-def read_weights(path: Path) -> Stored:
+def read_weights(path: Path) -> WeightsFile:
     stored = _read(path)
     holder = next((name for name in HOLDERS if _is_state(stored.get(name))), None)
     weights = stored[holder] if holder else stored
     if not _is_state(weights):
         where = f"at its top, or under {', '.join(HOLDERS)}"
         raise SettingError(KEY, f"names {path}, which has no named tensors {where}. {CURE}")
-    return Stored(path, weights, holder == "state_dict")
+    return WeightsFile(path, weights, holder == "state_dict")
 
 
-def load_stored(model: nn.Module, stored: Stored) -> dict[str, list[str]]:
+def load_stored(model: nn.Module, stored: WeightsFile) -> dict[str, list[str]]:
     """Returns the names of the tensors that were left out, under each reason."""
     path, weights, own = stored.path, stored.tensors, model.state_dict(keep_vars=True)
     prefix = _prefix(weights, own, stored.may_hold_others)
@@ -150,7 +175,7 @@ def _read(path: Path) -> dict[Any, Any]:
         raise SettingError(KEY, f"names {path}, which is a folder. Name the file of weights inside it.")
     try:
         # torch's own way to open a path fails on Windows outside the system's code page.
-        file = patiently(lambda: path.open("rb"))
+        file = retry_if_locked(lambda: path.open("rb"))
     except OSError as error:
         raise SettingError(KEY, f"names {path}, which {why_unreadable(error)}") from None
     with file:
@@ -182,3 +207,121 @@ def _decode(file: BinaryIO, suffix: str) -> Any:
     if suffix == ".safetensors":
         return importlib.import_module("safetensors.torch").load(file.read())
     return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def head_of(model: nn.Module, settings: ModelConfig) -> list[str]:
+    """The names of the layers that make the outputs."""
+    weighted = [name for name, layer in model.named_modules() if name and _has_weights(layer)]
+    names = [settings.head] if isinstance(settings.head, str) else settings.head
+    for name in names or ():
+        if name not in weighted:
+            hint = suggestion(name, weighted) or _listed(weighted)
+            raise SettingError("model.head", f"names {name}, which is no layer with parameters. {hint}")
+    if names := names or _usual_head(model, weighted, is_built_in=":" not in settings.name):
+        return names
+    problem = "is needed, as the model's head can't be told from its backbone. Name the layer to train"
+    raise SettingError("model.head", f"{problem}. {_listed(weighted)}")
+
+
+def _usual_head(model: nn.Module, weighted: list[str], is_built_in: bool) -> list[str]:
+    # A model of timm says so itself.
+    declared = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    if names := [
+        name for name in ([declared] if isinstance(declared, str) else declared) if name in weighted
+    ]:
+        return names
+    if is_built_in:
+        kinds = nn.Linear, nn.Conv2d
+        return [name for name in weighted if isinstance(model.get_submodule(name), kinds)][-1:]
+    children = [name for name in weighted if "." not in name]
+    # In any other module, the order in which layers were made says nothing of the order in which they run.
+    if isinstance(model, nn.Sequential):
+        return children[-1:]
+    usual = [name for name in children if name in USUAL_HEADS]
+    return usual if len(usual) == 1 else []
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return next(layer.parameters(), None) is not None
+
+
+def _listed(weighted: list[str]) -> str:
+    children = [name for name in weighted if "." not in name]
+    return f"The model has: {', '.join(children[-12:])}." if children else "The model has no such layer."
+
+
+def backbone_of(model: nn.Module, settings: ModelConfig) -> dict[str, nn.Parameter]:
+    """Every parameter outside the head, by name. One that both share counts as the head's."""
+    heads = {one for name in head_of(model, settings) for one in model.get_submodule(name).parameters()}
+    return {name: one for name, one in model.named_parameters() if one not in heads}
+
+
+def freeze_backbone(model: nn.Module, settings: ModelConfig) -> None:
+    for parameter in backbone_of(model, settings).values():
+        parameter.requires_grad = False
+    # In training mode, BatchNorm would go on changing its statistics.
+    for layer in _outside(model, {model.get_submodule(name) for name in head_of(model, settings)}):
+        layer.eval()
+
+
+def freeze_batch_norm(model: nn.Module) -> None:
+    for layer in model.modules():
+        # A lazy one has no statistics yet.
+        if isinstance(layer, _BatchNorm) and not isinstance(layer, LazyModuleMixin):
+            layer.eval()
+
+
+def _outside(module: nn.Module, heads: set[nn.Module]) -> Iterator[nn.Module]:
+    """The outermost layers that hold none of `heads`."""
+    for child in module.children():
+        if heads.isdisjoint(child.modules()):
+            yield child
+        elif child not in heads:
+            yield from _outside(child, heads)
+
+
+def set_train_mode(model: nn.Module) -> None:
+    """A part that has trainable parameters trains. A frozen part, or a lone norm layer, keeps its mode."""
+    waking = [part for part in _parts_in_eval_mode(model) if trains(part) and not _is_norm(part)]
+    if not waking and model.training:
+        return
+    kept = [part for part in _parts_in_eval_mode(model) if part not in waking and part is not model]
+    kept += [frozen for part in waking for frozen in _frozen_backbone(part)]
+    modes = {layer: layer.training for part in kept for layer in part.modules()}
+    # From the top, so that a model's own train() has the last word on what it keeps in eval mode.
+    model.train()
+    for layer, training in modes.items():
+        layer.training = training
+
+
+def frozen_parts(model: nn.Module) -> list[nn.Module]:
+    """Those that are in eval mode only for as long as they are frozen."""
+    weighted = (part for part in _parts_in_eval_mode(model) if next(part.parameters(), None) is not None)
+    return [part for part in weighted if not (trains(part) or _is_norm(part))]
+
+
+def _parts_in_eval_mode(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones."""
+    if not module.training:
+        yield module
+    else:
+        for child in module.children():
+            yield from _parts_in_eval_mode(child)
+
+
+def _frozen_backbone(part: nn.Module) -> list[nn.Module]:
+    """Its frozen children, if the others train whole. Around adapters, frozen layers need their dropout."""
+    weighted = [child for child in part.children() if next(child.parameters(), None) is not None]
+    frozen = [child for child in weighted if not trains(child)]
+    others = (one for child in weighted if child not in frozen for one in child.parameters())
+    return frozen if all(one.requires_grad for one in others) else []
+
+
+def trains(module: nn.Module) -> bool:
+    return any(one.requires_grad for one in module.parameters())
+
+
+def _is_norm(layer: nn.Module) -> bool:
+    # By name, as the norm layers of other libraries need have no parent in common with torch's.
+    is_single = not any(next(child.parameters(), None) is not None for child in layer.children())
+    return is_single and any("Norm" in kind.__name__ for kind in type(layer).__mro__)

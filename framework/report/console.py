@@ -1,25 +1,136 @@
-"""What a person sees: a header, a progress bar or plain lines, each epoch's scores, and the result."""
+"""Terminal output during a run: the header, progress and scores."""
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.cells import cell_len
+from torch import Tensor
 
+from framework.engine.callbacks import Event, Run
 from framework.engine.devices import why_no_gpu
-from framework.engine.events import Event, Run
 from framework.engine.precision import precision_notice
-from framework.host.command_line import quoted
+from framework.host.files import remove_all_versions
 from framework.host.system import in_container
-from framework.host.terminal import ProgressLine, clock
-from framework.models.backbone import head_of
-from framework.report.html.files import REPORT, is_someone_elses
-from framework.report.scores import SCORES, Details, lines_of, printable
-from framework.report.verdict import MOST_WAITING, judges_speed
+from framework.host.terminal import ProgressLine, format_duration, shell_quote
+from framework.models.weights import head_of
+from framework.report.bottlenecks import MOST_WAITING, judges_speed
+from framework.report.json_logs import write_json
+from framework.report.run_files import REPORT, discard_report, is_someone_elses
+
+MOST_NAMED = 4
+
+FORMAT = 1
+SCORES = "scores.json"
+MOST_ROWS, WEAKEST_SHOWN, LONGEST_NAME = 12, 5, 32
+_NOUNS = {"classification": "class", "multilabel": "label", "regression": "target"}
+# By split.
+Details = dict[str, dict[str, Any]]
 
 MOST_METRICS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Captions:
+    # A built-in task's name. Of any other, labels are shown as numbers.
+    kind: str
+    classes: Sequence[str]
+
+    def label(self, label: Tensor) -> str:
+        if label.ndim == 0 and not label.is_floating_point() and self.kind != "regression":
+            return self._name(int(label))
+        values = label.flatten().tolist()
+        if self.kind == "classification":
+            # MixUp or CutMix.
+            mixed = sorted(((share, n) for n, share in enumerate(values) if share >= 0.005), reverse=True)
+            shares = [f"{share:.0%} {self._name(n)}" for share, n in mixed]
+            return self._name(mixed[0][1]) if len(mixed) == 1 else _join_labels(shares, " + ")
+        if self.kind == "multilabel":
+            return _join_labels([self._name(n) for n, share in enumerate(values) if share >= 0.5]) or "none"
+        return _join_labels([f"{one:.0f}" if 1000 <= abs(one) < 1e12 else f"{one:.4g}" for one in values])
+
+    def _name(self, number: int) -> str:
+        return self.classes[number] if 0 <= number < len(self.classes) else str(number)
+
+
+def _join_labels(words: list[str], between: str = ", ") -> str:
+    return between.join([*words[:MOST_NAMED], *["..."] * (len(words) > MOST_NAMED)])
+
+
+class ScoresFile:
+    def on_start(self, event: Event) -> None:
+        """A run that is trained further is about to have other weights."""
+        discard_report(event.run.dir)
+        if ":" not in event.run.config.task.name:
+            remove_all_versions(event.run.dir / SCORES)
+
+
+def write_scores(folder: Path, details: Details) -> None:
+    if details:
+        write_json(folder / SCORES, {"format": FORMAT, **dict(sorted(details.items()))})
+
+
+def score_table(details: Mapping[str, Any]) -> list[str]:
+    """Of a few classes, all, with the confusion matrix beside them; of many, the weakest."""
+    classes, noun = details["classes"], _NOUNS[details["task"]]
+    names, is_short = list(classes), len(classes) <= MOST_ROWS
+    if not is_short:
+        key = "r2" if noun == "target" else "f1"
+        scored = [name for name in names if classes[name][key] is not None]
+        names = sorted(scored, key=lambda name: classes[name][key])[:WEAKEST_SHOWN]
+        noun = f"weakest of {len(classes):,}"
+    columns = [*details["mean"], "count"]
+    rows = [[noun, *columns]]
+    rows += [[_short(name), *(_figure(classes[name][column]) for column in columns)] for name in names]
+    if len(classes) > 1:
+        rows.append(["mean", *map(_figure, details["mean"].values()), ""])
+    if "confusion" not in details:
+        return _aligned(rows)
+    if not is_short:
+        return _aligned(rows) + _commonest_mistakes(details["confusion"])
+    matrix = [[str(details["confusion"].get(true, {}).get(name, ".")) for name in names] for true in names]
+    heads = [name[:3] for name in map(escape_control, names)]
+    # Columns stand in the order of the rows, so a cut name need not be unique.
+    beside = [["  taken for:", *heads], *(["", *row] for row in matrix), []]
+    return _aligned([left + right for left, right in zip(rows, beside, strict=True)])
+
+
+def _commonest_mistakes(confusion: Mapping[str, Mapping[str, int]]) -> list[str]:
+    pairs = [(true, name, n) for true, row in confusion.items() for name, n in row.items() if name != true]
+    worst = sorted(pairs, key=lambda pair: -pair[2])[:3]
+    listed = "; ".join(f"{_short(true)} taken for {_short(name)} ({n:,})" for true, name, n in worst)
+    return [f"Commonest mistakes: {listed}."] if worst else []
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right. A Chinese character takes two cells."""
+    widths = [max(cell_len(row[n]) for row in rows if n < len(row)) for n in range(len(rows[0]))]
+    lines = []
+    for name, *cells in rows:
+        padded = (" " * (width - cell_len(one)) + one for one, width in zip(cells, widths[1:], strict=False))
+        lines.append("  ".join([name + " " * (widths[0] - cell_len(name)), *padded]).rstrip())
+    return lines
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if abs(value) >= 0.001 or not value else f"{value:.1e}"
+
+
+def _short(name: str) -> str:
+    return escape_control(name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}...")
+
+
+def escape_control(text: str) -> str:
+    """A name from the data may hold a line break, or a terminal's escape code."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 class ConsoleReport:
@@ -37,7 +148,9 @@ class ConsoleReport:
         data, platform = run.summary["data"], run.summary["platform"]
         sizes = ", ".join(f"{'?' if n is None else f'{n:,}'} {split}" for split, n in data["sizes"].items())
         ranks = f"{_counted(platform['processes'], 'process')} of {_counted(platform['threads'], 'thread')}"
-        target = f"; the target is {printable(', '.join(data['target']))[:200]}" if "target" in data else ""
+        target = (
+            f"; the target is {escape_control(', '.join(data['target']))[:200]}" if "target" in data else ""
+        )
         say(f"Run     {run.dir}")
         say(f"Data    {data['source']}: {sizes}{target}")
         size = f"{run.summary['parameters']:,} parameters{_types(run)}"
@@ -71,7 +184,7 @@ class ConsoleReport:
         details.append(self._speed(event))
         if total:
             each = (self._last_step_at - self._started) / (event.step - self._first_step)
-            details.append(f"{clock(each * max(0, total - event.step))} left")
+            details.append(f"{format_duration(each * max(0, total - event.step))} left")
         self._line.show(_epoch(event), event.step, total, "  ".join(details))
 
     def on_log(self, event: Event) -> None:
@@ -93,7 +206,10 @@ class ConsoleReport:
         if summary["skipped_steps"]:
             say(f"Skipped {_counted(summary['skipped_steps'], 'step')}, whose numbers were not finite.")
         if (skipped := summary.get("skipped_samples")) and skipped["count"]:
-            count, first = _counted(skipped["count"], "unreadable sample"), printable(skipped["names"][0])
+            count, first = (
+                _counted(skipped["count"], "unreadable sample"),
+                escape_control(skipped["names"][0]),
+            )
             say(f"Skipped {count}, such as {first}. `crosstrain check --data` lists them.")
         if summary["status"] == "finished":
             self._say_details()
@@ -102,7 +218,7 @@ class ConsoleReport:
         for split, copies in summary.get("copies", {}).items():
             without = _listed(copies["metrics"]) or "no sample is left"
             say(f"        Without the copies in {split} ({copies['count']:,}): {without}")
-        when = f"after {_counted(event.step, 'step')} in {clock(summary['seconds'])}"
+        when = f"after {_counted(event.step, 'step')} in {format_duration(summary['seconds'])}"
         say(f"{summary['status'].capitalize()} {when}. Results are in {event.run.dir}")
         self._say_verdict(event.run)
         if summary["status"] == "interrupted":
@@ -119,7 +235,7 @@ class ConsoleReport:
             run.summary.get("data_wait_share"),
         )
         for sentences in advice:
-            say(f"Advice  {printable(sentences)}")
+            say(f"Advice  {escape_control(sentences)}")
         if not advice and waited is not None and judges_speed(run):
             measured = run.summary["measured"]
             speed = f"{measured['samples_per_second']:,.0f} {self._unit}/s"
@@ -134,7 +250,7 @@ class ConsoleReport:
         split = "test" if "test" in self._details else "val"
         if split in self._details:
             self._line.say(f"On the {split} set ({SCORES} has it all):")
-            for line in lines_of(self._details[split]):
+            for line in score_table(self._details[split]):
                 self._line.say(f"  {line}")
 
     def _speed(self, event: Event) -> str:
@@ -173,7 +289,7 @@ def _fine_tuning(run: Run) -> str:
 
 def as_argument(path: Path) -> str:
     text = "./" * str(path).startswith("-") + path.as_posix()
-    return quoted(text)
+    return shell_quote(text)
 
 
 def _epoch(event: Event) -> str:

@@ -18,10 +18,8 @@ def main() -> None:
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(Path(CONTEXT["_repo_dir"]).parent))
     from framework.host.errors import InputError
-    from framework.host.paths import host_path
-    from framework.scaffold.answers import Answers
-    from framework.scaffold.render import new_project
-    from framework.scaffold.tree import check_empty, write_tree
+    from framework.host.files import host_path
+    from framework.scaffold.create import Answers, check_empty, new_project, write_tree
 
     folder = host_path(Path.cwd())
     try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from framework.host.env_file import set_variable
+from framework.host.container import set_variable
 from support import copy_checkout, fake_cifar, read_json, wait_for, write
 
 # As root, the checkout is given to an ordinary id, or ownership could not go wrong.
@@ -154,7 +154,7 @@ def test_overrides_and_other_commands(trained):
 
 
 def test_the_test_service_runs_pytest(project):
-    assert " passed" in project.compose("run", "--rm", "test", "pytest", "tests/test_use_gpu.py")
+    assert " passed" in project.compose("run", "--rm", "test", "pytest", "tests/test_cli/test_use_gpu.py")
 
 
 def test_doctor_sees_the_containers_limits(project):

@@ -1,0 +1,124 @@
+"""crosstrain new and update"""
+
+import os
+import sys
+import textwrap
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from framework.host.errors import InputError, RunError
+from framework.host.files import is_foreign, local_path
+
+if TYPE_CHECKING:
+    from framework.scaffold.update import Plan
+
+_NAME = "The project's name; by default, the folder's."
+_DATA = "The kind of data: images (the default), table, arrays or custom."
+_IMAGE = "The Docker base image; by default, PyTorch's CUDA runtime."
+_LICENSE = "The licence of your code: none (the default), MIT or Apache-2.0."
+
+_FOLDER = "The project; by default, the one that holds the working folder."
+
+
+def new(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    name: Annotated[str | None, typer.Option("--name", help=_NAME)] = None,
+    data: Annotated[str | None, typer.Option("--data", help=_DATA)] = None,
+    base_image: Annotated[str | None, typer.Option("--base-image", help=_IMAGE)] = None,
+    license: Annotated[str | None, typer.Option("--license", help=_LICENSE)] = None,
+    no_input: Annotated[bool, typer.Option("--no-input", help="Ask nothing: take the defaults.")] = False,
+) -> None:
+    """Start a project of your own, with its own copy of Crosstrain."""
+    from framework.scaffold.create import (
+        Answers,
+        check_free,
+        checked_answer,
+        create,
+        new_project,
+        suits_compose,
+    )
+
+    if not folder or is_foreign(folder):
+        raise InputError(f"argument {folder or 'DIR'}: names no folder on this system. Give one: my-project")
+    path = local_path(folder)
+    given = {"project_name": name, "data": data, "base_image": base_image, "license": license}
+    # Before the first question, so that nobody answers in vain.
+    Answers.checked(given)
+    check_free(path)
+    folder_name = local_path(os.path.abspath(path)).name  # noqa: PTH100 - no links followed
+    defaults = {"project_name": checked_answer("project_name", folder_name)}
+    for key, answer in given.items():
+        given[key] = answer or (defaults.get(key) if no_input else _ask(key, defaults.get(key)))
+    answers = Answers.checked(given)
+    create(path, new_project(answers))
+    print(f"Made the project in {path}. To train on made-up data, run this in that folder:\n")
+    print("    python train.py        or, with Docker:  docker compose up train\n")
+    yours = f"put your data in {answers.package}/data.py" if answers.data == "custom" else "use your files"
+    print(f"README.md shows how to {yours}.")
+    if not (answers.compose_name or suits_compose(folder_name)):
+        line = f"COMPOSE_PROJECT_NAME={answers.distribution}"
+        print(f"If Docker Compose refuses this folder's name, put this line in a file called .env: {line}")
+
+
+def _ask(key: str, default: str | None) -> str:
+    """As Cookiecutter asks it."""
+    from cookiecutter.prompt import read_user_choice, read_user_variable
+
+    from framework.scaffold.create import checked_answer, questions
+
+    offered, prompts = questions()[key], questions()["__prompts__"]
+    read = read_user_choice if isinstance(offered, list) else read_user_variable
+    while True:
+        try:
+            return checked_answer(key, read(key, default or offered, prompts))
+        except InputError as error:
+            print(error, file=sys.stderr)
+        except EOFError:
+            print()
+            raise InputError("The question got no answer. Add --no-input to take the defaults.") from None
+
+
+def update(
+    folder: Annotated[str, typer.Argument(metavar="[DIR]", help=_FOLDER, show_default=False)] = ".",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes, and make none.")] = False,
+) -> None:
+    """Bring a project to the installed Crosstrain, keeping your edits."""
+    from framework.scaffold.create import PRISTINE, find_project
+    from framework.scaffold.update import update_project
+
+    start = local_path(folder).resolve()
+    project = find_project(start) if start.is_dir() else None
+    if project is None:
+        cure = "Run this in a project that `crosstrain new` or Cookiecutter made, or name one."
+        raise InputError(f"{start}: is in no project, which has framework/ and {PRISTINE}. {cure}")
+    plan = update_project(project, dry_run)
+    if not plan.changes and plan.before == plan.after:
+        print(f"{project} is up to date with Crosstrain {plan.after.version}.")
+        return
+    _show(plan)
+    conflicts = sum(change.verb == "conflict" for change in plan.changes)
+    if dry_run:
+        print("This was a dry run: nothing was changed.")
+    elif conflicts:
+        cure = "Where a file has <<<<<<< and >>>>>>>, keep the lines that you want, and remove the markers."
+        files = "1 file has a conflict" if conflicts == 1 else f"{conflicts} files have conflicts"
+        raise RunError(f"{files}; all others are up to date. {cure}")
+    else:
+        print(f"{project} is up to date. Run its tests.")
+
+
+def _show(plan: "Plan") -> None:
+    from framework.scaffold.update import conflicts_in
+
+    old, new = plan.before.version, plan.after.version
+    print(f"From Crosstrain {old} to {new if new != old else 'the installed files of the same number'}:")
+    # Conflicts last, where a long list leaves them in sight.
+    for change in sorted(plan.changes, key=lambda change: change.verb == "conflict"):
+        print(f"  {change.verb:<9}{change.name}{': ' * bool(change.why)}{change.why}", flush=True)
+        for conflict in conflicts_in(change.content or b""):
+            print(textwrap.indent(conflict, " " * 6), end="", flush=True)
+    if any(change.name == "pyproject.toml" and change.content for change in plan.changes):
+        print(
+            "Dependencies may have changed: outside Docker, run `pip install .` after the update.", flush=True
+        )

@@ -1,0 +1,178 @@
+"""The base class and the field types of the config schema."""
+
+import copy
+import json
+import re
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from framework.host.errors import suggestion
+from framework.host.files import why_path_refused
+
+KeyPath = tuple[Any, ...]
+
+CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f\x85\u2028\u2029]")
+_LOOK_ALIKES = {"\u00a0": "no-break space", "\u3000": "full-width space", "\uff1a": "full-width colon"}
+# run.dir and data.cache_dir. Any other path is only read, or may be meant for another system.
+_ALWAYS_MADE = ("dir", "cache_dir")
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+_AtLeastOne = Annotated[int, Field(ge=1)]
+_AtLeastZero = Annotated[int, Field(ge=0)]
+
+
+def experiment(default: Any, description: str) -> Any:
+    """A setting that decides the result."""
+    return _setting("experiment", default, description)
+
+
+def platform(default: Any, description: str) -> Any:
+    """A setting that decides only how fast the result arrives, or where it is kept."""
+    return _setting("platform", default, description)
+
+
+def _setting(kind: str, default: Any, description: str) -> Any:
+    return Field(copy.deepcopy(default), description=description, json_schema_extra={"x-setting": kind})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_empty_sections(cls, data: Any) -> Any:
+        """A heading with nothing under it, as when its lines are commented out, takes the defaults."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or not cls.is_heading(key)}
+
+    @classmethod
+    def is_heading(cls, key: Any) -> bool:
+        """Whether `key` holds a section, mapping or list, and can't be null."""
+        field = cls.model_fields.get(key)
+        return field is not None and (
+            field.default_factory is not None or isinstance(field.default, dict | list)
+        )
+
+    @classmethod
+    def subsection(cls, key: Any) -> "type[Section] | None":
+        field = cls.model_fields.get(key)
+        kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+        return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+    @classmethod
+    def key_paths(cls) -> list[KeyPath]:
+        """The path of every section and setting at or below this one."""
+        paths: list[KeyPath] = []
+        for key in cls.model_fields:
+            inner = cls.subsection(key)
+            paths += [(key,), *((key, *path) for path in (inner.key_paths() if inner else ()))]
+        return paths
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def lookup(data: Any, path: KeyPath) -> Any:
+    """The value at `path` in nested mappings and lists, or None."""
+    for key in path:
+        try:
+            data = data[key] if isinstance(data, dict | list) else None
+        except (LookupError, TypeError):
+            return None
+    return data
+
+
+def format_value(value: object) -> str:
+    """A value as it would be written in YAML, cut short."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def choice_hint(value: object, choices: list[str]) -> str:
+    return suggestion(str(value), choices) or f"Choose from: {', '.join(choices)}."
+
+
+def look_alike_hint(text: str, where: str = "") -> str:
+    """The cure for a character that passes for a space or colon, as web pages and input methods leave."""
+    odd = next((name for character, name in _LOOK_ALIKES.items() if character in text), None)
+    return f"Replace the {odd}{where} with the ASCII one." if odd else ""
+
+
+def _expects(description: str, *, flag: bool = False) -> WrapValidator:
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            # Python counts true as 1.
+            if flag or not isinstance(value, bool):
+                return handler(value)
+        except ValidationError:
+            pass
+        raise ValueError(f"must be {description}, not {format_value(value)}.{_spelling_hint(value)}")
+
+    return WrapValidator(validate)
+
+
+def _spelling_hint(value: object) -> str:
+    text = value.strip() if isinstance(value, str) else ""
+    if text.lower() in ("none", "nil"):
+        return " Write null for no value."
+    if re.fullmatch(r"[-+]?\d+(,\d+)+(\.\d+)?", text):
+        return " Write numbers with a decimal point and no commas."
+    if re.fullmatch(r"[\d.]+ ?%", text):
+        return " Write a share as a fraction, such as 0.1."
+    return ""
+
+
+def name_error(folder: str) -> str | None:
+    """Why this system can't make the folder, with the cure, to follow its key."""
+    reason = why_path_refused(folder)
+    return reason and f"is a path that Windows refuses: {reason}. Choose another name."
+
+
+def _check_path(text: str, info: ValidationInfo) -> str:
+    if CONTROL_CHARACTERS.search(text):
+        raise ValueError(
+            f"has a control character: {format_value(text)}. Put a Windows path in single quotes."
+        )
+    if not text.strip():
+        raise ValueError("is empty. Name a folder; the working folder is '.'.")
+    if info.field_name in _ALWAYS_MADE and (fault := name_error(text)):
+        raise ValueError(fault)
+    return text
+
+
+def _check_url(text: str) -> str:
+    if re.match(r"\w+://[^/]*@", text):
+        raise ValueError("holds a login, which every run folder would record. Put it in ~/.netrc.")
+    if not re.match(r"https?://\S+$", text):
+        raise ValueError(
+            f"must be an address that starts with https:// or http://, not {format_value(text)}."
+        )
+    return text
+
+
+Count = Annotated[_AtLeastOne, _expects("a whole number of 1 or more")]
+Natural = Annotated[_AtLeastZero, _expects("a whole number of 0 or more")]
+Seed = Annotated[int, Field(ge=0, lt=2**63), _expects("a whole number from 0 to 2^63 - 1")]
+Positive = Annotated[_Finite, Field(gt=0), _expects("a number above 0")]
+NonNegative = Annotated[_Finite, Field(ge=0), _expects("a number of 0 or more")]
+Fraction = Annotated[_Finite, Field(ge=0, lt=1), _expects("a number from 0 to below 1")]
+Share = Annotated[_Finite, Field(ge=0, le=1), _expects("a number from 0 to 1")]
+Flag = Annotated[bool, _expects("true or false", flag=True)]
+AutoCount = Annotated[Literal["auto"] | _AtLeastOne, _expects("auto or a whole number of 1 or more")]
+AutoNatural = Annotated[Literal["auto"] | _AtLeastZero, _expects("auto or a whole number of 0 or more")]
+Flip = Annotated[Literal["alternate"] | bool, _expects("true, false or alternate", flag=True)]
+AutoFlag = Annotated[Literal["auto"] | bool, _expects("auto, true or false", flag=True)]
+Folder = Annotated[str, AfterValidator(_check_path)]
+Url = Annotated[str, AfterValidator(_check_url)]

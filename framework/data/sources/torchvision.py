@@ -1,0 +1,425 @@
+"""The `torchvision/NAME` source.
+
+Each dataset keeps its images and labels under names of its own, some of them private. What is found there is
+used only if it gives the same as the dataset itself does, for a few samples.
+"""
+
+import hashlib
+import inspect
+import json
+import logging
+import os
+import re
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+from urllib.error import URLError
+
+import numpy as np
+from filelock import FileLock
+from PIL.Image import Image
+
+from framework.config.imports import check_signature
+from framework.data.download import SECONDS_OF_SILENCE
+from framework.data.image_files import ImageFiles, files_fingerprint
+from framework.data.listing import (
+    SPLIT_WORDS,
+    ArrayStore,
+    FlatPaths,
+    HeldArray,
+    ImageStore,
+    Indices,
+    Listing,
+    Split,
+    UnreadableSampleError,
+    join_names,
+    normalize_name,
+)
+from framework.data.sources.arrays import arrays_fingerprint, as_images
+from framework.host.errors import InputError, SettingError, suggestion
+from framework.host.files import long_path, remove_file, remove_folder, why_unwritable, without_long_prefix
+
+log = logging.getLogger("crosstrain")
+OWN_SOURCE = "Write a source of your own that returns it, and set data.source to file.py:callable."
+# Known beforehand, as each is a long download: boxes, masks, captions, pairs, flow and video.
+_NO_CLASSES = re.compile(
+    r"celeba|cityscapes|coco|flickr|hmdb51|kinetics|kitti|moving_mnist|phototour|sbd|sbu|ucf101|voc|widerface"
+    r"|vision|_optical_flow|_stereo_matching|LFWPairs|LSUNClass|DatasetFolder"
+)
+_SPLIT_NAMES = {"train": ("train", "trainval", "train-standard"), "val": ("val", "valid"), "test": ("test",)}
+_NOT_PASSED = {
+    "root": "Set data.root instead.",
+    **dict.fromkeys(["transform", "transforms", "target_transform", "loader"], "Use data.augment instead."),
+}
+
+_PROBES = 8
+_LABELS = ("targets", "labels", "_labels", "_bin_labels", "y")
+_PAIRS = ("samples", "_samples", "imgs", "_flat_character_images", "index")
+_FILES = ("_image_files", "_images", "data")
+_CLASSES = ("classes", "bin_classes", "categories", "all_categories", "_characters")
+# A few samples as the dataset gives them, by row.
+Probes = dict[int, tuple[Image, Any]]
+
+
+class _MissingError(Exception):
+    pass
+
+
+def dataset_class(name: str) -> Any:
+    from torchvision import datasets
+
+    every = {one: found for one in datasets.__all__ if inspect.isclass(found := getattr(datasets, one))}
+    fitting = [
+        one
+        for one, found in every.items()
+        if not (_NO_CLASSES.fullmatch(one) or _NO_CLASSES.fullmatch(found.__module__.rpartition(".")[2]))
+    ]
+    meant = next((one for one in every if normalize_name(one) == normalize_name(name)), None)
+    if meant is None:
+        hint = suggestion(name, fitting, "torchvision/") or f"Choose from: {', '.join(sorted(fitting))}."
+        raise SettingError(
+            "data.source", f"names {name or 'nothing'}, which torchvision does not have. {hint}"
+        )
+    if meant not in fitting:
+        raise SettingError("data.source", f"names {meant}, which has no class for each image. {OWN_SOURCE}")
+    return every[meant]
+
+
+def open_splits(kind: Any, root: Path, args: Mapping[str, Any], may_download: bool) -> dict[str, Any]:
+    takes, args = _parameters(kind), dict(args)
+    may_download = args.pop("download", True) is not False and may_download and "download" in takes
+    _check_args(kind, takes, args)
+
+    def make(download: bool, folder: Path = root) -> dict[str, Any]:
+        chosen = {"download": download, "root": long_path(folder)}
+        return _splits(kind, takes, args | {name: one for name, one in chosen.items() if name in takes})
+
+    try:
+        return _found_or_downloaded(make, root, kind.__name__, may_download)
+    except InputError:
+        raise
+    except ImportError as error:
+        problem = f"names {kind.__name__}, which needs the package {error.name or error}"
+        raise SettingError("data.source", f"{problem}. Install it with pip.") from None
+    except _MissingError as error:
+        why = "downloads are turned off" if "download" in takes else "torchvision can't download it"
+        problem = f"{kind.__name__} is not in {root}, or not whole, and {why}."
+        detail = "" if "download=True" in str(error) else f" torchvision says: {_in_short(error)}"
+        raise InputError(f"{problem}{detail}\n{_where_to_put(kind, root)}") from None
+    except Exception as error:
+        problem = f"{kind.__name__} could not be read from {root}, or downloaded to it: {_in_short(error)}"
+        cure = f"Remove any of its files that are damaged. {_where_to_put(kind, root)}"
+        raise InputError(f"{problem}\n{cure}") from None
+
+
+def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
+    """With those that it passes on to its base class."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in (one for one in kind.__mro__ if "__init__" in vars(one)):
+        own = list(inspect.signature(base.__init__).parameters.values())[1:]
+        found |= {one.name: one for one in own if one.kind != one.VAR_KEYWORD and one.name not in found}
+        if all(one.kind != one.VAR_KEYWORD for one in own):
+            break
+    return found
+
+
+def _check_args(kind: Any, takes: dict[str, inspect.Parameter], args: dict[str, Any]) -> None:
+    for name in args.keys() & _NOT_PASSED:
+        raise SettingError(f"data.args.{name}", f"is not passed on. {_NOT_PASSED[name]}")
+    if "split" not in args and "train" in takes and "split" in takes:
+        raise SettingError(
+            "data.args", f"needs a split for {kind.__name__}: one of {join_names(kind.splits)}."
+        )
+
+    def stand_in() -> None: ...
+
+    free = [p.replace(kind=p.KEYWORD_ONLY) for n, p in takes.items() if n not in (*_NOT_PASSED, "download")]
+    vars(stand_in)["__signature__"], stand_in.__name__ = inspect.Signature(free), kind.__name__
+    check_signature("data.args", stand_in, args)
+
+
+def _splits(kind: Any, takes: Mapping[str, Any], args: dict[str, Any]) -> dict[str, Any]:
+    """A part that the args choose is all there is: another might overlap it."""
+    switch = next((name for name in ("train", "split") if name in takes), None)
+    if switch is None or args.keys() & {switch, "what"}:
+        return {"train": _made(kind, args)}
+    if switch == "train":
+        return {split: _made(kind, args | {"train": split == "train"}) for split in ("train", "test")}
+    found: dict[str, Any] = {}
+    for split, names in _SPLIT_NAMES.items():
+        for name in names:
+            try:
+                found[split] = _made(kind, args | {"split": name})
+                break
+            except SettingError as error:
+                if f"'{name}' for argument split" not in error.problem:
+                    raise
+    return found if "train" in found else {"train": _made(kind, args)}
+
+
+def _made(kind: Any, args: dict[str, Any]) -> Any:
+    if args.get("download"):
+        # One split's download may have brought the next one's files.
+        with suppress(_MissingError):
+            return _made(kind, args | {"download": False})
+    try:
+        return kind(**args)
+    except (RuntimeError, FileNotFoundError, ValueError) as error:
+        text = str(error)
+        if isinstance(error, ValueError) and re.search("for argument|Expected type", text):
+            raise SettingError("data.args", f"does not fit {kind.__name__}: {text}") from None
+        if package := re.search(r"pip install (\w+)", text):
+            raise ImportError(name=package[1]) from None
+        is_missing = isinstance(error, FileNotFoundError) or re.search("not (found|present)", text)
+        raise _MissingError(text) if is_missing and not args.get("download") else error from None
+
+
+def _found_or_downloaded(
+    make: Callable[..., dict[str, Any]], root: Path, name: str, may_download: bool
+) -> dict[str, Any]:
+    # torchvision unpacks in place, and takes a half-filled folder for a whole one.
+    busy = root / f".{name}.downloading"
+    if not busy.exists():
+        try:
+            if (found := make(False)) and not busy.exists():
+                return found
+        except Exception as error:
+            if not (busy.exists() or (may_download and isinstance(error, _MissingError))):
+                raise
+    if reason := why_unwritable(root):
+        raise SettingError(
+            "data.root", f"is {root}, where {name} can't be downloaded ({reason}). Set another."
+        )
+    with FileLock(root / f".{name}.lock"):
+        if busy.exists():
+            _repair(make, root, name, busy, may_download)
+        # Whoever waited for the lock finds the files there.
+        try:
+            return make(False)
+        except _MissingError:
+            if not may_download:
+                raise
+        log.warning("Downloading %s to %s.", name, root)
+        busy.touch()
+        try:
+            found = _downloaded(make, root)
+        except Exception as error:
+            # These come between the unpacking of one archive and the next. Any other may have cut one off.
+            if isinstance(error, URLError | TimeoutError | ConnectionError | RuntimeError | InputError):
+                remove_file(busy)
+            raise
+        remove_file(busy)
+        return found
+
+
+def _repair(make: Callable[..., Any], root: Path, name: str, busy: Path, may_download: bool) -> None:
+    """Which files are lacking or cut short can't be told, so all are fetched again, and put over them."""
+    problem = f"A download of {name} to {root} was cut off, so files may be lacking"
+    cure = f"Put all of its files there, and then delete {busy}."
+    if not may_download:
+        raise InputError(f"{problem}, and downloads are turned off. {cure}")
+    log.warning("%s. Downloading it again.", problem)
+    fresh = root / f".{name}.again"
+    remove_folder(fresh)
+    try:
+        _downloaded(make, fresh)
+        for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
+            (target := root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    except Exception as error:
+        raise InputError(f"{problem}, and it can't be repeated: {_in_short(error)}\n{cure}") from None
+    finally:
+        remove_folder(fresh)
+    remove_file(busy)
+
+
+def _downloaded(make: Callable[..., dict[str, Any]], folder: Path) -> dict[str, Any]:
+    # torchvision would wait for a silent host for ever.
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(SECONDS_OF_SILENCE)
+    try:
+        return make(True, folder)
+    finally:
+        socket.setdefaulttimeout(before)
+
+
+def _in_short(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if isinstance(error, RuntimeError | _MissingError) else f"{type(error).__name__}: {text}"
+
+
+def _where_to_put(kind: Any, root: Path) -> str:
+    told = re.search(r"root \(.*?\): (.*?)\n\s+\w+ ?\(", kind.__doc__ or "", re.DOTALL)
+    layout = f' It describes that folder as: "{" ".join(told[1].replace("``", "").split())}"' if told else ""
+    return f"Put the files in {root}, unpacked, as torchvision.datasets.{kind.__name__} expects them.{layout}"
+
+
+class DatasetImages(ImageStore):
+    def __init__(self, dataset: Any, split: str) -> None:
+        self._dataset, self._split, self._length = dataset, split, len(dataset)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def sample(self, row: int) -> tuple[Image, Any]:
+        try:
+            image, target = self._dataset[row]
+            image.load()
+        except (OSError, ValueError, SyntaxError) as error:
+            raise UnreadableSampleError(f"{self.name(row)}: can't be read ({error}).") from None
+        except ImportError as error:
+            raise SettingError(
+                "data.source", f"needs the package {error.name}. Install it with pip."
+            ) from None
+        return image if image.mode in ("RGB", "L") else image.convert("RGB"), target
+
+    def image(self, row: int) -> Image:
+        return self.sample(row)[0]
+
+    def name(self, row: int) -> str:
+        return f"{type(self._dataset).__name__}'s {self._split} image {row}"
+
+
+def list_torchvision(name: str, root: Path, args: Mapping[str, Any], may_download: bool) -> Listing:
+    kind = dataset_class(name)
+    present = [split for split in SPLIT_WORDS if os.path.isdir(root / split)]  # noqa: PTH112 - never raises
+    if kind.__name__ == "ImageFolder" and "train" in present and len(present) > 1:
+        problem = f"is {root}, whose splits ImageFolder would take for classes"
+        raise SettingError("data.root", f"{problem}. Set data.source=folder.")
+    datasets = open_splits(kind, root, args, may_download)
+    splits, parts = {}, []
+    for split, dataset in datasets.items():
+        images = DatasetImages(dataset, split)
+        probes = _probes(images)
+        if not all(_is_class_number(target) for _, target in probes.values()) or not probes:
+            if split == "train":
+                raise _no_classes(kind.__name__, probes, root)
+            log.warning("The %s split of %s has no labels, and is left out.", split, kind.__name__)
+            continue
+        inputs = _as_array(dataset, probes) or _as_files(dataset, probes, root) or images
+        splits[split] = Split(inputs, _labels(dataset, images, probes), np.arange(len(inputs)))
+        parts.append(_fingerprint(split, splits[split], probes))
+    classes = _classes(datasets["train"], 1 + max(int(split.labels.max()) for split in splits.values()))
+    fingerprint = hashlib.sha256(json.dumps([classes, parts]).encode()).hexdigest()
+    return Listing(splits, "classification", classes, fingerprint)
+
+
+def _probes(images: DatasetImages) -> Probes:
+    probes: Probes = {}
+    rows = sorted({n * (len(images) - 1) // (_PROBES - 1) for n in range(_PROBES)} if len(images) else ())
+    for row in rows:
+        try:
+            probes[row] = images.sample(row)
+        except UnreadableSampleError:
+            # One is named, or skipped, when its turn comes.
+            if row == rows[-1] and not probes:
+                raise
+    return probes
+
+
+def _is_class_number(target: Any) -> bool:
+    return isinstance(target, Integral) and int(target) >= 0
+
+
+def _no_classes(name: str, probes: Probes, root: Path) -> InputError:
+    if not probes:
+        return InputError(f"{name} has no samples in {root}. Check data.root and data.args.")
+    target = next(target for _, target in probes.values() if not _is_class_number(target))
+    what = target if target is None or isinstance(target, Integral) else f"a {type(target).__name__}"
+    problem = f"names {name}, which gives {what} as a target, not a class number"
+    return SettingError(
+        "data.source", f"{problem}. Choose another kind in data.args, if it has one. {OWN_SOURCE}"
+    )
+
+
+def _lists(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    """Those of the attributes that have an item for each sample."""
+    for found in (getattr(dataset, name, None) for name in names):
+        if hasattr(found, "__len__") and len(found) == len(dataset):  # type: ignore[arg-type]
+            yield found
+
+
+def _columns(dataset: Any) -> Iterator[Any]:
+    for pairs in _lists(dataset, _PAIRS):
+        if isinstance(pairs[0], tuple):
+            yield from zip(*pairs, strict=True)
+
+
+def _label_lists(dataset: Any) -> Iterator[Any]:
+    yield from _lists(dataset, _LABELS)
+    yield from _columns(dataset)
+    # PCAM and LSUN, which are far too large to go through.
+    with suppress(AttributeError, LookupError, TypeError):
+        with dataset.h5py.File(dataset._base_folder / dataset._FILES[dataset._split]["targets"][0]) as file:
+            labels = file["y"][:].ravel()
+        yield labels
+    if isinstance(ends := getattr(dataset, "indices", None), list):
+        yield np.searchsorted(ends, np.arange(len(dataset)), side="right")
+
+
+def _labels(dataset: Any, images: DatasetImages, probes: Probes) -> Indices:
+    expected = [int(target) for _, target in probes.values()]
+    fitting = []
+    for found in _label_lists(dataset):
+        if hasattr(found, "shape") or _is_class_number(found[0]):
+            labels = np.asarray(found).reshape(len(found), -1)[:, 0]
+            if labels.dtype.kind in "iu" and labels[list(probes)].tolist() == expected:
+                fitting.append(labels.astype(np.int64))
+    if fitting and all(np.array_equal(fitting[0], other) for other in fitting):
+        return fitting[0]
+    return np.fromiter((int(images.sample(row)[1]) for row in range(len(images))), np.int64, len(images))
+
+
+def _as_array(dataset: Any, probes: Probes) -> ArrayStore | None:
+    data = next((found for found in _lists(dataset, ("data",)) if hasattr(found, "shape")), None)
+    if data is None or (pixels := as_images(np.asarray(data))) is None:
+        return None
+    for row, (image, _) in probes.items():
+        if not np.array_equal(pixels[row].transpose(1, 2, 0), np.atleast_3d(np.asarray(image))):
+            return None
+    return HeldArray(np.ascontiguousarray(pixels), holds_images=True)
+
+
+def _as_files(dataset: Any, probes: Probes, root: Path) -> ImageFiles | None:
+    for paths in (*_lists(dataset, _FILES), *_columns(dataset)):
+        if not isinstance(paths[0], str | os.PathLike) or not any(os.path.isfile(paths[r]) for r in probes):  # noqa: PTH113
+            continue
+        start = f"{root.absolute().as_posix().rstrip('/')}/"
+        names = (
+            Path(without_long_prefix(os.fspath(path))).absolute().as_posix().removeprefix(start)
+            for path in paths
+        )
+        files = ImageFiles(root, FlatPaths(names))
+        # Not all: torchvision does not turn a photo upright, nor put white behind what is transparent.
+        for row, (image, _) in probes.items():
+            with suppress(UnreadableSampleError):
+                if files.image(row).convert("RGB").tobytes() == image.convert("RGB").tobytes():
+                    return files
+    return None
+
+
+def _classes(dataset: Any, least: int) -> list[str]:
+    """In the dataset's own order, which its labels count in."""
+    lists = [found for name in _CLASSES if len(found := getattr(dataset, name, None) or ()) >= least]
+    if by_name := getattr(dataset, "class_to_idx", None):
+        lists.append(sorted(by_name, key=by_name.get))
+    numbers = range(max(least, getattr(dataset, "num_classes", 0)))
+    # iNaturalist's names are those of its species, whichever rank is asked for.
+    is_other_rank = getattr(dataset, "target_type", None) not in (None, ["category"], ["full"])
+    chosen = min((one for one in lists if len(one) >= least and not is_other_rank), key=len, default=numbers)
+    names = [str(one[0] if isinstance(one, tuple) else one).replace("\\", "/") for one in chosen]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+
+
+def _fingerprint(name: str, split: Split, probes: Probes) -> str:
+    if isinstance(split.inputs, ArrayStore):
+        return arrays_fingerprint({name: split}, ())
+    # Not of decoded pixels, which differ a little from one JPEG library to the next.
+    sizes = [image.size for image, _ in probes.values()]
+    inputs = files_fingerprint(split.inputs) if isinstance(split.inputs, ImageFiles) else str(sizes)
+    return hashlib.sha256(f"{name}{inputs}".encode() + split.labels.astype("<i8").tobytes()).hexdigest()

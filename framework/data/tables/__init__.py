@@ -1,1 +1,0 @@
-"""CSV and TSV files, as spreadsheets save them. Start at `source`."""

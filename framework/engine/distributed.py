@@ -1,0 +1,645 @@
+"""Several ranks: collectives, DDP, FSDP2 and synchronised BatchNorm.
+
+No layer is replaced. During a step, a layer's call of `F.batch_norm` is diverted, so subclasses that add an
+activation work too, and callbacks, checkpoints and exports see the model as it was built.
+"""
+
+import atexit
+import os
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from framework.config.schema import RunConfig
+from framework.engine.devices import select_device
+from framework.host.errors import InputError, RunError, SettingError
+from framework.host.resources import local_ranks
+from framework.host.system import ALWAYS_HAS_LIBUV, REDUCES_ON_GPU
+from framework.loader.epochs import end_without_the_gil, has_group, rank_and_world_size, wait_at_exit
+from framework.tasks.base import as_result
+
+Value = TypeVar("Value")
+Number = TypeVar("Number", bound=float | Tensor)
+# Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
+PATIENCE = timedelta(hours=12)
+# torch does not declare its stores to type checkers.
+_c10d: Any = dist
+# Kinds of gradient. Where ranks differ, the highest counts.
+_NONE, _SPARSE, _DENSE = range(3)
+_OF_TORCHRUN = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+# torch's, Slurm's, Open MPI's and MPICH's.
+_TASK_COUNTS = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+_GLOO_TRANSPORT = re.compile(r"gloo[/\\]transport|connectFullMesh")
+
+# Gathering a smaller block on its own would cost more time than it saves memory.
+LEAST_IN_A_BLOCK = 100_000
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+
+
+class LostRankError(RunError):
+    """What a rank sees of another one's failure."""
+
+
+class RankTimeoutError(LostRankError):
+    pass
+
+
+def is_launched() -> bool:
+    """Whether torchrun, or a launcher like it, started this process."""
+    return set(_OF_TORCHRUN) <= set(os.environ) or has_group()
+
+
+def check_launcher(run: RunConfig) -> None:
+    """Refuse to be one of several tasks that can't find each other. Each would train the whole run alone."""
+    if is_launched() or run.nodes > 1 or run.processes == 1:
+        return
+    for name in _TASK_COUNTS:
+        count = os.environ.get(name, "")
+        # A batch script has Slurm's variables too, and is a single task.
+        is_script = name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"
+        if count.isdecimal() and int(count) > 1 and not is_script:
+            missing = ", ".join(one for one in _OF_TORCHRUN if one not in os.environ)
+            problem = f"{name}={count} says that this is one of {count} tasks, but they can't find each other"
+            together = f"To train as one job, set {missing}, or start one task a machine with run.nodes."
+            raise InputError(f"{problem}. {together} To keep the tasks independent, set run.processes=1.")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    # On gloo, so that agreeing on something doesn't wait for the GPU.
+    control: Any = None
+    # The same, for waits that run.timeout_minutes does not bound.
+    patient: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def reduces_on_device(self) -> bool:
+        """If not, tensors go through host memory."""
+        return self.device.type != "cuda" or REDUCES_ON_GPU
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def highest(self, *numbers: int) -> list[int]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
+        return list(values.tolist())
+
+    def raise_to_highest(self, flag: Tensor) -> None:
+        """In place and on the device, so that the host does not wait for a GPU."""
+        if self.size > 1:
+            self._reduce(flag, dist.ReduceOp.MAX)
+
+    def add_up(self, value: Number) -> Number:
+        """The sum over all ranks. A tensor stays on its device."""
+        if self.size == 1:
+            return value
+        total = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        if total.is_cpu:
+            dist.all_reduce(total, group=self.control)
+        else:
+            self._reduce(total, dist.ReduceOp.SUM)
+        return cast(Number, total if isinstance(value, Tensor) else total.item())
+
+    def _reduce(self, tensor: Tensor, how: Any) -> None:
+        if self.reduces_on_device:
+            dist.all_reduce(tensor, how)
+        else:
+            dist.all_reduce(on_host := tensor.cpu(), how, group=self.control)
+            tensor.copy_(on_host)
+
+    def from_main(self, find: Callable[[], Value]) -> Value:
+        """What `find` gives on the main rank. A refusal reaches all, or they would report a lost rank."""
+        outcome: list[Any] = [None]
+        try:
+            outcome[0] = find() if self.is_main else None
+        except InputError as refusal:
+            outcome[0] = refusal
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, 0, group=self.patient, device=torch.device("cpu"))
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        found: Value = outcome[0]
+        return found
+
+    @contextmanager
+    def first_alone(self) -> Iterator[None]:
+        """Each machine's first rank runs the block before the others, which then find its files there."""
+        if self.local_rank:
+            self._wait_for_all()
+        yield
+        if not self.local_rank:
+            self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.patient)
+
+    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        if self.size > 1:
+            for alike in _in_bundles([tensor.detach() for tensor in tensors]):
+                flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+                flat = flat if self.reduces_on_device else flat.cpu()
+                dist.broadcast(flat, 0, group=self.control if flat.is_cpu else None)
+                for tensor, part in zip(alike, flat.split([one.numel() for one in alike]), strict=True):
+                    tensor.copy_(part.view(tensor.shape))
+
+    def average_gradients(self, parameters: list[Tensor]) -> None:
+        """What DDP does, where it can't be used. A parameter that no rank has used keeps no gradient."""
+        if self.size == 1:
+            return
+        gradients = [parameter.grad for parameter in parameters]
+        kinds = self.highest(*(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients))
+        for parameter in (one for one, kind in zip(parameters, kinds, strict=True) if kind == _SPARSE):
+            self._average_sparse(parameter)
+        if dense := [one for one, kind in zip(parameters, kinds, strict=True) if kind == _DENSE]:
+            flat = torch.cat(
+                [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in dense]
+            )
+            self._reduce(flat.div_(self.size), dist.ReduceOp.SUM)
+            for parameter, part in zip(dense, flat.split([p.numel() for p in dense]), strict=True):
+                parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+    def _average_sparse(self, parameter: Tensor) -> None:
+        """Through host memory, as NCCL can't reduce sparse tensors. They hold only the rows of a batch."""
+        own = None if parameter.grad is None else parameter.grad.cpu().coalesce()
+        first, *others = (one for one in self.gather(own) if one is not None)
+        parameter.grad = (sum(others, first).coalesce() / self.size).to(parameter.device)
+
+
+def _in_bundles(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors of one kind travel together."""
+    small: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() > 1 << 16:
+            yield [tensor]
+        else:
+            small.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    yield from small.values()
+
+
+@contextmanager
+def join_ranks(run: RunConfig) -> Iterator[Ranks]:
+    """Take this process's device, and join the others if a launcher started it."""
+    launched = is_launched()
+    local_rank = int(os.environ.get("LOCAL_RANK", "0")) if launched else 0
+    is_alone = int(os.environ.get("WORLD_SIZE", rank_and_world_size()[1])) == 1
+    device = select_device(run, local_rank, local_ranks(), is_alone) if launched else select_device(run)
+    if launched:
+        # The group outlives a failed run: closing it would make the others fail first, and hide the cause.
+        atexit.unregister(_close_group)
+        wait_at_exit()
+    timeout = timedelta(minutes=run.timeout_minutes)
+    with explain_lost_ranks(run):
+        if launched and not has_group():
+            _start_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout)
+        rank, size = rank_and_world_size()
+        limits = (timeout, max(timeout, PATIENCE)) if size > 1 else ()
+        groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
+        for group in groups:
+            end_without_the_gil(group)
+        ranks = Ranks(device, rank, size, local_rank, *groups)
+        yield ranks
+        ranks.highest(0)
+    for group in groups:
+        dist.destroy_process_group(group)
+    if launched:
+        # The default group is kept for the script's next run.
+        atexit.register(_close_group)
+        # Again, since the wait must come before the closing.
+        wait_at_exit()
+
+
+@contextmanager
+def explain_lost_ranks(run: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        in_store = dist.is_available() and isinstance(error, dist.DistStoreError | dist.DistNetworkError)
+        if isinstance(error, RunError) or not (in_store or _GLOO_TRANSPORT.search(str(error))):
+            raise
+        rank = os.environ.get("RANK") or rank_and_world_size()[0]
+        if re.search("timed out|timeout", str(error), re.IGNORECASE):
+            problem = (
+                f"Rank {rank} had no answer from another within run.timeout_minutes={run.timeout_minutes:g}"
+            )
+            cure = "That one is frozen, or its machine is gone. If it was only slow, raise the limit."
+            raise RankTimeoutError(f"{problem}. {cure}") from error
+        detail = re.sub(r"\[\S+:\d+\] |\. This is typically.*", "", str(error).partition("\n")[0])
+        problem = f"Rank {rank} lost its connection to another ({detail})"
+        raise LostRankError(f"{problem}. Look for that rank's own error.") from error
+
+
+def open_store(host: str, port: int, timeout: timedelta, *, hosting: bool) -> Any:
+    libuv = ALWAYS_HAS_LIBUV and os.environ.get("USE_LIBUV", "1") == "1"
+    # Later releases have no other kind of store.
+    choice = {"use_libuv": libuv} if torch.__version__ < "2.16" else {}
+    return _c10d.TCPStore(host, port, None, hosting, timeout, wait_for_workers=False, **choice)
+
+
+def _start_group(backend: str, timeout: timedelta) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout, hosting=hosting)
+    fresh = _c10d.PrefixStore(_name_attempt(store, rank, size, timeout), store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
+    if backend == "gloo":
+        end_without_the_gil(dist.group.WORLD)
+
+
+def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """torchrun's store outlives a restart, and gloo would read the dead ranks' addresses from it.
+
+    The restart count won't do for a name, since each machine has its own. So the main rank makes one up, and
+    hands it to every rank that draws a ticket.
+    """
+    deadline = time.monotonic() + timeout.total_seconds()
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("Timed out before all ranks had started.")
+        time.sleep(0.01)
+
+    if rank:
+        ticket = f"crosstrain/ticket/{store.add('crosstrain/tickets', 1)}"
+        while not store.check([ticket]):
+            pause()
+        name: str = store.get(ticket).decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, answered = uuid.uuid4().hex, 0
+    while store.add(f"{name}/joined", 0) < size - 1:
+        drawn = store.add("crosstrain/tickets", 0)
+        for number in range(answered, drawn):
+            store.set(f"crosstrain/ticket/{number + 1}", name)
+        answered = drawn
+        pause()
+    return name
+
+
+def _close_group() -> None:
+    if has_group():
+        dist.destroy_process_group()
+
+
+class Fsdp:
+    def __init__(self, task: Any, ranks: Ranks) -> None:
+        if callable(getattr(task, "step", None)):
+            raise fsdp_error("the task has a step of its own", "give it only a loss")
+        if ranks.device.type == "cpu" and not shards_on_cpu():
+            raise fsdp_error(f"torch {torch.__version__} shards only on GPUs", "upgrade torch")
+        if not ranks.reduces_on_device:
+            raise fsdp_error("Windows can't reduce tensors on a GPU", "train in WSL 2 or a container")
+        self._task, self._ranks = task, ranks
+        self._roots: dict[nn.Module, Any] = {}
+
+    def shard(self, model: nn.Module) -> None:
+        """In place. The slices go to the device, so the whole model need never fit there."""
+        # On use: they take a second to import, and some builds of torch lack them.
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        for name in sparse_weights(model):
+            raise fsdp_error(f"{name} has sparse gradients", "set its sparse=False")
+        for name, parameter in model.named_parameters():
+            if is_lazy(parameter):
+                raise fsdp_error(
+                    f"the size of {name} is not known before the first step", "give its layer a size"
+                )
+            if not parameter.ndim:
+                raise fsdp_error(f"{name} is a scalar", "give it the shape [1]")
+            parameter.data = parameter.data.contiguous()
+        self._ranks.copy_from_main([*model.parameters(), *model.buffers()])
+        mesh = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        for block in _blocks(model, uses):
+            fully_shard(block, mesh=mesh)
+        self._roots[model] = fully_shard(_Root(model), mesh=mesh)
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        return self.run(model, lambda: self._task.loss(model, batch))
+
+    def run(self, model: nn.Module, forward: Callable[[], Any]) -> Any:
+        return self._roots[model](forward)
+
+    def release(self, model: nn.Module) -> None:
+        """After a forward pass with no backward pass, which leaves the root's weights gathered."""
+        self._roots[model].reshard()
+
+
+class _Root(nn.Module):
+    """Around the task's whole loss, so that the task may call any part of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Callable[[], Any]) -> Any:
+        return loss()
+
+
+def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
+    """The outermost members of containers. Each is gathered only while it runs."""
+    for child in module.children():
+        own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
+        stands_alone = all(uses[parameter] == count for parameter, count in own.items())
+        is_block = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
+        if is_block and stands_alone and sum(map(Tensor.numel, own)) >= LEAST_IN_A_BLOCK:
+            yield child
+        else:
+            yield from _blocks(child, uses)
+
+
+def sparse_weights(model: nn.Module) -> dict[str, Tensor]:
+    tables = ((n, one) for n, one in model.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag))
+    return {name or "the model": table.weight for name, table in tables if table.sparse}
+
+
+def shards_on_cpu() -> bool:
+    return hasattr(torch.cpu.Stream, "record_event")
+
+
+def fsdp_error(why: str, other_cure: str) -> SettingError:
+    return SettingError("run.strategy", f"can't be fsdp: {why}. Use ddp, or {other_cure}.")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks must call this together."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def sliced_like(full: Any, model: Any) -> Any:
+    """This rank's slice of `full`, if `model` is a sharded tensor of its shape; otherwise `full`."""
+    if not (is_sharded(model) and isinstance(full, Tensor) and full.shape == model.shape):
+        return full
+    mesh = model.device_mesh
+    rows = -(-len(full) // mesh.size())
+    part = full[mesh.get_local_rank() * rows :][:rows].to(model.device, copy=True).contiguous()
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(part, mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
+def ddp_can_reduce(model: nn.Module, ranks: Ranks) -> bool:
+    """DDP reduces on the device, which Windows can't do on a GPU, nor NCCL for sparse gradients."""
+    return ranks.reduces_on_device and not (ranks.device.type == "cuda" and sparse_weights(model))
+
+
+def wrap_in_ddp(model: nn.Module, loss: Callable[[Any], Any], find_unused: bool) -> DistributedDataParallel:
+    # We share the buffers ourselves: DDP's broadcast fails on a cache that has grown on one rank.
+    ddp = DistributedDataParallel(_WithLoss(model, loss), find_unused_parameters=find_unused)
+    ddp.broadcast_buffers = False
+    # DDP regroups the gradients after its first step, which changes the order of a sum over three ranks or
+    # more. Regrouped at once, the first step after a resume rounds as it would have in an unbroken run.
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+    return ddp
+
+
+class _WithLoss(nn.Module):
+    """DDP wraps the task's whole loss, so that the task gets the bare model under any number of ranks."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
+        super().__init__()
+        # DDP sends gradients in the order that it finds the parameters, and the last layers' are ready first.
+        # It tells a sparse gradient by the layer that it finds the parameter in.
+        sparse = set(sparse_weights(model).values())
+        self.backwards = nn.ParameterList([one for one in model.parameters() if one not in sparse][::-1])
+        self.model = model
+        self._loss = loss
+
+    def forward(self, batch: Any) -> Any:
+        result = as_result(self._loss(batch))
+        # DDP expects a gradient through every tensor that it sees returned.
+        result.pop("outputs", None)
+        return {k: v.detach() if k != "loss" and isinstance(v, Tensor) else v for k, v in result.items()}
+
+
+def check_reduced(ddp: DistributedDataParallel) -> None:
+    """DDP itself checks only at the next forward pass, by when the ranks would be waiting on each other."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        problem = "must be true for this model: some of its parameters took no part in the loss."
+        raise SettingError("run.find_unused_parameters", problem) from None
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) or "BatchNorm" in getattr(layer, "original_name", "")
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return is_batch_norm(layer) and (layer.training or getattr(layer, "running_mean", None) is None)
+
+
+def can_sync(layer: nn.Module) -> bool:
+    """Whether it uses the global batch in training, and running statistics for scores."""
+    return isinstance(layer, _BatchNorm) and layer.running_mean is not None
+
+
+class SyncedBatchNorm:
+    def __init__(self, modules: list[nn.Module], ranks: Ranks, checks_order: bool) -> None:
+        """`checks_order` finds ranks that take different paths through the model. On a GPU it is a wait."""
+        self._modules, self._ranks, self._checks_order = nn.ModuleList(modules), ranks, checks_order
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self._width, self._weight = 0, 1.0
+
+    @contextmanager
+    def active(self, weight: float) -> Iterator[None]:
+        """Around the backward pass too, which may run layers again. This rank's rows count `weight` times."""
+        layers = [one for one in self._modules.modules() if _may_call_batch_norm(one)]
+        self._width, self._weight = 2 * max(map(_channels, layers), default=0) + bool(layers), weight
+        own = {layer: vars(layer).get("forward") for layer in layers}
+        for layer in layers:
+            if layer not in self._forwards:
+                self._forwards[layer] = self._diverted(layer, number=len(self._forwards) + 1)
+            vars(layer)["forward"] = self._forwards[layer]
+        try:
+            yield
+        finally:
+            for layer, forward in own.items():
+                del vars(layer)["forward"]
+                vars(layer).update({"forward": forward} if forward else {})
+
+    def end_forward(self) -> None:
+        """Meets a rank that has more layers to run, which would otherwise wait for ever."""
+        if self._checks_order and self._width:
+            self._add_up(0, torch.zeros(1, dtype=torch.float64, device=self._ranks.device))
+
+    def _diverted(self, layer: nn.Module, number: int) -> Callable[..., Any]:
+        is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
+        plain: Any = partial(_BatchNorm.forward, layer) if is_torchs else layer.forward  # type: ignore[arg-type]
+
+        def forward(*inputs: Any, **named: Any) -> Any:
+            with _Diverting(_Group(partial(self._add_up, number), self._weight)):
+                return plain(*inputs, **named)
+
+        uncompiled: Callable[..., Any] = torch.compiler.disable(forward)
+        return uncompiled
+
+    def _add_up(self, layer: int, values: Tensor) -> Tensor:
+        if not self._checks_order:
+            return self._ranks.add_up(values)
+        # All messages have one size, and name their layer: gloo aborts on sizes that differ.
+        padding = values.new_zeros(max(0, self._width - len(values)))
+        sums = self._ranks.add_up(torch.cat([values, padding, values.new_tensor([layer, layer**2])]))
+        if (sums[-2:] / self._ranks.size).tolist() != [layer, layer**2]:
+            problem = "needs all ranks to call the same BatchNorm layers in the same order, and they don't"
+            raise SettingError("training.sync_batch_norm", f"{problem}. Set it to false.")
+        return sums[: len(values)]
+
+
+def _may_call_batch_norm(layer: nn.Module) -> bool:
+    if isinstance(layer, torch.jit.ScriptModule):
+        return False
+    return uses_batch_statistics(layer) or (layer.training and layer._buffers.get("running_mean") is not None)
+
+
+def _channels(layer: nn.Module) -> int:
+    mean = layer._buffers.get("running_mean")
+    return int(getattr(layer, "num_features", 0)) if mean is None else mean.numel()
+
+
+@dataclass(frozen=True)
+class _Group:
+    """One layer's view of the ranks."""
+
+    add_up: Callable[[Tensor], Tensor]
+    weight: float
+
+    def statistics(self, inputs: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The global count, mean and biased variance, from this rank's. Squares are summed in float64."""
+        dtype, mean = mean.dtype, mean.double()
+        own = torch.cat([mean.new_ones(1), mean, variance + mean**2])
+        sums = _AddUp.apply(own * (self.weight * inputs.numel() / len(mean)), self)
+        count = sums[0].clamp(min=0.5)
+        mean, square = (sums[1:] / count).chunk(2)
+        return count.to(dtype), mean.to(dtype), (square - mean**2).clamp(min=0).to(dtype)
+
+
+class _AddUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: _Group) -> Tensor:
+        ctx.group = group
+        return group.add_up(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _AddUp.apply(gradient, ctx.group), None
+
+
+class _Diverting(TorchFunctionMode):
+    def __init__(self, group: _Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = dict(kwargs or {})
+        if function is F.batch_norm and named.pop("training"):
+            return _batch_norm(self._group, *args, **named)
+        return function(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    group: _Group,
+    inputs: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    ones = inputs.new_ones(inputs.shape[1], dtype=torch.promote_types(inputs.dtype, torch.float32))
+    with torch.no_grad():
+        # BatchNorm's own kernel, which is quicker than var_mean. It answers in the type of `ones`.
+        own = torch.batch_norm_update_stats(inputs, ones.clone(), ones.clone(), 0.0)
+        count, mean, variance = group.statistics(inputs, *own)
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        for running, latest in (running_mean, mean), (running_var, unbiased):
+            if running is not None:
+                running.lerp_(latest.to(running.dtype), momentum)
+    scale = ones if weight is None else weight.to(ones.dtype)
+    shift = torch.zeros_like(ones) if bias is None else bias.to(ones.dtype)
+    outputs: Tensor = _Normalize.apply(inputs, scale, shift, count, mean, variance, eps, group)
+    return outputs
+
+
+class _Normalize(torch.autograd.Function):
+    """torch's kernels for fixed statistics, plus the gradient that flows through the statistics."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> Tensor:
+        count, mean, variance, ctx.eps, ctx.group = rest
+        ctx.save_for_backward(inputs, scale, shift, count, mean, variance)
+        return F.batch_norm(inputs, mean, variance, scale, shift, eps=ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        inputs, scale, shift, count, mean, variance = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *_differentiable_gradients(ctx.group, gradient, ctx.eps, inputs, scale, shift), *[None] * 5
+        invstd = (variance + ctx.eps).rsqrt()
+        of_inputs, of_scale, of_shift = torch.ops.aten.native_batch_norm_backward(
+            gradient, inputs, scale, mean, variance, mean, invstd, False, ctx.eps, [True] * 3
+        )
+        own = torch.cat([of_scale, of_shift]).double()
+        sums = ctx.group.add_up(own if ctx.group.weight else torch.zeros_like(own)).to(scale.dtype)
+        slope, offset = sums.view(2, -1) * (scale * invstd * -ctx.group.weight / count)
+        of_inputs += F.batch_norm(inputs, mean, variance, slope, offset, eps=ctx.eps)
+        return of_inputs, of_scale, of_shift, *[None] * 5
+
+
+def _differentiable_gradients(group: _Group, gradient: Tensor, eps: float, *given: Tensor) -> list[Any]:
+    """For a gradient penalty, which differentiates twice: the same layer again, in plain operators."""
+    inputs, scale, shift = given
+    rows = inputs.to(scale.dtype).movedim(1, -1)
+    variance, mean = torch.var_mean(rows.reshape(-1, len(scale)), 0, correction=0)
+    _, mean, variance = group.statistics(inputs, mean, variance)
+    # The task's own gradient is not weighted, as its loss will be. A stand-in's must reach no other rank.
+    if not group.weight:
+        mean, variance = (one.detach() + 0 * one for one in (mean, variance))
+    weight = group.weight or 1
+    outputs = ((rows - mean) * (variance + eps).rsqrt() * scale + shift).movedim(-1, 1).to(inputs.dtype)
+    wanted = [one for one in given if one.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, gradient * weight, create_graph=True))
+    return [next(found) / weight if one.requires_grad else None for one in given]

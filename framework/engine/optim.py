@@ -1,0 +1,558 @@
+"""Builds the optimisers, runs their fused kernels, and saves their state.
+
+The method is Keller Jordan's: https://kellerjordan.github.io/posts/muon/
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from itertools import compress, count, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from framework.config.fields import choice_hint, format_value
+from framework.config.imports import call_with_args, import_callable
+from framework.config.schema import OptimizerConfig
+from framework.engine.distributed import is_sharded, sliced_like, whole
+from framework.engine.model_state import as_plain, digest, own_parameters
+from framework.engine.schedules import PEAK_RATE
+from framework.host.errors import InputError, ResumeError, SettingError
+
+log = logging.getLogger("crosstrain")
+
+# The published coefficients. They leave singular values near 1, not at it, in very few steps.
+QUINTIC = (3.4445, -4.7750, 2.0315)
+# Each step on the Gram matrix alone multiplies its rounding errors by about 12.
+MOST_STEPS_ON_GRAM = 3
+
+KEY = "training.optimizer"
+SGD_RATE = 0.1
+
+_SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
+# A weight's shape and strides.
+_Form = tuple[torch.Size, tuple[int, ...]]
+
+# Options whose state torch makes only in a parameter's first step.
+_NEED_STATE = "amsgrad", "centered", "momentum", "fused", "capturable"
+Given = Mapping[str, list[dict[str, Any]]]
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def clear_gradients(optimizers: Iterable[Optimizer]) -> None:
+    """As zero_grad does, which takes several times as long over a small model."""
+    for parameter in parameters_of(optimizers):
+        parameter.grad = None
+
+
+def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
+    """Move every singular value towards 1 by Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, steps).T
+    native_bf16 = matrix.is_cuda and torch.cuda.get_device_capability(matrix.device)[0] >= 8
+    result: Tensor = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if native_bf16 else torch.float32)
+    # Filters are wide, so their Gram matrix is much the smaller. bf16 is too coarse to work on that.
+    at_once = 1 if native_bf16 or matrix.shape[1] < 2 * matrix.shape[0] else MOST_STEPS_ON_GRAM
+    with torch.autocast(matrix.device.type, enabled=False):
+        for done in range(0, steps, at_once):
+            result = _iterate(result, min(at_once, steps - done))
+    return result.to(matrix.dtype)
+
+
+def _iterate(matrix: Tensor, steps: int) -> Tensor:
+    """Each step multiplies by a polynomial of the Gram matrix. The matrix meets only their product."""
+    linear, cubic, quintic = QUINTIC
+    gram = matrix @ matrix.T
+    latest = product = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    if steps == 1:
+        return torch.addmm(matrix, product, matrix, beta=linear)
+    latest.diagonal().add_(linear)
+    for _ in range(steps - 1):
+        gram = latest @ gram @ latest
+        latest = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        latest.diagonal().add_(linear)
+        product = latest @ product
+    return product @ matrix
+
+
+class Muon(Optimizer):
+    """Nesterov momentum whose update is orthogonalised, one row for each output channel.
+
+    With `fixed_norm`, a weight is first rescaled so that its rows have length 1 on average. That suits
+    layers followed by a normalisation, whose scale would otherwise grow and slow their learning.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.02,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        ns_steps: int = 5,
+        fixed_norm: bool = False,
+    ) -> None:
+        if not isinstance(ns_steps, int) or ns_steps < 1:
+            raise ValueError(f"ns_steps must be a whole number of 1 or more, not {ns_steps!r}")
+        settings = {"momentum": momentum, "weight_decay": weight_decay, "ns_steps": ns_steps}
+        super().__init__(params, {"lr": lr, "fixed_norm": fixed_norm, **settings})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        # As for torch's fused optimisers: 1 on the device, if this step is to change nothing.
+        found_inf = getattr(self, "found_inf", None)
+        is_spoilt = None if found_inf is None else found_inf.bool()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        self._update(weight, weight.grad, group, is_spoilt)
+        return loss
+
+    def _update(
+        self, weight: Tensor, gradient: Tensor, group: dict[str, Any], is_spoilt: Tensor | None
+    ) -> None:
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+        velocity = state["velocity"].mul(group["momentum"]).add_(gradient)
+        direction = whole(gradient.add(velocity, alpha=group["momentum"])).flatten(1)
+        moved = weight
+        if group["fixed_norm"]:
+            moved = moved * (len(weight) ** 0.5 / whole(weight).norm().clamp_min(1e-12))
+        if group["weight_decay"]:
+            moved = moved * (1 - group["lr"] * group["weight_decay"])
+        update = orthogonalize(direction, group["ns_steps"]).reshape(weight.shape)
+        moved = moved.sub(sliced_like(update, weight), alpha=group["lr"])
+        for old, new in (state["velocity"], velocity), (weight, moved):
+            if is_spoilt is None:
+                old.copy_(new)
+            else:
+                torch.where(is_spoilt, old, new, out=old)
+
+
+def build_optimizers(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
+    optimizers = _built(settings, model, task)
+    if (factor := settings.bias_lr_factor) != 1:
+        _hasten_biases(optimizers.values(), model, factor)
+    return optimizers
+
+
+def _built(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
+    if callable(getattr(task, "optimizers", None)):
+        return _named("task.name", task.optimizers(model))
+    parameters = list(dict.fromkeys([*_weights(model), *own_parameters(task).values()]))
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise SettingError("model.name", "has no parameters to train. Leave some with requires_grad=True.")
+    typed = settings.model_dump(include={"lr", "momentum", "weight_decay"}, exclude_none=True)
+    # YAML has no tuples, and some optimisers insist on one for betas.
+    args = typed | {name: tuple(v) if isinstance(v, list) else v for name, v in settings.args.items()}
+    name = settings.name.lower()
+    if ":" in name:
+        return _named(
+            f"{KEY}.name",
+            call_with_args(KEY, import_callable(f"{KEY}.name", settings.name), args, parameters),
+        )
+    kinds = {kind.__name__.lower(): kind for kind in vars(torch.optim).values() if _is_optimizer(kind)}
+    if name not in kinds and name != "muon":
+        hint = choice_hint(name, sorted({*kinds, "muon"}))
+        raise SettingError(f"{KEY}.name", f"can't be {settings.name}. {hint}")
+    try:
+        if name == "muon":
+            return _named(KEY, call_with_args(KEY, muon, args, model, parameters))
+        return {
+            name: call_with_args(
+                KEY, kinds[name], {"lr": SGD_RATE, **args} if name == "sgd" else args, parameters
+            )
+        }
+    except InputError:
+        raise
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise SettingError(KEY, f"does not fit {settings.name}: {error}. Change that argument.") from None
+
+
+def scale_lr(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: float) -> None:
+    cure = "Take another optimiser, or use model.freeze_backbone."
+    for group in _own_groups(optimizers, backbone, "model.backbone_lr_factor", cure):
+        group["lr"] = group["lr"] * factor
+
+
+def norm_biases(model: nn.Module) -> set[Any]:
+    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
+    norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
+    return {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
+
+
+def _hasten_biases(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
+    biases = norm_biases(model)
+    for group in _own_groups(optimizers, biases, f"{KEY}.bias_lr_factor", "Take another, or set it to 1."):
+        group["lr"] = group["lr"] * factor
+        # A step's decay is the product of the two, and it must not grow with the rate.
+        if group.get("weight_decay"):
+            group["weight_decay"] = group["weight_decay"] / factor
+
+
+def _own_groups(
+    optimizers: Iterable[Optimizer], chosen: Set[Any], key: str, cure: str
+) -> Iterator[dict[str, Any]]:
+    """Moves `chosen` to groups of their own. The rest stay first, so theirs is the rate that is logged."""
+    for optimizer in optimizers:
+        for group in list(optimizer.param_groups):
+            moves = [parameter in chosen for parameter in group["params"]]
+            if not any(moves):
+                continue
+            if group.get("lr") is None or isinstance(optimizer, torch.optim.LBFGS):
+                problem = f"needs a rate for each group of parameters, which {type(optimizer).__name__} lacks"
+                raise SettingError(key, f"{problem}. {cure}")
+            if not all(moves):
+                rest, group = group, dict(group)
+                for name in {"params", "param_names"} & group.keys():
+                    rest[name] = [one for one, moved in zip(group[name], moves, strict=True) if not moved]
+                    group[name] = list(compress(group[name], moves))
+                optimizer.param_groups.append(group)
+            yield group
+
+
+def muon(
+    model: nn.Module,
+    parameters: list[Tensor],
+    lr: float = 0.02,
+    momentum: float = 0.95,
+    weight_decay: float = 0.0,
+    ns_steps: int = 5,
+    fixed_norm: bool = False,
+    other: str = "adamw",
+    other_lr: float = 1e-3,
+    other_momentum: float = 0.9,
+    other_weight_decay: float = 0.0,
+) -> dict[str, Optimizer]:
+    """Muon for filters and hidden matrices; the `other` optimiser for the rest, which Muon does not suit."""
+    if other not in (known := ["adamw", "sgd"]):
+        raise SettingError(
+            f"{KEY}.args.other", f"can't be {format_value(other)}. {choice_hint(str(other), known)}"
+        )
+    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+    weights = [layer.weight for layer in model.modules() if isinstance(layer, kinds)]
+    tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    # The last layer is taken to be the output.
+    hidden = set(weights) - set(weights[-1:]) - set(tables)
+    optimizers: dict[str, Optimizer] = {}
+    if filters := [parameter for parameter in parameters if parameter in hidden]:
+        optimizers["muon"] = Muon(filters, lr, momentum, weight_decay, ns_steps, fixed_norm)
+    if others := [parameter for parameter in parameters if parameter not in hidden]:
+        shared: dict[str, Any] = {"lr": other_lr, "weight_decay": other_weight_decay}
+        optimizers[other] = (
+            torch.optim.AdamW(others, betas=(float(other_momentum), 0.999), **shared)
+            if other == "adamw"
+            else torch.optim.SGD(others, momentum=other_momentum, nesterov=other_momentum > 0, **shared)
+        )
+    return optimizers
+
+
+def _weights(model: nn.Module) -> list[nn.Parameter]:
+    """Frozen ones too: they get no gradient and so no update, until a callback unfreezes them."""
+    return [one for one in model.parameters() if one.is_floating_point() or one.is_complex()]
+
+
+def _is_optimizer(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+
+
+def _named(key: str, given: Any) -> dict[str, Optimizer]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    named = dict(given) if isinstance(given, Mapping) else {str(n): one for n, one in enumerate(listed)}
+    if not named or not all(isinstance(one, Optimizer) for one in named.values()):
+        cure = "Return a torch.optim.Optimizer, or a dict or list of them."
+        raise SettingError(key, f"gave a {type(given).__name__} in place of optimisers. {cure}")
+    return named
+
+
+def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
+    """Every gradient, if all optimisers can take this step fused. Asked each step: callbacks change them."""
+    if device.type not in ("cpu", "cuda"):
+        return None
+    gradients = []
+    for optimizer in optimizers:
+        if type(optimizer) not in (SGD, Adam, AdamW, Muon) or _is_watched(optimizer):
+            return None
+        for group in optimizer.param_groups:
+            if _rules_it_out(group):
+                return None
+            needs_momentum = type(optimizer) is SGD and group["momentum"]
+            for weight in group["params"]:
+                if (gradient := weight.grad) is None:
+                    continue
+                if not _is_plain(weight, device):
+                    return None
+                form = weight.shape, weight.stride()
+                if (gradient := _fitting_gradient(weight, form, gradient)) is None:
+                    return None
+                state = optimizer.state[weight] if needs_momentum else optimizer.state.get(weight)
+                if state is not None and not _prepare_for_fusion(state, weight, form, needs_momentum):
+                    return None
+                gradients.append(gradient)
+    return gradients
+
+
+def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
+    """After `ready_to_fuse`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
+    if type(optimizer) is SGD:
+        _step_sgd(optimizer, is_spoilt)
+        return
+    # Marked only for the step, so that a checkpoint goes on wherever these kernels are missing.
+    groups = [group for group in optimizer.param_groups if group.get("fused", True) is None]
+    for group in groups:
+        group["fused"] = True
+    # The name under which torch's loss scaler tells them the same.
+    vars(optimizer)["found_inf"] = is_spoilt
+    try:
+        optimizer.step()
+    finally:
+        del vars(optimizer)["found_inf"]
+        for group in groups:
+            group["fused"] = None
+
+
+def _step_sgd(optimizer: SGD, is_spoilt: Tensor) -> None:
+    """The kernel that `step` ends in. The Python around it is a seventh of a tiny model's step."""
+    with torch.no_grad():
+        for group in optimizer.param_groups:
+            if pairs := [(one, gradient) for one in group["params"] if (gradient := one.grad) is not None]:
+                (weights, gradients), state = zip(*pairs, strict=True), optimizer.state
+                torch._fused_sgd_(
+                    weights,
+                    gradients,
+                    [state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else [],
+                    **{name: group[name] for name in _SGD_SETTINGS},
+                    is_first_step=False,
+                    found_inf=is_spoilt,
+                )
+
+
+def _is_watched(optimizer: Optimizer) -> bool:
+    """By a hook, or by a scheduler, which wraps `step`. Neither must ever be shown a bad step."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(own or shared or "step" in vars(optimizer))
+
+
+def _rules_it_out(group: dict[str, Any]) -> bool:
+    """The user has chosen other kernels, or has dampening, under which the first momentum is not zero."""
+    chosen = group.get("fused") is False or group.get("foreach") is not None or group.get("differentiable")
+    # The kernels refuse a 1 for true, which the others take.
+    flags = group.get("nesterov", False), group.get("amsgrad", False), group.get("maximize", False)
+    return bool(chosen or group.get("dampening") or {*map(type, flags)} != {bool})
+
+
+def _is_plain(weight: Tensor, device: torch.device) -> bool:
+    if type(weight) is not nn.Parameter or weight.dtype is not torch.float32 or weight.device != device:
+        return False
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def _fitting_gradient(weight: Tensor, form: _Form, gradient: Tensor) -> Tensor | None:
+    """Kernels walk the memory of a weight, its gradient and its state side by side. A CPU's never check."""
+    if not _has_form(gradient, form):
+        if gradient.layout is not torch.strided or gradient.dtype is not weight.dtype:
+            return None
+        # As that of a 1 x 1 filter under channels-last: older CUDA kernels mind the strides of any axis.
+        axes = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
+        if gradient.shape != weight.shape or any(size > 1 and one != other for size, one, other in axes):
+            return None
+        weight.grad = gradient = gradient.as_strided(weight.shape, weight.stride())
+    return gradient
+
+
+def _prepare_for_fusion(state: dict[str, Any], weight: Tensor, form: _Form, needs_momentum: bool) -> bool:
+    # Fused SGD would start from memory that is not cleared, and keep that if it leaves its step out.
+    if needs_momentum and state.get("momentum_buffer") is None:
+        state["momentum_buffer"] = torch.zeros_like(weight)
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
+        if name == "step":
+            # Other kernels keep it on the CPU, and so does a checkpoint.
+            if value.device != weight.device or value.dtype is not torch.float32:
+                state[name] = value.to(weight)
+        elif not _has_form(value, form):
+            if value.shape != weight.shape:
+                return False
+            state[name] = torch.empty_like(weight).copy_(value.to_dense())
+    return True
+
+
+def _has_form(tensor: Tensor, form: _Form) -> bool:
+    is_plain = tensor.layout is torch.strided and tensor.dtype is torch.float32
+    return is_plain and (tensor.shape, tensor.stride()) == form
+
+
+class OptimizerModes:
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._optimizers: list[Any] = [
+            one for one in optimizers if all(callable(getattr(one, name, None)) for name in ("train", "eval"))
+        ]
+        # While in eval mode. Swapping there and back rounds, and when a run saves must not change its result.
+        self.train_weights: dict[int, Tensor] | None = None
+
+    def eval(self) -> None:
+        if self._optimizers and self.train_weights is None:
+            numbered = enumerate(parameters_of(self._optimizers))
+            self.train_weights = {
+                number: one.detach().clone() for number, one in numbered if one.requires_grad
+            }
+            for optimizer in self._optimizers:
+                optimizer.eval()
+
+    @torch.no_grad()
+    def train(self, saved: Mapping[int, Tensor] | None = None) -> None:
+        """`saved` is what `train_weights` held in a checkpoint."""
+        for optimizer in self._optimizers:
+            optimizer.train()
+        weights, self.train_weights = (self.train_weights or {}) if saved is None else saved, None
+        for number, parameter in enumerate(parameters_of(self._optimizers)):
+            if number in weights:
+                value = weights[number]
+                parameter.copy_(value if saved is None else sliced_like(value, parameter))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.train_weights is None
+        self.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.train()
+
+
+def given_settings(optimizers: Mapping[str, Optimizer]) -> Given:
+    """Each group's settings as it was built, before a schedule or callback changes them."""
+    return {
+        name: [
+            {k: copy.deepcopy(v) for k, v in _without_code(group).items() if k != "params"}
+            for group in one.param_groups
+        ]
+        for name, one in optimizers.items()
+    }
+
+
+def optimizers_state(optimizers: Mapping[str, Optimizer], model: nn.Module, given: Given) -> dict[str, Any]:
+    states = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
+    for state in states.values():
+        state["param_groups"] = [_without_code(group) for group in state["param_groups"]]
+    return {
+        "optimizers": states,
+        "optimized": {
+            name: {**_layout(one, model), "given": given[name]} for name, one in optimizers.items()
+        },
+    }
+
+
+def _without_code(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A function among the settings can't be stored, and is there again when the optimiser is built."""
+    return {name: value for name, value in group.items() if not callable(value)}
+
+
+def _layout(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    groups = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+    return {"kind": type(optimizer).__name__, "groups": groups}
+
+
+def load_optimizers(
+    optimizers: Mapping[str, Optimizer],
+    model: nn.Module,
+    saved: Mapping[str, Any],
+    given: Given,
+    lenient: bool,
+) -> bool:
+    """Returns whether each has its state back."""
+    # State follows a weight whose type has changed, and otherwise keeps its own.
+    stored, fit = saved["model"], True
+    recast: set[Tensor] = {
+        one
+        for name, one in model.named_parameters()
+        if getattr(stored.get(name), "dtype", one.dtype) != one.dtype
+    }
+    for name, optimizer in optimizers.items():
+        layout = saved["optimized"].get(name)
+        if layout and _made_to_fit(optimizer, model, layout):
+            _load(optimizer, saved["optimizers"][name], recast)
+            _retune(optimizer, layout["given"], given[name])
+        elif lenient:
+            fit = False
+            log.warning("The optimiser %s is not the checkpoint's, so it starts with no state.", name)
+        else:
+            problem = f"The optimiser {name} differs from the checkpoint's in its kind or parameters"
+            raise ResumeError(f"{problem}. Restore it, or pass --allow-changes to start it with no state.")
+    return fit
+
+
+def _made_to_fit(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, Any]) -> bool:
+    now, parameters = _layout(optimizer, model), dict(model.named_parameters())
+    # Such as a callback adds when it unfreezes layers.
+    added = layout["groups"][len(now["groups"]) :]
+    # A task's parameters have no name here, and come last. New ones start with no state.
+    groups = [
+        names[: len(before)] if set(names[len(before) :]) == {None} else names
+        for names, before in zip(now["groups"], layout["groups"] + now["groups"], strict=False)
+    ]
+    fits = (now["kind"], groups + added) == (layout["kind"], layout["groups"])
+    if not (fits and all(name in parameters for group in added for name in group)):
+        return False
+    for group in added:
+        optimizer.add_param_group({"params": [parameters[name] for name in group]})
+    return True
+
+
+def _load(optimizer: Optimizer, state: Mapping[str, Any], recast: set[Tensor]) -> None:
+    parameters, groups = dict[Any, Tensor](), []
+    unused = count(1 + max((n for group in state["param_groups"] for n in group["params"]), default=0))
+    for built, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        numbers = [*saved["params"], *islice(unused, len(built["params"]) - len(saved["params"]))]
+        parameters |= zip(numbers, built["params"], strict=True)
+        code = {name: value for name, value in built.items() if callable(value)}
+        groups.append({**code, **saved, "params": numbers})
+    own = {number: _own(values, parameters.get(number)) for number, values in state["state"].items()}
+    optimizer.load_state_dict({**state, "state": own, "param_groups": groups})
+    for number, parameter in parameters.items():
+        if number in own and parameter not in recast and parameter in optimizer.state:
+            optimizer.state[parameter] = _as_saved(optimizer.state[parameter], own[number])
+
+
+def _as_saved(loaded: Any, saved: Any) -> Any:
+    """torch casts state to its parameter's type, integers too, and older releases garble text."""
+    if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {name: _as_saved(value, saved.get(name)) for name, value in loaded.items()}
+    if isinstance(loaded, list | tuple) and isinstance(saved, list | tuple) and len(loaded) == len(saved):
+        return type(loaded)(map(_as_saved, loaded, saved))
+    return saved if isinstance(saved, str | bytes) else loaded
+
+
+def _retune(optimizer: Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
+    """A setting that the user has changed overrides the saved one; the rest stay as the run left them."""
+    for group, old, new in zip(optimizer.param_groups, before, now, strict=False):
+        for key in new.keys() & old.keys():
+            if digest(as_plain(new[key], key)) != digest(old[key]):
+                group[key] = copy.deepcopy(new[key])
+                if key == "lr":
+                    group.pop(PEAK_RATE, None)
+                elif key in _NEED_STATE and new[key] and not old[key] and optimizer.state:
+                    log.warning("With %s turned on, the optimiser starts with no state.", key)
+                    optimizer.state.clear()
+
+
+def _own(values: Any, parameter: Tensor | None) -> Any:
+    """A copy, since torch keeps the tensors that it is given."""
+    if not is_sharded(parameter):
+        return copy.deepcopy(values)
+    sliced = {name: sliced_like(value, parameter) for name, value in values.items()}
+    return {name: value if is_sharded(value) else copy.deepcopy(value) for name, value in sliced.items()}

@@ -1,0 +1,1 @@
+"""A training run: its folder, its processes, building it and resuming it."""

@@ -1,0 +1,97 @@
+"""`train()`: a whole run, in this process, in several, or on several machines."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from framework.config.load import locate_setting_errors
+from framework.config.schema import Config
+from framework.host.errors import Interrupted, ResumeError
+from framework.host.processes import StopSignals, surviving_dead_console
+from framework.host.system import debugger_attached, ensure_user_name
+
+if TYPE_CHECKING:
+    from framework.runs.rank import Outcome
+    from framework.runs.run_dir import TrainJob
+
+log = logging.getLogger("crosstrain")
+
+
+def train(
+    config: Config, *, resume: bool | Literal["auto"] = False, allow_changes: bool = False
+) -> dict[str, Any]:
+    """Train, score the test set, and return what summary.json holds. A run in `run.dir` is resumed.
+
+    resume: with no `run.dir`, continue the latest unfinished run under runs/. "auto" does so only if one has
+        these experiment settings and this data, and otherwise starts a new run.
+    allow_changes: resume even if experiment settings or the data have changed.
+
+    Raises a ValueError for a wrong setting or data file, and KeyboardInterrupt after a stop by signal.
+    """
+    if not isinstance(config, Config):
+        raise TypeError(f"train() takes a Config, not a {type(config).__name__}: pass load_config(path).")
+    if resume not in (False, True, "auto"):
+        raise ValueError(f'resume must be True, False or "auto", not {resume!r}. To name a run, set run.dir.')
+    ensure_user_name()
+    # After the line above: importing torch's compiler, as optimisers and DDP do, looks the user up.
+    from framework.runs.run_dir import TrainJob
+
+    return run_job(TrainJob(config, resume, allow_changes))
+
+
+def run_job(job: "TrainJob") -> dict[str, Any]:
+    from framework.engine.distributed import check_launcher, is_launched
+
+    # A machine that comes back runs the same command, which must not mean a new run.
+    if job.config.run.nodes > 1 and not is_launched():
+        job = replace(job, resume=job.resume or "auto")
+    with locate_setting_errors(job.config), surviving_dead_console(), StopSignals() as signals:
+        check_launcher(job.config.run)
+        summary, signal = _run_first_that_fits(job, signals)
+    if signal := signal or signals.received:
+        raise Interrupted(signal)
+    return summary
+
+
+def _run_first_that_fits(job: "TrainJob", signals: StopSignals) -> "Outcome":
+    """Whether a run's data and weights fit shows only once it is being started."""
+    refusals: set[str] = set()
+    while True:
+        try:
+            return _run(replace(job, misfits=len(refusals)), signals)
+        except ResumeError as refusal:
+            if job.resume != "auto" or job.config.run.dir or str(refusal) in refusals:
+                raise
+            refusals.add(str(refusal))
+            if os.environ.get("RANK", "0") == "0":
+                # Its last line is a cure, for a run that was named.
+                log.warning("Passing over an unfinished run:\n%s", str(refusal).rsplit("\n", 1)[0])
+
+
+def _run(job: "TrainJob", signals: StopSignals) -> "Outcome":
+    from framework.engine.devices import choose_processes
+    from framework.engine.distributed import is_launched
+    from framework.runs.rank import run_rank
+
+    if is_launched():
+        return run_rank(job, signals)
+    run = job.config.run
+    processes = choose_processes(run)
+    if run.nodes > 1:
+        from framework.runs.multinode import launch_with_others
+
+        return launch_with_others(job, signals, processes)
+    launches = processes > 1 or run.max_restarts
+    if launches and debugger_attached():
+        if run.processes in ("auto", 1):
+            log.warning("A debugger is attached, so the run stays in this process, with no restarts.")
+            launches = False
+        else:
+            cure = "Set run.processes=1, or see docs/debugging.md."
+            log.warning("The ranks are other processes, where your debugger may not stop. %s", cure)
+    if not launches:
+        return run_rank(job, signals)
+    from framework.runs.launcher import launch
+
+    return launch(job, signals, processes)

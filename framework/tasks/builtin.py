@@ -1,0 +1,287 @@
+"""The classification, multilabel and regression tasks (docs/tasks.md).
+
+The views and their weights are Keller Jordan's (arXiv:2404.00498).
+"""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from framework.config.schema import ClassificationArgs, MultilabelArgs, RegressionArgs
+from framework.data.dataset import inputs_and_labels
+from framework.host.errors import SettingError
+from framework.models.weights import STD
+from framework.tasks.metrics import (
+    BuiltInMetrics,
+    ClassificationMetrics,
+    MultilabelMetrics,
+    RegressionMetrics,
+)
+
+log = logging.getLogger("crosstrain")
+# Beyond this, the gradient of a squared error throws a fresh model off at any usual rate.
+LARGE_TARGET = 100
+# The label that torch's cross-entropy leaves out.
+IGNORE_INDEX = -100
+
+
+def over_views(model: nn.Module, images: Tensor, plain: Tensor, tta: str) -> Tensor:
+    """The weighted mean of the logits. `plain` holds those of the images as they are."""
+    total, weights = plain.float(), 1.0
+    for view, weight in _other_views(images, shifts=tta == "mirror_shift"):
+        # In the images' own layout, since a model may call `view` on them.
+        total = total.add(model(torch.empty_like(images).copy_(view)), alpha=weight)
+        weights += weight
+    return total / weights
+
+
+def _other_views(images: Tensor, shifts: bool) -> Iterator[tuple[Tensor, float]]:
+    yield images.flip(3), 1.0
+    if shifts:
+        padded = F.pad(images, (1, 1, 1, 1), "reflect")
+        for shifted in padded[:, :, :-2, :-2], padded[:, :, 2:, 2:]:
+            yield shifted, 0.5
+            yield shifted.flip(3), 0.5
+
+
+def check_images(inputs: Any) -> None:
+    if not (isinstance(inputs, Tensor) and inputs.ndim == 4 and min(inputs.shape[2:]) > 1):
+        found = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else f"in a {type(inputs).__name__}"
+        problem = f"needs images as channels x height x width, but a sample is {found}"
+        raise SettingError("task.args.tta", f"{problem}. Set it to null.")
+
+
+class BuiltInTask(ABC):
+    """Its `loss` gives, as "outputs", what its sheet counts."""
+
+    monitor: ClassVar[str]
+    # Given in training too, and for a whole split alone.
+    means: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
+    totals: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
+        self.classes = list(classes)
+        # The split that is being scored, if any.
+        self.scoring: str | None = None
+        self._checked = False
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def new_sheet(self) -> BuiltInMetrics: ...
+
+    @abstractmethod
+    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+        """From the "outputs" of `loss`: each sample's loss, or minus infinity if its answer is right."""
+
+    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+        """For one sample: the label that the model gives it, and how sure it is."""
+        return outputs, None
+
+    @property
+    def gives(self) -> list[str]:
+        return [*(f"train/{name}" for name in self.means), *(f"val/{n}" for n in self.means + self.totals)]
+
+    def _is_first_batch(self) -> bool:
+        """Values are checked once only, since that waits for the device."""
+        first, self._checked = not self._checked, True
+        return first
+
+
+class Classification(BuiltInTask):
+    monitor = "val/accuracy"
+
+    def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
+        super().__init__(args, classes)
+        settings = ClassificationArgs.model_validate(args)
+        self.label_smoothing = settings.label_smoothing
+        self._tta, self._tta_on_val = settings.tta, settings.tta_on_val
+        # The number of outputs, and the lowest and highest label of a batch that did not fit, or zeros.
+        self._wrong_labels: tuple[int, Tensor] | None = None
+
+    @property
+    def gives(self) -> list[str]:
+        return super().gives + ["val/tta_accuracy"] * self._tta_on_val
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        inputs, labels = inputs_and_labels(batch)
+        logits, soft = model(inputs), labels.is_floating_point()
+        if self._is_first_batch():
+            _check_classification(logits, labels)
+            if self._tta:
+                check_images(inputs)
+        # Scores stay comparable between runs that smooth differently.
+        smoothing = self.label_smoothing if model.training else 0.0
+        if soft or logits.is_cpu:
+            try:
+                targets = labels if soft else labels.long()
+                loss = F.cross_entropy(logits.float(), targets, label_smoothing=smoothing)
+            except IndexError:
+                raise _label_error(logits.shape[1], int(labels.min()), int(labels.max())) from None
+        else:
+            loss = self._loss_on_gpu(logits, labels.long(), smoothing)
+        true = labels.argmax(1) if soft else labels
+        count, scores = _labelled(true), logits.detach()
+        result = {"loss": loss, "count": count, "accuracy": _accuracy(scores, true, count)}
+        if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
+            result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
+        return {**result, "outputs": (scores, true)}
+
+    def _loss_on_gpu(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """A label out of range would be a device-side assert, and a check in each step would be a wait.
+
+        So it makes the loss NaN. That skips the step, and `check_labels` is then called.
+        """
+        classes = logits.shape[1]
+        safe = labels.where(labels == labels.clamp(0, classes - 1), IGNORE_INDEX)
+        is_wrong = (safe != labels).any()
+        earlier = self._wrong_labels[1] if self._wrong_labels else labels.new_zeros(2)
+        self._wrong_labels = classes, torch.stack(labels.aminmax()).where(is_wrong, earlier)
+        if self.scoring:
+            self.check_labels()
+        loss = F.cross_entropy(logits.float(), safe, label_smoothing=smoothing)
+        return loss.masked_fill(is_wrong, math.nan)
+
+    def check_labels(self) -> None:
+        """Raises if a label on the GPU was out of range. It waits for the device."""
+        if self._wrong_labels:
+            (classes, extremes), self._wrong_labels = self._wrong_labels, None
+            if any(found := extremes.tolist()):
+                raise _label_error(classes, *found)
+
+    def new_sheet(self) -> BuiltInMetrics:
+        return ClassificationMetrics()
+
+    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+        losses = F.cross_entropy(outputs.float(), labels.long(), reduction="none")
+        return losses.where((outputs.argmax(1) != labels) & (labels >= 0), -math.inf)
+
+    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+        return outputs.argmax(), float(outputs.float().softmax(0).max())
+
+
+def _labelled(labels: Tensor) -> int | Tensor:
+    """How many are not left out. On a CPU, a list tells in a fraction of the time."""
+    if labels.is_cpu and labels.ndim == 1 and IGNORE_INDEX not in (listed := labels.tolist()):
+        return len(listed)
+    return (labels.long() != IGNORE_INDEX).sum()
+
+
+def _accuracy(logits: Tensor, labels: Tensor, count: int | Tensor) -> Tensor:
+    right = logits.argmax(1) == labels
+    return right if isinstance(count, int) else right.sum() / count
+
+
+def _label_error(classes: int, lowest: int, highest: int) -> SettingError:
+    found = f"gives {classes} classes, but labels run from {lowest} to {highest}"
+    return SettingError("model.name", f"{found}. Number them from 0, with an output for each.")
+
+
+def _check_classification(logits: Any, labels: Tensor) -> None:
+    soft = labels.is_floating_point()
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or labels.shape != logits.shape[: 1 + soft]:
+        found = _misfit(logits, labels)
+    elif logits.shape[1] < 2:
+        found = "there is only one class or output, so every answer would be right"
+    elif soft and (labels.min() < 0 or (labels.sum(1) - 1).abs().max() > 0.01):
+        found = "the labels are floats that are not probabilities with a sum of 1"
+    else:
+        return
+    cure = "Give a logit for each class and a whole class number for each sample"
+    others = "or take multilabel, regression or a task of your own"
+    raise SettingError("task.name", f"is classification, but {found}. {cure}, {others}.")
+
+
+class Multilabel(BuiltInTask):
+    monitor = "val/f1"
+    totals = ("f1", "micro_f1", "precision", "recall")
+
+    def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
+        super().__init__(args, classes)
+        self.threshold = MultilabelArgs.model_validate(args).threshold
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        cure = "Give each sample a row with 0 or 1 for every label, and the model an output for each."
+        logits, labels = _as_rows(model, batch, "multilabel", cure)
+        if self._is_first_batch() and (labels.min() < 0 or labels.max() > 1):
+            found = f"the labels run from {labels.min():g} to {labels.max():g}"
+            raise SettingError("task.name", f"is multilabel, but {found}. {cure}")
+        chosen, true = logits.detach().sigmoid() >= self.threshold, labels >= 0.5
+        loss = F.binary_cross_entropy_with_logits(logits, labels)
+        right = (chosen == true).all(1)
+        return {"loss": loss, "count": len(labels), "accuracy": right, "outputs": (logits.detach(), true)}
+
+    def new_sheet(self) -> BuiltInMetrics:
+        return MultilabelMetrics(self.threshold)
+
+    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(outputs, labels.float(), reduction="none").mean(1)
+        return losses.where(((outputs.sigmoid() >= self.threshold) != labels).any(1), -math.inf)
+
+    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+        return outputs.sigmoid() >= self.threshold, None
+
+
+class Regression(BuiltInTask):
+    # The only figure in which targets of different units weigh alike.
+    monitor = "val/loss"
+    means = ("loss", "mae")
+    totals = ("rmse", "r2")
+
+    def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
+        super().__init__(args, classes)
+        self.loss_name = RegressionArgs.model_validate(args).loss
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        cure = "Give each sample a number or a row of numbers, and the model an output for each."
+        outputs, targets = _as_rows(model, batch, "regression", cure)
+        std = getattr(model, STD, None)
+        if self._is_first_batch() and std is None and (largest := targets.abs().max()) > LARGE_TARGET:
+            cure = f"If it does not learn, scale its outputs, and give it a buffer {STD} (docs/tasks.md)."
+            log.warning("Targets reach %s, and your model is not scaled to them. %s", f"{largest:,.0f}", cure)
+        errors = outputs - targets
+        loss = self._loss_of(errors, std, "mean")
+        mae = errors.detach().abs()
+        return {"loss": loss, "count": len(targets), "mae": mae, "outputs": (outputs.detach(), targets)}
+
+    def new_sheet(self) -> BuiltInMetrics:
+        return RegressionMetrics()
+
+    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self._loss_of(outputs - labels, getattr(model, STD, None), "none").mean(1)
+
+    def _loss_of(self, errors: Tensor, std: Tensor | None, reduction: str) -> Tensor:
+        scaled = errors if std is None else errors / std
+        function: Any = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.huber_loss}[self.loss_name]
+        loss: Tensor = function(scaled, scaled.new_zeros(scaled.shape), reduction=reduction)
+        return loss
+
+
+def _as_rows(model: nn.Module, batch: Any, task: str, cure: str) -> tuple[Tensor, Tensor]:
+    """Outputs and labels in float32, of one shape: a column against a row would broadcast to a square."""
+    inputs, labels = inputs_and_labels(batch)
+    outputs = model(inputs)
+    fits = isinstance(outputs, Tensor) and outputs.ndim <= 2 and outputs.numel() == labels.numel()
+    # squeeze() takes a lone sample's axis away.
+    if fits and (outputs.shape[:1] == labels.shape[:1] or len(labels) == 1):
+        return outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
+    raise SettingError("task.name", f"is {task}, but {_misfit(outputs, labels)}. {cure}")
+
+
+def _misfit(outputs: Any, labels: Tensor) -> str:
+    given = list(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+    return f"the model gave {given} for {labels.dtype} labels of shape {list(labels.shape)}"
+
+
+BUILT_IN: dict[str, type[BuiltInTask]] = {
+    "classification": Classification,
+    "multilabel": Multilabel,
+    "regression": Regression,
+}

@@ -1,0 +1,1 @@
+"""Commands that examine or tune a run: doctor, check, replay, profile and sweep."""

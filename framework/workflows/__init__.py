@@ -1,1 +1,0 @@
-"""Whole jobs, wired from the parts below."""

@@ -1,1 +1,0 @@
-"""Starts ranks through torch's elastic agent, watches them, and starts them again."""

@@ -1,1 +1,0 @@
-"""`crosstrain profile`: where a step's time goes, and the loader's quickest settings."""

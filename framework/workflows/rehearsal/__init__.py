@@ -1,1 +1,0 @@
-"""`check --as windows`: tries a project under Windows' rules, on any system. Start at `rehearse`."""
