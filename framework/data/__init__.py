@@ -1,1 +1,1 @@
-"""Sources of samples, and how they are cut into batches."""
+"""Data sources, datasets and batching. `source.open_source` is the way in."""

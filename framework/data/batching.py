@@ -1,16 +1,16 @@
-"""Makes global batches, and splits each into micro-batches for the ranks.
+"""Draws global batches, splits them into micro-batches, and reads those from a dataset.
 
-A global batch is cut into shards, one for each rank and accumulation step. Every sample keeps its position
-in the epoch, which keys its randomness, so the cut changes nothing about the sample.
+A global batch has one micro-batch for each rank and gradient accumulation step. A sample's randomness depends
+only on its position in the epoch, so the number of micro-batches changes nothing about it.
 """
 
 import operator
 from bdb import BdbQuit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from torch.utils.data import Dataset, Subset
 
 from framework.config.imports import call_with_args
 from framework.data.dataset import BuiltInDataset, Collate, collate_samples
-from framework.data.listing import HOW_TO_SKIP, Bits, Faults, HeldArray, Indices, UnreadableSampleError
-from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, holds_tensors
-from framework.data.transforms import mixed
+from framework.data.listing import SKIP_HINT, Bits, Indices, InMemoryArray, ReadErrors, UnreadableSampleError
+from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, is_tensor_dataset
+from framework.data.transforms import mix_batch
 from framework.host.errors import SettingError
 from framework.host.resources import Stopwatch, ThreadTime, span
 from framework.loader.epochs import note_sample
@@ -38,23 +38,24 @@ from framework.loader.rng import (
 )
 from framework.loader.tree import Checksum
 
-MOST_TRIED = 200
+# With data.on_error=skip: how many samples are tried, to find one that can be read.
+_MAX_TRIES = 200
 
-# Larger shards take longer to copy out than the calls that are saved.
-MOST_BYTES_OF_ONE, MOST_BYTES_TOGETHER, MOST_TOGETHER = 2**16, 2**19, 64
+# `Gatherer` joins only small micro-batches. Larger ones take longer to copy out than the saved calls do.
+_MAX_BYTES_TO_JOIN, _MAX_JOINED_BYTES, _MAX_JOINED = 2**16, 2**19, 64
 
 
 class MicroBatchInfo(NamedTuple):
-    """A shard's part in its global batch."""
+    """A micro-batch's place in its global batch."""
 
-    samples: int  # 0 for the stand-in that an idle rank runs, so as to take part in the step
-    total: int
-    last: bool  # this rank's last shard of the batch
-    # The name and fault of each sample that could not be read. `samples` leaves them out, and `total` not.
+    samples: int  # 0 for the dummy micro-batch that an idle rank runs, to take part in the step
+    total: int  # the samples in the global batch
+    last: bool  # whether it is this rank's last micro-batch of the step
+    # The name and error of each sample that could not be read. They count in `total`, but not in `samples`.
     skipped: tuple[tuple[str, str], ...] = ()
     # How often each sample is in the micro-batch.
     repeats: int = 1
-    # Of a stream's samples in this epoch, up to the end of the batch.
+    # For a stream: the checksum of this epoch's samples, up to the end of the global batch.
     checksum: Checksum | None = None
 
     @property
@@ -63,21 +64,30 @@ class MicroBatchInfo(NamedTuple):
         return bool(self.samples) / self.repeats
 
 
+class MicroBatch(NamedTuple):
+    batch: Any
+    share: MicroBatchInfo
+
+
 class MicroBatchIndices(NamedTuple):
+    """Which samples make up one micro-batch. The sampler yields these, and the dataset reads them."""
+
     epoch: int
-    position: int
+    position: int  # of its first sample in the epoch
     indices: Indices
     share: MicroBatchInfo
-    # The position and index of the sample after its last, going round the global batch. MixUp needs it.
+    # For MixUp: the position and index of the sample after its last, wrapping around the global batch.
     following: tuple[int, int]
 
     def __str__(self) -> str:
-        """As the loader names the samples of a batch that has failed."""
+        """The indices, as the loader shows them when a batch fails."""
         return ", ".join([*map(str, self.indices[:8]), *["..."] * (len(self.indices) > 8)])
 
 
 @dataclass(frozen=True)
 class BatchSplit:
+    """How a global batch is divided among ranks and gradient accumulation steps."""
+
     batch_size: int
     training: bool
     rank: int = 0
@@ -85,34 +95,34 @@ class BatchSplit:
     accumulation: int = 1
     # Under FSDP, every rank takes part in every forward pass.
     in_lockstep: bool = False
-    # For BatchNorm across ranks: the batch is cut into accumulation steps first, so that the samples which
+    # For SyncBatchNorm: the batch is cut into accumulation steps first, so that the samples which
     # share statistics don't depend on the number of ranks. Every rank takes part in each of them.
     by_steps: bool = False
 
     def sizes(self, total: int) -> list[int]:
-        """The size of every shard of a batch of `total` samples, over all ranks. An idle slot may be 0."""
+        """The size of each micro-batch of `total` samples, over all ranks. An idle rank's may be 0."""
         if not self.by_steps:
-            return _divided(total, self.batch_size, self.ranks * self.accumulation)
+            return _divide_evenly(total, self.batch_size, self.ranks * self.accumulation)
         largest = -(-self.batch_size // self.accumulation)
-        steps = [_divided(size, largest, self.ranks) for size in self.step_sizes(total)]
+        steps = [_divide_evenly(size, largest, self.ranks) for size in self.step_sizes(total)]
         return [size for step in steps for size in step + [0] * (self.ranks - len(step))]
 
     def step_sizes(self, total: int) -> list[int]:
-        """The samples that BatchNorm sees together."""
-        return _divided(total, self.batch_size, self.accumulation) if self.by_steps else self.sizes(total)
+        """The sizes of the groups of samples that share BatchNorm statistics."""
+        return (
+            _divide_evenly(total, self.batch_size, self.accumulation) if self.by_steps else self.sizes(total)
+        )
 
     def own(self, total: int) -> list[tuple[slice, MicroBatchInfo]]:
-        """This rank's shards of a batch of `total` samples."""
+        """This rank's micro-batches of a global batch of `total` samples, each with its slice of that."""
         sizes = self.sizes(total)
-        shards = zip(accumulate(sizes), sizes, strict=True)
-        stand_in = slice(0, sizes[0]), 0
-        every = [(slice(end - size, end), size) if size else stand_in for end, size in shards]
+        ends = zip(accumulate(sizes), sizes, strict=True)
+        dummy = slice(0, sizes[0]), 0
+        every = [(slice(end - size, end), size) if size else dummy for end, size in ends]
         mine = every[self.rank :: self.ranks]
         fewest = -(-len(sizes) // self.ranks) if self.in_lockstep else int(self.training)
-        mine += [stand_in] * (fewest - len(mine))
-        return [
-            (part, MicroBatchInfo(size, total, last=n == len(mine))) for n, (part, size) in enumerate(mine, 1)
-        ]
+        mine += [dummy] * (fewest - len(mine))
+        return [(rows, MicroBatchInfo(size, total, n == len(mine))) for n, (rows, size) in enumerate(mine, 1)]
 
     def drops_last(self, samples: int, start: int = 0) -> bool:
         """Whether an epoch of `samples`, read from `start` on, would end on a training batch of one."""
@@ -124,32 +134,23 @@ class BatchSplit:
         return [self.batch_size] * full + [rest] * (rest > 0)
 
 
-def _divided(total: int, full: int, slots: int) -> list[int]:
-    """Into at most `slots` parts, none larger than those of a `full` batch."""
+def _divide_evenly(total: int, full: int, slots: int) -> list[int]:
+    """Divide `total` into at most `slots` parts, none larger than those of a `full` batch."""
     largest = -(-full // slots)
     # A short batch leaves slots idle rather than give one a lone sample, which BatchNorm can't take.
     parts = max(-(-total // largest), min(slots, total // 2))
     return [total // parts + (index < total % parts) for index in range(parts)]
 
 
-def name_in_source(dataset: Any, index: int) -> str:
-    """A file's name, or its number in the user's own dataset, before a validation set was taken out."""
-    while isinstance(dataset, Subset):
-        index, dataset = int(dataset.indices[index]), dataset.dataset
-    if not isinstance(dataset, BuiltInDataset):
-        return str(index)
-    return str(dataset.rows[index]) if type(dataset.inputs) is HeldArray else dataset.name(index)
-
-
 class GlobalBatchSampler(SeedsItself):
-    """The sampler of a split: this rank's shards, epoch by epoch."""
+    """Orders a split's samples for each epoch, and yields this rank's `MicroBatchIndices`."""
 
     def __init__(
         self, dataset: Any, cut: BatchSplit, seed: int, make_sampler: Callable[..., Any] | None
     ) -> None:
         self.cut = cut
         self.epoch = 0
-        # The samples of the epoch to pass over, after a resume.
+        # After a resume: how many samples of the epoch to skip.
         self.start = 0
         self._dataset = dataset
         self._seed = seed
@@ -172,17 +173,17 @@ class GlobalBatchSampler(SeedsItself):
         totals = self.cut.totals(len(order), self.start)
         own = {total: self.cut.own(total) for total in set(totals)}
         for start, total in zip(range(self.start, len(order), self.cut.batch_size), totals, strict=False):
-            for part, share in own[total]:
-                first, after = start + part.start, start + part.stop % total
-                yield MicroBatchIndices(
-                    epoch, first, order[first : start + part.stop], share, (after, order.item(after))
-                )
+            for rows, info in own[total]:
+                first, after = start + rows.start, start + rows.stop % total
+                indices = order[first : start + rows.stop]
+                yield MicroBatchIndices(epoch, first, indices, info, (after, order.item(after)))
 
     def checksum(self) -> int:
-        """Of this epoch's order, for ranks to compare."""
+        """A checksum of this epoch's order under a user's sampler, for the ranks to compare."""
         return xxhash.xxh3_64_intdigest(self._order().tobytes()) >> 2 if self._make_sampler else 0
 
     def names(self, position: int, count: int) -> list[str]:
+        """The names of `count` samples of this epoch, from `position` on."""
         return [name_in_source(self._dataset, i) for i in self._order()[position : position + count].tolist()]
 
     def _order(self) -> Indices:
@@ -190,15 +191,15 @@ class GlobalBatchSampler(SeedsItself):
             return np.arange(len(self._dataset))
         if self._make_sampler is None:
             return permutation(derive_seed(self._seed, self.epoch, "order"), len(self._dataset))
-        # A sampler may have a generator of its own: it is read once an epoch, for those before a resume too.
+        # A sampler may have its own generator, so it is read once for every epoch, also before a resume.
         while self._latest is None or self._latest[0] != self.epoch:
             following = self._latest[0] + 1 if self._latest else 0
             epoch = self.epoch if isinstance(self._sampler, SeedsItself) else min(following, self.epoch)
             with seeded(derive_seed(self._seed, epoch, "order")):
-                self._latest = epoch, self._sample(self._make_sampler, epoch)
+                self._latest = epoch, self._draw_order(self._make_sampler, epoch)
         return self._latest[1]
 
-    def _sample(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
+    def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
         sampler = self._sampler
         if sampler is None:
             sampler = call_with_args("data.sampler", make_sampler, {}, self._dataset)
@@ -207,261 +208,270 @@ class GlobalBatchSampler(SeedsItself):
                 self._sampler = sampler
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-        cure = f"It must give single indices, from 0 to {len(self._dataset) - 1}."
+        hint = f"It must give single indices, from 0 to {len(self._dataset) - 1}."
         if not hasattr(sampler, "__iter__"):
-            raise SettingError("data.sampler", f"returned a {type(sampler).__name__}. {cure}")
+            raise SettingError("data.sampler", f"returned a {type(sampler).__name__}. {hint}")
         drawn = list(sampler)
         try:
             order = np.array([operator.index(index) for index in drawn], np.int64)
         except TypeError:
-            raise SettingError("data.sampler", f"gave a {type(drawn[0]).__name__}. {cure}") from None
+            raise SettingError("data.sampler", f"gave a {type(drawn[0]).__name__}. {hint}") from None
         wrong = order[(order < 0) | (order >= len(self._dataset))]
         if len(wrong) or not len(order):
-            raise SettingError("data.sampler", f"gave {wrong[0] if len(wrong) else 'nothing'}. {cure}")
+            raise SettingError("data.sampler", f"gave {wrong[0] if len(wrong) else 'nothing'}. {hint}")
         return order
 
 
-class MicroBatch(NamedTuple):
-    batch: Any
-    share: MicroBatchInfo
+class BatchReader(Protocol):
+    """Data that can be read a whole batch at a time, as `BuiltInDataset.fetch` describes."""
 
-
-def unchanged(part: MicroBatch) -> MicroBatch:
-    return part
+    def fetch(self, indices: Indices, bits: Bits | None, errors: ReadErrors | None) -> Sequence[Tensor]: ...
 
 
 @dataclass(eq=False)
 class MicroBatchDataset:
+    """Wraps a split's dataset for the loader, so that each item is a whole `MicroBatch`."""
+
     dataset: Any
-    name: str
+    name: str  # of the split
     seed: int
     collate: Collate | None
-    skips: bool
+    skips: bool  # data.on_error=skip
 
-    def _key(self, epoch: int, *more: int | str) -> int:
+    def _seed_for(self, epoch: int, *more: int | str) -> int:
         # Evaluation is the same in every epoch.
         return derive_seed(self.seed, self.name, epoch if self.name == "train" else 0, *more)
 
-    def _collated(self, samples: list[Any], epoch: int, position: int, names: Callable[[], list[str]]) -> Any:
-        reseed(self._key(epoch, "collate", position))
+    def _collate(self, samples: list[Any], epoch: int, position: int, names: Callable[[], list[str]]) -> Any:
+        reseed(self._seed_for(epoch, "collate", position))
         with span("collation"):
             return collate_samples(samples, self.collate, names)
 
 
-class _IndexedShards(MicroBatchDataset, Dataset[MicroBatch]):
-    def __getitem__(self, shard: Any) -> MicroBatch:
-        faults: Faults = {}
-        batch = self._read(shard, faults if self.skips else None)
-        if not faults:
-            return MicroBatch(self._batched(batch, shard), shard.share)
-        kept = [place for place in range(len(shard.indices)) if place not in faults]
-        names = (self._name(int(shard.indices[place])) for place in faults)
-        skipped = tuple(zip(names, faults.values(), strict=True))
-        share = shard.share._replace(samples=min(shard.share.samples, len(kept)), skipped=skipped)
-        if not kept:
-            # The other ranks would wait for this one, so it runs a sample of weight zero.
-            batch, kept = self._any_readable(shard, skipped[0][1]), [0]
-        # BatchNorm can't train on one sample, and twice the same has the same mean loss.
-        if len(kept) == 1 and self.name == "train":
-            kept, share = kept * 2, share._replace(repeats=2)
-        return MicroBatch(self._batched(self._only(batch, kept), shard), share)
+@dataclass(eq=False)
+class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
+    """Micro-batches of a map-style dataset, indexed by `MicroBatchIndices`.
 
-    def _any_readable(self, shard: MicroBatchIndices, fault: str) -> Any:
-        for index in range(0, len(self.dataset), -(-len(self.dataset) // MOST_TRIED)):
-            faults: Faults = {}
-            batch = self._read(shard._replace(indices=np.array([index])), faults)
-            if not faults:
-                return batch
-        raise SettingError("data.source", f"gives no {self.name} sample that can be read. The first: {fault}")
+    With a `reader`, each is read in one call. Without one, it is read sample by sample and collated.
+    """
 
-    def _name(self, index: int) -> str:
-        name = name_in_source(self.dataset, index)
-        return f"{self.name} sample {name}" if name.isdecimal() else name
+    reader: BatchReader | None = None
 
-    def _read(self, shard: MicroBatchIndices, faults: Faults | None) -> Any:
-        """With `faults`, a sample that can't be read is noted there, and keeps its place."""
-        raise NotImplementedError
+    def __post_init__(self) -> None:
+        self._augmentation = self.dataset.augmentation if isinstance(self.dataset, BuiltInDataset) else None
 
-    def _only(self, read: Any, places: list[int]) -> Any:
-        return [read[place] for place in places]
+    def __getitem__(self, request: Any) -> MicroBatch:
+        errors: ReadErrors = {}
+        data, info = self._read(request, errors if self.skips else None), request.share
+        if errors:
+            data, info = self._drop_unreadable(data, request, errors)
+        if self.reader is not None:
+            if self.collate is None:
+                return MicroBatch(data, info)
+            # The user's collate function takes a list of samples.
+            inputs, labels = data
+            data = list(zip(inputs, labels.tolist() if labels.ndim == 1 else labels, strict=True))
 
-    def _batched(self, read: Any, shard: MicroBatchIndices) -> Any:
         def names() -> list[str]:
-            return [name_in_source(self.dataset, index) for index in shard.indices.tolist()]
+            return [name_in_source(self.dataset, index) for index in request.indices.tolist()]
 
-        return self._collated(read, shard.epoch, shard.position, names)
+        return MicroBatch(self._collate(data, request.epoch, request.position, names), info)
 
+    def _read(self, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
+        """With `errors`, a sample that can't be read is noted there, and a placeholder keeps its place."""
+        if self.reader is None:
+            return self._read_samples(request, errors)
+        try:
+            return self._read_batch(self.reader, request, errors)
+        except UnreadableSampleError as error:
+            raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
 
-class MapMicroBatches(_IndexedShards, ServesMicroBatches):
-    """For a user's dataset: the generators are seeded for each sample."""
-
-    def _read(self, shard: MicroBatchIndices, faults: Faults | None) -> list[Any]:
-        bits = random_bits(self._key(shard.epoch), shard.position, len(shard.indices))
+    def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
+        """Index the user's dataset, seeding the generators for each sample."""
+        seeds = random_bits(self._seed_for(request.epoch), request.position, len(request.indices))
         samples: list[Any] = []
-        for index, randomness in zip(shard.indices.tolist(), bits.tolist(), strict=True):
-            reseed(randomness)
+        for index, seed in zip(request.indices.tolist(), seeds.tolist(), strict=True):
+            reseed(seed)
             try:
                 samples.append(self.dataset[index])
             except Exception as error:
-                # Want of memory is no fault of this sample, nor is a breakpoint() in a worker.
-                if faults is None or isinstance(error, MemoryError | BdbQuit):
+                # Running out of memory is not this sample's fault, nor is a breakpoint() in a worker.
+                if errors is None or isinstance(error, MemoryError | BdbQuit):
                     note_sample(error, index)
                     raise
-                faults[len(samples)] = f"{self._name(index)}: {type(error).__name__}: {error}"
+                errors[len(samples)] = f"{self._sample_name(index)}: {type(error).__name__}: {error}"
                 samples.append(None)
         return samples
 
+    def _read_batch(self, reader: BatchReader, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
+        augmentation, indices = self._augmentation, request.indices
+        if augmentation is None:
+            return reader.fetch(indices, None, errors)
+        positions = np.arange(request.position, request.position + len(indices))
+        if not augmentation.mixes:
+            return reader.fetch(indices, self._bits(request.epoch, positions, indices), errors)
 
-class BuiltInMicroBatches(_IndexedShards):
-    """For a built-in source, which takes its randomness as an argument."""
-
-    def __getitem__(self, shard: Any) -> MicroBatch:
-        try:
-            return super().__getitem__(shard)
-        except UnreadableSampleError as error:
-            raise UnreadableSampleError(f"{error}\n{HOW_TO_SKIP}") from None
-
-    def _read(self, shard: MicroBatchIndices, faults: Faults | None) -> tuple[Tensor, Tensor]:
-        samples: BuiltInDataset = self.dataset
-        positions = np.arange(shard.position, shard.position + len(shard.indices))
-        if not (samples.augmentation and samples.augmentation.mixes):
-            return self._fetch(shard.indices, self._bits(shard.epoch, positions, shard.indices), faults)
-        position, index = shard.following
-        indices = np.append(shard.indices, index)
-        bits = self._bits(shard.epoch, np.append(positions, position), indices)
+        # Each sample is mixed with the next in the global batch, so one more is read.
+        position, index = request.following
+        indices = np.append(indices, index)
+        bits = self._bits(request.epoch, np.append(positions, position), indices)
         assert bits is not None
-        inputs, labels = samples.fetch(indices, bits, faults)
-        settings = samples.augmentation.settings
+        inputs, labels = reader.fetch(indices, bits, errors)
+        settings = augmentation.settings
         with span("transform", " and ".join(name for name in ("mixup", "cutmix") if getattr(settings, name))):
-            batch = mixed(inputs, labels, bits, settings, len(samples.classes), faults or ())
-        if faults:
-            # Its own shard reports that one.
-            faults.pop(len(shard.indices), None)
+            batch = mix_batch(inputs, labels, bits, settings, len(self.dataset.classes), errors or ())
+        if errors:
+            # The extra sample is reported by its own micro-batch.
+            errors.pop(len(request.indices), None)
         return batch
 
-    def _fetch(self, indices: Indices, bits: Bits | None, faults: Faults | None) -> tuple[Tensor, Tensor]:
-        samples: BuiltInDataset = self.dataset
-        return samples.fetch(indices, bits, faults)
-
     def _bits(self, epoch: int, positions: Indices, indices: Indices) -> Bits | None:
-        """Each sample's randomness, if any is needed."""
-        samples: BuiltInDataset = self.dataset
-        if not (samples.augmentation and samples.augmentation.settings.in_use):
+        """Each sample's random bits, or None if nothing is augmented."""
+        if not (self._augmentation and self._augmentation.settings.in_use):
             return None
-        bits, one = bits_at(self._key(epoch), positions), np.uint64(1)
-        if samples.augmentation.settings.flip != "alternate":
+        bits, one = bits_at(self._seed_for(epoch), positions), np.uint64(1)
+        if self._augmentation.settings.flip != "alternate":
             return bits
-        # Keller Jordan, arXiv:2404.00498. An image's first flip goes by its row, which no order changes.
-        first = bits_at(derive_seed(self.seed, "flip"), samples.rows[indices])
+        # Keller Jordan, arXiv:2404.00498. An image's first flip depends on its row, not on the shuffle.
+        first = bits_at(derive_seed(self.seed, "flip"), self.dataset.rows[indices])
         alternating: Bits = (bits & ~one) | ((first ^ np.uint64(epoch)) & one)
         return alternating
 
-    def _only(self, read: Any, places: list[int]) -> Any:
-        return tuple(part[places] for part in read)
+    def _drop_unreadable(
+        self, data: Any, request: MicroBatchIndices, errors: ReadErrors
+    ) -> tuple[Any, MicroBatchInfo]:
+        kept = [place for place in range(len(request.indices)) if place not in errors]
+        skipped = tuple((self._sample_name(int(request.indices[at])), error) for at, error in errors.items())
+        info = request.share._replace(samples=min(request.share.samples, len(kept)), skipped=skipped)
+        if not kept:
+            # The other ranks would wait for this one, so it runs a sample of weight zero.
+            data, kept = self._read_any_sample(request, skipped[0][1]), [0]
+        # BatchNorm can't train on one sample, and the same sample twice has the same mean loss.
+        if len(kept) == 1 and self.name == "train":
+            kept, info = kept * 2, info._replace(repeats=2)
+        if self.reader is None:
+            return [data[place] for place in kept], info
+        return tuple(tensor[kept] for tensor in data), info
 
-    def _batched(self, read: Any, shard: MicroBatchIndices) -> Any:
-        if self.collate is None:
-            return read
-        inputs, labels = read
-        pairs = zip(inputs, labels.tolist() if labels.ndim == 1 else labels, strict=True)
-        return super()._batched(list(pairs), shard)
+    def _read_any_sample(self, request: MicroBatchIndices, first_error: str) -> Any:
+        for index in range(0, len(self.dataset), -(-len(self.dataset) // _MAX_TRIES)):
+            errors: ReadErrors = {}
+            data = self._read(request._replace(indices=np.array([index])), errors)
+            if not errors:
+                return data
+        problem = f"gives no {self.name} sample that can be read"
+        raise SettingError("data.source", f"{problem}. The first: {first_error}")
+
+    def _sample_name(self, index: int) -> str:
+        name = name_in_source(self.dataset, index)
+        return f"{self.name} sample {name}" if name.isdecimal() else name
 
 
-class VectorizedMicroBatches(BuiltInMicroBatches, SeedsItself):
-    """For one that gives a batch in a few operations, and so needs no workers."""
+class _UserMicroBatches(MapMicroBatches, ServesMicroBatches):
+    """Tells the loader that `dataset` is a user's, so that it checks what reading does to it."""
 
-    def joined(self, shards: list[MicroBatchIndices]) -> tuple[Tensor, Tensor] | None:
-        """The rows of several shards of an epoch, unless they depend on where one ends."""
-        if self.dataset.augmentation and self.dataset.augmentation.mixes:
+
+class VectorizedMicroBatches(MapMicroBatches, SeedsItself):
+    """Tells the loader that a batch takes only a few tensor operations, and needs no workers or seeding."""
+
+    def read_joined(self, requests: list[MicroBatchIndices]) -> Sequence[Tensor] | None:
+        """Read several micro-batches of an epoch as one. None if mixing makes their boundaries matter."""
+        assert self.reader is not None
+        indices = np.concatenate([request.indices for request in requests])
+        if self._augmentation is None:
+            return self.reader.fetch(indices, None, None)
+        if self._augmentation.mixes:
             return None
-        indices = np.concatenate([shard.indices for shard in shards])
-        sizes = np.array([len(shard.indices) for shard in shards])
-        gaps = np.array([shard.position for shard in shards]) - (sizes.cumsum() - sizes)
+        sizes = np.array([len(request.indices) for request in requests])
+        gaps = np.array([request.position for request in requests]) - (sizes.cumsum() - sizes)
         positions = np.arange(len(indices)) + gaps.repeat(sizes)
-        return self._fetch(indices, self._bits(shards[0].epoch, positions, indices), None)
+        return self.reader.fetch(indices, self._bits(requests[0].epoch, positions, indices), None)
 
 
-@dataclass(eq=False)
-class ResidentMicroBatches(VectorizedMicroBatches):
-    """For one that is kept on the device. All of it has been read, so there is nothing to skip."""
-
-    resident: ResidentSamples
-
-    def _fetch(self, indices: Indices, bits: Bits | None, faults: Faults | None) -> tuple[Tensor, Tensor]:
-        return self.resident.fetch(indices, bits)
-
-
-class TensorMicroBatches(MicroBatchDataset, SeedsItself, Dataset[MicroBatch]):
-    def __getitem__(self, shard: Any) -> MicroBatch:
-        return MicroBatch(self.dataset[shard.indices], shard.share)
-
-    def joined(self, shards: list[MicroBatchIndices]) -> Any:
-        return self.dataset[np.concatenate([shard.indices for shard in shards])]
+TensorMicroBatches = VectorizedMicroBatches
 
 
 def micro_batch_dataset(
     dataset: Any, name: str, seed: int, collate: Collate | None, skips: bool = False
 ) -> Dataset[MicroBatch]:
+    """Wrap a map-style dataset for the loader, reading whole batches where the dataset allows it."""
     if isinstance(dataset, BuiltInDataset):
-        kind = VectorizedMicroBatches if dataset.is_quick and collate is None else BuiltInMicroBatches
-        return kind(dataset, name, seed, collate, skips)
-    if collate is None and holds_tensors(dataset):
-        return TensorMicroBatches(TensorRows(dataset), name, seed, None, skips)
-    return MapMicroBatches(dataset, name, seed, collate, skips)
+        kind = VectorizedMicroBatches if dataset.is_vectorized and collate is None else MapMicroBatches
+        return kind(dataset, name, seed, collate, skips, reader=dataset)
+    if collate is None and is_tensor_dataset(dataset):
+        rows = TensorRows(dataset)
+        return VectorizedMicroBatches(rows, name, seed, None, skips, reader=rows)
+    return _UserMicroBatches(dataset, name, seed, collate, skips)
 
 
 def resident_micro_batches(dataset: Any, name: str, seed: int, device: torch.device) -> Dataset[MicroBatch]:
+    """The same from a copy on `device`. All of the data is read now, so there is nothing to skip later."""
     if isinstance(dataset, BuiltInDataset):
-        return ResidentMicroBatches(dataset, name, seed, None, False, ResidentSamples(dataset, device))
-    return TensorMicroBatches(ResidentRows(dataset, device), name, seed, None, False)
+        return VectorizedMicroBatches(dataset, name, seed, None, False, ResidentSamples(dataset, device))
+    rows = ResidentRows(dataset, device)
+    return VectorizedMicroBatches(rows, name, seed, None, False, rows)
+
+
+def unchanged(micro_batch: MicroBatch) -> MicroBatch:
+    """The loader's `collate_fn`, since a `MicroBatch` is collated already."""
+    return micro_batch
+
+
+def name_in_source(dataset: Any, index: int) -> str:
+    """A sample's file name, or its index in the user's dataset before val was taken out of it."""
+    while isinstance(dataset, Subset):
+        index, dataset = int(dataset.indices[index]), dataset.dataset
+    if not isinstance(dataset, BuiltInDataset):
+        return str(index)
+    return str(dataset.rows[index]) if type(dataset.inputs) is InMemoryArray else dataset.name(index)
 
 
 class Gatherer:
-    """Small shards are gathered several at a time."""
+    """Replaces the loader for vectorized data, and reads small micro-batches several at a time."""
 
-    def __init__(self, dataset: VectorizedMicroBatches | TensorMicroBatches) -> None:
+    def __init__(self, dataset: VectorizedMicroBatches) -> None:
         self._dataset, self._stopwatch = dataset, Stopwatch()
-        # Known once a shard has been seen.
-        self._together = 0
+        # How many are read together: 0 until the size of one is known.
+        self._joined = 0
 
-    def parts(self, plan: GlobalBatchSampler, note: Callable[[ThreadTime], None]) -> Iterator[MicroBatch]:
-        """`note` gets the cost of one, now and then."""
-        shards = iter(plan)
-        while some := list(islice(shards, self._together or 1)):
+    def parts(self, sampler: GlobalBatchSampler, note: Callable[[ThreadTime], None]) -> Iterator[MicroBatch]:
+        """Yield an epoch's micro-batches. Now and then, `note` is called with the time that one took."""
+        waiting = iter(sampler)
+        while requests := list(islice(waiting, self._joined or 1)):
             self._stopwatch.start()
-            parts = (len(some) > 1 and self._at_once(some)) or [self._singly(some[0])]
+            ready = (len(requests) > 1 and self._read_together(requests)) or [self._read_one(requests[0])]
             if cost := self._stopwatch.stop():
-                note(ThreadTime(*(seconds / len(parts) for seconds in cost)))
-            self._together = self._together or _how_many_like(parts[0], plan.cut)
-            yield from parts
-            yield from map(self._singly, some[len(parts) :])
+                note(ThreadTime(*(seconds / len(ready) for seconds in cost)))
+            self._joined = self._joined or _how_many_to_join(ready[0].batch, sampler.cut)
+            yield from ready
+            yield from map(self._read_one, requests[len(ready) :])
 
-    def _singly(self, shard: MicroBatchIndices) -> MicroBatch:
+    def _read_one(self, request: MicroBatchIndices) -> MicroBatch:
         try:
-            return self._dataset[shard]
+            return self._dataset[request]
         except Exception as error:
-            note_sample(error, shard)
+            note_sample(error, request)
             raise
 
-    def _at_once(self, shards: list[MicroBatchIndices]) -> list[MicroBatch]:
-        """Nothing if a sample can't be read, which must be raised or skipped in its turn."""
+    def _read_together(self, requests: list[MicroBatchIndices]) -> list[MicroBatch]:
+        """Empty if a sample can't be read: that must be raised or skipped when its own micro-batch is due."""
         with suppress(UnreadableSampleError):
-            if whole := self._dataset.joined(shards):
-                sizes = [len(shard.indices) for shard in shards]
+            if joined := self._dataset.read_joined(requests):
+                sizes = [len(request.indices) for request in requests]
                 # Not views: a kernel may round by its input's alignment, and a task may keep a batch.
-                batches = zip(*(torch.split_with_sizes_copy(one, sizes) for one in whole), strict=True)  # type: ignore[func-returns-value]
-                kind: Any = type(whole)
+                batches = zip(*(torch.split_with_sizes_copy(one, sizes) for one in joined), strict=True)  # type: ignore[func-returns-value]
+                kind: Any = type(joined)
                 return [
-                    MicroBatch(kind(batch), shard.share) for batch, shard in zip(batches, shards, strict=True)
+                    MicroBatch(kind(batch), one.share) for batch, one in zip(batches, requests, strict=True)
                 ]
         return []
 
 
-def _how_many_like(part: MicroBatch, cut: BatchSplit) -> int:
-    if not all(type(one) is Tensor and one.layout is torch.strided for one in part.batch):
+def _how_many_to_join(batch: Any, split: BatchSplit) -> int:
+    if not all(type(one) is Tensor and one.layout is torch.strided for one in batch):
         return 1
-    if any(one.requires_grad or not one.is_contiguous() for one in part.batch):
+    if any(one.requires_grad or not one.is_contiguous() for one in batch):
         return 1
-    # Of a full one: a resumed run may begin with an epoch's short last batch.
-    size = max(1, sum(one[0].nbytes for one in part.batch) * cut.sizes(cut.batch_size)[0])
-    return min(MOST_TOGETHER, MOST_BYTES_TOGETHER // size) if size <= MOST_BYTES_OF_ONE else 1
+    # The size of a full micro-batch: a resumed run may begin with an epoch's short last one.
+    size = max(1, sum(one[0].nbytes for one in batch) * split.sizes(split.batch_size)[0])
+    return min(_MAX_JOINED, _MAX_JOINED_BYTES // size) if size <= _MAX_BYTES_TO_JOIN else 1

@@ -1,8 +1,8 @@
-"""`data.cache: decoded`: images decoded once into a file that every process maps.
+"""`data.cache: decoded`: images are decoded and resized once, into a file that every process maps.
 
-The file holds the pixels of each image, then a table with a row for each, and then a trailer.
-
-A file's name has three parts: which split of which data, the state of its files, and what was done to them.
+The file holds the pixels of each image, then a table with a row for each, and then a trailer. Its name has
+three digests: of which split of which data it is, of the state of the image files, and of how they were
+resized.
 """
 
 import logging
@@ -22,114 +22,201 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from framework.config.schema import NO_FILES_TO_CACHE, DataConfig
-from framework.data.decode import Chooser, Rgb
+from framework.data.decode import Box, BoxChooser, Rgb
 from framework.data.duplicates import FileStates
 from framework.data.image_files import ImageFiles
-from framework.data.listing import REPEATED, Indices, UnreadableSampleError, cache_of, in_threads
+from framework.data.listing import (
+    MAX_THREADS,
+    READ_EVERY_EPOCH,
+    Indices,
+    UnreadableSampleError,
+    cache_of,
+    check_cache_writable,
+    in_threads,
+)
 from framework.data.preprocessing import Preprocessing
 from framework.host.errors import SettingError
-from framework.host.files import remove_file, retry_if_locked, try_lock, why_unwritable, write_atomically
+from framework.host.files import remove_file, retry_if_locked, try_lock, write_atomically
 from framework.host.resources import format_bytes, usable_cpus
 from framework.host.terminal import ProgressLine, format_duration
 
 log = logging.getLogger("crosstrain")
 
 FORMAT = 2
-# Of an image that crops are taken from: 256 pixels for an input of 224. Runs depend on it.
-ROOM = 8 / 7
-# In the table: the pixels' start, checksum, height and width, and the file's height and width. 0 if not held.
-COLUMNS = 6
+# Images for random crops are kept this much larger than the input: 256 pixels for 224. Results depend on it.
+_CROP_HEADROOM = 8 / 7
+# The pixels' offset, checksum, height and width, then the original height and width. All 0 if not cached.
+_TABLE_COLUMNS = 6
 # The format, the bytes of all pixels, and the table's checksum.
 _TRAILER = struct.Struct("<3Q")
 
-# Of one split of the same data: other sizes and limits, or the validation sets of other seeds.
-MOST_COPIES = 3
-MOST_DAYS_UNUSED = 30
-IMAGES_AT_A_TIME = 128
+# Files kept for one split of the same data: for other sizes and limits, or the val sets of other seeds.
+_MAX_VARIANTS = 3
+_MAX_DAYS_UNUSED = 30
+_CHUNK_IMAGES = 128
 
 
-class Reduced(NamedTuple):
+def with_decoded_cache(splits: Mapping[str, Any], data: DataConfig, root: Path) -> dict[str, Any]:
+    """The same splits, with train and val read from the cache, which is written first if need be."""
+    if not isinstance(splits["train"].inputs, ImageFiles):
+        raise SettingError("data.cache", NO_FILES_TO_CACHE.format(data.source))
+    folder = (cache_of(data) / "decoded").absolute()
+    cached = {name: splits[name] for name in READ_EVERY_EPOCH if name in splits}
+    stores = {dataset.inputs for dataset in cached.values()}
+    states = {files: xxh3_64_hexdigest(FileStates.of(files).keys.data) for files in stores}
+    for name, dataset in cached.items():
+        files, steps, augmentation = dataset.inputs, dataset.preprocessing, dataset.augmentation
+        for_crops = bool(augmentation and augmentation.settings.resized_crop)
+        # Held-out images are cached with train, so that the file serves every seed's split.
+        rows = np.arange(len(files)) if name == "train" and not data.limit else np.unique(dataset.rows)
+        place = _digest(root.resolve(), files.root.resolve(), name)
+        form = steps.shape, steps.crop_share, steps.interpolation, steps.crop_mode, steps.levels, for_crops
+        variant = _digest(FORMAT, form, xxh3_64_hexdigest(rows.data))
+        path = folder / f"{place}-{states[files]}-{variant}.pixels"
+        cached[name] = replace(
+            dataset, decoded=_open_or_write(files, Resizer(steps, for_crops), path, rows, name)
+        )
+    return {**splits, **cached}
+
+
+def _digest(*parts: object) -> str:
+    return xxh3_64_hexdigest(ascii([str(part) for part in parts]).encode())
+
+
+class CachedImage(NamedTuple):
     pixels: Rgb
-    # Before it was reduced.
+    # Of the original.
     height: int
     width: int
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """What is done to each image, once."""
+class Resizer:
+    """Decodes an image and scales it to the size at which it is cached."""
 
     preprocessing: Preprocessing
-    # Whether crops will be taken. If not, all of the resizing is fixed, and the pixels are the input's own.
+    # Whether random crops will be taken. If not, the image is cached at exactly the input's size.
     for_crops: bool
 
-    def of(self, files: ImageFiles, row: int) -> Reduced:
+    def read(self, files: ImageFiles, row: int) -> CachedImage:
         if not self.for_crops:
             pixels = self.preprocessing.pixels(files.image(row)).transpose(1, 2, 0)
-            return Reduced(pixels, *pixels.shape[:2])
-        least_height, least_width = (round(side * ROOM) for side in self.preprocessing.shape[1:])
+            return CachedImage(pixels, *pixels.shape[:2])
+        min_height, min_width = (round(side * _CROP_HEADROOM) for side in self.preprocessing.shape[1:])
         sides: list[int] = []
 
-        def whole(width: int, height: int) -> tuple[int, int, int, int]:
+        def whole(width: int, height: int) -> Box:
             sides[:] = height, width
             return 0, 0, width, height
 
-        pixels = files.part(row, whole, (least_height, least_width))
+        pixels = files.crop(row, whole, (min_height, min_width))
         height, width = sides
-        if (scale := max(least_height / height, least_width / width)) < 1:
+        if (scale := max(min_height / height, min_width / width)) < 1:
             pixels = self.preprocessing.scaled(pixels, round(height * scale), round(width * scale))
-        return Reduced(pixels, height, width)
+        return CachedImage(pixels, height, width)
 
 
 class DecodedImages:
-    """An image that the file lacks is made in its turn, with the same pixels, or fails there."""
+    """Reads a cache file. An image that it lacks is decoded on demand, to the same pixels."""
 
-    def __init__(self, files: ImageFiles, reduction: Reduction, path: Path) -> None:
-        self.files, self.reduction, self.path = files, reduction, path
+    def __init__(self, files: ImageFiles, resizer: Resizer, path: Path) -> None:
+        self.files, self.resizer, self.path = files, resizer, path
         self._mapped: tuple[NDArray[np.uint8], NDArray[np.int64]] | None = None
         with suppress(OSError, ValueError):
             self._mapped = retry_if_locked(lambda: _map(path, len(files)))
 
     @property
-    def is_whole(self) -> bool:
+    def is_valid(self) -> bool:
         return self._mapped is not None
 
-    def image(self, row: int) -> Reduced:
+    def image(self, row: int) -> CachedImage:
         if self._mapped:
             pixels, table = self._mapped
             start, checksum, height, width, *sides = table[row].tolist()
             if height:
-                channels = 3 if self.reduction.for_crops else self.reduction.preprocessing.shape[0]
+                channels = 3 if self.resizer.for_crops else self.resizer.preprocessing.shape[0]
                 own = pixels[start : start + height * width * channels]
                 if xxh3_64_intdigest(own.data) >> 1 == checksum:
-                    return Reduced(own.reshape(height, width, channels), *sides)
-                # So that the next run makes it again. Windows refuses, while it is mapped.
+                    return CachedImage(own.reshape(height, width, channels), *sides)
+                # Damaged: delete it for the next run to write again. Windows refuses while it is mapped.
                 with suppress(OSError):
                     self.path.unlink()
-        return self.reduction.of(self.files, row)
+        return self.resizer.read(self.files, row)
 
-    def part(self, row: int, choose: Chooser) -> Rgb:
-        """The part that would be chosen without the cache."""
+    def crop(self, row: int, choose: BoxChooser) -> Rgb:
+        """The same box that would be chosen without the cache, from the scaled-down image."""
         pixels, height, width = self.image(row)
         left, top, right, bottom = choose(width, height)
-        return pixels[_span(top, bottom, height, len(pixels)), _span(left, right, width, pixels.shape[1])]
+        return pixels[
+            _scaled_slice(top, bottom, height, len(pixels)),
+            _scaled_slice(left, right, width, pixels.shape[1]),
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DecodedImages, (self.files, self.reduction, self.path)
+        return DecodedImages, (self.files, self.resizer, self.path)
 
 
-def _span(start: int, end: int, side: int, new_side: int) -> slice:
+def _scaled_slice(start: int, end: int, side: int, new_side: int) -> slice:
     start, end = ((one * new_side + side // 2) // side for one in (start, end))
     start = min(start, new_side - 1)
     return slice(start, max(end, start + 1))
 
 
+def _map(path: Path, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Map the pixels and the table. The file is checked first: Windows can't replace it once it is mapped."""
+    table_size = count * _TABLE_COLUMNS * 8
+    with path.open("rb") as file:
+        size = file.seek(-table_size - _TRAILER.size, os.SEEK_END)
+        checksum = xxh3_64_intdigest(file.read(table_size))
+        if file.read() != _TRAILER.pack(FORMAT, size, checksum):
+            raise ValueError("it is damaged, or of another format")
+        whole = np.asarray(np.memmap(file, np.uint8, "r"))
+    return whole[:size], whole[size : size + table_size].view("<i8").reshape(count, _TABLE_COLUMNS)
+
+
+def _open_or_write(
+    files: ImageFiles, resizer: Resizer, path: Path, rows: Indices, split: str
+) -> DecodedImages:
+    if (images := DecodedImages(files, resizer, path)).is_valid:
+        with suppress(OSError):
+            os.utime(path)
+        return images
+    folder = path.parent
+    check_cache_writable(folder.parent, folder.name)
+    lock = folder / f"{path.name.partition('-')[0]}.lock"
+    with ExitStack() as locks:
+        if not locks.enter_context(try_lock(lock, 1)):
+            log.warning("Waiting for another job, which is decoding the same images into %s.", folder)
+            locks.enter_context(try_lock(lock, -1))
+        if not (images := DecodedImages(files, resizer, path)).is_valid:
+            _evict_old_files(path)
+            _write(images, rows, split)
+            images = DecodedImages(files, resizer, path)
+    return images
+
+
+def _evict_old_files(new: Path) -> None:
+    """Delete outdated cache files. A job that uses one keeps its map, and its new workers decode images."""
+    place, state, _ = new.name.split("-")
+    last_used: dict[Path, float] = {}
+    # Including what a killed job left half written.
+    for path in *new.parent.glob("*-*-*.pixels"), *new.parent.glob(".*-*-*.pixels.partial"):
+        with suppress(OSError):
+            last_used[path] = path.stat().st_mtime
+    current = [path for path in last_used if path.name.startswith(f"{place}-{state}-") and path != new]
+    kept = sorted(current, key=last_used.__getitem__, reverse=True)[: _MAX_VARIANTS - 1]
+    for path, when in last_used.items():
+        is_replaced = path.name.lstrip(".").startswith(place) and path not in kept
+        if is_replaced or time.time() - when > _MAX_DAYS_UNUSED * 24 * 3600:
+            remove_file(path)
+
+
 class CacheWriter:
     def __init__(self, file: BinaryIO, count: int) -> None:
-        self._file, self._table = file, np.zeros((count, COLUMNS), "<i8")
+        self._file, self._table = file, np.zeros((count, _TABLE_COLUMNS), "<i8")
         self.size = 0
 
-    def add(self, row: int, image: Reduced) -> None:
+    def add(self, row: int, image: CachedImage) -> None:
         content = image.pixels.tobytes()
         checksum = xxh3_64_intdigest(content) >> 1
         self._table[row] = self.size, checksum, *image.pixels.shape[:2], image.height, image.width
@@ -141,103 +228,18 @@ class CacheWriter:
         self._file.write(table + _TRAILER.pack(FORMAT, self.size, xxh3_64_intdigest(table)))
 
 
-def _map(path: Path, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Checked first: Windows can't replace a damaged file that is mapped."""
-    table_size = count * COLUMNS * 8
-    with path.open("rb") as file:
-        size = file.seek(-table_size - _TRAILER.size, os.SEEK_END)
-        checksum = xxh3_64_intdigest(file.read(table_size))
-        if file.read() != _TRAILER.pack(FORMAT, size, checksum):
-            raise ValueError("it is damaged, or of another format")
-        whole = np.asarray(np.memmap(file, np.uint8, "r"))
-    return whole[:size], whole[size : size + table_size].view("<i8").reshape(count, COLUMNS)
-
-
-def with_decoded(splits: Mapping[str, Any], data: DataConfig, root: Path) -> dict[str, Any]:
-    """The same splits, of which those that are read in every epoch come from the cache."""
-    if not isinstance(splits["train"].inputs, ImageFiles):
-        raise SettingError("data.cache", NO_FILES_TO_CACHE.format(data.source))
-    folder, changed = (cache_of(data) / "decoded").absolute(), dict(splits)
-    states = {files: _state(files) for files in {splits[name].inputs for name in REPEATED if name in splits}}
-    for name in (name for name in REPEATED if name in splits):
-        samples = splits[name]
-        files, steps, augmentation = samples.inputs, samples.preprocessing, samples.augmentation
-        reduction = Reduction(steps, bool(augmentation and augmentation.settings.resized_crop))
-        # With those that are held out, so that every seed finds its own.
-        rows = np.arange(len(files)) if name == "train" and not data.limit else np.unique(samples.rows)
-        place = _digest(root.resolve(), files.root.resolve(), name)
-        form = (
-            steps.shape,
-            steps.crop_share,
-            steps.interpolation,
-            steps.crop_mode,
-            steps.levels,
-            reduction.for_crops,
-        )
-        path = (
-            folder / f"{place}-{states[files]}-{_digest(FORMAT, form, xxh3_64_hexdigest(rows.data))}.pixels"
-        )
-        changed[name] = replace(samples, decoded=_opened(files, reduction, path, rows, name))
-    return changed
-
-
-def _digest(*parts: object) -> str:
-    return xxh3_64_hexdigest(ascii([str(part) for part in parts]).encode())
-
-
-def _state(files: ImageFiles) -> str:
-    return xxh3_64_hexdigest(FileStates.of(files).keys.data)
-
-
-def _opened(files: ImageFiles, reduction: Reduction, path: Path, rows: Indices, split: str) -> DecodedImages:
-    if (images := DecodedImages(files, reduction, path)).is_whole:
-        with suppress(OSError):
-            os.utime(path)
-        return images
-    if reason := why_unwritable(folder := path.parent):
-        raise SettingError(
-            "data.cache_dir", f"is {folder.parent}, which can't be written ({reason}). Set another."
-        )
-    lock = folder / f"{path.name.partition('-')[0]}.lock"
-    with ExitStack() as held:
-        if not held.enter_context(try_lock(lock, 1)):
-            log.warning("Waiting for another job, which is decoding the same images into %s.", folder)
-            held.enter_context(try_lock(lock, -1))
-        if not (images := DecodedImages(files, reduction, path)).is_whole:
-            _make_room(path)
-            _write(images, rows, split)
-            images = DecodedImages(files, reduction, path)
-    return images
-
-
-def _make_room(new: Path) -> None:
-    """A job that still uses one of these keeps its map, and its new workers read the images themselves."""
-    place, state, _ = new.name.split("-")
-    used: dict[Path, float] = {}
-    # With what a killed job left half written.
-    for path in *new.parent.glob("*-*-*.pixels"), *new.parent.glob(".*-*-*.pixels.partial"):
-        with suppress(OSError):
-            used[path] = path.stat().st_mtime
-    current = [path for path in used if path.name.startswith(f"{place}-{state}-") and path != new]
-    kept = sorted(current, key=used.__getitem__, reverse=True)[: MOST_COPIES - 1]
-    for path, when in used.items():
-        is_replaced = path.name.lstrip(".").startswith(place) and path not in kept
-        if is_replaced or time.time() - when > MOST_DAYS_UNUSED * 24 * 3600:
-            remove_file(path)
-
-
 def _write(images: DecodedImages, rows: Indices, split: str) -> None:
     started, folder = time.monotonic(), images.path.parent
     with closing(ProgressLine(sys.stderr)) as line, write_atomically(images.path) as file:
         writer, free = CacheWriter(file, len(images.files)), shutil.disk_usage(folder).free
-        for start in range(0, len(rows), IMAGES_AT_A_TIME):
-            some = rows[start : start + IMAGES_AT_A_TIME].tolist()
-            for row, image in sorted(_reduced(images, some).items()):
+        for start in range(0, len(rows), _CHUNK_IMAGES):
+            chunk = rows[start : start + _CHUNK_IMAGES].tolist()
+            for row, image in sorted(_decode_images(images, chunk).items()):
                 writer.add(row, image)
-            done = start + len(some)
+            done = start + len(chunk)
             if not start:
                 needed = writer.size * len(rows) / done
-                _check_room(folder, needed, free)
+                _check_disk_space(folder, needed, free)
                 size = f"about {format_bytes(needed)}" if needed >= 1e6 else "under 1 MB"
                 line.say(f"Decoding {len(rows):,} images for {split} into {folder}: {size}.")
             if line.due:
@@ -246,20 +248,20 @@ def _write(images: DecodedImages, rows: Indices, split: str) -> None:
         writer.finish()
 
 
-def _reduced(images: DecodedImages, rows: list[int]) -> dict[int, Reduced]:
-    made: dict[int, Reduced] = {}
+def _decode_images(images: DecodedImages, rows: list[int]) -> dict[int, CachedImage]:
+    made: dict[int, CachedImage] = {}
 
-    def make(place: int) -> None:
-        # It is named, or skipped, when its turn comes.
+    def make(row: int) -> None:
+        # Training reports or skips a file that can't be read.
         with suppress(UnreadableSampleError):
-            made[rows[place]] = images.image(rows[place])
+            made[row] = images.image(row)
 
-    # The machine's other ranks are waiting for this one.
-    in_threads(make, len(rows), usable_cpus())
+    # On all cores, as the machine's other ranks are waiting for this one.
+    in_threads(make, rows, min(usable_cpus(), MAX_THREADS))
     return made
 
 
-def _check_room(folder: Path, needed: float, free: int) -> None:
+def _check_disk_space(folder: Path, needed: float, free: int) -> None:
     if needed > free:
         problem = f"needs about {format_bytes(needed)} in {folder}, where {format_bytes(free)} is free"
         raise SettingError("data.cache", f"{problem}. Make room, set data.cache_dir, or remove it.")

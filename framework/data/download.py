@@ -1,4 +1,4 @@
-"""Downloads one file from the first mirror that delivers it whole."""
+"""Downloads one file from the first mirror that delivers it intact."""
 
 import gzip
 import hashlib
@@ -19,12 +19,12 @@ from framework.host.files import remove_folder, replace_file, retry_if_locked
 from framework.host.terminal import ProgressLine, format_duration
 
 SECONDS_OF_SILENCE = 20.0
-# A mirror that is slower than this after its trial is put last in line.
+# A mirror that is slower than this after the trial is moved to the end of the queue.
 TRIAL_SECONDS = 20.0
 SLOW_BYTES_PER_SECOND = 100_000
-# Before each further attempt at a mirror whose fault may pass.
+# The wait before each retry of a mirror, after a transient error.
 SECONDS_BEFORE_RETRY = 1.0, 4.0
-_PASSING_STATUSES = 408, 429, 500, 502, 503, 504
+_TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
 
 
 class DownloadError(Exception):
@@ -36,8 +36,8 @@ class _TooSlowError(Exception):
 
 
 def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
-    """Put the file named like `target` there, checked against `md5`. The caller holds the lock for it."""
-    # Beside the target, so that the last step is a rename; by a fixed name, so that a kill leaves no litter.
+    """Download the file of `target`'s name to `target`, and check its `md5`. The caller holds the lock."""
+    # Beside the target, so that the last step is a rename. The fixed name lets a later run clean it up.
     scratch = target.with_name(f".{target.name}.partial")
     attempts = [(f"{mirror.rstrip('/')}/{target.name}", 0) for mirror in mirrors]
     failures = {}
@@ -48,15 +48,15 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
             time.sleep(SECONDS_BEFORE_RETRY[tries - 1] if tries else 0)
             remove_folder(scratch)
             line.say(f"Downloading {url}")
-            meter = _Meter(line, target.name, patient=tries > 0 or not attempts)
+            progress = _ProgressBar(line, target.name, may_be_slow=tries > 0 or not attempts)
             try:
-                # A new name, as a scanner may still hold the file of the attempt before.
-                _fetch(url, fetched := scratch / uuid.uuid4().hex[:8], md5, meter)
-                _put(fetched, target)
+                # A new name, as a virus scanner may still hold the file of the attempt before.
+                _fetch(url, fetched := scratch / uuid.uuid4().hex[:8], md5, progress)
+                _move_into_place(fetched, target)
             except (OSError, ValueError, _TooSlowError) as error:
                 failures[url] = _reason(error)
                 line.say(f"{urlsplit(url).netloc}: {failures[url]}")
-                if _may_pass(error) and tries < len(SECONDS_BEFORE_RETRY):
+                if _is_transient(error) and tries < len(SECONDS_BEFORE_RETRY):
                     attempts.append((url, tries + 1))
             else:
                 return
@@ -67,8 +67,8 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
     raise DownloadError("\n".join(tried) or "  data.mirrors is empty")
 
 
-def _fetch(url: str, path: Path, md5: str, meter: "_Meter") -> None:
-    """Not through pooch.retrieve, which gives up a whole download if a scanner holds the new file."""
+def _fetch(url: str, path: Path, md5: str, progress: "_ProgressBar") -> None:
+    """Download and check one URL. pooch.retrieve would give up if a virus scanner held the new file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     encodings = []
 
@@ -78,9 +78,8 @@ def _fetch(url: str, path: Path, md5: str, meter: "_Meter") -> None:
 
     options = {"headers": {"Accept-Encoding": "identity"}, "hooks": {"response": leave_encoded}}
     with path.open("w+b") as file:
-        pooch.HTTPDownloader(meter, chunk_size=1 << 14, timeout=SECONDS_OF_SILENCE, **options)(
-            url, file, None
-        )
+        downloader = pooch.HTTPDownloader(progress, chunk_size=1 << 14, timeout=SECONDS_OF_SILENCE, **options)
+        downloader(url, file, None)
         file.seek(0)
         if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == md5:
             return
@@ -88,7 +87,7 @@ def _fetch(url: str, path: Path, md5: str, meter: "_Meter") -> None:
         file.seek(0)
         if encodings[-1] in ("gzip", "x-gzip"):
             with suppress(gzip.BadGzipFile, EOFError, zlib.error):
-                # An archive hardly shrinks.
+                # Compressing an archive again hardly shrinks it, which bounds the size.
                 decoded = gzip.GzipFile(fileobj=file, mode="rb").read(2 * size + 2**20)
         if hashlib.md5(decoded, usedforsecurity=False).hexdigest() != md5:
             raise ValueError("the file that it sent has the wrong checksum")
@@ -96,17 +95,17 @@ def _fetch(url: str, path: Path, md5: str, meter: "_Meter") -> None:
         file.truncate(file.write(decoded))
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", None)
     is_cut = type(error).__name__ == "ChunkedEncodingError"
-    return is_cut or status in _PASSING_STATUSES or isinstance(error, _TooSlowError)
+    return is_cut or status in _TRANSIENT_STATUSES or isinstance(error, _TooSlowError)
 
 
-def _put(fetched: Path, target: Path) -> None:
+def _move_into_place(fetched: Path, target: Path) -> None:
     try:
         replace_file(fetched, target)
     except PermissionError:
-        # A scanner takes long over an archive. Half a copy, after a kill, would be downloaded again.
+        # A virus scanner may hold an archive for long. If a kill cuts the copy short, it is downloaded again.
         retry_if_locked(lambda: shutil.copyfile(fetched, target))
 
 
@@ -127,14 +126,14 @@ def _reason(error: Exception) -> str:
     return known.get(kind, getattr(error, "strerror", None) or str(error))
 
 
-class _Meter:
-    """The progress bar that pooch expects."""
+class _ProgressBar:
+    """The progress bar that pooch expects. It also aborts a download that is too slow."""
 
-    def __init__(self, line: ProgressLine, label: str, patient: bool) -> None:
+    def __init__(self, line: ProgressLine, label: str, may_be_slow: bool) -> None:
         self.total = 0
         self._line = line
         self._label = label
-        self._patient = patient
+        self._may_be_slow = may_be_slow
         self._done = 0
         self._started = time.monotonic()
 
@@ -144,7 +143,7 @@ class _Meter:
         speed = self._done / elapsed
         if self.total and self._done >= self.total:
             return
-        if not self._patient and elapsed > TRIAL_SECONDS and speed < SLOW_BYTES_PER_SECOND:
+        if not self._may_be_slow and elapsed > TRIAL_SECONDS and speed < SLOW_BYTES_PER_SECOND:
             raise _TooSlowError
         if self._line.due:
             of = f" of {self.total / 1e6:.0f}" if self.total else ""
@@ -153,7 +152,7 @@ class _Meter:
             self._line.show(self._label, self._done, self.total or None, detail)
 
     def reset(self) -> None:
-        self._patient = True
+        self._may_be_slow = True
 
     def close(self) -> None:
         self._line.close()

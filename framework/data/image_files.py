@@ -1,4 +1,4 @@
-"""Finds and reads the image files in a folder."""
+"""Finds the image files in a folder, reads them, and takes their fingerprint."""
 
 import hashlib
 import io
@@ -16,48 +16,49 @@ from PIL.Image import Image
 from xxhash import xxh3_64_intdigest
 
 from framework.data.decode import (
+    JPEG_MAGIC,
     MAX_BYTES,
-    START,
     SUFFIXES,
-    Chooser,
+    BoxChooser,
     Levels,
     Rgb,
     common_levels,
-    deep_values,
-    jpeg_part,
+    decode_jpeg_crop,
+    high_depth_values,
+    image_opener,
     open_image,
-    opening,
     range_of,
 )
-from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable
+from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
 from framework.host.files import long_path, retry_if_locked, why_unreadable
 from framework.host.resources import is_profiling, span
 
 log = logging.getLogger("crosstrain")
 
-__all__ = ["ImageFiles", "files_fingerprint", "is_image_name", "is_junk", "open_image"]
-# Runs record fingerprints, so these two can't change.
-SPREAD_FILES = 64
-SPREAD_BYTES = 2**16
-# All of most photographs.
-FIRST_READ = 2**18
 _SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-MOST_MEASURED = 128
-_MAY_BE_DEEP = tuple(one for name in ("PNG", "TIFF", "PPM", "JPEG2000") for one in SUFFIXES[name])
 _JUNK = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle"),
 }
+# One read of this size takes in most photographs.
+FIRST_READ = 2**18
+# Formats that may have over 8 bits a channel, and how many such images are measured.
+_HIGH_DEPTH_SUFFIXES = tuple(one for name in ("PNG", "TIFF", "PPM", "JPEG2000") for one in SUFFIXES[name])
+_MAX_MEASURED = 128
+# A fingerprint covers this much of this many files. Runs record fingerprints, so these can't change.
+_FINGERPRINT_BYTES, _FINGERPRINT_FILES = 2**16, 64
 
 
 class ImageFiles(ImageStore):
+    """An `ImageStore` of files, given by their paths from `root`."""
+
     def __init__(self, root: Path, paths: FlatPaths, levels: Levels | None = None) -> None:
         self.root, self.paths, self.levels = root, paths, levels
 
     @cached_property
-    def _sound(self) -> NDArray[np.uint64]:
-        """The digest of each JPEG that this process has decoded to its end."""
+    def _verified(self) -> NDArray[np.uint64]:
+        """The hash of each JPEG that this process has decoded to its end, and so knows to be intact."""
         return np.zeros(len(self), np.uint64)
 
     def __len__(self) -> int:
@@ -66,31 +67,33 @@ class ImageFiles(ImageStore):
     def path(self, row: int) -> Path:
         return self.root / self.paths[row]
 
-    def held(self, row: int) -> bytes | None:
+    def in_memory(self, row: int) -> bytes | None:
         """The file's content, if that is in memory."""
         if is_profiling():
-            # Read at once, so that the disk's time is told from the decoder's.
+            # Read the whole file first, so that the profiler can time the disk apart from the decoder.
             with span("reading"), suppress(OSError):
                 return self.path(row).read_bytes()
         return None
 
     def image(self, row: int) -> Image:
-        if content := self.held(row):
-            # Pillow words some faults otherwise for bytes, so the file itself has the last word.
+        if content := self.in_memory(row):
+            # Pillow words some errors differently for bytes, so on an error the file itself is read.
             with suppress(UnreadableSampleError):
                 return open_image(self.path(row), content, self.levels)
         return open_image(self.path(row), levels=self.levels)
 
-    def part(self, row: int, choose: Chooser, least: tuple[int, int]) -> Rgb:
-        """A part of `image`. A JPEG's may come reduced, but not to less than `least` in height or width."""
-        content = self.held(row) or _jpeg_in(self.path(row))
-        if content.startswith(START):
+    def crop(self, row: int, choose: BoxChooser, min_size: tuple[int, int]) -> Rgb:
+        """Decode the box that `choose` picks. A JPEG's may be scaled down, but not below `min_size`."""
+        content = self.in_memory(row) or _read_if_jpeg(self.path(row))
+        if content.startswith(JPEG_MAGIC):
             digest = xxh3_64_intdigest(content)
-            if (pixels := jpeg_part(content, choose, least, self._sound[row] == digest)) is not None:
-                self._sound[row] = digest
+            if (
+                pixels := decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
+            ) is not None:
+                self._verified[row] = digest
                 return pixels
         image = self.image(row)
-        # Not by `crop`, which has a limit of its own on the size.
+        # Not with Pillow's `crop`, which has a size limit of its own.
         left, top, right, bottom = choose(*image.size)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))[top:bottom, left:right]
 
@@ -98,51 +101,40 @@ class ImageFiles(ImageStore):
         return str(self.path(row))
 
 
-def _jpeg_in(path: Path) -> bytes:
-    """Empty for any other file. `open_image` says why one can't be read."""
+def _read_if_jpeg(path: Path) -> bytes:
+    """A JPEG's bytes, or none for any other file. `open_image` says why a file can't be read."""
     with suppress(OSError, ValueError), io.FileIO(path) as file:
-        if (start := file.read(FIRST_READ)).startswith(START) and os.fstat(
-            file.fileno()
-        ).st_size <= MAX_BYTES:
+        start = file.read(FIRST_READ)
+        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= MAX_BYTES:
             return start + file.readall()
     return b""
 
 
-def measured_levels(files: ImageFiles, rows: Indices) -> Levels | None:
-    """From some of these images. None unless most have over 8 bits."""
-    some = rows[:: -(-len(rows) // MOST_MEASURED)].tolist()
-    some = [row for row in some if files.paths[row].lower().endswith(_MAY_BE_DEEP)]
+def measure_levels(files: ImageFiles, rows: Indices) -> Levels | None:
+    """Find the black and white levels from some of these images. None unless most have over 8 bits."""
+    sampled = rows[:: -(-len(rows) // _MAX_MEASURED)].tolist()
+    sampled = [row for row in sampled if files.paths[row].lower().endswith(_HIGH_DEPTH_SUFFIXES)]
     ranges, example = [], None
-    for row in some:
-        # It is named, or skipped, when its turn comes.
-        with suppress(UnreadableSampleError), opening(files.path(row)) as opened:
-            if (values := deep_values(opened)) is not None and (found := range_of(values)):
+    for row in sampled:
+        # Training reports or skips a file that can't be read.
+        with suppress(UnreadableSampleError), image_opener(files.path(row)) as reopen:
+            if (values := high_depth_values(reopen)) is not None and (found := range_of(values)):
                 ranges.append(found)
-                example = opened()
-    is_most = 2 * len(ranges) >= min(len(rows), MOST_MEASURED // 2)
-    return common_levels(ranges, example) if example and is_most else None
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
-
-
-def is_junk(name: str) -> bool:
-    """Whether a file or folder of this name is one that systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
+                example = reopen()
+    are_most = 2 * len(ranges) >= min(len(rows), _MAX_MEASURED // 2)
+    return common_levels(ranges, example) if example and are_most else None
 
 
 def files_fingerprint(files: ImageFiles) -> str:
-    """Of every name and size, and the start of a few files. Times are left out, as a copy changes them."""
+    """Hash every name and size, and the start of a few files. Not their times, which copying changes."""
     digest, root = hashlib.sha256(), long_path(files.root)
     for name in files.paths:
         try:
-            # As text, since a Path costs more than the call itself.
-            size = os.stat(os.path.join(root, name.replace("/", os.sep))).st_size  # noqa: PTH116, PTH118
+            size = os.stat(join_as_text(root, name)).st_size  # noqa: PTH116
         except (OSError, ValueError):
             size = _size_of(files.root / name)
-        digest.update(f"{portable(name)}\0{size}\0".encode())
-    count = min(len(files), SPREAD_FILES)
+        digest.update(f"{portable_name(name)}\0{size}\0".encode())
+    count = min(len(files), _FINGERPRINT_FILES)
     for number in range(count):
         digest.update(_start_of(files.path(number * len(files) // count)))
     return digest.hexdigest()
@@ -158,25 +150,80 @@ def _size_of(path: Path) -> int:
 
 
 def _start_of(path: Path) -> bytes:
-    # A file that can't be read is named, or skipped, when its turn comes.
+    # Training reports or skips a file that can't be read.
     with suppress(OSError), retry_if_locked(lambda: path.open("rb")) as file:
-        return file.read(SPREAD_BYTES)
+        return file.read(_FINGERPRINT_BYTES)
     return b""
 
 
+def join_as_text(root: str, name: str) -> str:
+    """`root / name`, for loops over all files: making a Path costs more than a call of `stat`."""
+    return os.path.join(root, name.replace("/", os.sep))  # noqa: PTH118
+
+
 class SkipReason(NamedTuple):
-    """Why something is left out: the words for one, for several, and the cure."""
+    """Why something is left out: the words for one and for several, and a hint."""
 
     one: str
     several: str
-    cure: str = ""
+    hint: str = ""
 
 
-NO_IMAGE = SkipReason(
+_NOT_AN_IMAGE = SkipReason(
     "file that is not an image in a known format", "files that are not images in a known format"
 )
 BROKEN_LINK = SkipReason("link that leads nowhere", "links that lead nowhere")
-LOOP = SkipReason("link back to a folder that is already read", "links back to folders that are already read")
+_LINK_LOOP = SkipReason(
+    "link back to a folder that is already read", "links back to folders that are already read"
+)
+
+
+class ImageWalk:
+    """Lists the images below folders, and counts what it leaves out, for one warning of each kind."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[SkipReason] = Counter()
+        self._examples: dict[SkipReason, Path] = {}
+
+    def images_under(self, top: Path) -> list[str]:
+        """The images at any depth, as sorted paths that start with `top`'s name. Links are followed."""
+        # A link to a folder above would bring in the other classes, or the whole disk.
+        seen = {_file_id(above) for above in (top.parent, *top.parent.resolve().parents)}
+        seen |= {_file_id(above) for above in top.resolve().parents}
+        names: list[str] = []
+        waiting = [top.name]
+        while waiting:
+            folder = top.parent / (prefix := waiting.pop())
+            if (identity := _file_id(folder)) and identity in seen:
+                self.leave_out(_LINK_LOOP, folder.parent, [folder.name])
+                continue
+            seen.add(identity)
+            found = contents_of(folder)
+            names += (f"{prefix}/{name}" for name in found.images)
+            waiting += (f"{prefix}/{name}" for name in reversed(found.folders))
+            self.leave_out(_NOT_AN_IMAGE, folder, found.others)
+            self.leave_out(BROKEN_LINK, folder, found.broken_links)
+        names.sort(key=None if all(map(str.isascii, names)) else in_order)
+        return names
+
+    def leave_out(self, reason: SkipReason, folder: Path, names: list[str]) -> None:
+        if names:
+            self._counts[reason] += len(names)
+            self._examples.setdefault(reason, folder / min(names))
+
+    def tell(self) -> None:
+        """Log one warning for each reason, however many files it covers."""
+        for reason, count in self._counts.items():
+            what = f"1 {reason.one}:" if count == 1 else f"{count:,} {reason.several}, such as"
+            log.warning("%s", f"Left out {what} {self._examples[reason]}. {reason.hint}".rstrip())
+
+
+def _file_id(folder: Path) -> tuple[int, int] | None:
+    """The folder's device and inode. None on a network drive that has no inode numbers."""
+    with suppress(OSError):
+        facts = folder.stat()
+        return (facts.st_dev, facts.st_ino) if facts.st_ino else None
+    return None
 
 
 class FolderContents(NamedTuple):
@@ -194,14 +241,14 @@ def contents_of(folder: Path) -> FolderContents:
         with retry_if_locked(lambda: os.scandir(folder)) as entries:
             for entry in entries:
                 if not is_junk(entry.name):
-                    _place_of(entry, found).append(entry.name)
+                    _list_for(entry, found).append(entry.name)
     except OSError as error:
         raise InputError(f"{folder}: {why_unreadable(error)}") from None
     found.folders.sort(key=in_order)
     return found
 
 
-def _place_of(entry: os.DirEntry[str], found: FolderContents) -> list[str]:
+def _list_for(entry: os.DirEntry[str], found: FolderContents) -> list[str]:
     # A link to itself raises.
     with suppress(OSError):
         if entry.is_file():
@@ -211,52 +258,23 @@ def _place_of(entry: os.DirEntry[str], found: FolderContents) -> list[str]:
     return found.broken_links if entry.is_symlink() else found.others
 
 
+def paths_in(folder: Path) -> list[Path]:
+    """A folder's files and subfolders, sorted and without junk."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if not is_junk(name)]  # noqa: PTH208
+    except OSError as error:
+        raise InputError(f"{folder}: {why_unreadable(error)}") from None
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder of this name is one that systems and editors leave behind."""
+    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
+
+
 def in_order(name: str) -> tuple[str, str]:
-    """A key for sorting. Linux can hold two names that are one to other systems."""
-    return portable(name), name
-
-
-class ImageWalk:
-    def __init__(self) -> None:
-        self._counts: Counter[SkipReason] = Counter()
-        self._examples: dict[SkipReason, Path] = {}
-
-    def images_under(self, top: Path) -> list[str]:
-        """At any depth, as sorted names that start with that of `top`. Links are followed."""
-        # A link to a folder above would bring in the other classes, or the whole disk.
-        seen = {_identity(above) for above in (top.parent, *top.parent.resolve().parents)}
-        seen |= {_identity(above) for above in top.resolve().parents}
-        names: list[str] = []
-        waiting = [top.name]
-        while waiting:
-            folder = top.parent / (prefix := waiting.pop())
-            if (identity := _identity(folder)) and identity in seen:
-                self.leave_out(LOOP, folder.parent, [folder.name])
-                continue
-            seen.add(identity)
-            found = contents_of(folder)
-            names += (f"{prefix}/{name}" for name in found.images)
-            waiting += (f"{prefix}/{name}" for name in reversed(found.folders))
-            self.leave_out(NO_IMAGE, folder, found.others)
-            self.leave_out(BROKEN_LINK, folder, found.broken_links)
-        names.sort(key=None if all(map(str.isascii, names)) else in_order)
-        return names
-
-    def leave_out(self, reason: SkipReason, folder: Path, names: list[str]) -> None:
-        if names:
-            self._counts[reason] += len(names)
-            self._examples.setdefault(reason, folder / min(names))
-
-    def tell(self) -> None:
-        """One line for each reason, however many files it covers."""
-        for reason, count in self._counts.items():
-            what = f"1 {reason.one}:" if count == 1 else f"{count:,} {reason.several}, such as"
-            log.warning("%s", f"Left out {what} {self._examples[reason]}. {reason.cure}".rstrip())
-
-
-def _identity(folder: Path) -> tuple[int, int] | None:
-    """None on a network drive that numbers no files."""
-    with suppress(OSError):
-        facts = folder.stat()
-        return (facts.st_dev, facts.st_ino) if facts.st_ino else None
-    return None
+    """A sort key that is the same on every system. Linux can hold two names that others take for one."""
+    return portable_name(name), name

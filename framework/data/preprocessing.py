@@ -1,7 +1,8 @@
-"""The fixed steps from an image or a row of numbers to a model's input."""
+"""Resizing and normalisation: the fixed steps from an image or a row of numbers to a model's input."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
@@ -12,33 +13,39 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from framework.config.schema import DataConfig
+from framework.data.decode import Box
+from framework.data.image_files import ImageFiles, measure_levels
+from framework.data.listing import ArrayStore, ImageStore, Indices, Listing
+from framework.host.errors import SettingError
 from framework.host.resources import span
 
-# Left, top, right and bottom, in whole pixels.
-Box = tuple[int, int, int, int]
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """To `device`, if it is a GPU. A copy from memory that is not pinned would wait for the GPU's work."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+# A mean and a standard deviation: for each channel, or one for all.
+_Statistics = tuple[tuple[float, ...], tuple[float, ...]]
+_MAX_MEASURED_VALUES = 1 << 24
 
 
 class InputFormat(NamedTuple):
-    """The RGB images that a pretrained model was trained on. `mean` and `std` count white as 1."""
+    """The RGB input that a pretrained model expects. `mean` and `std` are for pixels from 0 to 1."""
 
     size: tuple[int, int]
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    # The share of each side that its evaluation kept.
+    # The share of each side that its evaluation crop kept: timm's crop_pct.
     crop_share: float = 1.0
     interpolation: str = "bilinear"
     # As in timm: center, squash (that share of both sides) or border (the whole image, padded with the mean).
     crop_mode: str = "center"
 
 
+# For images of many sizes: ImageNet's usual size and statistics, which don't change as files are added.
+_IMAGENET = InputFormat((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
 @dataclass(frozen=True)
 class Preprocessing:
+    """How inputs are resized and normalised. A run stores it, so that inference does the same."""
+
     kind: Literal["image", "array"]
     # Of one input. For an image: channels, height, width.
     shape: tuple[int, ...]
@@ -63,36 +70,37 @@ class Preprocessing:
         return cls(**given)
 
     def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Resize and centre-crop an image, to uint8 C x H x W."""
         return self.planes(self.resized(image))
 
     def resized(self, image: Image.Image, box: Box | None = None) -> Image.Image:
-        """A part of the image, by default its centre, at the input's size."""
+        """Resize `box` of the image, by default its centre crop, to the input's size."""
         channels, height, width = self.shape
         resampling = Image.Resampling[self.interpolation.upper()]
         if self.crop_mode == "border" and not box:
             fill = tuple(round(255 * one / self.white) for one in (self.mean * 3)[:3])
             image = ImageOps.pad(image.convert("RGB"), (width, height), resampling, fill)
-        resized = image.resize((width, height), resampling, box or self._centre(*image.size))
+        resized = image.resize((width, height), resampling, box or self._centre_box(*image.size))
         return resized.convert("L" if channels == 1 else "RGB")
 
     def cropped(self, part: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """All of `part`, which is height x width x RGB, as the input's planes."""
+        """Resize a crop, given as H x W x RGB, to the input's C x H x W."""
         channels, height, width = self.shape
         pixels = self.scaled(part, height, width)
-        return (
-            pixels.transpose(2, 0, 1) if channels == 3 else self.planes(Image.fromarray(pixels).convert("L"))
-        )
+        if channels == 3:
+            return pixels.transpose(2, 0, 1)
+        return self.planes(Image.fromarray(pixels).convert("L"))
 
     def scaled(self, pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-        """For training, as height x width x RGB. torch's is Pillow's filter to a rounding, and quicker."""
-        # A copy of our own: torch's may start threads, and it takes no mirrored or read-only array.
+        """Resize H x W x RGB for training. torch's filter equals Pillow's up to rounding, and is faster."""
+        # Copied by NumPy: torch's copy may start threads, and torch takes no mirrored or read-only array.
         if not pixels.flags.carray:
             pixels = pixels.copy()
         if self.interpolation not in ("bilinear", "bicubic"):
             resampling = Image.Resampling[self.interpolation.upper()]
             return np.asarray(Image.fromarray(pixels).resize((width, height), resampling))
-        # With exactly these strides, it leaves the channels side by side, which saves two passes.
-        # The views are NumPy's, as each of torch's would hand the GIL to another thread.
+        # With exactly these strides, interpolate stays channels-last, which saves two passes.
+        # The views are made in NumPy, as each torch call would hand the GIL to another thread.
         batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
         scaled = F.interpolate(batch, (height, width), mode=self.interpolation, antialias=True)
         planes: NDArray[np.uint8] = scaled.numpy()[0]
@@ -100,15 +108,15 @@ class Preprocessing:
 
     @staticmethod
     def planes(image: Image.Image) -> NDArray[np.uint8]:
-        """As channels x height x width."""
+        """Convert an image to C x H x W."""
         return np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
 
     @staticmethod
     def image_of(planes: NDArray[np.uint8]) -> Image.Image:
         return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
 
-    def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The largest part that has the input's proportions, less the margin that `crop_share` leaves."""
+    def _centre_box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The largest box with the input's aspect ratio, shrunk by `crop_share`."""
         if self.crop_mode == "squash":
             left, top = (side * (1 - self.crop_share) / 2 for side in (width, height))
             return left, top, width - left, height - top
@@ -118,35 +126,129 @@ class Preprocessing:
         return left, top, width - left, height - top
 
     def from_image(self, image: Image.Image) -> Tensor:
-        """The input for an image whose white is 255, as that of a file is."""
+        """Make the model's input from an image whose white is 255, as that of a file is."""
         pixels = torch.from_numpy(self.pixels(image).copy()).float()
         return self.normalised(pixels[None].mul_(self.white / 255))[0]
 
     def normalise_into(self, target: NDArray[np.float32], planes: NDArray[np.uint8]) -> None:
-        """As `normalised`, for one image, which stays in the core's cache through all three steps."""
-        mean, scale = _for_planes(self.mean, self.std)
+        """Normalise one image into `target`. It stays in the CPU cache through all three steps."""
+        mean, scale = _numpy_mean_and_scale(self.mean, self.std)
         np.copyto(target, planes)
         target -= mean
         target *= scale
 
     def normalised(self, batch: Tensor) -> Tensor:
-        """As float32. A batch that already has that type is changed in place."""
+        """Normalise a batch to float32. One that is float32 already is changed in place."""
         with span("transform", "normalisation"):
-            # A table's column may be large and vary little, as times do.
+            # float64 for a table, whose column may be large and vary little, as timestamps do.
             exact = torch.float64 if self.kind == "array" and batch.dtype != torch.float32 else torch.float32
             mean, scale = _mean_and_scale(self, exact, batch.device)
             return batch.to(exact).sub_(mean).mul_(scale).float()
 
 
+def choose_preprocessing(
+    data: DataConfig, listing: Listing, rows: Indices, pretrained: InputFormat | None
+) -> Preprocessing:
+    """Decide on size, mean and std: from the config, else the pretrained model, else the training `rows`."""
+    inputs = listing.splits["train"].inputs
+    if isinstance(inputs, ImageStore):
+        preprocessing = _for_rgb_images(data, pretrained or _IMAGENET, listing.white)
+        levels = measure_levels(inputs, rows) if isinstance(inputs, ImageFiles) else None
+        return replace(preprocessing, levels=levels)
+    channels, *sides = shape = inputs.shape[1:]
+    if not inputs.holds_images:
+        if data.image_size:
+            raise SettingError("data.image_size", f"has no use: {not_images(shape)}. Remove it.")
+        mean, std = _configured_statistics(data, channels, 1) or _measure_statistics(inputs, rows)
+        return Preprocessing("array", shape, mean, std, columns=tuple(listing.columns))
+    size = _image_size(data, pretrained.size if pretrained else (sides[0], sides[1]))
+    if channels not in (1, 3) and (pretrained or list(size) != sides):
+        raise SettingError("data.source", f"gives images of {channels} channels. Only 1 or 3 can be resized.")
+    if pretrained:
+        # Images that already have the model's size are not cropped.
+        fitted = pretrained._replace(crop_share=1.0) if (3, *size) == shape else pretrained
+        return _for_rgb_images(data, fitted, listing.white)
+    known = (tuple(listing.mean), tuple(listing.std)) if listing.mean and listing.std else None
+    mean, std = (
+        _configured_statistics(data, channels, listing.white) or known or _measure_statistics(inputs, rows)
+    )
+    return Preprocessing("image", (channels, *size), mean, std, white=listing.white)
+
+
+def _for_rgb_images(data: DataConfig, default: InputFormat, white: int) -> Preprocessing:
+    scaled = tuple(white * value for value in default.mean), tuple(white * value for value in default.std)
+    mean, std = _configured_statistics(data, 3, white) or scaled
+    shape = (3, *_image_size(data, default.size))
+    return Preprocessing(
+        "image",
+        shape,
+        mean,
+        std,
+        default.crop_share,
+        default.interpolation,
+        white,
+        crop_mode=default.crop_mode,
+    )
+
+
+def _image_size(data: DataConfig, default: tuple[int, int]) -> tuple[int, int]:
+    size = data.image_size or default
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _configured_statistics(data: DataConfig, channels: int, white: int) -> _Statistics | None:
+    if data.normalize is None:
+        return None
+    for name, values in data.normalize:
+        if len(values) not in (1, channels):
+            problem = f"has {len(values)} values, but the inputs have {channels} channel(s)"
+            raise SettingError(f"data.normalize.{name}", f"{problem}. Give one for each, or one for all.")
+    return tuple(white * v for v in data.normalize.mean), tuple(white * v for v in data.normalize.std)
+
+
+def _measure_statistics(inputs: ArrayStore, rows: Indices) -> _Statistics:
+    shape = inputs.shape[1:]
+    step = -(-len(rows) * math.prod(shape) // _MAX_MEASURED_VALUES)
+    # The first axis counts as channels only if no other is shorter.
+    groups = shape[0] if inputs.holds_images or shape[0] == min(shape) else 1
+    sample, errors = inputs.with_faults(rows[::step])
+    if len(errors) == len(sample):
+        raise SettingError("data.source", f"gives no train sample that can be read. The first: {errors[0]}")
+    if errors:
+        sample = np.delete(sample, list(errors), axis=0)
+    values = sample.reshape(len(sample), groups, -1)
+    mean, std = values.mean((0, 2), dtype=np.float64), values.std((0, 2), dtype=np.float64)
+    is_constant = values.min((0, 2)) == values.max((0, 2))
+    # Rounded, as the last digits of a sum may depend on the machine.
+    means = tuple(float(f"{one:.12g}") for one in mean)
+    return means, tuple(float(f"{one:.7g}") for one in np.where(is_constant, 1.0, std))
+
+
+def not_images(shape: tuple[int, ...]) -> str:
+    """The reason why a setting for images has no use."""
+    return f"the inputs are numbers of shape {list(shape)}, not uint8 images"
+
+
 @lru_cache(maxsize=16)
-def _for_planes(*statistics: tuple[float, ...]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def _numpy_mean_and_scale(*statistics: tuple[float, ...]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in statistics)
     return mean, np.float32(1) / std
 
 
 @lru_cache(maxsize=16)
-def _mean_and_scale(steps: Preprocessing, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Worked out on the CPU, so that every device gives the same bits. The host does not wait for a GPU."""
-    along_first_axis = (-1, *[1] * (len(steps.shape) - 1))
-    mean, std = (torch.tensor(one, dtype=dtype).view(along_first_axis) for one in (steps.mean, steps.std))
+def _mean_and_scale(
+    preprocessing: Preprocessing, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Computed on the CPU, so that every device gives the same bits."""
+    along_first_axis = (-1, *[1] * (len(preprocessing.shape) - 1))
+    mean, std = (
+        torch.tensor(one, dtype=dtype).view(along_first_axis)
+        for one in (preprocessing.mean, preprocessing.std)
+    )
     return to_device(mean.numpy(), device), to_device((1 / std).numpy(), device)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Make a tensor, and on a GPU copy it through pinned memory, so that the host does not wait."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,4 +1,4 @@
-"""Batches from an IterableDataset, and subsets for `data.limit`."""
+"""Micro-batches from an IterableDataset (a "stream"), and the subsets of `data.limit` and `data.overfit`."""
 
 import copy
 import logging
@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, Subset
 from framework.config.schema import OVERFIT_REPEATS
 from framework.data.batching import BatchSplit, MicroBatch, MicroBatchDataset
 from framework.data.dataset import BuiltInDataset, class_names, labels_of
-from framework.data.listing import Indices
+from framework.data.listing import Indices, rank_in_group
 from framework.host.errors import SettingError
 from framework.loader.epochs import EndOfStream, call_set_epoch, has_library_set_epoch, note_sample
 from framework.loader.fetch import changed_paths, held_state
@@ -42,20 +42,22 @@ from framework.loader.streams import (
 from framework.loader.tree import Checksum, RunningChecksum, checksum_of
 
 log = logging.getLogger("crosstrain")
-# The checksum takes each of an epoch's first samples, and then one in so many.
-FIRST_CHECKED, THEN_ONE_IN = 64, 13
+
+# A stream's checksum covers each of an epoch's first samples, and after those only every nth.
+_CHECK_FIRST, _THEN_CHECK_EVERY = 64, 13
 
 
 @dataclass(eq=False)
 class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[MicroBatch]):
-    """Every rank reads the whole stream, and keeps its own shards."""
+    """Micro-batches of a stream. Every rank reads all of the stream, and keeps its own share."""
 
     cut: BatchSplit
     epoch: int = 0
-    # For a resume: the epoch, and its samples to pass over. It stays, or the worker would get a new copy.
+    # After a resume: the epoch, and how many of its samples to skip. It is never reset, as any change
+    # would send the worker a new copy of the stream.
     start: tuple[int, int] = (0, 0)
     _expected: Checksum | None = None
-    _remembers: bool = False
+    _is_stateful: bool = False
     _passes: int = 0
 
     def __post_init__(self) -> None:
@@ -67,15 +69,18 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
         self.epoch = epoch
 
     def continue_from(self, checksum: tuple[int, float] | None, remembers: bool) -> None:
-        """`checksum` is that of the samples before `start`."""
-        self._expected, self._remembers = Checksum(*checksum) if checksum else None, remembers
+        """Prepare to resume. `checksum` is that of the samples before `start`.
+
+        `remembers` says that the stream keeps state between passes, so earlier epochs must be read again.
+        """
+        self._expected, self._is_stateful = Checksum(*checksum) if checksum else None, remembers
         if remembers:
             log.warning(
                 "The stream changes as it is read, so its earlier epochs are read again, not trained on."
             )
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        while self._remembers and self._passes < self.epoch:
+        while self._is_stateful and self._passes < self.epoch:
             deque(self._samples(self._passes, RunningChecksum()), 0)
         checksum, first = RunningChecksum(), self.start[1] if self.start[0] == self.epoch else 0
         samples = self._samples(self.epoch, checksum)
@@ -90,21 +95,21 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
             batch = list(islice(samples, self.cut.batch_size))
             if not batch or self.cut.drops_last(start + len(batch), start):
                 return
-            for part, share in self.cut.own(len(batch)):
-                names = partial(_names, range(start + part.start, start + part.stop))
-                collated = self._collated(batch[part], self.epoch, start + part.start, names)
-                yield MicroBatch(collated, share._replace(checksum=checksum.value))
+            for rows, info in self.cut.own(len(batch)):
+                names = partial(_sample_names, range(start + rows.start, start + rows.stop))
+                collated = self._collate(batch[rows], self.epoch, start + rows.start, names)
+                yield MicroBatch(collated, info._replace(checksum=checksum.value))
 
     def _samples(self, epoch: int, checksum: RunningChecksum) -> Iterator[Any]:
         self._passes += 1
-        reseed(self._key(epoch, "start"))
-        reseed_stream(self._key(epoch, "start"))
+        reseed(self._seed_for(epoch, "start"))
+        reseed_stream(self._seed_for(epoch, "start"))
         if self.cut.training:
             call_set_epoch(self.dataset, epoch)
         before = held_state(self.dataset) if self.cut.training and not epoch else {}
         stream = iter(self.dataset)
         for position in count():
-            reseed(self._key(epoch, position))
+            reseed(self._seed_for(epoch, position))
             try:
                 sample = next(stream, EndOfStream)
             except Exception as error:
@@ -113,37 +118,53 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
             if sample is EndOfStream:
                 self.has_changed |= bool(before and changed_paths(before, held_state(self.dataset)))
                 return
-            if position < FIRST_CHECKED or not position % THEN_ONE_IN:
+            if position < _CHECK_FIRST or not position % _THEN_CHECK_EVERY:
                 checksum.add(sample)
             yield sample
 
 
-def _names(positions: range) -> list[str]:
+def _sample_names(positions: range) -> list[str]:
     return [f"{position} of the stream" for position in positions]
 
 
-class _Guarded(IterableDataset[Any]):
-    """A stream that is spared what would change which samples it holds."""
+class _StreamView(IterableDataset[Any]):
+    """Wraps a stream, to end it after `limit` samples or to shield it from seeding and `set_epoch`."""
 
-    def __init__(self, stream: Any, unseeded: Unseeded, follows_epochs: bool) -> None:
+    def __init__(
+        self,
+        stream: Any,
+        limit: int | None = None,
+        unseeded: Unseeded | None = None,
+        follows_epochs: bool = True,
+    ) -> None:
         self.stream, self.classes = stream, class_names(stream)
-        self._unseeded, self._follows_epochs = unseeded, follows_epochs
+        self._limit, self._unseeded, self._follows_epochs = limit, unseeded, follows_epochs
 
     def set_epoch(self, epoch: int) -> None:
         if self._follows_epochs:
             call_set_epoch(self.stream, epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._unseeded.read(self.stream)
+        return (
+            islice(self.stream, self._limit) if self._unseeded is None else self._unseeded.read(self.stream)
+        )
 
 
-class _SizedGuarded(_Guarded):
+class _SizedStreamView(_StreamView):
     def __len__(self) -> int:
-        return len(self.stream)
+        return len(self.stream) if self._limit is None else min(self._limit, len(self.stream))
+
+
+def _view(stream: Any, **options: Any) -> _StreamView:
+    return (_SizedStreamView if isinstance(stream, Sized) else _StreamView)(stream, **options)
 
 
 def kept_apart(splits: dict[str, Any]) -> dict[str, Any]:
-    """A run seeds a stream's generators and calls its set_epoch, unless that may move its split."""
+    """Keep held-out samples out of a training stream.
+
+    A run seeds a stream's generators and calls its `set_epoch`. If the stream does its own splitting, that
+    may move samples between the splits, so such a stream is wrapped to be left alone.
+    """
     unseeded = {name: find_unseeded(one) for name, one in splits.items() if isinstance(one, IterableDataset)}
     train, follows_epochs = splits["train"], True
     if "train" in unseeded and len(splits) > 1:
@@ -154,21 +175,20 @@ def kept_apart(splits: dict[str, Any]) -> dict[str, Any]:
             log.warning(
                 "The stream's set_epoch is not called, as it may move held-out samples into it. %s", hint
             )
-        elif varies and _leaks(splits, unseeded):
+        elif varies and _seeding_leaks(splits, unseeded):
             unseeded = {name: with_own_generators(splits[name], one) for name, one in unseeded.items()}
             follows_epochs = False
             log.warning("The stream starts each epoch alike: seeding it, or set_epoch, would move its split.")
 
-    def guarded(stream: Any, own: Unseeded, follows: bool) -> Any:
-        if follows and own == Unseeded({}):
-            return stream
-        return (_SizedGuarded if isinstance(stream, Sized) else _Guarded)(stream, own, follows)
+    return splits | {
+        name: _view(splits[name], unseeded=generators, follows_epochs=follows_epochs)
+        for name, generators in unseeded.items()
+        if not follows_epochs or generators != Unseeded({})
+    }
 
-    return splits | {name: guarded(splits[name], one, follows_epochs) for name, one in unseeded.items()}
 
-
-def _leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> bool:
-    """Whether later epochs of the training stream have held-out samples, which as given it lacks."""
+def _seeding_leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> bool:
+    """Whether seeding and `set_epoch` bring held-out samples into the training stream."""
 
     def as_given(name: str) -> set[Checksum]:
         if name in unseeded:
@@ -176,7 +196,7 @@ def _leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> bool:
         with reading_a_copy(splits[name]) as private, isolated(Generators([("dataset", private)])):
             return {checksum_of(private[index]) for index in range(min(len(private), MOST_SAMPLES))}
 
-    # Training reports what is wrong with a dataset, and where.
+    # If the dataset is broken, training will report that, with its place.
     with suppress(Exception):
         held_out = set[Checksum]().union(*(as_given(name) for name in splits if name != "train"))
         later = (
@@ -187,46 +207,47 @@ def _leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> bool:
     return False
 
 
-def spread_rows(dataset: Any, most: int, bits: int) -> Indices:
-    """Rows by chance, from each class in turn where the dataset lists its labels."""
-    rows = permutation(bits, len(dataset))
-    try:
+def limit_stream(stream: Any, limit: int) -> IterableDataset[Any]:
+    """Keep a stream's first samples. To choose among them, one would have to read them all."""
+    return _view(stream, limit=limit)
+
+
+def balanced_rows(dataset: Any, limit: int, seed: int) -> Indices:
+    """Draw `limit` random indices, from each class in turn if the dataset lists its labels."""
+    rows = permutation(seed, len(dataset))
+    with suppress(SettingError, TypeError, ValueError):
         classes = np.unique(labels_of(dataset), return_inverse=True)[1][rows]
-    except (SettingError, TypeError, ValueError):
-        return np.sort(rows[:most])
-    by_class = np.argsort(classes, kind="stable")
-    turns = np.empty_like(rows)
-    turns[by_class] = np.arange(len(rows)) - np.searchsorted(classes[by_class], classes[by_class])
-    return np.sort(rows[np.argsort(turns, kind="stable")[:most]])
+        rows = rows[np.argsort(rank_in_group(classes), kind="stable")]
+    return np.sort(rows[:limit])
 
 
-class _Start(IterableDataset[Any]):
-    def __init__(self, stream: Any, most: int) -> None:
-        self.stream, self.most, self.classes = stream, most, class_names(stream)
+def splits_to_overfit(train: Any, size: int, seed: int) -> dict[str, Any]:
+    """Train and validate on the same `size` samples. A smaller set repeats, so that batches are equal."""
+    if isinstance(train, IterableDataset):
+        with seeded(derive_seed(seed, "overfit")):
+            # Copies, as a stream may fill the same buffer for each.
+            kept = _SampleList(map(copy.deepcopy, train))
+        if not kept:
+            raise SettingError("data.source", "gave no training samples. Check where it looks for them.")
+        kept.classes, train = class_names(train), kept
+    rows = np.arange(size) % len(train)
 
-    def set_epoch(self, epoch: int) -> None:
-        call_set_epoch(self.stream, epoch)
+    def take(rows: Indices) -> Any:
+        if isinstance(train, BuiltInDataset):
+            return train.subset(rows)
+        chosen = _FixedSeedSubset(train, rows.tolist())
+        chosen.seed = seed
+        return chosen
 
-    def __iter__(self) -> Iterator[Any]:
-        return islice(self.stream, self.most)
-
-
-class _SizedStart(_Start):
-    def __len__(self) -> int:
-        return min(self.most, len(self.stream))
+    return {"train": take(np.tile(rows, OVERFIT_REPEATS)), "val": take(rows)}
 
 
-def start_of(stream: Any, most: int) -> IterableDataset[Any]:
-    """To choose among a stream's samples, one would have to read it all."""
-    return (_SizedStart if isinstance(stream, Sized) else _Start)(stream, most)
-
-
-class _Kept(list[Any]):
+class _SampleList(list[Any]):
     classes: list[Any]
 
 
-class _Pinned(Subset[Any]):
-    """Each sample draws the same randomness whenever it is read."""
+class _FixedSeedSubset(Subset[Any]):
+    """A Subset in which each sample gets the same random numbers whenever it is read."""
 
     seed = 0
 
@@ -236,24 +257,3 @@ class _Pinned(Subset[Any]):
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return [self[index] for index in indices]
-
-
-def splits_to_overfit(train: Any, size: int, seed: int) -> dict[str, Any]:
-    """`train` has been limited to `size`. A smaller set goes round, so that every batch is the same."""
-    if isinstance(train, IterableDataset):
-        with seeded(derive_seed(seed, "overfit")):
-            # Copies, as a stream may fill the same buffer for each.
-            kept = _Kept(map(copy.deepcopy, train))
-        if not kept:
-            raise SettingError("data.source", "gave no training samples. Check where it looks for them.")
-        kept.classes, train = class_names(train), kept
-    rows = np.arange(size) % len(train)
-
-    def of(rows: Indices) -> Any:
-        if isinstance(train, BuiltInDataset):
-            return train.subset(rows)
-        pinned = _Pinned(train, rows.tolist())
-        pinned.seed = seed
-        return pinned
-
-    return {"train": of(np.tile(rows, OVERFIT_REPEATS)), "val": of(rows)}

@@ -1,6 +1,6 @@
-"""Data augmentation. Each sample's draws depend on its own 64 random bits.
+"""Data augmentation. All that is random about a sample comes from its own 64 random bits.
 
-The host works out a few numbers for each image, and reads nothing back, so it never waits for a GPU.
+The host computes a few numbers for each image and reads nothing back, so it never waits for a GPU.
 """
 
 import math
@@ -20,80 +20,160 @@ from torch import Tensor
 
 from framework.config.fields import choice_hint
 from framework.config.imports import call_with_args, import_callable, signature_of
-from framework.config.schema import AugmentConfig, TransformConfig
-from framework.data.listing import Bits, Indices
-from framework.data.preprocessing import Box, Preprocessing, to_device
+from framework.config.schema import AugmentConfig, DataConfig, TransformConfig
+from framework.data.decode import Box
+from framework.data.listing import Bits, ImageStore, Indices, Listing
+from framework.data.preprocessing import Preprocessing, not_images, to_device
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.resources import span
 from framework.loader.rng import bits_at, derive_seed, seed_global_rng, seeded
 
-# Beyond this, a call for each image costs less than a pass over all of them.
-MOST_PIXELS_MASKED = 64 * 64
+# For larger images, erasing each one in turn is faster than masking the whole batch.
+_MAX_PIXELS_MASKED = 64 * 64
 
 _DONE_ALREADY = "Remove it: images are made tensors and normalised without it."
-_ELSEWHERE = {
+_REFUSED_TRANSFORMS = {
     "MixUp": "Set data.augment.mixup to its alpha instead.",
     "CutMix": "Set data.augment.cutmix to its alpha instead.",
     "Normalize": "Set data.normalize instead, which evaluation and exports follow too.",
     **dict.fromkeys(["ToTensor", "PILToTensor", "ToPILImage", "ToDtype", "ConvertImageDtype"], _DONE_ALREADY),
 }
-# Enough for a transform that acts only at times to act.
-TRIALS = 16
-# torchvision checks few of its arguments.
-_OF_WRONG_ARGS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError)
+# Enough calls to trigger a transform that is applied at random.
+_TRIAL_CALLS = 16
+# torchvision checks few of its arguments, so a wrong one may raise any of these.
+_ARGUMENT_ERRORS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError)
 
 # Zhong et al., "Random Erasing Data Augmentation", at torchvision's defaults.
-ERASED_SCALE, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)
+_ERASING_SCALE, _ERASING_RATIO = (0.02, 0.33), (0.3, 3.3)
 
 
-def below(bits: NDArray[np.uint64], first: int, count: int) -> Indices:
-    """Numbers under `count`, from the 24 bits that start at bit `first`."""
-    return ((bits >> np.uint64(first)) & np.uint64(0xFFFFFF)).astype(np.int64) % count
+@dataclass(frozen=True, eq=False)
+class Augmentation:
+    """The training set's augmentation. Its steps run in the order of the methods below."""
+
+    settings: AugmentConfig
+    preprocessing: Preprocessing
+    transforms: Sequence[Callable[[Tensor], Tensor]] = ()
+
+    @property
+    def is_per_image(self) -> bool:
+        """Whether any step takes one image at a time."""
+        return bool(self.settings.resized_crop or self.settings.color or self.transforms)
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.settings.mixup or self.settings.cutmix)
+
+    def crop_box(self, bits: int, image_width: int, image_height: int) -> Box:
+        """The box of a random resized crop."""
+        _, height, width = self.preprocessing.shape
+        ratios = [ratio * width / height for ratio in self.settings.crop_ratio]
+        return random_box(_rng(bits, "crop"), image_width, image_height, self.settings.crop_scale, ratios)
+
+    def apply_to_image(self, pixels: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+        """Colour jitter and the configured transforms, on a C x H x W image of the input's size."""
+        if (settings := self.settings).color:
+            with span("transform", "color"):
+                rng, image = _rng(bits, "color"), self.preprocessing.image_of(pixels)
+                for quality in ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color:
+                    image = quality(image).enhance(1 + rng.uniform(-settings.color, settings.color))
+                pixels = self.preprocessing.planes(image)
+        if not self.transforms:
+            return pixels
+        seed_global_rng(derive_seed(bits, "transforms"))
+        white = self.preprocessing.white
+        changed = _rescale_white(torch.from_numpy(pixels.copy()), white, 255)
+        for transform in self.transforms:
+            changed = transform(changed)
+        return _rescale_white(changed, 255, white).numpy()
+
+    def apply_to_batch(self, batch: Tensor, bits: Bits) -> Tensor:
+        """Flip, shift, normalise and erase a uint8 batch."""
+        return self.erase(self.preprocessing.normalised(augment(batch, bits, self.settings)), bits)
+
+    def erase(self, inputs: Tensor, bits: Bits) -> Tensor:
+        """Random erasing and cutout, in place, on a normalised batch."""
+        if self.settings.erasing:
+            with span("transform", "erasing"):
+                _zero_boxes(inputs, np.array([self._erasing_box(one) for one in bits.tolist()], np.int64))
+        if side := self.settings.cutout:
+            # DeVries and Taylor's Cutout, but with the whole square inside the image.
+            cutout_bits, (_, height, width) = bits_at(derive_seed("cutout"), bits), self.preprocessing.shape
+            left, top = (
+                _draw_below(cutout_bits, 0, width - side + 1),
+                _draw_below(cutout_bits, 24, height - side + 1),
+            )
+            with span("transform", "cutout"):
+                _zero_boxes(inputs, np.stack([left, top, left + side, top + side], 1))
+        return inputs
+
+    def _erasing_box(self, bits: int) -> Box:
+        rng, (_, height, width) = _rng(bits, "erasing"), self.preprocessing.shape
+        is_chosen = rng.random() < self.settings.erasing
+        return random_box(rng, width, height, _ERASING_SCALE, _ERASING_RATIO) if is_chosen else (0, 0, 0, 0)
 
 
-def augment(images: Tensor, bits: NDArray[np.uint64], settings: AugmentConfig) -> Tensor:
-    """Bit 0 of a uint8 image's `bits` flips it; the next 2 x 24 bits place the crop."""
+def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Preprocessing) -> Augmentation:
+    """Lay `data.augment` over the source's defaults, and check that it suits the inputs."""
+    vary_in_size = isinstance(listing.splits["train"].inputs, ImageStore)
+    defaults = {"resized_crop": vary_in_size, "shift": 0, "flip": vary_in_size} | listing.augment
+    settings = AugmentConfig.model_validate(defaults | data.augment.model_dump(exclude_none=True))
+    channels, *sides = preprocessing.shape
+    for name in settings.in_use:
+        key = f"data.augment.{name}"
+        if preprocessing.kind != "image" and name != "mixup":
+            raise SettingError(key, f"has no use: {not_images(preprocessing.shape)}. Remove it.")
+        if name in ("resized_crop", "color", "transforms") and channels not in (1, 3):
+            raise SettingError(key, f"needs images of 1 or 3 channels, not {channels}. Remove it.")
+        if name in ("shift", "cutout") and getattr(settings, name) >= min(sides):
+            raise SettingError(key, f"must be less than the images' {min(sides)} pixels.")
+    return Augmentation(settings, preprocessing, _build_transforms(settings.transforms, preprocessing.shape))
+
+
+def augment(images: Tensor, bits: Bits, settings: AugmentConfig) -> Tensor:
+    """Flip and shift a uint8 batch. Bit 0 of an image's `bits` flips it; the next 2 x 24 place the crop."""
     if not (settings.shift or settings.flip):
         return images
     # Padding before the flip is the same, as it is symmetric.
     with span("transform", "shift" if settings.shift else "flip"):
-        images, places = padded(images, settings), np.arange(len(images))
+        images, places = pad_images(images, settings), np.arange(len(images))
     if settings.flip:
         chosen = np.flatnonzero(bits & np.uint64(1))
         places[chosen] = len(images) + np.arange(len(chosen))
         with span("transform", "flip"):
-            images = _flip(images, chosen)
+            images = _append_flipped(images, chosen)
     with span("transform", "shift" if settings.shift else "flip"):
-        return cropped(images, places, bits, settings.shift or 0)
+        return crop_images(images, places, bits, settings.shift or 0)
 
 
-def padded(images: Tensor, settings: AugmentConfig) -> Tensor:
+def pad_images(images: Tensor, settings: AugmentConfig) -> Tensor:
+    """Pad each side by `settings.shift`."""
     mode = "constant" if settings.padding == "zeros" else "reflect"
     return F.pad(images, [settings.shift] * 4, mode) if settings.shift else images
 
 
-def _flip(images: Tensor, chosen: NDArray[np.intp]) -> Tensor:
-    """The mirrored ones go at the end: writing into chosen rows is several times slower."""
+def _append_flipped(images: Tensor, chosen: NDArray[np.intp]) -> Tensor:
+    """Append mirrored copies of the chosen images. Writing them in place is several times slower."""
     return torch.cat([images, images.index_select(0, to_device(chosen, images.device)).flip(-1)])
 
 
-def cropped(images: Tensor, places: Indices, bits: NDArray[np.uint64], shift: int) -> Tensor:
-    """Of the padded images at `places`, in one gather: from a view in which a crop starts at every byte."""
+def crop_images(images: Tensor, places: Indices, bits: Bits, shift: int) -> Tensor:
+    """Randomly crop the padded images at `places`, in one gather from a view with a crop at every byte."""
     if not shift:
         return images.index_select(0, to_device(places, images.device))
     _, channels, rows, columns = images.shape
     size, count = channels * rows * columns, 2 * shift + 1
-    starts = places * size + below(bits, 1, count) * columns + below(bits, 25, count)
+    starts = places * size + _draw_below(bits, 1, count) * columns + _draw_below(bits, 25, count)
     last = images.numel() - size + 2 * shift * (columns + 1)
     shape = last + 1, channels, rows - 2 * shift, columns - 2 * shift
     crops = images.contiguous().as_strided(shape, (1, rows * columns, columns, 1))
     return crops.index_select(0, to_device(starts, images.device))
 
 
-def blank(images: Tensor, boxes: Indices) -> None:
-    """Sets a rectangle of each image to 0. A row of `boxes` has its left, top, right and bottom."""
+def _zero_boxes(images: Tensor, boxes: Indices) -> None:
+    """Set one rectangle of each image to 0. A row of `boxes` has its left, top, right and bottom."""
     height, width = images.shape[2:]
-    if height * width > MOST_PIXELS_MASKED:
+    if height * width > _MAX_PIXELS_MASKED:
         for image, (left, top, right, bottom) in zip(images, boxes.tolist(), strict=True):
             if left < right:
                 image[:, top:bottom, left:right].zero_()
@@ -105,36 +185,69 @@ def blank(images: Tensor, boxes: Indices) -> None:
     images.masked_fill_(down[:, None, :, None] & across[:, None, None, :], 0)
 
 
-def mixed(
-    inputs: Tensor, labels: Tensor, bits: Bits, settings: AugmentConfig, classes: int, blank: Collection[int]
+def mix_batch(
+    inputs: Tensor, labels: Tensor, bits: Bits, settings: AugmentConfig, classes: int, unread: Collection[int]
 ) -> tuple[Tensor, Tensor]:
-    """The last sample is only a partner, so one fewer comes back. A `blank` one is no partner."""
+    """MixUp or CutMix each sample with the next, unless that is among the `unread`.
+
+    The last sample is only a partner, so the result has one sample fewer.
+    """
     targets = F.one_hot(labels, classes).float() if labels.ndim == 1 else labels
-    results, taken = inputs[:-1].clone(), torch.zeros(len(inputs) - 1, 1)
-    for place, own in enumerate(bits[:-1].tolist()):
-        if place + 1 in blank:
+    mixed, partner_share = inputs[:-1].clone(), torch.zeros(len(inputs) - 1, 1)
+    for place, sample_bits in enumerate(bits[:-1].tolist()):
+        if place + 1 in unread:
             continue
-        drawn = draws(own, "mixing")
-        if settings.cutmix and not (settings.mixup and drawn.random() < 0.5):
+        rng = _rng(sample_bits, "mixing")
+        if settings.cutmix and not (settings.mixup and rng.random() < 0.5):
             height, width = inputs.shape[2:]
-            side = math.sqrt(drawn.betavariate(settings.cutmix, settings.cutmix))
-            down, across = (_around(drawn.random(), side, length) for length in (height, width))
-            results[place, :, down, across] = inputs[place + 1, :, down, across]
-            taken[place] = (down.stop - down.start) * (across.stop - across.start) / (height * width)
+            side = math.sqrt(rng.betavariate(settings.cutmix, settings.cutmix))
+            down, across = (_cutmix_slice(rng.random(), side, length) for length in (height, width))
+            mixed[place, :, down, across] = inputs[place + 1, :, down, across]
+            partner_share[place] = (down.stop - down.start) * (across.stop - across.start) / (height * width)
         else:
-            taken[place] = share = drawn.betavariate(settings.mixup, settings.mixup)
-            results[place].mul_(1 - share).add_(inputs[place + 1] * share)
-    return results, targets[:-1] * (1 - taken) + targets[1:] * taken
+            partner_share[place] = share = rng.betavariate(settings.mixup, settings.mixup)
+            mixed[place].mul_(1 - share).add_(inputs[place + 1] * share)
+    return mixed, targets[:-1] * (1 - partner_share) + targets[1:] * partner_share
 
 
-def _around(centre: float, side: float, length: int) -> slice:
-    return slice(
-        max(0, round((centre - side / 2) * length)), min(length, round((centre + side / 2) * length))
-    )
+def _cutmix_slice(centre: float, side: float, length: int) -> slice:
+    start, stop = round((centre - side / 2) * length), round((centre + side / 2) * length)
+    return slice(max(0, start), min(length, stop))
+
+
+def random_box(rng: Random, width: int, height: int, scale: Sequence[float], ratio: Sequence[float]) -> Box:
+    """Draw a box as RandomResizedCrop does, except that one too large shrinks until it fits."""
+    area = width * height * rng.uniform(*scale)
+    stretch = math.exp(rng.uniform(*map(math.log, ratio)) / 2)
+    across, down = math.sqrt(area) * stretch, math.sqrt(area) / stretch
+    shrink = min(1.0, width / across, height / down)
+    # Whole pixels, which the last digit of one system's exp or log can hardly move.
+    across, down = max(1, round(across * shrink)), max(1, round(down * shrink))
+    left, top = int(rng.random() * (width - across + 1)), int(rng.random() * (height - down + 1))
+    return left, top, left + across, top + down
+
+
+def _draw_below(bits: Bits, first: int, count: int) -> Indices:
+    """Random numbers below `count`, from the 24 bits that start at bit `first`."""
+    return ((bits >> np.uint64(first)) & np.uint64(0xFFFFFF)).astype(np.int64) % count
+
+
+def _rng(bits: int, purpose: str) -> Random:
+    """A generator for each purpose, so that turning on one augmentation leaves the others unchanged."""
+    return Random(derive_seed(bits, purpose))
+
+
+def _rescale_white(pixels: Tensor, white: int, new_white: int) -> Tensor:
+    """Transforms expect white to be 255, but in the digits it is 16."""
+    if white == new_white:
+        return pixels
+    return ((pixels.int().clamp_(max=white) * new_white + white // 2) // white).byte()
 
 
 @dataclass(frozen=True)
-class _Checked:
+class _CheckedTransform:
+    """A transform from the config, with a check of each result's type and shape."""
+
     key: str
     transform: Callable[[Tensor], Any]
     in_floats: bool = False
@@ -148,32 +261,33 @@ class _Checked:
         if len(result) == 1:
             result = result.expand(len(image), *result.shape[1:])
         if result.shape != image.shape:
-            cure = "Give it that size. data.image_size sets the size, for evaluation too."
-            raise SettingError(self.key, f"gave {list(result.shape)} for {list(image.shape)} pixels. {cure}")
+            hint = "Give it that size. data.image_size sets the size, for evaluation too."
+            raise SettingError(self.key, f"gave {list(result.shape)} for {list(image.shape)} pixels. {hint}")
         return (result * 255).round_().clamp_(0, 255).byte() if self.in_floats else result
 
 
-def build_transforms(
-    listed: Sequence[TransformConfig], shape: Sequence[int]
-) -> list[Callable[[Tensor], Tensor]]:
+def _build_transforms(configs: Sequence[TransformConfig], shape: Sequence[int]) -> list[_CheckedTransform]:
+    transforms = []
     with seeded(0):
-        keys = (f"data.augment.transforms.{number}" for number in range(len(listed)))
-        return [_tried(k, _made(k, one.name, one.args), shape) for k, one in zip(keys, listed, strict=True)]
+        for number, config in enumerate(configs):
+            key = f"data.augment.transforms.{number}"
+            transforms.append(_try_transform(key, _make_transform(key, config.name, config.args), shape))
+    return transforms
 
 
-def _tried(key: str, transform: Any, shape: Sequence[int]) -> _Checked:
-    """On an image of the right shape, so that a wrong argument stops the run as it starts."""
+def _try_transform(key: str, transform: Any, shape: Sequence[int]) -> _CheckedTransform:
+    """Run the transform on random images, so that a wrong argument stops the run as it starts."""
     if not callable(transform):
         raise SettingError(f"{key}.name", f"returned a {type(transform).__name__}. Return a function.")
     failures = []
-    # A few of torchvision's take only floats.
-    for checked in _Checked(key, transform), _Checked(key, transform, in_floats=True):
+    # A few of torchvision's transforms take only floats.
+    for checked in _CheckedTransform(key, transform), _CheckedTransform(key, transform, in_floats=True):
         try:
-            for _ in range(TRIALS):
+            for _ in range(_TRIAL_CALLS):
                 checked(torch.randint(256, tuple(shape), dtype=torch.uint8))
         except InputError:
             raise
-        except _OF_WRONG_ARGS as error:
+        except _ARGUMENT_ERRORS as error:
             failures.append(error)
         else:
             return checked
@@ -181,32 +295,32 @@ def _tried(key: str, transform: Any, shape: Sequence[int]) -> _Checked:
     raise SettingError(key, f"{problem.rstrip('.')}. Check its args.")
 
 
-def _made(key: str, name: str, args: Mapping[str, Any]) -> Any:
+def _make_transform(key: str, name: str, args: Mapping[str, Any]) -> Any:
+    """Build a user's `module:callable`, or a class of torchvision.transforms.v2."""
     if ":" in name:
         return call_with_args(f"{key}.args", import_callable(f"{key}.name", name), args)
-    # On use: importing torchvision takes as long as importing torch.
+    # Imported on use: importing torchvision takes as long as importing torch.
     v2 = import_module("torchvision.transforms.v2")
     kinds = {n: one for n, one in vars(v2).items() if isinstance(one, type) and hasattr(one, "forward")}
     found = next((n for n in kinds if n.lower() == name.lower().removeprefix("v2.")), None)
-    if found is None or found in _ELSEWHERE:
-        hint = _ELSEWHERE[found] if found else suggestion(name, kinds)
-        raise SettingError(
-            f"{key}.name", f"can't be {name}. {hint or 'Name a class of torchvision.transforms.v2.'}"
-        )
+    if found is None or found in _REFUSED_TRANSFORMS:
+        hint = _REFUSED_TRANSFORMS[found] if found else suggestion(name, kinds)
+        hint = hint or "Name a class of torchvision.transforms.v2."
+        raise SettingError(f"{key}.name", f"can't be {name}. {hint}")
     signature = signature_of(kinds[found])
     defaults = {n: one.default for n, one in signature.parameters.items()} if signature else {}
-    given = {n: _argument(f"{key}.args.{n}", value, defaults.get(n)) for n, value in args.items()}
+    given = {n: _convert_argument(f"{key}.args.{n}", value, defaults.get(n)) for n, value in args.items()}
     try:
         return call_with_args(f"{key}.args", kinds[found], given)
     except InputError:
         raise
-    except _OF_WRONG_ARGS as error:
+    except _ARGUMENT_ERRORS as error:
         problem = f"does not fit {found}: {str(error).rstrip('.')}"
         raise SettingError(f"{key}.args", f"{problem}. See torchvision's docs.") from None
 
 
-def _argument(key: str, value: Any, default: Any) -> Any:
-    """YAML has no enums, tuples or objects."""
+def _convert_argument(key: str, value: Any, default: Any) -> Any:
+    """Convert a YAML value to what torchvision expects: an enum, a float, a tuple or nested transforms."""
     if isinstance(default, Enum) and isinstance(value, str):
         choices = {str(member.value): member for member in type(default)}
         if value.lower() not in choices:
@@ -222,88 +336,7 @@ def _argument(key: str, value: Any, default: Any) -> Any:
         is_named = isinstance(one, dict) and isinstance(one.get("name"), str)
         if not (is_named and set(one) <= {"name", "args"} and isinstance(one.get("args", {}), dict)):
             raise SettingError(key, "must list transforms. Give each as {name: ..., args: {...}}.")
-    return [_made(f"{key}.{number}", one["name"], one.get("args", {})) for number, one in enumerate(value)]
-
-
-def draws(bits: int, purpose: str) -> Random:
-    """One for each purpose, so that turning one change on leaves the others as they were."""
-    return Random(derive_seed(bits, purpose))
-
-
-@dataclass(frozen=True, eq=False)
-class Augmentation:
-    settings: AugmentConfig
-    preprocessing: Preprocessing
-    transforms: Sequence[Callable[[Tensor], Tensor]] = ()
-
-    @property
-    def works_singly(self) -> bool:
-        return bool(self.settings.resized_crop or self.settings.color or self.transforms)
-
-    @property
-    def mixes(self) -> bool:
-        return bool(self.settings.mixup or self.settings.cutmix)
-
-    def pixels(self, pixels: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-        """The changes that take one image at a time, once it has the input's size."""
-        if (settings := self.settings).color:
-            with span("transform", "color"):
-                drawn, image = draws(bits, "color"), self.preprocessing.image_of(pixels)
-                for quality in ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color:
-                    image = quality(image).enhance(1 + drawn.uniform(-settings.color, settings.color))
-                pixels = self.preprocessing.planes(image)
-        if not self.transforms:
-            return pixels
-        seed_global_rng(derive_seed(bits, "transforms"))
-        white = self.preprocessing.white
-        changed = _rescaled(torch.from_numpy(pixels.copy()), white, 255)
-        for transform in self.transforms:
-            changed = transform(changed)
-        return _rescaled(changed, 255, white).numpy()
-
-    def part(self, bits: int, *size: int) -> Box:
-        """The resized crop of an image whose `size` is this width and height."""
-        _, height, width = self.preprocessing.shape
-        ratios = [ratio * width / height for ratio in self.settings.crop_ratio]
-        return random_box(draws(bits, "crop"), size[0], size[1], self.settings.crop_scale, ratios)
-
-    def finish(self, batch: Tensor, bits: NDArray[np.uint64]) -> Tensor:
-        """The changes that take a batch, with its normalisation."""
-        return self.blanked(self.preprocessing.normalised(augment(batch, bits, self.settings)), bits)
-
-    def blanked(self, inputs: Tensor, bits: NDArray[np.uint64]) -> Tensor:
-        """The changes that follow normalisation."""
-        if self.settings.erasing:
-            with span("transform", "erasing"):
-                blank(inputs, np.array([self._erased(own) for own in bits.tolist()], np.int64))
-        if side := self.settings.cutout:
-            # DeVries and Taylor's Cutout, but with the whole square inside the image.
-            fresh, (_, height, width) = bits_at(derive_seed("cutout"), bits), self.preprocessing.shape
-            left, top = below(fresh, 0, width - side + 1), below(fresh, 24, height - side + 1)
-            with span("transform", "cutout"):
-                blank(inputs, np.stack([left, top, left + side, top + side], 1))
-        return inputs
-
-    def _erased(self, bits: int) -> Box:
-        drawn, (_, height, width) = draws(bits, "erasing"), self.preprocessing.shape
-        is_chosen = drawn.random() < self.settings.erasing
-        return random_box(drawn, width, height, ERASED_SCALE, ERASED_RATIO) if is_chosen else (0, 0, 0, 0)
-
-
-def _rescaled(pixels: Tensor, white: int, new_white: int) -> Tensor:
-    """Transforms take 255 for white, and the digits' is 16."""
-    if white == new_white:
-        return pixels
-    return ((pixels.int().clamp_(max=white) * new_white + white // 2) // white).byte()
-
-
-def random_box(drawn: Random, width: int, height: int, scale: Sequence[float], ratio: Sequence[float]) -> Box:
-    """A share `scale` of the area, with `ratio` as width over height. One too large shrinks until it fits."""
-    area = width * height * drawn.uniform(*scale)
-    stretch = math.exp(drawn.uniform(*map(math.log, ratio)) / 2)
-    across, down = math.sqrt(area) * stretch, math.sqrt(area) / stretch
-    shrink = min(1.0, width / across, height / down)
-    # Whole pixels, which the last digit of one system's exp or log can hardly move.
-    across, down = max(1, round(across * shrink)), max(1, round(down * shrink))
-    left, top = int(drawn.random() * (width - across + 1)), int(drawn.random() * (height - down + 1))
-    return left, top, left + across, top + down
+    return [
+        _make_transform(f"{key}.{number}", one["name"], one.get("args", {}))
+        for number, one in enumerate(value)
+    ]

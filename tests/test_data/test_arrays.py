@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from data_support import listing_of
 from framework.config.schema import ArraysArgs
 from framework.data.sources import arrays as array_files
-from framework.data.sources.arrays import list_arrays, read_array_inputs
+from framework.data.sources.arrays import read_array_inputs
 from framework.host.errors import InputError
 from support import run
 
@@ -22,7 +23,7 @@ CACHE = Path("cache")
 
 
 def read(root="d.npz", kind="classification", **args):
-    return list_arrays(Path(root), ArraysArgs(**args), kind, CACHE)
+    return listing_of("arrays", root, kind, args=args, cache_dir=str(CACHE))
 
 
 def saved(kind="classification", **arrays):
@@ -65,7 +66,8 @@ def save_files(files):
 def test_usual_names_and_layouts_read_alike(files):
     save_files(files)
     listing = read("d")
-    assert (inputs_of(listing).tolist(), labels_of(listing, "test")) == (X.tolist(), [0, 1])
+    assert inputs_of(listing).tolist() == X.tolist()
+    assert labels_of(listing, "test") == [0, 1]
     assert listing.fingerprint == saved(x=X, y=Y, x_test=X[:2], y_test=Y[:2]).fingerprint
 
 
@@ -87,8 +89,10 @@ def test_order_and_type_in_memory_change_nothing():
     for x, y in zip(forms, labels, strict=True):
         listing = saved(x=x, y=y)
         batch = inputs_of(listing)
-        assert (batch.tolist(), labels_of(listing)) == (X.tolist(), Y.tolist())
-        assert (batch.dtype in (np.float32, np.float64), batch.flags.writeable) == (True, True)
+        assert batch.tolist() == X.tolist()
+        assert labels_of(listing) == Y.tolist()
+        assert batch.dtype in (np.float32, np.float64)
+        assert batch.flags.writeable
         assert listing.fingerprint == saved(x=X, y=Y).fingerprint
     assert len({saved(x=x, y=y).fingerprint for x, y in [(X, Y), (X + 1, Y), (X, Y[::-1])]}) == 3
 
@@ -105,7 +109,8 @@ def test_only_uint8_of_an_images_shape_is_images(caplog):
         np.testing.assert_array_equal(inputs_of(listing), expected, strict=True)
     for x, shape in (pixels / 255, (6, 3, 5, 7)), (pixels[:, 0, 0], (6, 7)), (Y > 0, (6, 1)):
         store = saved(x=x, y=Y).splits["train"].inputs
-        assert (store.holds_images, store.shape) == (False, shape)
+        assert not store.holds_images
+        assert store.shape == shape
     saved(x=pixels.transpose(0, 2, 3, 1) / 255, y=Y)
     assert caplog.text.count("If it holds images, save it as uint8") == 1
 
@@ -114,7 +119,7 @@ def test_nan_is_found_at_the_start_or_in_a_large_array_with_its_batch(monkeypatc
     x, y = np.where(np.arange(5000) == 1, np.nan, 0), np.arange(5000) % 2
     with pytest.raises(InputError, match="row 1: holds nan"):
         saved(x=x, y=y)
-    monkeypatch.setattr("framework.data.sources.arrays.MOST_CHECKED_BYTES", 0)
+    monkeypatch.setattr("framework.data.sources.arrays.MAX_CHECKED_BYTES", 0)
     listing = saved(x=x, y=y)
     with pytest.raises(InputError, match="row 1: holds nan"):
         inputs_of(listing)
@@ -123,7 +128,8 @@ def test_nan_is_found_at_the_start_or_in_a_large_array_with_its_batch(monkeypatc
 def test_labels_of_each_kind():
     assert saved(x=X, y=np.array(list("bäabäa"))).classes == ["a", "b", "ä"]
     sparse = saved(x=X, y=Y * 5 - 1)
-    assert (sparse.classes, labels_of(sparse)) == (["-1", "4", "9"], Y.tolist())
+    assert sparse.classes == ["-1", "4", "9"]
+    assert labels_of(sparse) == Y.tolist()
     assert saved(x=X, y=Y, classes=["owl", "cat", "dog"]).classes == ["owl", "cat", "dog"]
     assert labels_of(saved("multilabel", x=X, y=X[:, :2] > 1))[:2] == [[0, 0], [0, 1]]
     assert labels_of(saved("regression", x=X, y=X[:, 1]))[:2] == [[0.25], [1.25]]
@@ -182,7 +188,8 @@ def test_a_cut_or_damaged_file_is_named_and_never_a_traceback():
 def test_arrays_are_mapped_in_place_or_unpacked_once_and_travel_as_a_path(monkeypatch):
     x, y = np.random.default_rng(0).random((3000, 8)), np.arange(3000) % 2
     store = saved(x=x, y=y).splits["train"].inputs
-    assert (len(pickle.dumps(store)) < 1000, CACHE.exists()) == (True, False)
+    assert len(pickle.dumps(store)) < 1000
+    assert not CACHE.exists()
     assert pickle.loads(pickle.dumps(store))[np.array([7, 2])].tolist() == x[[7, 2]].tolist()
     np.savez_compressed("d.npz", x=x, y=y)
     unpacks, unpack = [], array_files._unpack
@@ -192,7 +199,8 @@ def test_arrays_are_mapped_in_place_or_unpacked_once_and_travel_as_a_path(monkey
     assert len(unpacks) == 2
     copy = max(CACHE.glob("*.npy"), key=lambda path: path.stat().st_size)
     copy.write_bytes(copy.read_bytes()[:500])
-    assert (np.array_equal(inputs_of(read()), x), len(unpacks)) == (True, 3)
+    assert np.array_equal(inputs_of(read()), x)
+    assert len(unpacks) == 3
 
 
 def test_an_archive_beyond_the_limits_is_refused_before_it_is_unpacked(monkeypatch):

@@ -43,7 +43,8 @@ def _images():
 @given(st.integers(1, 900), st.integers(1, 900), st.integers(0, 2**32))
 def test_a_random_part_lies_inside_any_image(width, height, seed):
     left, top, right, bottom = random_box(Random(seed), width, height, (0.08, 1), (0.75, 4 / 3))
-    assert (0 <= left < right <= width, 0 <= top < bottom <= height) == (True, True)
+    assert 0 <= left < right <= width
+    assert 0 <= top < bottom <= height
 
 
 def test_random_parts_cover_the_scale_and_reach_every_edge():
@@ -67,7 +68,8 @@ def test_evaluation_takes_the_centre_as_torchvision_does():
 def test_files_get_a_crop_and_a_flip_at_224_pixels_by_default():
     config = config_of("data.source=folder", f"{HERE}.num_workers=0")
     settled = source_of(config).facts["augment"]
-    assert (settled["resized_crop"], settled["flip"]) == (True, True)
+    assert settled["resized_crop"]
+    assert settled["flip"]
     assert next(iter(make_loader(config)))[0].shape[1:] == (3, 224, 224)
     assert epoch_of("data.image_size=[8, 12]")[0].shape[1:] == (3, 8, 12)
 
@@ -81,7 +83,8 @@ def test_each_setting_changes_the_images_and_not_the_labels(change):
     after = epoch_of(f"data.augment={{{STILL}}}", "data.augment." + change.replace(": ", "="))
     changed = int((before[0] != after[0]).flatten(1).any(1).sum())
     low, high = (9, 27) if change in ("flip: true", "erasing: 0.5") else (30, 36)
-    assert (low <= changed <= high, torch.equal(before[1], after[1])) == (True, True)
+    assert low <= changed <= high
+    assert torch.equal(before[1], after[1])
 
 
 @pytest.mark.usefixtures("_images")
@@ -93,7 +96,8 @@ def test_mixing_takes_the_next_of_the_global_batch_in_the_share_that_the_label_s
     assert torch.allclose(labels.sum(1), torch.ones(36))
     unlike = [n for n in range(36) if classes[n] != classes[partners[n]]]
     shares = [float(labels[n, classes[partners[n]]]) for n in unlike]
-    assert (min(shares) < 0.25, max(shares) > 0.45) == (True, True)
+    assert min(shares) < 0.25
+    assert max(shares) > 0.45
     for n, share in zip(unlike, shares, strict=True):
         own, other = plain[n], plain[partners[n]]
         if kind == "mixup":
@@ -175,7 +179,8 @@ def test_features_are_standardised_by_train_and_take_only_mixup():
     np.savez("data/all.npz", x=inputs, y=np.arange(200) % 2)
     base = "data.source=arrays", "data.root=data/all.npz", "training.batch_size=200"
     ((seen, _),) = make_loader(config_of(*base))
-    assert (seen.dtype, len(seen[:, 0].unique())) == (torch.float32, 160)
+    assert seen.dtype == torch.float32
+    assert len(seen[:, 0].unique()) == 160
     assert [*seen.mean(0), *seen.std(0, correction=0)] == pytest.approx([0, 0, 0, 1, 0, 1], abs=1e-3)
     assert next(iter(make_loader(config_of(*base, "data.augment.mixup=1"))))[1].shape == (160, 2)
     for override in "data.augment.flip=true", "data.image_size=8":

@@ -51,7 +51,9 @@ def test_every_shift_and_flip_comes_up_evenly():
     images = torch.arange(25, dtype=torch.uint8).view(1, 1, 5, 5).repeat(9000, 1, 1, 1)
     results = augment(images, random_bits(0, 0, 9000), AugmentConfig(shift=1, flip=True))
     counts = results.unique(dim=0, return_counts=True)[1]
-    assert (len(counts), counts.min() > 420, counts.max() < 580) == (18, True, True)
+    assert len(counts) == 18
+    assert counts.min() > 420
+    assert counts.max() < 580
 
 
 @quick
@@ -95,11 +97,9 @@ def test_validation_comes_from_train_by_seed_and_the_test_set_stays():
     first, again, other = rows("seed=0"), rows("seed=0"), rows("seed=1")
     assert [len(part) for part in first.values()] == [1293, 144, 360]
     assert set.union(*first.values()) == set(range(1797))
-    assert (first == again, first["val"] == other["val"], first["test"] == other["test"]) == (
-        True,
-        False,
-        True,
-    )
+    assert first == again
+    assert first["val"] != other["val"]
+    assert first["test"] == other["test"]
 
 
 def test_only_training_images_are_augmented_and_all_are_normalised():
@@ -109,10 +109,12 @@ def test_only_training_images_are_augmented_and_all_are_normalised():
 
     def unchanged(split):
         (images,) = inputs_of("data.source=cifar10", split=split, epochs=1)
-        assert (images.dtype, images.is_contiguous()) == (torch.float32, True)
+        assert images.dtype == torch.float32
+        assert images.is_contiguous()
         return sum(bool(((plain - image).abs().amax((1, 2, 3)) < 1e-5).any()) for image in images)
 
-    assert (unchanged("val"), unchanged("train") < 5) == (10, True)
+    assert unchanged("val") == 10
+    assert unchanged("train") < 5
 
 
 def test_an_augment_key_changes_that_one_thing():
@@ -148,7 +150,9 @@ def test_evaluation_is_the_same_in_every_epoch():
 def test_a_users_sampler_decides_the_order_anew_each_epoch(name, size):
     chosen = f"data.source={own('noisy')}", f"data.sampler={own(name)}"
     first, second = ((epoch[:, 0] * 64).long().tolist() for epoch in inputs_of(*chosen))
-    assert (len(first), len(second), first == second) == (size, size, False)
+    assert len(first) == size
+    assert len(second) == size
+    assert first != second
     assert all(index % 3 == 0 if size == 30 else index < 10 for index in first)
     assert (inputs_of(*chosen)[1][:, 0] * 64).long().tolist() == second
 
@@ -183,7 +187,9 @@ def test_the_balanced_sampler_evens_out_the_classes_whatever_the_cut():
     )
     chosen = "data.source=skewed.py:source", "data.sampler=balanced", "data.val_fraction=0.2"
     first, second = inputs_of(*chosen)
-    assert (len(first), int((first < 20).sum()), torch.equal(first, second)) == (80, 40, False)
+    assert len(first) == 80
+    assert int((first < 20).sum()) == 40
+    assert not torch.equal(first, second)
     assert torch.equal(inputs_of(*chosen, "training.accumulation_steps=3")[0], first)
     with pytest.raises(InputError, match="is balanced, but list lists no classes"):
         inputs_of(*chosen, "data.args={listed: false}")
@@ -210,7 +216,8 @@ def test_a_datasets_own_generator_is_seeded_for_each_sample_and_an_error_names_t
     chosen = "data.source=drawing.py:source", "training.batch_size=6"
     expected = torch.cat(inputs_of(*chosen))
     changed = inputs_of(*chosen, "training.accumulation_steps=3", f"{HERE}.num_workers=2")
-    assert (torch.equal(torch.cat(changed), expected), len(expected.unique())) == (True, 48)
+    assert torch.equal(torch.cat(changed), expected)
+    assert len(expected.unique()) == 48
     with pytest.raises(ZeroDivisionError) as caught:
         inputs_of(*chosen, "data.args={bad: 7}", f"{HERE}.num_workers=1")
     assert caught.value.__notes__ == ["Raised while loading sample 7."]

@@ -50,7 +50,8 @@ def test_the_fingerprint_is_of_the_data_not_its_layout():
     fake_cifar("other", seed=1)
     roots = "py", "bin", "archive", "py/cifar-10-batches-py", "archive/cifar-10-python.tar.gz", "other"
     *same, other = (source(f"data.root={root}").facts["fingerprint"] for root in roots)
-    assert (len(set(same)), other in same) == (1, False)
+    assert len(set(same)) == 1
+    assert other not in same
 
 
 def test_unofficial_files_get_one_line_and_a_recorded_fingerprint(caplog):
@@ -58,8 +59,10 @@ def test_unofficial_files_get_one_line_and_a_recorded_fingerprint(caplog):
     before = sorted(Path("data").rglob("*"))
     facts = run("data.source=cifar10")["data"]
     (line,) = caplog.messages
-    assert ("not the official CIFAR-10" in line, facts["fingerprint"][:16] in line) == (True, True)
-    assert (facts["official"], sorted(Path("data").rglob("*"))) == (False, before)
+    assert "not the official CIFAR-10" in line
+    assert facts["fingerprint"][:16] in line
+    assert not facts["official"]
+    assert sorted(Path("data").rglob("*")) == before
 
 
 def test_official_files_get_no_line(monkeypatch, caplog):
@@ -72,7 +75,8 @@ def test_official_files_get_no_line(monkeypatch, caplog):
     monkeypatch.setitem(
         CIFAR, "cifar10", replace(cifar, python=replace(cifar.python, train=train, test=test))
     )
-    assert (source().facts["official"], caplog.messages) == (True, [])
+    assert source().facts["official"]
+    assert caplog.messages == []
 
 
 def test_this_systems_data_root_comes_first():
@@ -149,7 +153,8 @@ def test_a_wrong_batch_is_named_and_left_alone(content, problem):
     (BATCHES / "data_batch_3").write_bytes(content)
     with pytest.raises(InputError, match=f"(?s)data_batch_3: .*{problem}.*Put a good copy"):
         source()
-    assert ((BATCHES / "data_batch_3").read_bytes(), Path("code-ran").exists()) == (content, False)
+    assert (BATCHES / "data_batch_3").read_bytes() == content
+    assert not Path("code-ran").exists()
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

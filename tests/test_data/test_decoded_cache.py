@@ -13,10 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from test_photos import HERE, PHOTOS, epoch, photo, photos
 
-from framework.data import cache as decoded
-from framework.data import cache as decoded_folder
+from data_support import HERE, PHOTOS, epoch, photo, photos
+from framework.data import cache
 from framework.data.image_files import ImageFiles
 from framework.host.errors import InputError, RunError
 from framework.runs.build import source_of
@@ -103,7 +102,7 @@ def test_seeds_share_the_training_file_and_old_copies_go():
         os.utime(write(FOLDER / name), (0, time.time() - days * 24 * 3600))
     for size in range(8, 14):
         train_of(f"data.image_size={size}")
-    assert len(kept()) == 2 * decoded_folder.MOST_COPIES + 1
+    assert len(kept()) == 2 * cache.MOST_COPIES + 1
     assert "other-data-2.pixels" in kept()
 
 
@@ -121,8 +120,8 @@ def test_a_damaged_image_is_named_or_skipped_in_its_turn():
 
 
 def test_jobs_that_start_together_decode_once(monkeypatch):
-    make, made, config = decoded_folder._write, [], config_of(*PHOTOS, CACHE)
-    monkeypatch.setattr(decoded_folder, "_write", lambda *a: made.append(a[2]) or time.sleep(0.2) or make(*a))
+    make, made, config = cache._write, [], config_of(*PHOTOS, CACHE)
+    monkeypatch.setattr(cache, "_write", lambda *a: made.append(a[2]) or time.sleep(0.2) or make(*a))
     with ThreadPoolExecutor(3) as jobs:
         assert all(one.splits["train"].decoded.is_whole for one in jobs.map(source_of, [config] * 3))
     assert made == ["train", "val"]
@@ -131,7 +130,7 @@ def test_jobs_that_start_together_decode_once(monkeypatch):
 @pytest.mark.full
 def test_what_a_killed_job_left_is_replaced():
     code = (
-        "import os, sys, framework, framework.data.cache as d; d.Writer.finish = lambda _: os._exit(9); "
+        "import os, sys, framework, framework.data.cache as d; d.CacheWriter.finish = lambda _: os._exit(9); "
         "framework.make_loader(framework.load_config(*sys.argv[1:]))"
     )
     assert python("-c", code, quick_config(), *PHOTOS, CACHE).returncode == 9
@@ -144,7 +143,7 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch):
     def fail(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(decoded.CacheWriter, "finish", fail)
+    monkeypatch.setattr(cache.CacheWriter, "finish", fail)
     with pytest.raises(RunError, match="The disk is full"):
         train_of()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))

@@ -164,6 +164,7 @@ def test_a_held_file_is_waited_for_and_then_named(monkeypatch):
     monkeypatch.setattr(files, "PAUSES", (0.01, 0.01))
     path, refusals = saved("a.png", flat("RGB", RED)), [True, True]
     with ruled_by(lambda _, name: name.endswith("a.png") and refusals and refusals.pop() and refuse(name)):
-        assert (open_image(path).getpixel((0, 0)), refusals) == (RED, [])
+        assert open_image(path).getpixel((0, 0)) == RED
+        assert refusals == []
     with held("backup", path), pytest.raises(UnreadableSampleError, match="close the program that holds it"):
         open_image(path)

@@ -1,98 +1,32 @@
 """Downloads, from a server of our own on 127.0.0.1."""
 
-import gzip
-import hashlib
 import socket
-import ssl
 import subprocess
 import sys
-import threading
-import time
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-import trustme
 
+import data_support
+from data_support import NAME, fetch, serving
 from framework.data import download
-from framework.data.sources.cifar import CIFAR, load_cifar
 from framework.host import terminal
 from framework.host.errors import InputError
-from framework.host.files import host_path
 from support import (
     crosstrain,
-    fake_archive,
     fake_cifar,
     write,
 )
 
-NAME = "cifar-10-python.tar.gz"
-
-
-class Mirror(BaseHTTPRequestHandler):
-    """The first part of the path says how to behave."""
-
-    def do_GET(self):
-        behaviour, body = self.path.split("/")[1], self.server.archive
-        self.server.asked.append(behaviour)
-        if behaviour == "silent":
-            time.sleep(3)
-            return
-        is_down = behaviour == "down" or (behaviour == "busy" and len(self.server.asked) == 1)
-        self.send_response(503 if is_down else 200)
-        if behaviour in ("labelled", "compressed"):
-            self.send_header("Content-Encoding", "gzip")
-            body = gzip.compress(body) if behaviour == "compressed" else body
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        body = {"wrong": body[::-1], "cut": body[:5000]}.get(behaviour, body)
-        with suppress(OSError):
-            for start in range(0, len(body), 1 << 14):
-                time.sleep(0.1 if behaviour == "slow" else 0)
-                self.wfile.write(body[start : start + (1 << 14)])
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def serving(archive, tls=False):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        if tls:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        server.archive, server.asked = archive, []
-        server.md5 = hashlib.md5(archive).hexdigest()
-        server.url = f"http{'s' * tls}://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "SECONDS_BEFORE_RETRY", (0, 0))
-    Path("cache").mkdir()
-    with serving(fake_archive("served").read_bytes()) as running:
-        yield running
-
-
-def fetch(server, *mirrors, root="data"):
-    urls = tuple(mirror if "://" in mirror else f"{server.url}/{mirror}" for mirror in mirrors)
-    return load_cifar(
-        replace(CIFAR["cifar10"], archive_md5=server.md5, mirrors=urls), host_path(root), Path("cache")
-    )
+server = data_support.server
 
 
 def test_it_downloads_once_with_progress(server, capsys, monkeypatch):
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
     for _ in range(2):
         assert len(fetch(server, "good").splits["train"]) == 100
-    assert (server.asked, [path.name for path in Path("data").iterdir()]) == (["good"], [NAME])
+    assert server.asked == ["good"]
+    assert [path.name for path in Path("data").iterdir()] == [NAME]
     assert "MB/s" in capsys.readouterr().err
 
 
@@ -113,14 +47,16 @@ def test_a_bad_mirror_gives_way_to_the_next(server, capsys, monkeypatch, behavio
         monkeypatch.setattr(download, "TRIAL_SECONDS", 0.2)
         monkeypatch.setattr(download, "SLOW_BYTES_PER_SECOND", 1e6)
     fetch(server, behaviour, "good")
-    assert (server.asked, Path("data", NAME).read_bytes()) == ([behaviour, "good"], server.archive)
+    assert server.asked == [behaviour, "good"]
+    assert Path("data", NAME).read_bytes() == server.archive
     assert reason in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("behaviour", "requests"), [("labelled", 1), ("compressed", 1), ("busy", 2)])
 def test_a_lone_mirror_with_odd_habits_delivers(server, behaviour, requests):
     fetch(server, behaviour)
-    assert (server.asked, Path("data", NAME).read_bytes()) == ([behaviour] * requests, server.archive)
+    assert server.asked == [behaviour] * requests
+    assert Path("data", NAME).read_bytes() == server.archive
 
 
 def test_a_slow_mirror_is_better_than_none(server, monkeypatch):
@@ -133,7 +69,8 @@ def test_a_slow_mirror_is_better_than_none(server, monkeypatch):
 def test_an_untrusted_certificate_is_refused(server, capsys):
     with serving(server.archive, tls=True) as untrusted:
         fetch(server, f"{untrusted.url}/good", "good")
-    assert (untrusted.asked, server.asked) == ([], ["good"])
+    assert untrusted.asked == []
+    assert server.asked == ["good"]
     assert "certificate" in capsys.readouterr().err
 
 
@@ -142,10 +79,12 @@ def test_with_no_mirror_left_the_message_says_where_to_put_the_file(server):
         deaf.bind(("127.0.0.1", 0))
         mirrors = f"data.mirrors=['http://127.0.0.1:{deaf.getsockname()[1]}', '{server.url}/good']"
         done = crosstrain("train", write("e.yaml"), mirrors, "data.cache_dir=cache")
-    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
     for expected in "could not be reached", "wrong checksum", f"Get {NAME} (MD5 c58f3010", "put it in data":
         assert expected in done.stderr
-    assert (list(Path("data").iterdir()), list(Path("runs").iterdir())) == ([], [])
+    assert list(Path("data").iterdir()) == []
+    assert list(Path("runs").iterdir()) == []
 
 
 def test_half_an_archive_is_downloaded_again_and_kept(server):
@@ -171,7 +110,8 @@ def test_a_half_unpacked_folder_and_a_killed_download_are_repaired(server):
 def test_a_root_that_cannot_be_written_downloads_to_the_cache(server):
     for _ in range(2):
         fetch(server, "good", root=f"{write('file')}/data")
-    assert (server.asked, Path("cache", NAME).exists()) == (["good"], True)
+    assert server.asked == ["good"]
+    assert Path("cache", NAME).exists()
 
 
 @pytest.mark.windows
@@ -193,4 +133,6 @@ def test_two_processes_at_once_make_one_download(server):
     for job in jobs:
         job.stdin.close()
     first, second = (job.stdout.read() for job in jobs)
-    assert ([job.wait() for job in jobs], first, server.asked) == ([0, 0], second, ["slow"])
+    assert [job.wait() for job in jobs] == [0, 0]
+    assert first == second
+    assert server.asked == ["slow"]

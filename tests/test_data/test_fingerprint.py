@@ -116,10 +116,8 @@ def test_built_in_sources_are_exact():
         return data_fingerprint(source_of(config_of("data.source=cifar10", f"data.root=data{seed}")))
 
     first = of(0)
-    assert (fingerprint_differences(first, first), fingerprint_differences(first, of(1))) == (
-        [],
-        ["the images or labels differ"],
-    )
+    assert fingerprint_differences(first, first) == []
+    assert fingerprint_differences(first, of(1)) == ["the images or labels differ"]
 
 
 def test_pixels_may_be_one_level_off():
@@ -186,7 +184,8 @@ def test_generators_are_seeded_and_put_back():
 
     assert draws_after(stored) == draws_after(len)
     first, second = (stored(Holder(20, draw, rng=np.random.default_rng())) for _ in range(2))
-    assert (first, len(first["splits"]["train"]["samples"])) == (second, 4)
+    assert first == second
+    assert len(first["splits"]["train"]["samples"]) == 4
 
 
 def test_values_that_differ_between_reads_are_left_out():
@@ -205,7 +204,8 @@ def test_the_dataset_is_left_as_it_was():
     lists = {"seen": [0] * 999, "by_key": dict.fromkeys(range(999), 0), "records": [{} for _ in range(999)]}
     dataset = Holder(999, read, database=None, calls=0, array=np.zeros(999), tensor=torch.zeros(999), **lists)
     assert stored(dataset)["splits"]["train"]["samples"]
-    assert (dataset.database, dataset.calls) == (None, 0)
+    assert dataset.database is None
+    assert dataset.calls == 0
     assert not any(
         [*dataset.seen, *dataset.by_key.values(), *dataset.array, *dataset.tensor, *dataset.records]
     )

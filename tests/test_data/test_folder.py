@@ -57,7 +57,8 @@ def test_classes_and_files_are_sorted_at_any_depth(caplog):
     names = "Zebra/a.PNG", "cat/10.Jpg", "cat/2020/deep/b.webp", "cat/9.jpeg", "cat-like/a.bmp", "猫/一.tif"
     tree("data", *reversed(names))
     assert found_in() == {"train": labelled(*names)}
-    assert (listing_of().classes, caplog.text) == (["Zebra", "cat", "cat-like", "猫"], "")
+    assert listing_of().classes == ["Zebra", "cat", "cat-like", "猫"]
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,8 @@ def test_classes_and_files_are_sorted_at_any_depth(caplog):
 )
 def test_ready_made_splits_under_their_usual_names(spellings, caplog):
     tree("data", *(name for split in spellings.split() for name in inside(split)))
-    assert (found_in(), caplog.text) == (dict.fromkeys(["train", "val", "test"], labelled(*TWO)), "")
+    assert found_in() == dict.fromkeys(["train", "val", "test"], labelled(*TWO))
+    assert caplog.text == ""
 
 
 def test_labels_come_by_name_from_train():
@@ -84,7 +86,9 @@ def test_junk_is_ignored_at_every_depth(caplog):
         tree(folder, ".ipynb_checkpoints/a-checkpoint.png", "__MACOSX/cat/a.png", "@eaDir/a.png/thumb.jpg")
         for name in ".DS_Store", "Thumbs.db", "._a.jpg", "Desktop.ini":
             write(Path(folder, name), "junk")
-    assert (found_in(), listing_of().fingerprint, caplog.text) == (*clean, "")
+    assert found_in() == clean[0]
+    assert listing_of().fingerprint == clean[1]
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize(
@@ -186,7 +190,8 @@ def test_order_and_fingerprint_are_the_same_on_any_system_and_at_any_depth():
     for listing in composed, decomposed:
         inputs, _, rows = listing.splits["train"]
         assert [int(inputs.image(row).tobytes()) for row in rows] == [3, 4, 0, 1, 2]
-        assert (listing.classes, listing.fingerprint[:16]) == (["caff", "caf\xe9"], "f457e0edb6f26350")
+        assert listing.classes == ["caff", "caf\xe9"]
+        assert listing.fingerprint[:16] == "f457e0edb6f26350"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes any bytes as a name")
@@ -226,7 +231,10 @@ def test_paths_are_kept_as_given_in_a_few_objects():
     objects = len(tracemalloc.take_snapshot().traces)
     tracemalloc.stop()
     assert objects < 500
-    assert (list(paths), paths[1], paths[-1], list(FlatPaths([]))) == (names, names[1], names[-1], [])
+    assert list(paths) == names
+    assert paths[1] == names[1]
+    assert paths[-1] == names[-1]
+    assert list(FlatPaths([])) == []
 
 
 def test_training_and_prediction_see_the_same_image():
@@ -251,7 +259,8 @@ def test_it_learns_from_class_folders_and_names_a_file_cut_in_half():
         saved(Path("data", name), Image.blend(noise(name), Image.new("RGB", (8, 8), name[:-8]), 0.7))
     summary = run(*FOLDER, "training.batch_size=8")
     assert summary["data"]["sizes"] == {"train": 32, "val": 4, "test": 4}
-    assert (summary["data"]["classes"], summary["metrics"]["test/accuracy"]) == (["blue", "red"], 1)
+    assert summary["data"]["classes"] == ["blue", "red"]
+    assert summary["metrics"]["test/accuracy"] == 1
     broken = cut_in_half(saved("data/red/broken.jpg", noise(0, 64, 64)))
     with pytest.raises(InputError, match=re.escape(f"{broken}: is damaged")):
         run(*FOLDER)

@@ -56,7 +56,8 @@ def test_random_labels_score_at_chance_with_copies_and_after_the_data_has_grown(
     assert summary["metrics"]["test/accuracy"] < 0.65
     save([*range(250, 300), *twice[::-1]])
     scores = command("evaluate", "out", "--json").json
-    assert (scores["same_data"], scores["metrics"]) == (False, pytest.approx(scores_in(summary, "test")))
+    assert not scores["same_data"]
+    assert scores["metrics"] == pytest.approx(scores_in(summary, "test"))
 
 
 def test_with_no_held_out_sample_left_nothing_is_scored():
@@ -83,7 +84,8 @@ def test_rows_that_repeat_by_chance_are_split_as_any_others():
     flags = np.random.default_rng(0).integers(2, size=(400, 3))
     write("t.csv", "\n".join(["a,b,label", *(",".join(map(str, row)) for row in flags)]))
     summary = trained("data.source=table", "data.root=t.csv")
-    assert (summary["data"]["sizes"]["test"], "copies" in summary) == (pytest.approx(40, abs=2), False)
+    assert summary["data"]["sizes"]["test"] == pytest.approx(40, abs=2)
+    assert "copies" not in summary
 
 
 def test_one_hot_codes_count_as_the_few_values_that_they_stand_for():
@@ -109,7 +111,8 @@ def test_given_splits_stay_and_are_also_scored_without_their_copies():
     assert "Without the copies in test (1)" in done.out
     summary = read_json("out/summary.json")
     without = summary["copies"]["test"]
-    assert (summary["metrics"]["test/count"], without["metrics"]["test/count"]) == (21, 20)
+    assert summary["metrics"]["test/count"] == 21
+    assert without["metrics"]["test/count"] == 20
     assert command("evaluate", "out", "--json").json["copies"] == without
     Path("pets/test/cat/tom.png").unlink()
     assert command("evaluate", "out", "--json").json["metrics"] == pytest.approx(without["metrics"])
@@ -119,7 +122,7 @@ def test_given_splits_stay_and_are_also_scored_without_their_copies():
 def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr(build, "MOST_BYTES_FIRST", 0)
-        monkeypatch.setattr(duplicates, "MOST_CHECKED_BYTES", 0)
+        monkeypatch.setattr(duplicates, "MAX_CHECKED_BYTES", 0)
     inputs = np.random.default_rng(0).normal(size=(5000, 4)).astype("f4")
     np.save(write("a/x.npy"), inputs)
     np.save("a/y.npy", inputs[:, 0] > 0)
@@ -133,7 +136,7 @@ def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time of a file's last change")
 def test_a_file_is_read_once_and_again_when_it_has_changed_behind_its_old_time(monkeypatch):
-    monkeypatch.setattr(duplicates, "NANOSECONDS_UNSURE", 0)
+    monkeypatch.setattr(duplicates, "MTIME_RESOLUTION_NS", 0)
     trained(*as_folder(range(200)))
     record = source_of(config_of("data.source=folder", "data.root=images")).record
     assert record.copies.bytes_to_read == 0
@@ -235,4 +238,5 @@ def test_the_windows_of_one_file_are_no_copies():
     write("mine.py", OWN + own)
     as_arrays([0])
     source = source_of(config_of("data.source=mine.py:windows", "data.val_fraction=0.2"))
-    assert (source.facts["sizes"], source.shared) == ({"train": 40, "val": 10}, {})
+    assert source.facts["sizes"] == {"train": 40, "val": 10}
+    assert source.shared == {}

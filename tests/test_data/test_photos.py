@@ -12,38 +12,18 @@ import torch
 from PIL import Image
 from torch.utils.data._utils import worker as torch_worker
 
+from data_support import HERE, PHOTOS, epoch, photo, photos
 from framework import make_loader
 from framework.data import decode as decoding
-from framework.data import decode as jpeg
 from framework.data import image_files, listing
 from framework.data.dataset import BufferPool
 from framework.data.image_files import ImageFiles
 from framework.data.listing import FlatPaths, UnreadableSampleError
 from framework.data.preprocessing import Preprocessing
-from framework.host.system import os_name
 from framework.runs.build import source_of
 from support import config_of, python
 
-HERE = f"training.platform_settings.{os_name()}"
-PHOTOS = "data.source=folder", "data.root=data", "data.image_size=128", "training.batch_size=6"
 BOX = 16, 8, 80, 48
-
-
-def photo(seed=0, size=(200, 150)):
-    """Smooth, and like itself in no mirror."""
-    coarse = np.random.default_rng(seed).integers(256, size=(5, 6, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-
-
-def photos(count=8, size=(300, 220)):
-    for number in range(2 * count):
-        path = Path("data", "ab"[number % 2], f"{number // 2}.{'png' if number == 3 else 'jpg'}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        photo(number, size[:: -1 if number % 3 else 1]).save(path)
-
-
-def epoch(*overrides, split="train"):
-    return torch.cat([inputs for inputs, _ in make_loader(config_of(*PHOTOS, *overrides), split)])
 
 
 def stored(image, name="a.jpg", **options):
@@ -53,7 +33,7 @@ def stored(image, name="a.jpg", **options):
 
 def part_of(files, least=(999, 999), box=BOX):
     # The second time, rows below the box are skipped.
-    first, second = (files.part(0, lambda *_: box, least) for _ in range(2))
+    first, second = (files.crop(0, lambda *_: box, least) for _ in range(2))
     assert np.array_equal(first, second)
     return first
 
@@ -77,7 +57,7 @@ def test_a_part_of_a_jpeg_is_that_of_the_whole_without_pillows_decoder(monkeypat
     files, sizes = stored(photo().convert(mode), **options), []
     whole = files.image(0).convert("RGB")
     monkeypatch.delattr(ImageFiles, "image")
-    assert np.array_equal(files.part(0, lambda *size: sizes.append(size) or BOX, (40, 64)), whole.crop(BOX))
+    assert np.array_equal(files.crop(0, lambda *size: sizes.append(size) or BOX, (40, 64)), whole.crop(BOX))
     assert sizes == [whole.size]
     half = part_of(files, (11, 16))
     assert half.shape == (20, 32, 3)
@@ -92,13 +72,13 @@ def test_a_jpeg_longer_than_the_first_read_is_read_to_its_end(monkeypatch):
 
 
 def test_rows_below_the_crop_are_not_decoded(monkeypatch):
-    decode, shapes = jpeg.simplejpeg.decode_jpeg, []
+    decode, shapes = decoding.simplejpeg.decode_jpeg, []
 
     def noting(*args, **options):
         shapes.append((pixels := decode(*args, **options)).shape)
         return pixels
 
-    monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", noting)
+    monkeypatch.setattr(decoding.simplejpeg, "decode_jpeg", noting)
     part_of(files := stored(photo()))
     part_of(files, (5, 8))
     assert shapes == [(150, 200, 3), (51, 200, 3), (9, 25, 3), (9, 25, 3)]
@@ -139,8 +119,7 @@ def test_a_damaged_jpeg_is_refused_whatever_the_crop_just_if_check_refuses_it(op
 
 
 def test_a_huge_jpeg_is_refused(monkeypatch):
-    for module in jpeg, decoding:
-        monkeypatch.setattr(module, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
     with pytest.raises(UnreadableSampleError, match="200 x 150 pixels"):
         part_of(stored(photo()))
 
@@ -194,7 +173,7 @@ def test_flipping_and_normalising_each_image_is_the_same_as_for_a_batch():
     photos(3)
     samples = source_of(config_of(*PHOTOS, "data.augment.erasing=0.5")).splits["train"]
     indices, bits = np.arange(4), np.arange(4, dtype=np.uint64)
-    expected = samples.augmentation.finish(samples._stored(samples.rows[indices], bits, None), bits)
+    expected = samples.augmentation.apply_to_batch(samples._read_raw(samples.rows[indices], bits, None), bits)
     inputs, _ = samples.fetch(indices, bits)
     assert torch.equal(inputs, expected)
     assert inputs.is_contiguous()
@@ -213,7 +192,7 @@ def test_auto_takes_threads_where_they_do_all_the_work(monkeypatch, settings, in
     photos(3)
     monkeypatch.setattr(listing, "_cpus", lambda: 4)
     loader = make_loader(config_of(*PHOTOS, *settings))
-    assert (loader.dataset.dataset._threads() > 1) == in_threads
+    assert loader.dataset.dataset._suits_threads == in_threads
     assert vars(loader)["num_workers"] == ("auto" if has_workers else 0)
 
 

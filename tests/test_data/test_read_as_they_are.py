@@ -84,7 +84,8 @@ def test_a_jpeg_with_lost_data_is_damaged_and_one_with_padding_is_not(progressiv
     assert command("check", quick_config(), "--data", *FOLDER).status == 0
     Path("d/cat/lost.jpg").write_bytes(whole[:half] + bytes(len(whole) - half - 2) + whole[-2:])
     for done in (command(*name, quick_config(), *FOLDER) for name in (["check", "--data"], ["train"])):
-        assert (done.status, "lost.jpg: is damaged" in done.out + done.err) == (2, True)
+        assert done.status == 2
+        assert "lost.jpg: is damaged" in done.out + done.err
 
 
 def test_a_flipped_byte_in_an_npz_is_found():
@@ -174,7 +175,8 @@ def test_ids_that_name_images_make_a_list_of_files(header):
     tree("d/train", *(f"{n:x}c.png" for n in range(60)))
     chosen = table(header, lambda n: ",".join([f"{n:x}c", str(n % 2), str(n % 5)][: header.count(",") + 1]))
     facts = source_of(config_of(*chosen)).facts
-    assert (facts["preprocessing"]["kind"], facts["classes"]) == ("image", ["0", "1"])
+    assert facts["preprocessing"]["kind"] == "image"
+    assert facts["classes"] == ["0", "1"]
 
 
 CAPPED = """
@@ -202,4 +204,5 @@ def test_huge_files_are_refused_without_being_read():
     os.truncate(saved("a.jpg", noise(0)), 2**33)
     os.truncate(write("a.csv", "a,target\n" + "1," * 5000), 2**30)
     said = python(write("capped.py", CAPPED))
-    assert ("bytes; the limit is" in said.stdout, "the limit for a line" in said.stdout) == (True, True), said
+    assert "bytes; the limit is" in said.stdout, said
+    assert "the limit for a line" in said.stdout, said

@@ -8,44 +8,17 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from data_support import ARRAYS, AUGMENTED, CPU, HERE, KEPT, OFF, assert_same, fed, loaders_of, save_images
 from framework import make_loader
-from framework.data.batching import BatchSplit, GlobalBatchSampler, ResidentMicroBatches, micro_batch_dataset
-from framework.data.resident import ResidentRows, TensorRows
-from framework.data.source import DataSplits
+from framework.data.batching import BatchSplit, GlobalBatchSampler, micro_batch_dataset
+from framework.data.resident import ResidentRows, ResidentSamples, TensorRows
 from framework.engine.distributed import Ranks
 from framework.engine.prefetch import BatchPrefetcher, with_host_tensors
 from framework.host.errors import InputError
-from framework.host.system import os_name
-from framework.runs.build import part_loaders, source_of
+from framework.runs.build import source_of
 from support import HALT, assert_same_run, coloured_folders, config_of, halted, run
 
-HERE = f"training.platform_settings.{os_name()}"
-KEPT, OFF = f"{HERE}.on_device=true", f"{HERE}.on_device=false"
-ARRAYS = "data.source=arrays", "data.root=data.npz", "training.batch_size=7"
-AUGMENTED = "data.augment={shift: 2, flip: alternate, erasing: 0.5, cutout: 3}"
 RAW = "data.normalize={mean: [0], std: [1]}"
-CPU = torch.device("cpu")
-
-
-def save_images(count=90, size=(6, 9)):
-    pixels = np.random.default_rng(0).integers(1, 256, (count, *size, 3), np.uint8)
-    np.savez("data.npz", x=pixels, y=np.arange(count) % 3)
-
-
-def fed(loader, epoch=1, position=0, device=CPU):
-    batches = BatchPrefetcher(loader, Ranks(device)).batches(epoch, position)
-    return [part.batch for _, parts in batches for part in parts]
-
-
-def loaders_of(*overrides, splits=None, cuda=False):
-    config = config_of(*overrides)
-    return part_loaders(config, DataSplits(splits) if splits else source_of(config), cuda)
-
-
-def assert_same(batches, expected):
-    for batch, other in zip(batches, expected, strict=True):
-        assert [(one.dtype, one.stride()) for one in batch] == [(one.dtype, one.stride()) for one in other]
-        assert all(torch.equal(one.cpu(), two) for one, two in zip(batch, other, strict=True))
 
 
 @pytest.mark.parametrize("kept", [KEPT, OFF])
@@ -63,7 +36,7 @@ def test_the_loop_gets_the_batches_of_make_loader(data, kept):
     save_images()
     Path("table.csv").write_text("a,b,label\n" + "".join(f"{1e9 + n},{n / 7},c{n % 2}\n" for n in range(90)))
     for split, loader in loaders_of(*data, kept).items():
-        assert isinstance(loader.dataset, ResidentMicroBatches) == (kept == KEPT)
+        assert isinstance(loader.dataset.reader, ResidentSamples) == (kept == KEPT)
         plain = make_loader(config_of(*data, OFF), split)
         plain.set_epoch(1)
         batches = fed(loader, epoch=2) if split == "train" else [part.batch for part in loader]
@@ -80,7 +53,7 @@ def test_tensors_that_their_owner_put_on_a_gpu_are_not_pinned_or_sent_to_workers
 def test_splits_of_one_array_add_up_to_one_copy_and_use_no_workers():
     save_images()
     loaders = loaders_of(*ARRAYS, KEPT, f"{HERE}.num_workers=2").values()
-    assert sum(len(loader.dataset.resident._inputs) for loader in loaders) == 90
+    assert sum(len(loader.dataset.reader._inputs) for loader in loaders) == 90
     assert [loader.num_workers for loader in loaders] == [0, 0, 0]
 
 
@@ -88,16 +61,16 @@ def test_make_loader_keeps_padded_images_if_they_take_little_of_the_free_memory(
     save_images()
 
     def is_kept(*changes):
-        return isinstance(make_loader(config_of(*ARRAYS, *changes)).dataset, ResidentMicroBatches)
+        return isinstance(make_loader(config_of(*ARRAYS, *changes)).dataset.reader, ResidentSamples)
 
-    assert (is_kept(AUGMENTED), is_kept(), is_kept(AUGMENTED, f"{HERE}.num_workers=2")) == (
-        True,
-        False,
-        False,
-    )
+    assert is_kept(AUGMENTED)
+    assert not is_kept()
+    assert not is_kept(AUGMENTED, f"{HERE}.num_workers=2")
     # 72 images, twice, of 3 x 10 x 13 bytes.
     monkeypatch.setattr("framework.host.resources.available_memory", lambda: 60_000)
-    assert (is_kept(AUGMENTED), is_kept(AUGMENTED, KEPT), caplog.text) == (False, True, "")
+    assert not is_kept(AUGMENTED)
+    assert is_kept(AUGMENTED, KEPT)
+    assert caplog.text == ""
     assert not is_kept(AUGMENTED, KEPT, "data.augment.shift=3")
     assert "is free" in caplog.text
 
@@ -160,9 +133,9 @@ def test_only_small_batches_are_gathered_together_even_after_a_short_one(width, 
     loader = loaders_of("training.batch_size=10", splits={"train": TensorDataset(torch.ones(42, width))})[
         "train"
     ]
-    feed, gather, seen = BatchPrefetcher(loader, Ranks(CPU)), TensorRows.__getitem__, []
+    feed, gather, seen = BatchPrefetcher(loader, Ranks(CPU)), TensorRows.fetch, []
     monkeypatch.setattr(
-        TensorRows, "__getitem__", lambda own, rows: seen.append(len(rows)) or gather(own, rows)
+        TensorRows, "fetch", lambda own, rows, *rest: seen.append(len(rows)) or gather(own, rows, *rest)
     )
     assert [total for place in [(1, 40), (2, 0)] for total, _ in feed.batches(*place)] == [2, *[10] * 4, 2]
     assert seen == calls
@@ -186,7 +159,8 @@ def test_only_plain_tensors_in_plain_containers_are_ferried():
     batch = {"a": [torch.ones(1), ("text", torch.ones(1))], "b": own, "c": torch.ones(1, requires_grad=True)}
     changed = with_host_tensors(batch, lambda _: "copied")
     assert changed["a"] == ["copied", ("text", "copied")]
-    assert (changed["b"] is own, changed["c"] is batch["c"]) == (True, True)
+    assert changed["b"] is own
+    assert changed["c"] is batch["c"]
 
 
 def flips_by_image(*overrides):
@@ -210,7 +184,8 @@ def test_flips_start_by_chance_and_then_alternate(source):
     base = *(ARRAYS if source == "arrays" else files), RAW, "data.test_fraction=0", f"{HERE}.num_workers=0"
     first, second, third = flips_by_image(*base, "data.val_fraction=0")
     assert 0.25 < np.mean(list(first.values())) < 0.75
-    assert (second, third) == ({name: not flip for name, flip in first.items()}, first)
+    assert second == {name: not flip for name, flip in first.items()}
+    assert third == first
     other = "data.sampler=balanced", "data.val_fraction=0.3", "training.accumulation_steps=3"
     assert flips_by_image(*base, *other)[1].items() <= second.items()
     assert flips_by_image(*base, "data.val_fraction=0", "seed=1")[0] != first
@@ -233,6 +208,7 @@ def test_cutout_blanks_one_whole_square_that_reaches_every_edge(size):
     blank = (inputs == 0).all(1)
     counts = blank.any(1).sum(1), blank.any(2).sum(1), blank.sum((1, 2))
     assert [one.unique().tolist() for one in counts] == [[side], [side], [side * side]]
-    assert (blank.any(0).any(0).all(), blank.any(0).any(1).all()) == (True, True)
+    assert blank.any(0).any(0).all()
+    assert blank.any(0).any(1).all()
     with pytest.raises(InputError, match=f"cutout must be less than the images' {size[0]} pixels"):
         make_loader(config_of(*ARRAYS, f"data.augment.cutout={size[0]}"))

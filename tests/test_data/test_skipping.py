@@ -38,7 +38,8 @@ def test_it_is_skipped_and_counted_once_over_all_epochs(caplog):
     cut_in_half("data/train/red/3.jpg", "data/test/blue/0.jpg")
     summary = run(*SKIP)
     names = [Path(name).as_posix() for name in summary["skipped_samples"]["names"]]
-    assert (summary["skipped_samples"]["count"], summary["metrics"]["test/count"]) == (2, 11)
+    assert summary["skipped_samples"]["count"] == 2
+    assert summary["metrics"]["test/count"] == 11
     assert names == ["data/test/blue/0.jpg", "data/train/red/3.jpg"]
     assert caplog.text.count("3.jpg") == 1
     assert sum(len(labels) for _, labels in make_loader(config_of(*SKIP))) == 23
@@ -49,7 +50,8 @@ def test_whole_shards_of_them_change_nothing_under_another_cut_or_a_resume():
     cut_in_half(*Path("data").glob("*/[rg]*/[0-5].jpg"))
     mixing = *SKIP, "data.augment.mixup=1"
     whole = run(*mixing, HALT)
-    assert (whole["skipped_samples"]["count"], whole["metrics"]["val/count"]) == (28, 4)
+    assert whole["skipped_samples"]["count"] == 28
+    assert whole["metrics"]["val/count"] == 4
     halted("step 3 SIGINT", *mixing)
     resumed = run(*mixing, HALT, "run.dir=out")
     assert_same_run(whole, resumed)
@@ -84,7 +86,8 @@ def test_a_users_dataset_can_skip_but_a_stream_can_not():
         """,
     )
     skipped = run("data.source=holes.py:source", "data.on_error=skip")["skipped_samples"]
-    assert (skipped["count"], skipped["names"][0]) == (6, "train sample 0")
+    assert skipped["count"] == 6
+    assert skipped["names"][0] == "train sample 0"
     with pytest.raises(InputError, match="can't skip in a stream"):
         run(f"data.source={own('stream')}", "data.on_error=skip")
 
@@ -101,7 +104,8 @@ def test_an_arrays_row_that_is_not_finite_is_skipped_and_left_out_of_the_statist
     skip = *arrays, "data.on_error=skip", "data.augment.mixup=1"
     summary = run(*skip)
     names = ["d.npz[x_train], row 0", "d.npz[x_train], row 7", "d.npz[x_val], row 0"]
-    assert (summary["skipped_samples"]["names"], summary["metrics"]["val/count"]) == (names, 3)
+    assert summary["skipped_samples"]["names"] == names
+    assert summary["metrics"]["val/count"] == 3
     assert summary["data"]["mean"] == pytest.approx(np.delete(x, [0, 7], 0).mean(0))
     assert summary["skipped_steps"] == 0
     cut = run(*skip, "training.accumulation_steps=2")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from framework.data.image_files import ImageFiles
-from framework.data.listing import FlatPaths, HeldArray, Split
+from framework.data.listing import FlatPaths, InMemoryArray, Split
 from framework.data.splits import held_out
 from framework.host.errors import SettingError
 from pictures import numbered
@@ -32,14 +32,15 @@ def sizes(names):
 
 def of_rows(labels, rows=None):
     rows = np.arange(len(labels)) if rows is None else rows
-    return held_out(Split(HeldArray(np.zeros((len(labels), 1)), False), labels, rows), [0.2, 0.1], 0)
+    return held_out(Split(InMemoryArray(np.zeros((len(labels), 1)), False), labels, rows), [0.2, 0.1], 0)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_numbered_files_give_exact_shares_in_each_class(seed):
     names = [*numbered("a", count=100), *(f"b/IMG_{number}_x.jp2" for number in range(2300, 3000))]
     _, val, test = parts_of(names, [0.15, 0.07], seed)
-    assert (sizes(val), sizes(test)) == ({"a": 15, "b": 105}, {"a": 7, "b": 49})
+    assert sizes(val) == {"a": 15, "b": 105}
+    assert sizes(test) == {"a": 7, "b": 49}
 
 
 @pytest.mark.parametrize("step", [2, 10, 144, 1000])

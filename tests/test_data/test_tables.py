@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from data_support import listing_of
 from framework import load_config
 from framework.config.schema import TableArgs
 from framework.data.sources import csv_reader
-from framework.data.sources.table import list_table, read_table_inputs
+from framework.data.sources.table import read_table_inputs
 from framework.host.errors import InputError
 from support import ROOT, config_of, run, write
 
@@ -33,7 +34,7 @@ BODY = "\n".join(ROWS) + "\n"
 
 def read(content, kind="classification", **args):
     Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list_table(Path("t.csv"), TableArgs(**args), kind)
+    return listing_of("table", "t.csv", kind, args=args)
 
 
 def inputs_of(listing, split="train"):
@@ -101,7 +102,8 @@ SAVED_OTHERWISE = {
 @pytest.mark.parametrize("way", SAVED_OTHERWISE)
 def test_a_table_saved_another_way_reads_as_the_clean_one(way):
     clean, other = read(CLEAN), read(SAVED_OTHERWISE[way])
-    assert (inputs_of(other), labels_of(other)) == (VALUES, [0, 1, 0, 2])
+    assert inputs_of(other) == VALUES
+    assert labels_of(other) == [0, 1, 0, 2]
     assert [name.lower() for name in other.classes] == ["cat", "dog", "owl"]
     assert other.fingerprint == clean.fingerprint
 
@@ -189,12 +191,15 @@ def test_rows_are_known_by_their_lines_across_line_breaks_in_cells(monkeypatch):
     listing = read(f"a,note,label\n{rows}", ignore=["note"])
     store = pickle.loads(pickle.dumps(listing.splits["train"].inputs))
     assert inputs_of(listing) == [[n * n] for n in range(40)]
-    assert (store.name(0), store.name(39), listing.columns) == ("t.csv:2", "t.csv:80", ["a"])
+    assert store.name(0) == "t.csv:2"
+    assert store.name(39) == "t.csv:80"
+    assert listing.columns == ["a"]
 
 
 def test_rows_with_gaps_can_be_left_out_and_are_counted(caplog):
     listing = read(CLEAN.replace("35", "n/a") + "1,2,3,\n", missing="skip")
-    assert (inputs_of(listing), listing.classes) == ([VALUES[0], *VALUES[2:]], ["cat", "owl"])
+    assert inputs_of(listing) == [VALUES[0], *VALUES[2:]]
+    assert listing.classes == ["cat", "owl"]
     assert "2 row(s) lack a value, and are left out: line 3, 6" in caplog.text
 
 
@@ -209,13 +214,15 @@ def test_totals_are_never_a_sample_and_a_class_may_be_called_average(caplog):
 @pytest.mark.parametrize("name", ["id", "", "Unnamed: 0", "PassengerId", "user_id", "#", "fold", "line"])
 def test_a_column_that_identifies_rows_is_no_feature_unless_it_is_named(name, caplog):
     content = f"{name},NO,humid,label\n" + "".join(f"{n},{n % 3},{n % 4},{n % 2}\n" for n in range(10))
-    assert (read(content).columns, "seems to identify rows" in caplog.text) == (["NO", "humid"], True)
+    assert read(content).columns == ["NO", "humid"]
+    assert "seems to identify rows" in caplog.text
     assert inputs_of(read(content, inputs=["no", name or 1]))[4] == [1, 4]
 
 
 def test_the_target_is_named_known_or_announced(caplog):
     assert read("Class,a\nx,1\nz,5\n").columns == ["a"]
-    assert (read("kind,a\nx,1\nz,5\n", target="KIND").columns, caplog.text) == (["a"], "")
+    assert read("kind,a\nx,1\nz,5\n", target="KIND").columns == ["a"]
+    assert caplog.text == ""
     assert read("x,y,color\n1,2,red\n3,4,blue\n").columns == ["x", "y"]
     assert "read with column color as the target" in caplog.text
     assert read("400,410,420,kind\n" + "1,2,3,x\n7,5,6,z\n" * 2).columns == ["400", "410", "420"]
@@ -231,10 +238,12 @@ def test_the_target_is_named_known_or_announced(caplog):
 
 def test_numbers_as_class_names_are_sorted_by_value_and_letters_keep_their_case(caplog):
     listing = read("a,label\n1,10\n5,1.0\n3,2\n9,\uff11\n2,-1\n7,1.0e+01\n")
-    assert (listing.classes, labels_of(listing)) == (["-1", "1", "2", "10"], [3, 1, 2, 1, 0, 3])
+    assert listing.classes == ["-1", "1", "2", "10"]
+    assert labels_of(listing) == [3, 1, 2, 1, 0, 3]
     assert read("a,label\n1,a\n5,A\n3,NA\n").classes == ["A", "NA", "a"]
     read("a,label\n1,0\n5,1\n3,1\n7,about 1\n")
-    assert ("NA is read as a class" in caplog.text, "but also about 1" in caplog.text) == (True, True)
+    assert "NA is read as a class" in caplog.text
+    assert "but also about 1" in caplog.text
 
 
 def test_splits_come_from_files_or_a_column_and_take_their_classes_from_train(caplog):
@@ -243,12 +252,10 @@ def test_splits_come_from_files_or_a_column_and_take_their_classes_from_train(ca
     write("d/test.csv", "a,b\n7,8\n")
     write("d/~$train.csv", "a lock")
     write("d/sample_submission.csv", "id,label\n")
-    files = list_table(Path("d"), TableArgs(), "classification")
-    assert (list(files.splits), inputs_of(files, "val"), labels_of(files, "val")) == (
-        ["train", "val"],
-        [[5, 6.5]],
-        [1],
-    )
+    files = listing_of("table", "d")
+    assert list(files.splits) == ["train", "val"]
+    assert inputs_of(files, "val") == [[5, 6.5]]
+    assert labels_of(files, "val") == [1]
     assert "the test split has no label, and is left out" in caplog.text
     one = "a,b,Set,label\n1,2,train,x\n5,6.5,Validation,z\n7,8,test,\n3,4,train,z\n"
     assert read(one).fingerprint == files.fingerprint
@@ -259,10 +266,10 @@ def test_splits_come_from_files_or_a_column_and_take_their_classes_from_train(ca
 def test_a_folder_with_several_tables_needs_a_choice():
     for name in "d/a.csv", "d/b.csv":
         write(name, CLEAN)
-    assert inputs_of(list_table(Path("d"), TableArgs(file="b.csv"), "classification")) == VALUES
+    assert inputs_of(listing_of("table", "d", args={"file": "b.csv"})) == VALUES
     for root, message in ("d", r"several tables \(a.csv, b.csv\)"), ("d/aa.csv", "Did you mean a.csv"):
         with pytest.raises(InputError, match=message):
-            list_table(Path(root), TableArgs(), "classification")
+            listing_of("table", root)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +284,8 @@ def test_a_folder_with_several_tables_needs_a_choice():
 )
 def test_several_labels_come_as_tags_or_as_columns(content):
     listing = read(content, "multilabel", target=["sea", "sky", "sun"] * content.startswith("a,sea"))
-    assert (listing.classes, listing.columns) == (["sea", "sky", "sun"], ["a"])
+    assert listing.classes == ["sea", "sky", "sun"]
+    assert listing.columns == ["a"]
     assert labels_of(listing) == [[1, 1, 0], [0, 0, 0], [1, 0, 1]]
     assert listing.splits["train"].labels.dtype == np.float32
 
@@ -287,8 +295,10 @@ def test_targets_in_several_columns():
     quantities, one_hot = (
         read(content, kind, target=["z", "b"]) for kind in ("regression", "classification")
     )
-    assert (quantities.classes, labels_of(quantities)) == (["z", "b"], [[1, 0], [0, 1]])
-    assert (one_hot.classes, labels_of(one_hot)) == (["b", "z"], [1, 0])
+    assert quantities.classes == ["z", "b"]
+    assert labels_of(quantities) == [[1, 0], [0, 1]]
+    assert one_hot.classes == ["b", "z"]
+    assert labels_of(one_hot) == [1, 0]
     assert "t.csv:4: has a 1 in 2 of the targets" in refusal(content + "7,1,1\n", target=["z", "b"])
     assert 't.csv:4: column z has "2", which is not 0' in refusal(
         content + "7,2,1\n", "multilabel", target=["z", "b"]
@@ -312,7 +322,8 @@ def test_each_split_finds_its_own_folder_of_images_and_a_file_may_have_a_row_for
     listing = read(
         "image,tags,split\n1.png,x,train\n2.png,z,train\n1.png,z,train\n1.png,z,test\n", "multilabel"
     )
-    assert (files_of(listing), files_of(listing, "test")) == (["train/1.png", "train/2.png"], ["test/1.png"])
+    assert files_of(listing) == ["train/1.png", "train/2.png"]
+    assert files_of(listing, "test") == ["test/1.png"]
     assert labels_of(listing) == [[1, 1], [0, 1]]
     assert files_of(read("n,age\n1,30\n", "regression", inputs="n", images="deep\\er")) == ["deep/er/1.png"]
 
@@ -374,9 +385,11 @@ def test_the_manuals_examples_read_as_it_says():
     )
     write("houses.csv", table[0])
     data = load_config(write("houses.yaml", config)).data
-    listing = list_table(Path(data.root), TableArgs(**data.args), "regression")
-    assert (listing.columns, listing.classes) == (["Area", "Rooms", "Garden"], ["Price"])
-    assert (inputs_of(listing)[0], labels_of(listing)[0]) == ([120.5, 4, 1], [310_000])
+    listing = listing_of("table", data.root, "regression", args=data.args)
+    assert listing.columns == ["Area", "Rooms", "Garden"]
+    assert listing.classes == ["Price"]
+    assert inputs_of(listing)[0] == [120.5, 4, 1]
+    assert labels_of(listing)[0] == [310_000]
     sources = [load_config(write("other.yaml", other)).data.source for other in others]
     assert sources == ["arrays", "torchvision/EMNIST"]
 

@@ -17,9 +17,9 @@ import pytest
 from PIL import Image
 from torchvision import datasets
 
+from data_support import listing_of
 from framework.data.image_files import ImageFiles
 from framework.data.listing import UnreadableSampleError
-from framework.data.sources.torchvision import list_torchvision
 from framework.host.errors import InputError
 from support import fake_cifar, run, write
 
@@ -43,7 +43,7 @@ def _no_other_host(monkeypatch):
 
 
 def read(name, may_download=False, root=ROOT, **args):
-    return list_torchvision(name, root, args, may_download)
+    return listing_of(f"torchvision/{name}", root, args=args, mirrors=None if may_download else [])
 
 
 def labels_of(listing):
@@ -76,9 +76,11 @@ def test_mnist_is_an_array_that_a_model_learns_from():
     listing = read("fashion-mnist")
     inputs, labels, rows = listing.splits["train"]
     np.testing.assert_array_equal(inputs[rows], PIXELS[:, None], strict=True)
-    assert (labels.tolist(), listing.classes) == (LABELS.tolist(), datasets.FashionMNIST.classes)
+    assert labels.tolist() == LABELS.tolist()
+    assert listing.classes == datasets.FashionMNIST.classes
     summary = run("data.source=torchvision/FashionMNIST", "training.epochs=3", "training.batch_size=10")
-    assert (summary["metrics"]["test/count"], summary["metrics"]["test/accuracy"] > 0.9) == (20, True)
+    assert summary["metrics"]["test/count"] == 20
+    assert summary["metrics"]["test/accuracy"] > 0.9
     assert sorted(path.name for path in ROOT.iterdir()) == ["FashionMNIST"]
 
 
@@ -97,7 +99,8 @@ def test_cifar_has_its_channels_first(monkeypatch):
         )
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
     inputs, found, rows = read("cifar10").splits["train"]
-    assert (np.array_equal(inputs[rows], pixels), found.tolist()) == (True, labels.tolist())
+    assert np.array_equal(inputs[rows], pixels)
+    assert found.tolist() == labels.tolist()
 
 
 def test_an_array_or_labels_that_are_not_what_the_dataset_gives_are_not_used(monkeypatch):
@@ -124,11 +127,10 @@ def test_listed_files_are_not_all_decoded_and_give_one_fingerprint_in_any_folder
     opened, given = [], datasets.Food101.__getitem__
     monkeypatch.setattr(datasets.Food101, "__getitem__", lambda *at: opened.append(at) or given(*at))
     listing = read("food101")
-    assert (labels_of(listing), listing.classes) == (
-        {"train": [0] * 5 + [1] * 5, "test": [0, 1]},
-        ["pie", "soup"],
-    )
-    assert (list(listing.splits["test"].inputs.paths)[1], len(opened)) == ("food-101/images/soup/5.jpg", 10)
+    assert labels_of(listing) == {"train": [0] * 5 + [1] * 5, "test": [0, 1]}
+    assert listing.classes == ["pie", "soup"]
+    assert list(listing.splits["test"].inputs.paths)[1] == "food-101/images/soup/5.jpg"
+    assert len(opened) == 10
     assert read("food101", root=ROOT.rename("moved").absolute()).fingerprint == listing.fingerprint
 
 
@@ -144,8 +146,10 @@ def test_splits_are_found_under_each_datasets_own_names():
     for split in "trainval", "test":
         write(ROOT / f"oxford-iiit-pet/annotations/{split}.txt", "\n".join(pets))
     breeds, kinds = (read("OxfordIIITPet", target_types=one) for one in ("category", "binary-category"))
-    assert (breeds.classes, labels_of(breeds)["test"]) == (["Bengal", "Pug", "Sphynx"], [0, 1, 2])
-    assert (kinds.classes, labels_of(kinds)["train"]) == (["Cat", "Dog"], [0, 1, 0])
+    assert breeds.classes == ["Bengal", "Pug", "Sphynx"]
+    assert labels_of(breeds)["test"] == [0, 1, 2]
+    assert kinds.classes == ["Cat", "Dog"]
+    assert labels_of(kinds)["train"] == [0, 1, 0]
     with pytest.raises(InputError, match="gives a tuple as a target, not a class number"):
         read("OxfordIIITPet", target_types=["category", "binary-category"])
 
@@ -154,7 +158,8 @@ def test_a_damaged_image_is_named_when_its_turn_comes():
     pictures("a/1.png", "a/2.png", "b/1.png")
     write(ROOT / "a/1.png", "no image")
     inputs, labels, _ = read("imagefolder").splits["train"]
-    assert (type(inputs), labels.tolist()) == (ImageFiles, [0, 0, 1])
+    assert type(inputs) is ImageFiles
+    assert labels.tolist() == [0, 0, 1]
     with pytest.raises(UnreadableSampleError, match=r"1\.png"):
         inputs.image(0)
 
@@ -163,7 +168,8 @@ def test_a_dataset_that_lists_nothing_is_asked_for_each_sample():
     args = {"size": 12, "image_size": [3, 4, 5], "num_classes": 20}
     listing, own = read("FakeData", **args), datasets.FakeData(**args)
     inputs = pickle.loads(pickle.dumps(listing.splits["train"].inputs))
-    assert (labels_of(listing), len(listing.classes)) == ({"train": [label for _, label in own]}, 20)
+    assert labels_of(listing) == {"train": [label for _, label in own]}
+    assert len(listing.classes) == 20
     assert inputs.image(7) == own[7][0]
 
 
@@ -175,7 +181,8 @@ def test_pcam_has_its_labels_read_at_once(monkeypatch):
                 file[name] = array
     opened, given = [], datasets.PCAM.__getitem__
     monkeypatch.setattr(datasets.PCAM, "__getitem__", lambda *at: opened.append(at) or given(*at))
-    assert (labels_of(read("pcam"))["val"], len(opened)) == ([0, 1] * 100, 24)
+    assert labels_of(read("pcam"))["val"] == [0, 1] * 100
+    assert len(opened) == 24
 
 
 @pytest.mark.parametrize(
@@ -232,8 +239,10 @@ def test_missing_files_are_downloaded_once_and_only_if_that_is_allowed(mirror, c
     with ThreadPoolExecutor(3) as threads:
         assert len(set(threads.map(lambda _: read("MNIST", True).fingerprint, range(3)))) == 1
     # torchvision may ask for a file twice, first to follow redirects.
-    assert (len(set(asked)), len(asked) <= 8) == (4, True)
-    assert (caplog.text.count("Downloading MNIST"), socket.getdefaulttimeout()) == (1, None)
+    assert len(set(asked)) == 4
+    assert len(asked) <= 8
+    assert caplog.text.count("Downloading MNIST") == 1
+    assert socket.getdefaulttimeout() is None
 
 
 def test_a_failed_download_says_where_the_files_go_and_a_cut_one_is_noticed(mirror, caplog, monkeypatch):
@@ -270,4 +279,5 @@ def test_a_folder_that_was_half_unpacked_is_repaired_or_refused(mirror, monkeypa
         with pytest.raises(InputError, match=r"(?s)was cut off.*then delete .*downloading"):
             read("Country211", may_download)
     files["country211.tgz"] = archive
-    assert (read("Country211", True).fingerprint, marker.exists()) == (whole, False)
+    assert read("Country211", True).fingerprint == whole
+    assert not marker.exists()

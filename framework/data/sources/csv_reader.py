@@ -26,15 +26,19 @@ from framework.host.files import retry_if_locked, why_unreadable
 
 log = logging.getLogger("crosstrain")
 
-# The line where it starts, and its cells.
-Row = tuple[int, list[str]]
-SAMPLE_LINES, LONGEST_LINE = 200, 2**24
+# The line where a row starts, and its cells.
+_Row = tuple[int, list[str]]
+Values = NDArray[np.float64]
+
+# The separator and the header are guessed from this many lines.
+_SAMPLE_LINES = 200
+MAX_LINE_LENGTH = 2**24
 # The comma is last, as it loses a tie: it may be the decimal mark of the others.
 _SEPARATORS = "\t;|,"
-_SAVE = 'Open it in a spreadsheet program, and save it as "CSV UTF-8".'
+_SAVE_HINT = 'Open it in a spreadsheet program, and save it as "CSV UTF-8".'
 _OTHER_FORMATS = {
-    b"PK\x03\x04": f"an Excel workbook (.xlsx) or another zip file. {_SAVE}",
-    b"\xd0\xcf\x11\xe0": f"an Excel workbook (.xls). {_SAVE}",
+    b"PK\x03\x04": f"an Excel workbook (.xlsx) or another zip file. {_SAVE_HINT}",
+    b"\xd0\xcf\x11\xe0": f"an Excel workbook (.xls). {_SAVE_HINT}",
     b"\x1f\x8b": "compressed with gzip. Unpack it.",
     b"PAR1\x15": "a Parquet file. Convert it to CSV.",
     b"\x93NUMPY": "a NumPy array. Set data.source=arrays.",
@@ -44,44 +48,238 @@ _OTHER_FORMATS = {
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMENT = re.compile(r"#(\s|#|$)")
 
-# Never a class's name.
-ERRORS = frozenset(["", "#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#wert!"])
-# May be one, among other words.
+# Empty cells and a spreadsheet's error values. These are never a class name.
+ERROR_CELLS = frozenset(
+    ["", "#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#wert!"]
+)
+# These usually mean a missing value, but among other words they may be a class name.
 PLACEHOLDERS = frozenset(["na", "n/a", "nan", "<na>", "null", "none", "?", "-", "\u2013", "\u2014", "\\n"])
-TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0", "wahr": "1", "falsch": "0"}
-# Not Unicode's own normal form, which would turn 10² into 102.
-TO_ASCII = {
+BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0", "wahr": "1", "falsch": "0"}
+# Not Unicode's NFKC, which would turn 10² into 102.
+_TO_ASCII = {
     **{code + 0xFEE0: code for code in range(0x21, 0x7F)},
     **dict.fromkeys(map(ord, "\u00a0\u2009\u202f\u3000"), ord(" ")),
     ord("\u2212"): ord("-"),
     ord("\u2019"): ord("'"),
 }
-_DRESSED = re.compile(
+# A number as a spreadsheet shows it: with a currency or percent sign, grouped digits, or brackets for minus.
+_FORMATTED_NUMBER = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?(?P<before>[$€£¥])? ?(?P<inner>-)?"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][-+]?\d+)?)"
     r" ?(?P<after>[%$€£¥])?(?P<close>(?(open)\)|-?))",
     re.ASCII,
 )
 
-MOST_ROWS_ABOVE = 50
+_MAX_ROWS_ABOVE_HEADER = 50
 _ROWS_FOR_KINDS = 20
-
-# Only so many cells are objects at a time. The rest are kept joined, at about the size of the file.
+# Only this many cells are Python strings at a time. The rest are kept joined, at about the file's size.
 _CELLS_AT_A_TIME = 1 << 18
-_MOST_CLOSING_ROWS = 8
+_MAX_TOTALS_ROWS = 8
 _TOTALS = re.compile(
     r"((grand |sub-?)?total[es]?|sum|summe|gesamt|average|mean|合计|总计|合計|итого) ?:?", re.IGNORECASE
 )
 
-Values = NDArray[np.float64]
-_OTHER = {".": ",", ",": "."}
+# These are searched in a whole column, with a cell on each line.
 _LINES = re.ASCII | re.MULTILINE
-_DRESS = re.compile(r"[^\d.,eE+\-\n]|-$", _LINES)
-_EITHER = re.compile(r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$", _LINES)
+_HAS_FORMATTING = re.compile(r"[^\d.,eE+\-\n]|-$", _LINES)
+# As in 1,234, where the mark may be a decimal one or a thousands separator.
+_AMBIGUOUS = re.compile(r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$", _LINES)
+# By decimal mark: the other mark, a number, a number that only this mark explains, and what is no number.
+_OTHER_MARK = {".": ",", ",": "."}
+_NUMBER_WITH = {
+    mark: rf"[-+]?(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    rf"|[1-9]\d{{0,2}}(?:[{other}' ]\d{{3}})+(?:[{mark}]\d*)?)"
+    for mark, other in _OTHER_MARK.items()
+}
+_ONLY_WITH = {
+    p: re.compile(rf"^(?!{_NUMBER_WITH[_OTHER_MARK[p]]}$){_NUMBER_WITH[p]}$", _LINES) for p in _OTHER_MARK
+}
+_NOT_WITH = {p: re.compile(rf"^(?!{_NUMBER_WITH[p]}$).+", _LINES) for p in _OTHER_MARK}
 
 
-def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
-    """Bytes that don't fit the encoding are kept for `check_decoded`: their column may never be read."""
+@dataclass
+class _Layout:
+    # Without a header, the columns are called 1, 2, 3...
+    names: list[str]
+    header: _Row | None
+    # The index in the sample of the first row of data.
+    start: int
+    # For each column: "number", "file" or "text".
+    kinds: list[str]
+
+
+class Table:
+    """A CSV file's columns, as text. Titles, comments, repeated headers and totals are left out.
+
+    To find the header, it looks for the `known` names, which the settings or the model expect, and for the
+    `usual` ones, which headers often have.
+    """
+
+    def __init__(self, path: Path, encoding: str | None, known: Sequence[str], usual: Sequence[str]) -> None:
+        self.path = path
+        with _open_text(path, encoding) as file:
+            self._encoding = file.encoding.removesuffix("-sig")
+            try:
+                self.separator, rows = _read_rows(file, path)
+                if not (sample := list(islice(rows, _SAMPLE_LINES))):
+                    raise InputError(f"{path}: is empty. Fill it, or name another table.")
+                self._layout = layout = _find_layout(path, sample, known, usual)
+                self.names, self.kinds, self.has_header = layout.names, layout.kinds, bool(layout.header)
+                self._skipped_lines = [line for line, _ in sample[: layout.start - self.has_header]]
+                self._store(self._data_rows(chain(sample[layout.start :], rows), layout, sample))
+            except UnicodeError:
+                hint = 'Set data.args.encoding, or save the table as "CSV UTF-8".'
+                raise InputError(f"{path}: is cut short, or not text in {self._encoding}. {hint}") from None
+            except OSError as error:
+                raise InputError(f"{path}: {why_unreadable(error)}") from None
+        if not len(self.lines):
+            raise InputError(f"{path}: has a header, but no rows below it. Fill it, or name another table.")
+        if self._skipped_lines:
+            lines = join_names(sorted(self._skipped_lines))
+            log.warning("%s: titles, comments and totals are left out: line %s.", path, lines)
+
+    def _data_rows(self, rows: Iterator[_Row], layout: _Layout, sample: list[_Row]) -> Iterator[_Row]:
+        width, header = len(self.names), [name.casefold() for name in self.names]
+        # If the last cell may be empty, a surplus separator would shift the other cells unnoticed.
+        may_end_empty = any(_filled_width(cells) < width for _, cells in sample[layout.start :])
+        usual_length = mode(len(cells) for _, cells in sample[layout.start :] or sample)
+        for line, cells in rows:
+            column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
+            if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
+                again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
+                if again == header[1:]:
+                    continue
+            is_remark = first[0] == "#" and _is_comment(first) and _filled_width(cells) < max(2, width)
+            if is_remark or (_TOTALS.fullmatch(first) and self._is_totals_row(first, column, cells)):
+                self._skipped_lines.append(line)
+            elif len(cells) == width:
+                yield line, cells
+            elif _filled_width(cells) <= width < len(cells) and (
+                len(cells) <= usual_length or not may_end_empty
+            ):
+                yield line, cells[:width]
+            else:
+                raise self._wrong_width(line, cells)
+
+    def _is_totals_row(self, word: str, column: int, cells: list[str]) -> bool:
+        has_gaps = len(cells) < len(self.names) or not all(map(str.strip, cells[: len(self.names)]))
+        is_out_of_place = self.kinds[column : column + 1] != ["text"]
+        return is_out_of_place or ("total" in word.lower() and has_gaps)
+
+    def _wrong_width(self, line: int, cells: list[str]) -> InputError:
+        if self.separator == "|":
+            # In GBK, the second byte of a character may be that of the bar.
+            _check_decoded("|".join(cells), f"{self.path}:{line}", self._encoding)
+        problem = f"has {len(cells)} cell(s), but the table has {len(self.names)} columns"
+        if len(cells) > len(self.names):
+            hint = "Put a cell that holds the separator in quotes, or name every column in the header."
+        else:
+            hint = "Complete the row, or delete it if it is a note."
+        return InputError(f"{self.path}:{line}: {problem}. {hint}")
+
+    def _store(self, rows: Iterator[_Row]) -> None:
+        self._pieces: list[list[str]] = [[] for _ in self.names]
+        lines, pending, seen = array("q"), list[list[str]](), Counter[str]()
+        for line, cells in rows:
+            lines.append(line)
+            pending.append(cells)
+            seen[_totals_word(cells)] += 1
+            if (len(pending) - _MAX_TOTALS_ROWS) * len(cells) > _CELLS_AT_A_TIME:
+                self._join(pending[:-_MAX_TOTALS_ROWS])
+                del pending[:-_MAX_TOTALS_ROWS]
+        # "average" is an ordinary value where other rows have it too.
+        while pending and (word := _totals_word(pending[-1])) and seen[word] == 1:
+            pending.pop()
+            self._skipped_lines.append(lines.pop())
+        self._join(pending)
+        self.lines = np.array(lines, np.int64)
+
+    def _join(self, rows: list[list[str]]) -> None:
+        for pieces, cells in zip(self._pieces, zip(*rows, strict=True), strict=bool(rows)):
+            text = "\n".join(map(str.strip, cells))
+            if text.count("\n") >= len(cells):
+                text = "\n".join(" ".join(cell.split()) for cell in cells)
+            pieces.append(text)
+
+    def is_empty(self, column: int) -> bool:
+        return not any(piece.strip() for piece in self._pieces[column])
+
+    def peek(self, column: int) -> list[str]:
+        """The first cells, as they are."""
+        return self._pieces[column][0].split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+
+    def text(self, column: int) -> str:
+        """A column's cells, one a line."""
+        text = "\n".join(self._pieces[column])
+        if not _is_decoded(text):
+            row, cell = next((n, cell) for n, cell in enumerate(text.split("\n")) if not _is_decoded(cell))
+            _check_decoded(cell, self.place(row), self._encoding)
+        return text
+
+    def cells(self, column: int) -> list[str]:
+        return self.text(column).split("\n")
+
+    def name(self, column: int) -> str:
+        line = self._layout.header[0] if self._layout.header else 1
+        _check_decoded(self.names[column], f"{self.path}:{line}", self._encoding)
+        return self.names[column] or str(column + 1)
+
+    def display_name(self, column: int) -> str:
+        """A column's name for a message, even if it can't be decoded."""
+        return self.names[column].encode(errors="replace").decode() or str(column + 1)
+
+    def place(self, row: int) -> str:
+        """A row's file and line."""
+        return f"{self.path}:{self.lines[row]}"
+
+    def cell_error(self, column: int, row: int, problem: str) -> InputError:
+        """An error that quotes the cell. `problem` continues the sentence after "which"."""
+        cell = repr(self.cells(column)[row][:60])[1:-1]
+        return InputError(
+            f'{self.place(row)}: column {self.display_name(column)} has "{cell}", which {problem}'
+        )
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[bool, str], list[int]]:
+        """The columns by (True, exact name) and by (False, normalised name)."""
+        columns: dict[tuple[bool, str], list[int]] = {}
+        for column, name in enumerate(self.names):
+            for key in (True, name or str(column + 1)), (False, normalize_name(name)):
+                columns.setdefault(key, []).append(column)
+        return columns
+
+    def find(self, name: str) -> int | None:
+        """The column of this name, or None. An exact match comes before a loose one."""
+        found = self._by_name.get((True, name)) or self._by_name.get((False, normalize_name(name)), [])
+        if len(found) > 1:
+            places = " and ".join(str(column + 1) for column in found[:2])
+            raise InputError(f"{self.path}: columns {places} are both called {name}. Rename one.")
+        return found[0] if found else None
+
+    def column(self, name: str, key: str | None = None) -> int:
+        """Like `find`, but raise if there is none. `key` is the setting that names the column."""
+        if (found := self.find(name)) is not None:
+            return found
+        if not name.isascii():
+            # It may be among the names that can't be decoded.
+            for column in range(len(self.names)):
+                self.name(column)
+        names = [self.display_name(column) for column in range(len(self.names))]
+        hint = suggestion(name, names) or f"Its columns are: {join_names(names)}."
+        if not self.has_header:
+            hint = f"It seems to have no header, so its columns are called 1 to {len(names)}."
+        if key:
+            raise SettingError(key, f"names the column {name}, which {self.path} does not have. {hint}")
+        raise InputError(f"{self.path}: has no column {name}, which the training table has. {hint}")
+
+
+def _totals_word(cells: list[str]) -> str:
+    first = next(filter(None, map(str.strip, cells)))
+    return first.casefold() if _TOTALS.fullmatch(first) else ""
+
+
+def _open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
+    """Open a text table. Undecodable bytes are kept for `_check_decoded`: their column may never be read."""
     try:
         file = retry_if_locked(lambda: path.open("rb"))
     except OSError as error:
@@ -91,52 +289,52 @@ def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
         if head.startswith(mark):
             file.close()
             raise InputError(f"{path}: is no text table, but {what}")
-    # A byte order mark knows better than a setting, which was made for another file, perhaps.
+    # A byte order mark overrides the setting, which may have been meant for another file.
     marked = encoding_of(head[:4])
     return io.TextIOWrapper(file, (marked == "utf-8" and encoding) or marked, "surrogateescape", newline="")
 
 
-def is_decoded(text: str) -> bool:
+def _is_decoded(text: str) -> bool:
     return text.isascii() or not _UNDECODED.search(text)
 
 
-def check_decoded(text: str, place: str, encoding: str) -> None:
-    if is_decoded(text):
+def _check_decoded(text: str, place: str, encoding: str) -> None:
+    if _is_decoded(text):
         return
     readings = []
     for other in "cp1252", "gbk":
         with suppress(UnicodeError):
             readings.append(f'"{text.encode(encoding, "surrogateescape").decode(other)[:40]}" as {other}')
-    hint = f" It would read {', or '.join(readings)}." if readings else ""
-    cure = 'Set data.args.encoding to the one it is in, or save the table as "CSV UTF-8".'
-    raise InputError(f"{place}: has text that is not in the encoding {encoding}.{hint} {cure}")
+    preview = f" It would read {', or '.join(readings)}." if readings else ""
+    hint = 'Set data.args.encoding to the one it is in, or save the table as "CSV UTF-8".'
+    raise InputError(f"{place}: has text that is not in the encoding {encoding}.{preview} {hint}")
 
 
-def rows_of(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[Row]]:
-    """The separator, and every row that is not empty."""
-    # Joined files keep their marks, and old Windows tools end one with Ctrl+Z.
+def _read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]:
+    """Return the separator, and an iterator over the rows that are not empty."""
+    # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
     lines = (line.lstrip("\ufeff").removesuffix("\x1a") for line in _lines(file, path))
-    sample = list(islice(lines, SAMPLE_LINES))
-    if told := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
-        separator, sample[0] = told[1], "\n"
+    sample = list(islice(lines, _SAMPLE_LINES))
+    if declared := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
+        separator, sample[0] = declared[1], "\n"
     else:
-        separator = _separator([line for line in sample if not is_comment(line)] or sample)
-    return separator, _rows(chain(sample, lines), separator, path)
+        separator = _guess_separator([line for line in sample if not _is_comment(line)] or sample)
+    return separator, _parse_rows(chain(sample, lines), separator, path)
 
 
 def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
-        if len(line) > LONGEST_LINE:
-            problem = f"has over {LONGEST_LINE:,} characters, the limit for a line"
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            problem = f"has over {MAX_LINE_LENGTH:,} characters, the limit for a line"
             raise InputError(f"{path}:{number}: {problem}. Check that it is a table, or save it as an array.")
         yield line
 
 
-def is_comment(text: str) -> bool:
+def _is_comment(text: str) -> bool:
     return _COMMENT.match(text) is not None
 
 
-def _separator(sample: list[str]) -> str:
+def _guess_separator(sample: list[str]) -> str:
     def score(separator: str) -> float:
         widths: Counter[int] = Counter()
         with suppress(csv.Error):
@@ -144,11 +342,11 @@ def _separator(sample: list[str]) -> str:
             widths.update(len(row) for row in rows if any(map(str.strip, row)))
         return max((count / widths.total() for width, count in widths.items() if width > 1), default=0.0)
 
-    # In a single column, a few names may have a comma.
+    # A quarter of the rows must agree: in a table of one column, a few names may have a comma.
     return max(_SEPARATORS, key=lambda separator: share if (share := score(separator)) > 0.25 else 0.0)
 
 
-def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
+def _parse_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[_Row]:
     after_quote = re.compile(rf'" +(?={re.escape(separator)}|\r?$)')
     tidy = (after_quote.sub('"', line) if '" ' in line else line for line in lines)
     # Strict, or a stray quote would swallow the rows after it.
@@ -166,71 +364,34 @@ def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
             )
         else:
             problem = "has a quote that is not closed at the end of its cell"
-        cure = 'Put such a cell in quotes, and write each quote inside it twice: "a ""b"" c".'
-        raise InputError(f"{path}:{line}: {problem}. {cure}") from None
+        hint = 'Put such a cell in quotes, and write each quote inside it twice: "a ""b"" c".'
+        raise InputError(f"{path}:{line}: {problem}. {hint}") from None
 
 
-def is_missing(cell: str) -> bool:
-    word = cell.strip().lower()
-    return word in ERRORS or word in PLACEHOLDERS
-
-
-def undressed(cell: str) -> tuple[str, str] | None:
-    """A number's sign, digits and marks, and apart from them its percent or currency sign."""
-    if truth := TRUTHS.get(cell.lower()):
-        return truth, ""
-    if not (found := _DRESSED.fullmatch(cell)):
-        return None
-    signs = [sign for sign in found.group("sign", "inner", "close") if sign]
-    if len(signs) > 1:
-        return None
-    minus = "-" if signs and signs != ["+"] else ""
-    return minus + found["digits"], (found["before"] or "") + (found["after"] or "")
-
-
-def looks_like_number(cell: str) -> bool:
-    return undressed(cell.translate(TO_ASCII).strip()) is not None
-
-
-def written_with(point: str) -> str:
-    """The pattern of a number that has this decimal mark."""
-    mark, other = re.escape(point), "," if point == "." else "."
-    plain = rf"(?:\d+(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
-    return rf"[-+]?(?:{plain}|[1-9]\d{{0,2}}(?:[{other}' ]\d{{3}})+(?:{mark}\d*)?)"
-
-
-@dataclass
-class Layout:
-    # Without a header, the columns are called 1, 2, 3...
-    names: list[str]
-    header: Row | None
-    # The place in the sample of the first row of data.
-    start: int
-    # For each column: "number", "file" or "text".
-    kinds: list[str]
-
-
-def filled(cells: Sequence[str]) -> int:
+def _filled_width(cells: Sequence[str]) -> int:
+    """The number of cells, up to the last that is not empty."""
     return next((place for place in range(len(cells), 0, -1) if cells[place - 1].strip()), 0)
 
 
-def find_layout(path: Path, sample: list[Row], known: Sequence[str], usual: Sequence[str]) -> Layout:
-    """`known` are names that the settings or the model expect, and `usual` those that headers often have."""
+def _find_layout(path: Path, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> _Layout:
+    """Find the header, if there is one, and the first row of data, below any titles and comments."""
     rows = [cells for _, cells in sample]
-    lower = [cells for cells in rows[len(rows) // 2 :] if not is_comment(cells[0])] or rows[-1:]
-    lower = [cells for cells in lower if filled(cells) > 1] or lower
-    widths = Counter(map(filled, lower))
+    lower = [cells for cells in rows[len(rows) // 2 :] if not _is_comment(cells[0])] or rows[-1:]
+    lower = [cells for cells in lower if _filled_width(cells) > 1] or lower
+    widths = Counter(map(_filled_width, lower))
     width = max(widths, key=lambda one: (widths[one], one))
-    kinds = [_kind([cells[n] for cells in lower[:_ROWS_FOR_KINDS] if n < len(cells)]) for n in range(width)]
-    telling = {normalize_name(name) for name in [*known, *usual] if not looks_like_number(name)}
+    kinds = [
+        _column_kind([cells[n] for cells in lower[:_ROWS_FOR_KINDS] if n < len(cells)]) for n in range(width)
+    ]
+    header_names = {normalize_name(name) for name in [*known, *usual] if not looks_like_number(name)}
     top, best = None, (0, 0)
-    for place, cells in enumerate(rows[:MOST_ROWS_ABOVE]):
+    for place, cells in enumerate(rows[:_MAX_ROWS_ABOVE_HEADER]):
         count = sum(bool(cell.strip()) for cell in cells)
-        is_narrow = filled(cells) < width or count < min(2, width - 1)
-        if is_narrow or (place + 1 < len(rows) and _is_remark(cells, rows[place + 1], kinds)):
+        is_narrow = _filled_width(cells) < width or count < min(2, width - 1)
+        if is_narrow or (place + 1 < len(rows) and _is_wide_comment(cells, rows[place + 1], kinds)):
             continue
-        hits = _hits(cells, rows[place + 1 :], telling)
-        is_first_header = top is None and _is_odd_header(cells, rows[place + 1 :], kinds, known)
+        hits = _count_header_names(cells, rows[place + 1 :], header_names)
+        is_first_header = top is None and _is_unusual_header(cells, rows[place + 1 :], kinds, known)
         if not (hits or _text_over_data(cells, kinds) or is_first_header):
             if top is None:
                 return _without_header(path, sample, place, kinds)
@@ -240,47 +401,49 @@ def find_layout(path: Path, sample: list[Row], known: Sequence[str], usual: Sequ
             top, best = place, (hits, count)
     if top is None:
         return _without_header(path, sample, 0, kinds)
-    names = [" ".join(cell.split()) for cell in rows[top][: filled(rows[top])]]
+    names = [" ".join(cell.split()) for cell in rows[top][: _filled_width(rows[top])]]
     # As NumPy writes a header.
     names[0] = re.sub(r"^# (?=\S)", "", names[0])
     kinds += ["text"] * (len(names) - width)
-    return Layout(names, sample[top], top + 1, kinds)
+    return _Layout(names, sample[top], top + 1, kinds)
 
 
-def _kind_of(cell: str) -> str:
+def _cell_kind(cell: str) -> str:
     return "number" if looks_like_number(cell) else "file" if is_image_name(cell.strip()) else "text"
 
 
-def _kind(cells: list[str]) -> str:
-    counts = Counter(_kind_of(cell) for cell in cells if not is_missing(cell))
+def _column_kind(cells: list[str]) -> str:
+    counts = Counter(_cell_kind(cell) for cell in cells if not is_missing(cell))
     return next((kind for kind in ("number", "file") if 2 * counts[kind] >= counts.total() > 0), "text")
 
 
-def _is_remark(cells: list[str], following: list[str], kinds: list[str]) -> bool:
+def _is_wide_comment(cells: list[str], following: list[str], kinds: list[str]) -> bool:
     """A comment whose commas happen to give it the table's width."""
-    is_last_above_data = not is_comment(following[0]) and not _text_over_data(following, kinds)
-    return is_comment(cells[0]) and cells[0].strip() != "#" and not is_last_above_data
+    is_last_above_data = not _is_comment(following[0]) and not _text_over_data(following, kinds)
+    return _is_comment(cells[0]) and cells[0].strip() != "#" and not is_last_above_data
 
 
-def _hits(cells: list[str], below: list[list[str]], telling: set[str]) -> int:
-    """How many cells are telling names. A class may be called y too, but then it comes again."""
-    found = {n: name for n, cell in enumerate(cells) if (name := normalize_name(cell)) in telling}
-    others = (
-        [row for row in below if [*map(normalize_name, row[:3])] != [*map(normalize_name, cells[:3])]]
-        if found
-        else []
-    )
+def _count_header_names(cells: list[str], below: list[list[str]], header_names: set[str]) -> int:
+    """Count the cells that are typical column names. A class may be called y too, but then it recurs."""
+    found = {n: name for n, cell in enumerate(cells) if (name := normalize_name(cell)) in header_names}
+    if not found:
+        return 0
+    # The header itself may be repeated further down.
+    others = [row for row in below if [*map(normalize_name, row[:3])] != [*map(normalize_name, cells[:3])]]
     return sum(all(row[n : n + 1] != [cells[n]] for row in others) for n in found)
 
 
 def _text_over_data(cells: list[str], kinds: list[str]) -> bool:
+    """Whether the row has text in most columns that otherwise hold numbers or files."""
     pairs = [(cell, kind) for cell, kind in zip(cells, kinds, strict=False) if kind != "text"]
-    odd = [_kind_of(cell) == "text" for cell, _ in pairs if not is_missing(cell)]
+    odd = [_cell_kind(cell) == "text" for cell, _ in pairs if not is_missing(cell)]
     return 2 * sum(odd) >= len(odd) > 0
 
 
-def _is_odd_header(cells: list[str], below: list[list[str]], kinds: list[str], known: Sequence[str]) -> bool:
-    """One with no text above numbers to give it away."""
+def _is_unusual_header(
+    cells: list[str], below: list[list[str]], kinds: list[str], known: Sequence[str]
+) -> bool:
+    """Whether it is a header, though it has no text above numbers to give it away."""
     names = [cell.strip() for cell in cells if cell.strip()]
     # pandas numbers the columns that nobody named.
     are_numbered = len(names) > 2 and names == [str(n) for n in range(len(names))]
@@ -290,7 +453,7 @@ def _is_odd_header(cells: list[str], below: list[list[str]], kinds: list[str], k
 
 
 def _is_scale(cells: list[str], below: list[list[str]], kinds: list[str]) -> bool:
-    """Years or wavelengths in order, beside a word that is none of the classes below it."""
+    """Whether it has years or wavelengths in order, beside a word that is none of the classes below it."""
     steps = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     if len(set(steps)) < max(3, len(steps)) or steps not in (sorted(steps), sorted(steps, reverse=True)):
         return False
@@ -300,174 +463,17 @@ def _is_scale(cells: list[str], below: list[list[str]], kinds: list[str]) -> boo
     return any(cells[n] not in others and 2 * len(set(others)) <= len(others) > 0 for n, others in columns)
 
 
-def _without_header(path: Path, sample: list[Row], start: int, kinds: list[str]) -> Layout:
-    """What is too narrow for the data may still be its header, or its first row. Neither is passed over."""
+def _without_header(path: Path, sample: list[_Row], start: int, kinds: list[str]) -> _Layout:
+    """Lay out a table with no header. A short row above the data is kept or refused, never dropped."""
     for line, cells in reversed(sample[:start]):
-        if sum(bool(cell.strip()) for cell in cells) > 1 and not is_comment(cells[0]):
+        if sum(bool(cell.strip()) for cell in cells) > 1 and not _is_comment(cells[0]):
             if not _text_over_data(cells, kinds):
                 start = next(place for place, row in enumerate(sample) if row[0] == line)
                 continue
-            problem = f"has {filled(cells)} names, but line {sample[start][0]} has {len(kinds)} cells"
-            cure = "Give every column a name, and put cells that hold the separator in quotes."
-            raise InputError(f"{path}:{line}: {problem}. {cure}")
-    return Layout([str(n + 1) for n in range(len(kinds))], None, start, kinds)
-
-
-class Table:
-    def __init__(self, path: Path, encoding: str | None, known: Sequence[str], usual: Sequence[str]) -> None:
-        self.path = path
-        with open_text(path, encoding) as file:
-            self._encoding = file.encoding.removesuffix("-sig")
-            try:
-                self.separator, rows = rows_of(file, path)
-                if not (sample := list(islice(rows, SAMPLE_LINES))):
-                    raise InputError(f"{path}: is empty. Fill it, or name another table.")
-                self._layout = layout = find_layout(path, sample, known, usual)
-                self.names, self.kinds, self.has_header = layout.names, layout.kinds, bool(layout.header)
-                self._passed_over = [line for line, _ in sample[: layout.start - self.has_header]]
-                self._keep(self._data(chain(sample[layout.start :], rows), layout, sample))
-            except UnicodeError:
-                cure = 'Set data.args.encoding, or save the table as "CSV UTF-8".'
-                raise InputError(f"{path}: is cut short, or not text in {self._encoding}. {cure}") from None
-            except OSError as error:
-                raise InputError(f"{path}: {why_unreadable(error)}") from None
-        if not len(self.lines):
-            raise InputError(f"{path}: has a header, but no rows below it. Fill it, or name another table.")
-        if self._passed_over:
-            lines = join_names(sorted(self._passed_over))
-            log.warning("%s: titles, comments and totals are left out: line %s.", path, lines)
-
-    def _data(self, rows: Iterator[Row], layout: Layout, sample: list[Row]) -> Iterator[Row]:
-        width, header = len(self.names), [name.casefold() for name in self.names]
-        # Where the last cell may be empty, one separator too many would move the others unseen.
-        may_end_empty = any(filled(cells) < width for _, cells in sample[layout.start :])
-        usual_length = mode(len(cells) for _, cells in sample[layout.start :] or sample)
-        for line, cells in rows:
-            column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
-            if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
-                again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
-                if again == header[1:]:
-                    continue
-            is_remark = first[0] == "#" and is_comment(first) and filled(cells) < max(2, width)
-            if is_remark or (_TOTALS.fullmatch(first) and self._is_no_data(first, column, cells)):
-                self._passed_over.append(line)
-            elif len(cells) == width:
-                yield line, cells
-            elif filled(cells) <= width < len(cells) and (len(cells) <= usual_length or not may_end_empty):
-                yield line, cells[:width]
-            else:
-                raise self._misfit(line, cells)
-
-    def _is_no_data(self, word: str, column: int, cells: list[str]) -> bool:
-        has_gaps = len(cells) < len(self.names) or not all(map(str.strip, cells[: len(self.names)]))
-        is_out_of_place = self.kinds[column : column + 1] != ["text"]
-        return is_out_of_place or ("total" in word.lower() and has_gaps)
-
-    def _misfit(self, line: int, cells: list[str]) -> InputError:
-        if self.separator == "|":
-            # In GBK, the second byte of a character may be that of the bar.
-            check_decoded("|".join(cells), f"{self.path}:{line}", self._encoding)
-        problem = f"has {len(cells)} cell(s), but the table has {len(self.names)} columns"
-        if len(cells) > len(self.names):
-            cure = "Put a cell that holds the separator in quotes, or name every column in the header."
-        else:
-            cure = "Complete the row, or delete it if it is a note."
-        return InputError(f"{self.path}:{line}: {problem}. {cure}")
-
-    def _keep(self, rows: Iterator[Row]) -> None:
-        self._pieces: list[list[str]] = [[] for _ in self.names]
-        lines, waiting, seen = array("q"), list[list[str]](), Counter[str]()
-        for line, cells in rows:
-            lines.append(line)
-            waiting.append(cells)
-            seen[_totals_word(cells)] += 1
-            if (len(waiting) - _MOST_CLOSING_ROWS) * len(cells) > _CELLS_AT_A_TIME:
-                self._join(waiting[:-_MOST_CLOSING_ROWS])
-                del waiting[:-_MOST_CLOSING_ROWS]
-        # "average" is an ordinary value where other rows have it too.
-        while waiting and (word := _totals_word(waiting[-1])) and seen[word] == 1:
-            waiting.pop()
-            self._passed_over.append(lines.pop())
-        self._join(waiting)
-        self.lines = np.array(lines, np.int64)
-
-    def _join(self, rows: list[list[str]]) -> None:
-        for pieces, cells in zip(self._pieces, zip(*rows, strict=True), strict=bool(rows)):
-            text = "\n".join(map(str.strip, cells))
-            if text.count("\n") >= len(cells):
-                text = "\n".join(" ".join(cell.split()) for cell in cells)
-            pieces.append(text)
-
-    def is_empty(self, column: int) -> bool:
-        return not any(piece.strip() for piece in self._pieces[column])
-
-    def peek(self, column: int) -> list[str]:
-        """The first cells, as they are."""
-        return self._pieces[column][0].split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
-
-    def text(self, column: int) -> str:
-        """A column's cells, one a line."""
-        text = "\n".join(self._pieces[column])
-        if not is_decoded(text):
-            row, cell = next((n, cell) for n, cell in enumerate(text.split("\n")) if not is_decoded(cell))
-            check_decoded(cell, self.place(row), self._encoding)
-        return text
-
-    def cells(self, column: int) -> list[str]:
-        return self.text(column).split("\n")
-
-    def name(self, column: int) -> str:
-        line = self._layout.header[0] if self._layout.header else 1
-        check_decoded(self.names[column], f"{self.path}:{line}", self._encoding)
-        return self.names[column] or str(column + 1)
-
-    def shown(self, column: int) -> str:
-        """Its name for a message, also where that can't be decoded."""
-        return self.names[column].encode(errors="replace").decode() or str(column + 1)
-
-    def place(self, row: int) -> str:
-        return f"{self.path}:{self.lines[row]}"
-
-    @cached_property
-    def _by_name(self) -> dict[tuple[bool, str], list[int]]:
-        """Under its exact name, and under a loose one."""
-        columns: dict[tuple[bool, str], list[int]] = {}
-        for column, name in enumerate(self.names):
-            for key in (True, name or str(column + 1)), (False, normalize_name(name)):
-                columns.setdefault(key, []).append(column)
-        return columns
-
-    def find(self, name: str) -> int | None:
-        found = self._by_name.get((True, name)) or self._by_name.get((False, normalize_name(name)), [])
-        if len(found) > 1:
-            places = " and ".join(str(column + 1) for column in found[:2])
-            raise InputError(f"{self.path}: columns {places} are both called {name}. Rename one.")
-        return found[0] if found else None
-
-    def column(self, name: str, key: str | None = None) -> int:
-        """`key` is the setting that asks for it."""
-        if (found := self.find(name)) is not None:
-            return found
-        if not name.isascii():
-            # It may be among the names that can't be decoded.
-            for column in range(len(self.names)):
-                self.name(column)
-        names = [self.shown(column) for column in range(len(self.names))]
-        hint = suggestion(name, names) or f"Its columns are: {join_names(names)}."
-        if not self.has_header:
-            hint = f"It seems to have no header, so its columns are called 1 to {len(names)}."
-        if key:
-            raise SettingError(key, f"names the column {name}, which {self.path} does not have. {hint}")
-        raise InputError(f"{self.path}: has no column {name}, which the training table has. {hint}")
-
-
-def _totals_word(cells: list[str]) -> str:
-    first = next(filter(None, map(str.strip, cells)))
-    return first.casefold() if _TOTALS.fullmatch(first) else ""
-
-
-_ONLY_WITH = {p: re.compile(rf"^(?!{written_with(_OTHER[p])}$){written_with(p)}$", _LINES) for p in _OTHER}
-_NOT_WITH = {p: re.compile(rf"^(?!{written_with(p)}$).+", _LINES) for p in _OTHER}
+            problem = f"has {_filled_width(cells)} names, but line {sample[start][0]} has {len(kinds)} cells"
+            hint = "Give every column a name, and put cells that hold the separator in quotes."
+            raise InputError(f"{path}:{line}: {problem}. {hint}")
+    return _Layout([str(n + 1) for n in range(len(kinds))], None, start, kinds)
 
 
 class _Digits(NamedTuple):
@@ -478,33 +484,56 @@ class _Digits(NamedTuple):
     point: str | None
 
 
-def numbers(table: Table, columns: Sequence[int], decimal: str | None) -> Values:
-    """Rows by columns. An empty cell, or one such as #N/A, gives NaN."""
-    digits = [_digits(table, column) for column in columns]
+def parse_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> Values:
+    """Parse the columns into an array of rows x columns. An empty cell, or one such as #N/A, gives NaN."""
+    digits = [_column_digits(table, column) for column in columns]
     shown = {one.point for one in digits if one.point}
     elsewhere = shown.pop() if len(shown) == 1 else None
     values = np.empty((len(table.lines), len(columns)))
     for place, (column, one) in enumerate(zip(columns, digits, strict=True)):
-        point = one.point or _settle(table, column, one.text, decimal, elsewhere)
-        values[:, place] = _values(table, column, one, point)
+        point = one.point or _decide_decimal_mark(table, column, one.text, decimal, elsewhere)
+        values[:, place] = _column_values(table, column, one, point)
     return values
 
 
-def _digits(table: Table, column: int) -> _Digits:
+def is_missing(cell: str) -> bool:
+    word = cell.strip().lower()
+    return word in ERROR_CELLS or word in PLACEHOLDERS
+
+
+def looks_like_number(cell: str) -> bool:
+    return _parse_formatted(cell.translate(_TO_ASCII).strip()) is not None
+
+
+def _parse_formatted(cell: str) -> tuple[str, str] | None:
+    """Split a formatted number into its signed digits, and its percent or currency sign."""
+    if truth := BOOLEANS.get(cell.lower()):
+        return truth, ""
+    if not (found := _FORMATTED_NUMBER.fullmatch(cell)):
+        return None
+    signs = [sign for sign in found.group("sign", "inner", "close") if sign]
+    if len(signs) > 1:
+        return None
+    minus = "-" if signs and signs != ["+"] else ""
+    return minus + found["digits"], (found["before"] or "") + (found["after"] or "")
+
+
+def _column_digits(table: Table, column: int) -> _Digits:
     text, are_percent = table.text(column), False
-    if _DRESS.search(text):
-        text, are_percent = _undress(table, column, text.translate(TO_ASCII).split("\n"))
-    # The tests before the search save a slow pass over most columns.
+    if _HAS_FORMATTING.search(text):
+        text, are_percent = _strip_formatting(table, column, text.translate(_TO_ASCII).split("\n"))
+    # These quick tests spare most columns the slow search.
     may_show = {".": "." in text or "," in text, ",": "," in text or re.search(r"\.\d+[. ']", text)}
-    proofs = {p: found for p in _OTHER if may_show[p] and (found := _ONLY_WITH[p].search(text))}
+    proofs = {p: found for p in _OTHER_MARK if may_show[p] and (found := _ONLY_WITH[p].search(text))}
     if len(proofs) > 1:
         first, second = sorted(_row_at(text, found) for found in proofs.values())
         problem = f'has another decimal mark than "{table.cells(column)[first]}" in line {table.lines[first]}'
-        raise fault(table, column, second, f"{problem}. Use one mark throughout.")
+        raise table.cell_error(column, second, f"{problem}. Use one mark throughout.")
     return _Digits(text, are_percent, next(iter(proofs), None))
 
 
-def _undress(table: Table, column: int, cells: list[str]) -> tuple[str, bool]:
+def _strip_formatting(table: Table, column: int, cells: list[str]) -> tuple[str, bool]:
+    """Reduce a column to bare numbers, one a line, and tell whether they are percentages."""
     bare, rows_by_unit = dict[str, str](), dict[str, int]()
     for row, cell in enumerate(cells):
         if cell in bare:
@@ -512,8 +541,8 @@ def _undress(table: Table, column: int, cells: list[str]) -> tuple[str, bool]:
         if is_missing(cell):
             bare[cell] = ""
             continue
-        if not (found := undressed(cell)):
-            raise _no_number(table, column, row)
+        if not (found := _parse_formatted(cell)):
+            raise _not_a_number(table, column, row)
         bare[cell], unit = found
         # Zero is the same in any unit.
         if bare[cell].strip("-0.,"):
@@ -522,17 +551,19 @@ def _undress(table: Table, column: int, cells: list[str]) -> tuple[str, bool]:
     if len(units) > 1:
         first, second = (rows_by_unit[unit] for unit in units[:2])
         problem = f'has another unit than "{cells[first]}" in line {table.lines[first]}'
-        raise fault(table, column, second, f"{problem}. Write them alike.")
+        raise table.cell_error(column, second, f"{problem}. Write them alike.")
     return "\n".join(map(bare.__getitem__, cells)), units == ["%"]
 
 
-def _settle(table: Table, column: int, text: str, given: str | None, elsewhere: str | None) -> str:
-    """The decimal mark of a column where none shows it: 1,234 is a valid number under either."""
-    if not (("." in text or "," in text) and (found := _EITHER.search(text))):
+def _decide_decimal_mark(
+    table: Table, column: int, text: str, given: str | None, elsewhere: str | None
+) -> str:
+    """Choose the decimal mark of a column that does not show it: 1,234 is valid under either."""
+    if not (("." in text or "," in text) and (found := _AMBIGUOUS.search(text))):
         return "."
-    if given and elsewhere == _OTHER[given]:
+    if given and elsewhere == _OTHER_MARK[given]:
         message = '%s: data.args.decimal takes the decimal mark of column %s for "%s", unlike the others\'.'
-        log.warning(message, table.path, table.shown(column), given)
+        log.warning(message, table.path, table.display_name(column), given)
     if point := given or elsewhere:
         return point
     # Whoever writes 950 with no decimals would not write 1.200 for 1.2.
@@ -542,22 +573,22 @@ def _settle(table: Table, column: int, text: str, given: str | None, elsewhere: 
         return "."
     mark = "," if "," in found[0] else "."
     readings = f"{found[0].replace(mark, '')} or {float(found[0].replace(mark, '.'))}"
-    cure = f'Set data.args.decimal to "{_OTHER[mark]}" for the first, or to "{mark}" for the second.'
-    raise fault(table, column, _row_at(text, found), f"may mean {readings}. {cure}")
+    hint = f'Set data.args.decimal to "{_OTHER_MARK[mark]}" for the first, or to "{mark}" for the second.'
+    raise table.cell_error(column, _row_at(text, found), f"may mean {readings}. {hint}")
 
 
-def _values(table: Table, column: int, digits: _Digits, point: str) -> Values:
+def _column_values(table: Table, column: int, digits: _Digits, point: str) -> Values:
     values = None
-    if not any(mark in digits.text for mark in (_OTHER[point], " ", "'")):
+    if not any(mark in digits.text for mark in (_OTHER_MARK[point], " ", "'")):
         with suppress(ValueError):
             values = _floats(digits.text.replace(point, "."), digits.are_percent)
     if values is None:
         if wrong := _NOT_WITH[point].search(digits.text):
-            raise _no_number(table, column, _row_at(digits.text, wrong))
-        ungrouped = digits.text.translate(dict.fromkeys(map(ord, f"{_OTHER[point]}' ")))
+            raise _not_a_number(table, column, _row_at(digits.text, wrong))
+        ungrouped = digits.text.translate(dict.fromkeys(map(ord, f"{_OTHER_MARK[point]}' ")))
         values = _floats(ungrouped.replace(point, "."), digits.are_percent)
     if np.isinf(values).any():
-        raise fault(table, column, int(np.isinf(values).argmax()), "is too large. Correct it.")
+        raise table.cell_error(column, int(np.isinf(values).argmax()), "is too large. Correct it.")
     return values
 
 
@@ -576,16 +607,9 @@ def _row_at(text: str, found: re.Match[str]) -> int:
     return text.count("\n", 0, found.start())
 
 
-def _no_number(table: Table, column: int, row: int) -> InputError:
+def _not_a_number(table: Table, column: int, row: int) -> InputError:
     if row == 0 and table.has_header:
-        cure = "Write a plain number; if this row holds units or more names, delete it."
+        hint = "Write a plain number; if this row holds units or more names, delete it."
     else:
-        cure = "Write a plain number, or leave the column out with data.args.ignore."
-    return fault(table, column, row, f"is not a number. {cure}")
-
-
-def fault(table: Table, column: int, row: int, problem: str) -> InputError:
-    """`problem` follows "which"."""
-    cell = table.cells(column)[row]
-    shown = repr(cell[:60])[1:-1]
-    return InputError(f'{table.place(row)}: column {table.shown(column)} has "{shown}", which {problem}')
+        hint = "Write a plain number, or leave the column out with data.args.ignore."
+    return table.cell_error(column, row, f"is not a number. {hint}")

@@ -20,21 +20,22 @@ from framework.data.image_files import (
     contents_of,
     files_fingerprint,
 )
-from framework.data.listing import FlatPaths, Listing, Split, join_names, portable
+from framework.data.listing import FlatPaths, Listing, SourceRequest, Split, join_names, portable_name
 from framework.host.errors import InputError, SettingError, suggestion
 
 log = logging.getLogger("crosstrain")
+
 _SPLIT = re.compile(
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))"
     r"(?:[ _-]?(?:set|data|images))?",
     re.IGNORECASE,
 )
-# Names for the one folder that other tools make people put around images without labels.
+# Other tools need unlabelled images to be in one dummy class folder. These are its usual names.
 _NO_LABEL = re.compile(r"images|unknown|unlabell?ed|test", re.IGNORECASE)
 _LIKE_A_SPLIT = re.compile(rf"(?<![a-z]){_SPLIT.pattern}(?![a-z])", re.IGNORECASE)
-_MOST_WRAPPERS = 3
-_LAYOUT = "a folder for each class, or train, val and test with such folders inside"
-_TABLE = "set data.source: table, and list the files with their labels in a CSV file"
+_MAX_WRAPPER_FOLDERS = 3
+_LAYOUT_HINT = "a folder for each class, or train, val and test with such folders inside"
+_TABLE_HINT = "set data.source: table, and list the files with their labels in a CSV file"
 _LOOSE = SkipReason("image that is in no class folder", "images that are in no class folder")
 _EMPTY = SkipReason("class with no images", "classes with no images")
 _NO_SPLIT = SkipReason("folder that is not train, val or test", "folders that are not train, val or test")
@@ -47,27 +48,32 @@ _UNLABELLED = SkipReason(
 
 class _Images(NamedTuple):
     files: ImageFiles
-    # Of each class folder that has any, in the order of the files.
+    # The number of images in each class folder that has any, in the order of the files.
     counts: dict[str, int]
 
 
+def list_class_folders(request: SourceRequest) -> Listing:
+    return list_folder(request.root, request.label_kind)
+
+
 def list_folder(root: Path, label_kind: LabelKind) -> Listing:
+    """List the images under `root`. Each one's class is the name of its folder."""
     if label_kind != "classification":
         problem = f"is folder, which gives each image one class, but {label_kind} needs other labels."
-        raise SettingError("data.source", f"{problem} For those, {_TABLE}.")
+        raise SettingError("data.source", f"{problem} For those, {_TABLE_HINT}.")
     _check_root(root)
     walk = ImageWalk()
     try:
-        folders = _split_folders(_unwrapped(root), walk)
+        folders = _split_folders(_skip_wrapper_folders(root), walk)
         train, classes = _training_split(folders.pop("train"), walk)
         others = {name: _other_split(folder, classes, walk) for name, folder in folders.items()}
     finally:
-        # Before an error too, which these may explain.
+        # Also before an error, which these warnings may explain.
         walk.tell()
     found = {"train": train} | {name: other for name, other in others.items() if other}
-    # The names hold the labels.
+    # The paths include the class folders, so this covers the labels.
     summary = json.dumps({name: files_fingerprint(files) for name, (files, _) in found.items()})
-    splits = {name: _labelled(files, counts, classes) for name, (files, counts) in found.items()}
+    splits = {name: _to_split(files, counts, classes) for name, (files, counts) in found.items()}
     return Listing(splits, label_kind, classes, hashlib.sha256(summary.encode()).hexdigest())
 
 
@@ -76,14 +82,14 @@ def _check_root(root: Path) -> None:
         root.stat()
     except FileNotFoundError:
         near = contents_of(root.parent).folders if root.parent.is_dir() else []
-        hint = suggestion(root.name, [name for name in near if name != root.name])
-        cure = f"Set data.root to the folder that holds {_LAYOUT}. {hint}"
-        raise InputError(f"{root}: there is no such folder. {cure}".rstrip()) from None
+        similar = suggestion(root.name, [name for name in near if name != root.name])
+        hint = f"Set data.root to the folder that holds {_LAYOUT_HINT}. {similar}"
+        raise InputError(f"{root}: there is no such folder. {hint}".rstrip()) from None
     except OSError:
         return  # reading it gives the reason
     if not root.is_dir():
-        cure = f"Unpack it, and set data.root to the folder. If it is a list of files, {_TABLE}."
-        raise InputError(f"{root}: is a file, not a folder. {cure}")
+        hint = f"Unpack it, and set data.root to the folder. If it is a list of files, {_TABLE_HINT}."
+        raise InputError(f"{root}: is a file, not a folder. {hint}")
 
 
 def _split_name(folder: str) -> str | None:
@@ -91,12 +97,12 @@ def _split_name(folder: str) -> str | None:
     return found.lastgroup if found else None
 
 
-def _unwrapped(folder: Path, classes: Container[str] = (), is_root: bool = True) -> Path:
-    """Past the folder that unpacking an archive puts around its contents."""
+def _skip_wrapper_folders(folder: Path, classes: Container[str] = (), is_root: bool = True) -> Path:
+    """Descend past the single folder that unpacking an archive puts around its contents."""
     given = folder
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPER_FOLDERS):
         found = contents_of(folder)
-        if len(found.folders) != 1 or portable(name := found.folders[0]) in classes:
+        if len(found.folders) != 1 or portable_name(name := found.folders[0]) in classes:
             break
         inner = contents_of(folder / name)
         has_splits = any(_split_name(one) == "train" for one in inner.folders)
@@ -124,11 +130,11 @@ def _split_folders(root: Path, walk: ImageWalk) -> dict[str, Path]:
     walk.leave_out(_LOOSE, root, found.images)
     walk.leave_out(BROKEN_LINK, root, found.broken_links)
     folders = {split: root / names[0] for split, names in named.items() if names}
-    return folders | {"train": _unwrapped(folders["train"], is_root=False)}
+    return folders | {"train": _skip_wrapper_folders(folders["train"], is_root=False)}
 
 
 def _is_a_class(train: Path, neighbours: Sequence[str]) -> bool:
-    """As it is beside `bus` and `car`."""
+    """Whether a folder named train is a class, as it is beside `bus` and `car`."""
     found = contents_of(train)
     if len(found.images) <= len(found.folders):
         return False
@@ -136,20 +142,20 @@ def _is_a_class(train: Path, neighbours: Sequence[str]) -> bool:
 
 
 def _check_for_splits(root: Path, found: FolderContents) -> None:
-    """Among folders that are about to be read as classes."""
-    cure = "put the training classes in a folder named train, beside val and test"
+    """Warn or refuse if folders that are about to be read as classes look like splits."""
+    hint = "put the training classes in a folder named train, beside val and test"
     for name in found.folders:
         if _split_name(name) in ("val", "test"):
             inside = contents_of(root / name).folders
             if inside and (set(inside) & set(found.folders) or all(map(_split_name, found.folders))):
-                raise InputError(f"{root}: has the split {name}, but none to train on. To use it, {cure}.")
+                raise InputError(f"{root}: has the split {name}, but none to train on. To use it, {hint}.")
         elif "train" not in name.lower() or contents_of(root / name).images:
             continue
-        log.warning("%s is read as a class. If it is a split, %s.", root / name, cure)
+        log.warning("%s is read as a class. If it is a split, %s.", root / name, hint)
     kinds = {like.lastgroup if (like := _LIKE_A_SPLIT.search(name)) else None for name in found.folders}
     if {"train"} < kinds and None not in kinds and all(contents_of(root / n).images for n in found.folders):
         problem = f"{join_names(found.folders)} seem to be splits, whose images are in no class folders"
-        raise InputError(f"{root}: {problem}. Move each into train/CLASS or test/CLASS, or {_TABLE}.")
+        raise InputError(f"{root}: {problem}. Move each into train/CLASS or test/CLASS, or {_TABLE_HINT}.")
 
 
 def _images_in(folder: Path, found: FolderContents, walk: ImageWalk) -> _Images:
@@ -169,36 +175,37 @@ def _training_split(folder: Path, walk: ImageWalk) -> tuple[_Images, list[str]]:
     found = contents_of(folder)
     files, counts = _images_in(folder, found, walk)
     if not len(files) and found.images:
-        cure = f"Move each into a folder named after its class, or {_TABLE}."
-        raise InputError(f"{folder}: its images are in no class folders, so they have no labels. {cure}")
+        hint = f"Move each into a folder named after its class, or {_TABLE_HINT}."
+        raise InputError(f"{folder}: its images are in no class folders, so they have no labels. {hint}")
     if not len(files):
-        cure = f"Set data.root to the folder that holds {_LAYOUT}."
-        raise InputError(f"{folder}: holds no images, such as .jpg or .png files. {cure}")
+        hint = f"Set data.root to the folder that holds {_LAYOUT_HINT}."
+        raise InputError(f"{folder}: holds no images, such as .jpg or .png files. {hint}")
     walk.leave_out(_LOOSE, folder, found.images)
     walk.leave_out(_EMPTY, folder, [name for name in found.folders if name not in counts])
-    classes = sorted(set(map(portable, counts)))
+    classes = sorted(set(map(portable_name, counts)))
     if len(classes) == 1:
         log.warning("%s holds only the class %s, so a model has nothing to tell apart.", folder, classes[0])
     return _Images(files, counts), classes
 
 
 def _other_split(folder: Path, classes: list[str], walk: ImageWalk) -> _Images | None:
+    """List val or test. None if its images have no labels."""
     known = set(classes)
-    found = contents_of(inner := _unwrapped(folder, known, is_root=False))
+    found = contents_of(inner := _skip_wrapper_folders(folder, known, is_root=False))
     files, counts = _images_in(inner, found, walk)
-    unknown = [name for name in counts if portable(name) not in known]
+    unknown = [name for name in counts if portable_name(name) not in known]
     if not len(files) or (unknown == found.folders and all(map(_NO_LABEL.fullmatch, unknown))):
         walk.leave_out(_UNLABELLED, folder.parent, [folder.name])
         return None
     if unknown:
         more = f", nor {len(unknown) - 1:,} more of those beside it" if unknown[1:] else ""
-        cure = suggestion(unknown[0], classes) or "Add training images of it, or rename or remove the folder."
-        raise InputError(f"{inner / unknown[0]}: train has no images of the class {unknown[0]}{more}. {cure}")
+        hint = suggestion(unknown[0], classes) or "Add training images of it, or rename or remove the folder."
+        raise InputError(f"{inner / unknown[0]}: train has no images of the class {unknown[0]}{more}. {hint}")
     walk.leave_out(_LOOSE, inner, found.images)
     return _Images(files, counts)
 
 
-def _labelled(files: ImageFiles, counts: dict[str, int], classes: list[str]) -> Split:
+def _to_split(files: ImageFiles, counts: dict[str, int], classes: list[str]) -> Split:
     numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers[portable(name)] for name in counts], np.int64)
+    labels = np.array([numbers[portable_name(name)] for name in counts], np.int64)
     return Split(files, labels.repeat(list(counts.values())), np.arange(len(files), dtype=np.int64))

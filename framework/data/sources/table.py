@@ -1,4 +1,7 @@
-"""The `table` source: numeric features and a target, or a list of image files and labels."""
+"""The `table` source: numeric features and a target, or a list of image files and their labels.
+
+In order: find the tables, decide each column's role, read each split's rows, and turn the target into labels.
+"""
 
 import hashlib
 import json
@@ -17,16 +20,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.config.schema import LabelKind, TableArgs
-from framework.data.image_files import ImageFiles, files_fingerprint, is_image_name, is_junk
+from framework.data.image_files import ImageFiles, files_fingerprint, is_image_name, paths_in
 from framework.data.listing import (
     SPLIT_WORDS,
+    SPLITS,
     ArrayStore,
+    ClassesAndLabels,
     ClassNames,
     FlatPaths,
-    HeldArray,
     Indices,
+    InMemoryArray,
     Labels,
     Listing,
+    SourceRequest,
     Split,
     is_numeral,
     join_names,
@@ -35,392 +41,52 @@ from framework.data.listing import (
     words,
 )
 from framework.data.sources.csv_reader import (
-    ERRORS,
+    BOOLEANS,
+    ERROR_CELLS,
     PLACEHOLDERS,
-    TRUTHS,
     Table,
     Values,
-    fault,
     is_missing,
     looks_like_number,
-    numbers,
+    parse_numbers,
 )
 from framework.host.errors import InputError, SettingError, suggestion
-from framework.host.files import is_foreign, local_path, why_unreadable
+from framework.host.files import is_foreign, local_path
 
 log = logging.getLogger("crosstrain")
+
+# Tables are looked for by these groups in turn. The last can't be read, but gets a message that says so.
 _SUFFIXES = [(".csv", ".tsv", ".tab"), (".txt",), (".xlsx", ".xls", ".ods", ".csv.gz", ".parquet")]
+# Tried for a listed file that has no extension.
 _EXTENSIONS = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".JPG", ".PNG", ".JPEG")
 _IMAGE_FOLDERS = ("", "images", "image", "imgs", "img", "photos")
+# How many of the listed files are looked up, to find their folder.
 _PROBES = 5
 
+# Column names, normalised, that suggest each role.
 _SURE_TARGETS = ("target", "targets", "label", "labels", "tags")
 _CLASS_TARGETS = ("class", "classes", "classname", "classlabel", "category", "species", "classid", "labelid")
 _LIKELY_TARGETS = ("y", "outcome", "response")
-_FILES = (
-    "file",
-    "filename",
-    "filepath",
-    "fname",
-    "path",
-    "image",
-    "imagename",
-    "imagepath",
-    "imageid",
-    "img",
+_FILE_COLUMNS = (
+    *("file", "filename", "filepath", "fname", "path"),
+    *("image", "imagename", "imagepath", "imageid", "img"),
 )
-_SPLITS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
+_SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
 _IDS = re.compile(r"|#|idx|uu?id|guid|k?fold|unnamed\d+|level0")
-# Also the names of quantities, such as nitric oxide.
+# These may also name a quantity (NO is nitric oxide), so they count only if the values all differ.
 _COUNTERS = ("index", "no", "nr", "num", "number", "row", "rownames", "key", "sample", "serial")
-_FEWEST_TO_COUNT = 8
+_USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILE_COLUMNS, "split", "id")
+
 _FLAG = re.compile(r"[01]([.,]0*([eE]\+00)?)?")
-USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILES, "split", "id")
-
-_FEWEST_ABOVE_SUMS = 5
-
+# With fewer rows, consecutive numbers or a last row of sums may be chance.
+_MIN_ROWS_FOR_COUNTER, _MIN_ROWS_ABOVE_SUMS = 8, 5
 # Samples times tags, each of four bytes.
 MAX_TAG_CELLS = 1 << 29
-Labelled = tuple[list[str], dict[str, Labels]]
 
 
-def find_tables(root: Path, file: str | None) -> dict[str, Path]:
-    if not os.path.exists(root):  # noqa: PTH110 - never raises
-        hint = suggestion(root.name, (one.name for one in _inside(root.parent, quietly=True)))
-        raise SettingError(
-            "data.root", f"is {root}, which does not exist. {hint or 'Name a table or its folder.'}"
-        )
-    if not root.is_dir():
-        if file:
-            raise SettingError("data.args.file", f"has no use, as data.root is the file {root}. Remove it.")
-        return {"train": root}
-    tables = _tables_in(root)
-    if file:
-        if not os.path.isfile(path := root / local_path(file)):  # noqa: PTH113
-            hint = suggestion(file, (one.name for one in tables)) or "Give its path from data.root."
-            raise SettingError("data.args.file", f"names {path}, which does not exist. {hint}")
-        return {"train": path}
-    named = [(split_in(path.stem)[0], path) for path in tables]
-    if not tables:
-        folders = [(split_in(one.name), one) for one in _inside(root) if one.is_dir()]
-        named = [(split, path) for (split, rest), one in folders if not rest for path in _tables_in(one)]
-    splits = {split: path for split, path in named if split}
-    if "train" in splits and len(splits) == sum(bool(split) for split, _ in named):
-        return {split: splits[split] for split in ("train", "val", "test") if split in splits}
-    if len(named) == 1:
-        return {"train": named[0][1]}
-    if not named:
-        raise SettingError(
-            "data.root", f"is {root}, which holds no .csv or .tsv file. Name the table itself."
-        )
-    names = join_names(path.relative_to(root).as_posix() for _, path in named)
-    cure = "Name one in data.args.file, or keep one each with train, val and test in its name."
-    raise InputError(f"{root}: holds several tables ({names}). {cure}")
+class TableRows(InMemoryArray):
+    """A table's features. Messages name each row by its file and line."""
 
-
-def _inside(folder: Path, quietly: bool = False) -> list[Path]:
-    try:
-        return [folder / name for name in sorted(os.listdir(folder)) if not is_junk(name)]  # noqa: PTH208
-    except OSError as error:
-        if quietly:
-            return []
-        raise InputError(f"{folder}: {why_unreadable(error)}") from None
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    """The last kinds can't be read, but are then named in the message that says so."""
-    names = [path for path in _inside(folder) if not is_image_name(path.name)]
-    for suffixes in _SUFFIXES:
-        if found := [path for path in names if path.name.lower().endswith(suffixes) and path.is_file()]:
-            return [path for path in found if not path.name.lower().startswith("readme")]
-    return []
-
-
-def listed_files(table: Path, cells: Sequence[str], split: str | None, images: str | None) -> ImageFiles:
-    """`cells` are names as a table has them, of any system, and perhaps without their folder or extension."""
-    names = [posixpath.normpath(cell.replace("\\", "/")) for cell in cells]
-    start = table.parent / local_path(images) if images else table.parent
-    if not os.path.isdir(start):  # noqa: PTH112
-        raise SettingError(
-            "data.args.images", f"names {start}, which is no folder. Give it from {table.parent}."
-        )
-    probes = names[:: -(-len(names) // _PROBES)]
-    folder = start = _of_its_split(start, table, split, probes) if images else start
-    for alike in _folders(start, table, split):
-        if holders := [one for one in alike if any(_on_disk(one, name) for name in probes)]:
-            folder = _only_holder(holders, table)
-            break
-    if folder != start:
-        log.warning("%s: the files that it lists are read from %s.", table, folder)
-    own = f"{folder.absolute().as_posix()}/"
-    names = [name.removeprefix(own) for name in names]
-    # Only what may be spelled otherwise on disk is looked up now.
-    sure = (
-        name if name.isascii() and is_image_name(name) else _on_disk(folder, name) or name for name in names
-    )
-    return ImageFiles(folder, FlatPaths(sure))
-
-
-def names_files(table: Path, cells: Sequence[str], images: str | None) -> bool:
-    """Whether these ids, with an extension, are images in a folder where `listed_files` looks."""
-    start, probes = table.parent / local_path(images or "."), cells[:: -(-len(cells) // _PROBES)]
-    groups = (alike for split in ("train", None) if start.is_dir() for alike in _folders(start, table, split))
-    folders = dict.fromkeys(one for alike in groups for one in alike)
-    return any(all(is_image_name(_on_disk(one, name) or "") for name in probes) for one in folders)
-
-
-def _of_its_split(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path:
-    """data.args.images may name the training images, whose names another split's folder has too."""
-    split = split or split_in(table.stem)[0]
-    below = [one for one in (start, *start.parents) if table.parent in one.parents]
-    named = next((one for one in below if split_in(one.name)[0] == "train"), None)
-    if split == "train" or named is None:
-        return start
-    others = [one for one in _inside(named.parent) if split_in(one.name)[0] not in (None, "train")]
-    holders = [
-        one for one in others if any(_on_disk(one / start.relative_to(named), name) for name in probes)
-    ]
-    holders = [one for one in holders if split in (None, split_in(one.name)[0])]
-    if not holders:
-        return start
-    if len(holders) > 1 or (split is None and any(_on_disk(start, name) for name in probes)):
-        problem = (
-            f"lists files that several folders hold ({join_names(one.name for one in (named, *holders))})"
-        )
-        raise InputError(f"{table}: {problem}. Put the split in the table's name, as in test.csv.")
-    log.warning("%s: the files that it lists are read from %s.", table, holders[0] / start.relative_to(named))
-    return holders[0] / start.relative_to(named)
-
-
-def _folders(start: Path, table: Path, split: str | None) -> Iterator[list[Path]]:
-    """The likeliest first. Each split's folder may hold a 1.jpg, so that of another split is not tried."""
-    yield [start]
-    inner = [one for one in _inside(start) if not is_image_name(one.name) and one.is_dir()]
-    split = split or split_in(table.stem)[0]
-    yield [one for one in inner if split and split_in(one.name)[0] == split]
-    yield [one for one in inner if not split_in(one.name)[0]]
-    yield [one for one in inner if split == "val" and split_in(one.name)[0] == "train"]
-    yield [start.absolute().parent]
-
-
-def _only_holder(holders: list[Path], table: Path) -> Path:
-    """Masks, or another class's images, may have the same names."""
-    usual = [one for one in holders if split_in(one.name)[1] in _IMAGE_FOLDERS] or holders
-    if len(usual) > 1:
-        problem = f"lists files that several folders hold ({join_names(one.name for one in usual)})"
-        raise InputError(f"{table}: {problem}. Name one in data.args.images, or write it before each file.")
-    return usual[0]
-
-
-def _on_disk(folder: Path, name: str) -> str | None:
-    forms = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])
-    endings = ("",) if is_image_name(name) else (*_EXTENSIONS, "")
-    tries = (form + ending for ending in endings for form in forms)
-    return next((one for one in tries if os.path.isfile(folder / one)), None)  # noqa: PTH113
-
-
-def why_missing(files: ImageFiles, row: int) -> str | None:
-    """With the cure, to follow the table's name and line."""
-    name, path = files.paths[row], files.path(row)
-    if os.path.isfile(path):  # noqa: PTH113
-        return None
-    if is_foreign(name):
-        return f"lists {name}, a place on a Windows drive. Write paths from the table's folder."
-    if row == 0:
-        cure = "Write paths from the table's folder, or name the files' folder in data.args.images."
-    else:
-        cure = "Put it back, or delete the row."
-    others = (one.name for one in _inside(path.parent, quietly=True))
-    if alike := next((one for one in others if one.casefold() == path.name.casefold()), None):
-        cure = f"Letter case counts here: write {alike}."
-    return f"lists the file {path}, which does not exist. {cure}"
-
-
-@dataclass
-class Roles:
-    """By name, which holds for the other splits' tables too."""
-
-    target: list[str]
-    # One of these two.
-    features: list[str]
-    files: str | None
-    split: str | None
-
-
-def find_roles(table: Table, args: TableArgs, kind: LabelKind, is_lenient: bool) -> Roles:
-    given = {key: _named(table, args, key) for key in ("target", "inputs", "ignore")}
-    if both := set(given["target"]) & {*given["inputs"], *given["ignore"]}:
-        problem = f"has {table.shown(min(both))}, which data.args.inputs or ignore has too"
-        raise SettingError("data.args.target", f"{problem}. Remove it from one.")
-    taken = {column for columns in given.values() for column in columns}
-    free = [n for n in range(len(table.names)) if n not in taken and not table.is_empty(n)]
-    split = table.column(args.split, "data.args.split") if args.split else _split(table, free)
-    free = [column for column in free if column != split]
-    files = files_column(table, args, given["inputs"], free, args.images, looks=not is_lenient)
-    free = [column for column in free if column != files]
-    target = given["target"] or _target(table, free, kind, files is not None, is_lenient)
-    features = given["inputs"] if files is None else []
-    if files is None and not features:
-        features = _features(table, [column for column in free if column not in target])
-    roles = [None if column is None else table.name(column) for column in (files, split)]
-    return Roles([*map(table.name, target)], [*map(table.name, features)], *roles)
-
-
-def _named(table: Table, args: TableArgs, key: str) -> list[int]:
-    return list(dict.fromkeys(table.column(name, f"data.args.{key}") for name in getattr(args, key)))
-
-
-def _called(table: Table, columns: list[int], names: tuple[str, ...]) -> list[int]:
-    return [column for column in columns if normalize_name(table.names[column]) in names]
-
-
-def _split(table: Table, free: list[int]) -> int | None:
-    for column in free:
-        cells = (cell.lower() for cell in table.peek(column))
-        name = normalize_name(table.names[column])
-        if name == "split" or (
-            (name in _SPLITS or not table.has_header) and all(cell in SPLIT_WORDS for cell in cells)
-        ):
-            return column
-    return None
-
-
-def files_column(
-    table: Table, args: TableArgs, inputs: list[int], free: list[int], images: str | None, looks: bool = True
-) -> int | None:
-    """With `looks`, a column of ids is looked up on disk, in `images` or where else files may be."""
-    if inputs:
-        lists_files = len(inputs) == 1 and (args.images or table.kinds[inputs[0]] != "number")
-        return inputs[0] if lists_files and not table.is_empty(inputs[0]) else None
-    found = [column for column in free if table.kinds[column] == "file"]
-    found = _called(table, found, _FILES) or found
-    if looks and not found:
-        ids = [n for n in free if _is_named_as_id(table.names[n]) or _called(table, [n], (*_FILES, "name"))]
-        found = [n for n in ids if names_files(table.path, table.peek(n), images)][:1]
-    if not found:
-        # Names with no extension. Beside features, such a column is only their id.
-        is_alone = args.images or len(free) + len(args.target) <= 2
-        named = _called(table, free, _FILES) or _called(table, free, ("id", "name") if is_alone else ())
-        has_features = any(table.kinds[column] == "number" for column in free if column not in named)
-        found = named[:1] if is_alone or not has_features else []
-    if len(found) > 1 or (args.images and not found):
-        problem = f"has {len(found) or 'no'} columns of image files"
-        raise InputError(f"{table.path}: {problem}. Name the one to read in data.args.inputs.")
-    return found[0] if found else None
-
-
-def _target(table: Table, free: list[int], kind: LabelKind, lists_files: bool, is_lenient: bool) -> list[int]:
-    rest = [column for column in free if not _is_named_as_id(table.names[column])]
-    sure = _called(table, free, _SURE_TARGETS)
-    if not sure and kind != "regression":
-        sure = next((found for name in _CLASS_TARGETS if (found := _called(table, free, (name,)))), [])
-        if sure and not (is_lenient or lists_files or _stands_as_a_target(table, sure[0], rest)):
-            raise _no_target(table, rest)
-    if len(sure) > 1:
-        names = join_names(map(table.shown, sure))
-        raise InputError(f"{table.path}: any of {names} may be the target. Name it in data.args.target.")
-    if sure:
-        return sure
-    for column in _called(table, list(range(len(table.names))), _SURE_TARGETS + _CLASS_TARGETS[:1]):
-        if table.is_empty(column):
-            cure = "Fill it in, or name another in data.args.target."
-            raise InputError(f"{table.path}: column {table.shown(column)} is empty. {cure}")
-    if len(rest) < 2 - lists_files:
-        names = join_names(map(table.shown, range(len(table.names))))
-        problem = f"has too few columns for inputs and a target ({names})"
-        raise InputError(f"{table.path}: {problem}. Separate them by commas, semicolons, tabs or bars.")
-    guess = _guess(table, rest, kind, lists_files, is_lenient)
-    if not guess:
-        raise _no_target(table, rest)
-    if not (lists_files and len(rest) == 1):
-        why = "" if table.has_header else " has no header, so its columns are numbered. It"
-        message = "%s%s is read with %s as the target. To say so, or to name another, set data.args.target."
-        log.warning(message, table.path, why, "column " + join_names(map(table.shown, guess)))
-    return guess
-
-
-def _stands_as_a_target(table: Table, column: int, rest: list[int]) -> bool:
-    """`class` may be a passenger's. A target is at one end, with no column of 0 and 1 at the other."""
-    ends = {*rest[:1], *rest[-1:]}
-    return column not in rest or (column in ends and not any(holds_flags(table, n) for n in ends - {column}))
-
-
-def _no_target(table: Table, columns: list[int]) -> InputError:
-    why = "" if table.has_header else " It has no header, so its columns are numbered."
-    names = (
-        ", ".join(map(table.shown, columns)) if len(columns) <= 40 else join_names(map(table.shown, columns))
-    )
-    choices = f"Set data.args.target to one of: {names}."
-    return InputError(f"{table.path}: does not say which column is the target.{why} {choices}")
-
-
-def _guess(table: Table, rest: list[int], kind: LabelKind, lists_files: bool, by_position: bool) -> list[int]:
-    family = [n for n in rest if re.fullmatch(r"(target|label).+|y\d+", normalize_name(table.names[n]))]
-    if {rest[0], rest[-1]} & set(family) and (len(family) == 1 or kind != "classification"):
-        return family
-    flags = [column for column in rest if holds_flags(table, column)]
-    if lists_files and len(flags) > 1 and kind != "regression":
-        return flags
-    if by_position and kind == "multilabel" and not lists_files and rest[-1] in flags:
-        others = set(rest) - set(flags)
-        return [column for column in flags if column > max(others)] if others else rest[-1:]
-    likely = _called(table, rest, _LIKELY_TARGETS)
-    # Beside x, y is a coordinate.
-    if likely and not (_called(table, rest, ("x",)) and _called(table, likely, ("y",))):
-        return likely[-1:]
-    fitting = [column for column in rest if (table.kinds[column] == "number") == (kind == "regression")]
-    return fitting if len(fitting) == 1 else rest[-1:] * (by_position or len(rest) == 1)
-
-
-def holds_flags(table: Table, column: int) -> bool:
-    def fit(cells: list[str]) -> bool:
-        return all(_FLAG.fullmatch(cell) or cell.lower() in TRUTHS or is_missing(cell) for cell in set(cells))
-
-    return fit(table.peek(column)) and not table.is_empty(column) and fit(table.cells(column))
-
-
-def _features(table: Table, columns: list[int]) -> list[int]:
-    ids = [column for column in columns if _is_named_as_id(table.names[column])]
-    if len(columns) - len(ids) > 1:
-        ids += [column for column in columns if column not in ids and _counts_rows(table, column)][:1]
-    features = [column for column in columns if column not in ids]
-    if ids:
-        message = "%s: column %s seems to identify rows, and is no feature. To use it, set data.args.inputs."
-        log.warning(message, table.path, join_names(map(table.shown, ids)))
-    if texts := [column for column in features if _holds_only_text(table, column)]:
-        example = next(cell for cell in table.cells(texts[0]) if not is_missing(cell))
-        problem = f'column {table.shown(texts[0])} holds text ("{example[:40]}"), but features are numbers'
-        names = ", ".join(map(table.shown, texts))
-        cure = f"Turn it into numbers, or leave such columns out: add [{names}] to data.args.ignore."
-        raise InputError(f"{table.path}: {problem}. {cure}")
-    if not features:
-        cure = "Add columns of numbers or one of image files, or name them in data.args.inputs."
-        raise InputError(f"{table.path}: has no inputs beside the target. {cure}")
-    return features
-
-
-def _holds_only_text(table: Table, column: int) -> bool:
-    cells = [cell for cell in table.peek(column) if not is_missing(cell)]
-    return bool(cells) and not any(map(looks_like_number, cells))
-
-
-def _is_named_as_id(name: str) -> bool:
-    parts = words(name)
-    return bool(_IDS.fullmatch(normalize_name(name))) or "id" in parts[:1] + parts[-1:]
-
-
-def _counts_rows(table: Table, column: int) -> bool:
-    """Whole numbers that all differ, and either leave no gap or are named as a count is."""
-    first = table.peek(column)
-    if len(set(first)) < len(first) or not all(re.fullmatch(r"\d{1,18}", cell) for cell in first):
-        return False
-    name = normalize_name(table.names[column])
-    values = {int(cell) for cell in table.cells(column) if re.fullmatch(r"\d{1,18}", cell)}
-    has_no_gap = max(values) - min(values) + 1 == len(values) >= _FEWEST_TO_COUNT
-    return len(values) == len(table.lines) and (has_no_gap or name in _COUNTERS or name.endswith("id"))
-
-
-class TableRows(HeldArray):
     def __init__(self, values: Values, path: str, lines: Indices) -> None:
         super().__init__(values, holds_images=False)
         self.values, self._path, self._lines = values, path, lines
@@ -429,11 +95,24 @@ class TableRows(HeldArray):
         return f"{self._path}:{self._lines[row]}"
 
 
+@dataclass
+class _Roles:
+    """What each column is for. Columns are given by name, which holds for the other splits' tables too."""
+
+    target: list[str]
+    # The inputs: either features, or a column of files.
+    features: list[str]
+    files: str | None
+    split: str | None
+
+
 @dataclass(frozen=True)
-class TableSplit:
+class _TableSplit:
+    """The rows of a table that belong to one split."""
+
     table: Table
     rows: Indices
-    # These two have a row for each of the table's, and a column for each of those that were read as numbers.
+    # The columns that were parsed as numbers, and their values for all of the table's rows.
     columns: list[int]
     values: Values
 
@@ -451,60 +130,392 @@ class TableSplit:
     def place(self, row: int) -> str:
         return self.table.place(int(self.rows[row]))
 
-    def fault(self, column: int, row: Any, problem: str) -> InputError:
-        return fault(self.table, column, int(self.rows[row]), problem)
+    def cell_error(self, column: int, row: Any, problem: str) -> InputError:
+        return self.table.cell_error(column, int(self.rows[row]), problem)
 
     def features(self, columns: Sequence[int]) -> TableRows:
         return TableRows(self.numbers(columns), str(self.table.path), self.table.lines[self.rows])
 
-    def gaps(self, column: int) -> NDArray[np.bool_]:
+    def missing(self, column: int) -> NDArray[np.bool_]:
         if column in self.columns:
             return np.asarray(np.isnan(self.values[self.rows, self.columns.index(column)]))
         cells = self.cells(column)
         distinct = set(cells)
-        absent = {cell for cell in distinct if cell.lower() in ERRORS}
-        doubtful = {cell for cell in distinct if cell.lower() in PLACEHOLDERS}
+        absent = {cell for cell in distinct if cell.lower() in ERROR_CELLS}
+        placeholders = {cell for cell in distinct if cell.lower() in PLACEHOLDERS}
         # Among words, NA may be North America.
-        if (others := distinct - absent - doubtful) and not all(map(is_numeral, others)):
-            doubtful = set()
-        return np.fromiter(map((absent | doubtful).__contains__, cells), np.bool_, len(cells))
+        if (others := distinct - absent - placeholders) and not all(map(is_numeral, others)):
+            placeholders = set()
+        return np.fromiter(map((absent | placeholders).__contains__, cells), np.bool_, len(cells))
 
 
-def whole(table: Table, numeric: list[int], args: TableArgs) -> TableSplit:
-    values = numbers(table, numeric, args.decimal)
-    if len(values) > _FEWEST_ABOVE_SUMS and _ends_with_sums(values):
+def list_table(request: SourceRequest) -> Listing:
+    data, root, label_kind, is_lenient = request
+    args = TableArgs.model_validate(data.args)
+    paths = _find_tables(root, args.file)
+    train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], _USUAL_NAMES)
+    roles = _find_roles(train, args, label_kind, is_lenient)
+    is_one_column, first = len(roles.target) == 1, train.column(roles.target[0])
+    has_tags = label_kind == "multilabel" and is_one_column and not _holds_flags(train, first)
+    is_text = has_tags or (label_kind == "classification" and is_one_column)
+    parts = _read_splits(train, paths, roles, args, is_text, has_tags)
+    if not is_text:
+        classes, labels = _labels_from_numbers(parts, roles.target, label_kind)
+    else:
+        classes, labels = (_labels_from_tags if has_tags else _labels_from_classes)(
+            parts, roles.target[0], is_lenient
+        )
+    # The fingerprint leaves out column names, as a table is the same under another header.
+    digest, splits = hashlib.sha256(json.dumps([c.casefold() for c in classes if is_text]).encode()), {}
+    for name, part in parts.items():
+        inputs: ImageFiles | ArrayStore
+        if roles.files:
+            inputs = _listed_files(
+                part.table.path, part.cells(part.table.column(roles.files)), name, args.images
+            )
+            digest.update(_fingerprint(part, inputs).encode())
+            if label_kind == "multilabel":
+                inputs, labels[name] = _each_file_once(inputs, labels[name])
+        else:
+            inputs = part.features([part.table.column(feature) for feature in roles.features])
+            # Adding zero makes -0 the same as 0.
+            digest.update(np.add(inputs.values, 0.0, out=inputs.values).astype("<f8", copy=False).data)
+        digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
+        splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
+    facts = {"target": roles.target}
+    return Listing(splits, label_kind, classes, digest.hexdigest(), roles.features, facts=facts)
+
+
+def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFiles | ArrayStore:
+    """Read inputs for prediction: the features named `columns`, or if there are none, the listed files."""
+    table = Table(path, args.encoding, columns or args.inputs, _USUAL_NAMES)
+    if columns:
+        is_bare = not table.has_header and len(table.names) == len(columns)
+        found = list(range(len(columns))) if is_bare else [table.column(name) for name in columns]
+        return _complete_rows(_all_rows(table, found, args), found, args).features(found)
+    given = [column for name in args.inputs if (column := table.find(name)) is not None]
+    free = [column for column in range(len(table.names)) if not table.is_empty(column)]
+    column = _files_column(table, TableArgs(), given, free, args.images)
+    if column is None:
+        problem = "has no column of image files, which this model needs"
+        raise InputError(f"{path}: {problem}. Add one called file.")
+    # The training table's folder of images may not be this one's.
+    is_here = args.images and (path.parent / args.images.replace("\\", "/")).is_dir()
+    cells = _complete_rows(_all_rows(table, [], args), [column], args).cells(column)
+    return _listed_files(path, cells, None, args.images if is_here else None)
+
+
+def _find_tables(root: Path, file: str | None) -> dict[str, Path]:
+    """The table of each split: `root` itself, `file` in it, or those whose name or folder gives a split."""
+    if not os.path.exists(root):  # noqa: PTH110 - never raises
+        hint = suggestion(root.name, _names_beside(root)) or "Name a table or its folder."
+        raise SettingError("data.root", f"is {root}, which does not exist. {hint}")
+    if not root.is_dir():
+        if file:
+            raise SettingError("data.args.file", f"has no use, as data.root is the file {root}. Remove it.")
+        return {"train": root}
+    tables = _tables_in(root)
+    if file:
+        if not os.path.isfile(path := root / local_path(file)):  # noqa: PTH113
+            hint = suggestion(file, (one.name for one in tables)) or "Give its path from data.root."
+            raise SettingError("data.args.file", f"names {path}, which does not exist. {hint}")
+        return {"train": path}
+    named = [(split_in(path.stem)[0], path) for path in tables]
+    if not tables:
+        folders = [(split_in(one.name), one) for one in paths_in(root) if one.is_dir()]
+        named = [(split, path) for (split, rest), one in folders if not rest for path in _tables_in(one)]
+    splits = {split: path for split, path in named if split}
+    if "train" in splits and len(splits) == sum(bool(split) for split, _ in named):
+        return {split: splits[split] for split in SPLITS if split in splits}
+    if len(named) == 1:
+        return {"train": named[0][1]}
+    if not named:
+        problem = f"is {root}, which holds no .csv or .tsv file"
+        raise SettingError("data.root", f"{problem}. Name the table itself.")
+    names = join_names(path.relative_to(root).as_posix() for _, path in named)
+    hint = "Name one in data.args.file, or keep one each with train, val and test in its name."
+    raise InputError(f"{root}: holds several tables ({names}). {hint}")
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    names = [path for path in paths_in(folder) if not is_image_name(path.name)]
+    for suffixes in _SUFFIXES:
+        if found := [path for path in names if path.name.lower().endswith(suffixes) and path.is_file()]:
+            return [path for path in found if not path.name.lower().startswith("readme")]
+    return []
+
+
+def _names_beside(path: Path) -> list[str]:
+    """The names in the path's folder, for a hint. Empty if that can't be read."""
+    try:
+        return [one.name for one in paths_in(path.parent)]
+    except InputError:
+        return []
+
+
+def _find_roles(table: Table, args: TableArgs, kind: LabelKind, is_lenient: bool) -> _Roles:
+    """Take each role from `data.args`, or else guess it from the columns' names and content."""
+    given = {key: _configured_columns(table, args, key) for key in ("target", "inputs", "ignore")}
+    if both := set(given["target"]) & {*given["inputs"], *given["ignore"]}:
+        problem = f"has {table.display_name(min(both))}, which data.args.inputs or ignore has too"
+        raise SettingError("data.args.target", f"{problem}. Remove it from one.")
+    taken = {column for columns in given.values() for column in columns}
+    free = [n for n in range(len(table.names)) if n not in taken and not table.is_empty(n)]
+    split = table.column(args.split, "data.args.split") if args.split else _split_column(table, free)
+    free = [column for column in free if column != split]
+    files = _files_column(table, args, given["inputs"], free, args.images, checks_disk=not is_lenient)
+    free = [column for column in free if column != files]
+    target = given["target"] or _target_columns(table, free, kind, files is not None, is_lenient)
+    features = given["inputs"] if files is None else []
+    if files is None and not features:
+        features = _feature_columns(table, [column for column in free if column not in target])
+    roles = [None if column is None else table.name(column) for column in (files, split)]
+    return _Roles([*map(table.name, target)], [*map(table.name, features)], *roles)
+
+
+def _configured_columns(table: Table, args: TableArgs, key: str) -> list[int]:
+    return list(dict.fromkeys(table.column(name, f"data.args.{key}") for name in getattr(args, key)))
+
+
+def _columns_named(table: Table, columns: list[int], names: tuple[str, ...]) -> list[int]:
+    return [column for column in columns if normalize_name(table.names[column]) in names]
+
+
+def _split_column(table: Table, free: list[int]) -> int | None:
+    for column in free:
+        cells = (cell.lower() for cell in table.peek(column))
+        name = normalize_name(table.names[column])
+        may_be_split = name in _SPLIT_COLUMNS or not table.has_header
+        if name == "split" or (may_be_split and all(cell in SPLIT_WORDS for cell in cells)):
+            return column
+    return None
+
+
+def _files_column(
+    table: Table,
+    args: TableArgs,
+    inputs: list[int],
+    free: list[int],
+    images: str | None,
+    checks_disk: bool = True,
+) -> int | None:
+    """The column of image files, if any. With `checks_disk`, a column of ids is looked up as file names."""
+    if inputs:
+        lists_files = len(inputs) == 1 and (args.images or table.kinds[inputs[0]] != "number")
+        return inputs[0] if lists_files and not table.is_empty(inputs[0]) else None
+    found = [column for column in free if table.kinds[column] == "file"]
+    found = _columns_named(table, found, _FILE_COLUMNS) or found
+    if checks_disk and not found:
+        ids = [
+            n
+            for n in free
+            if _is_named_as_id(table.names[n]) or _columns_named(table, [n], (*_FILE_COLUMNS, "name"))
+        ]
+        found = [n for n in ids if _names_files(table.path, table.peek(n), images)][:1]
+    if not found:
+        # Names with no extension. Beside features, such a column is only their id.
+        is_alone = args.images or len(free) + len(args.target) <= 2
+        named = _columns_named(table, free, _FILE_COLUMNS) or _columns_named(
+            table, free, ("id", "name") if is_alone else ()
+        )
+        has_features = any(table.kinds[column] == "number" for column in free if column not in named)
+        found = named[:1] if is_alone or not has_features else []
+    if len(found) > 1 or (args.images and not found):
+        problem = f"has {len(found) or 'no'} columns of image files"
+        raise InputError(f"{table.path}: {problem}. Name the one to read in data.args.inputs.")
+    return found[0] if found else None
+
+
+def _target_columns(
+    table: Table, free: list[int], kind: LabelKind, lists_files: bool, is_lenient: bool
+) -> list[int]:
+    rest = [column for column in free if not _is_named_as_id(table.names[column])]
+    sure = _columns_named(table, free, _SURE_TARGETS)
+    if not sure and kind != "regression":
+        sure = next((found for name in _CLASS_TARGETS if (found := _columns_named(table, free, (name,)))), [])
+        if sure and not (is_lenient or lists_files or _is_placed_like_a_target(table, sure[0], rest)):
+            raise _no_target(table, rest)
+    if len(sure) > 1:
+        names = join_names(map(table.display_name, sure))
+        raise InputError(f"{table.path}: any of {names} may be the target. Name it in data.args.target.")
+    if sure:
+        return sure
+    for column in _columns_named(table, list(range(len(table.names))), _SURE_TARGETS + _CLASS_TARGETS[:1]):
+        if table.is_empty(column):
+            hint = "Fill it in, or name another in data.args.target."
+            raise InputError(f"{table.path}: column {table.display_name(column)} is empty. {hint}")
+    if len(rest) < 2 - lists_files:
+        names = join_names(map(table.display_name, range(len(table.names))))
+        problem = f"has too few columns for inputs and a target ({names})"
+        raise InputError(f"{table.path}: {problem}. Separate them by commas, semicolons, tabs or bars.")
+    guess = _guess_target(table, rest, kind, lists_files, is_lenient)
+    if not guess:
+        raise _no_target(table, rest)
+    if not (lists_files and len(rest) == 1):
+        why = "" if table.has_header else " has no header, so its columns are numbered. It"
+        message = "%s%s is read with %s as the target. To say so, or to name another, set data.args.target."
+        log.warning(message, table.path, why, "column " + join_names(map(table.display_name, guess)))
+    return guess
+
+
+def _is_placed_like_a_target(table: Table, column: int, rest: list[int]) -> bool:
+    """`class` may be a passenger's. A target is at one end, with no column of 0 and 1 at the other."""
+    ends = {*rest[:1], *rest[-1:]}
+    return column not in rest or (column in ends and not any(_holds_flags(table, n) for n in ends - {column}))
+
+
+def _no_target(table: Table, columns: list[int]) -> InputError:
+    why = "" if table.has_header else " It has no header, so its columns are numbered."
+    join = ", ".join if len(columns) <= 40 else join_names
+    hint = f"Set data.args.target to one of: {join(map(table.display_name, columns))}."
+    return InputError(f"{table.path}: does not say which column is the target.{why} {hint}")
+
+
+def _guess_target(
+    table: Table, rest: list[int], kind: LabelKind, lists_files: bool, by_position: bool
+) -> list[int]:
+    family = [n for n in rest if re.fullmatch(r"(target|label).+|y\d+", normalize_name(table.names[n]))]
+    if {rest[0], rest[-1]} & set(family) and (len(family) == 1 or kind != "classification"):
+        return family
+    flags = [column for column in rest if _holds_flags(table, column)]
+    if lists_files and len(flags) > 1 and kind != "regression":
+        return flags
+    if by_position and kind == "multilabel" and not lists_files and rest[-1] in flags:
+        others = set(rest) - set(flags)
+        return [column for column in flags if column > max(others)] if others else rest[-1:]
+    likely = _columns_named(table, rest, _LIKELY_TARGETS)
+    # Beside x, y is a coordinate.
+    if likely and not (_columns_named(table, rest, ("x",)) and _columns_named(table, likely, ("y",))):
+        return likely[-1:]
+    fitting = [column for column in rest if (table.kinds[column] == "number") == (kind == "regression")]
+    return fitting if len(fitting) == 1 else rest[-1:] * (by_position or len(rest) == 1)
+
+
+def _holds_flags(table: Table, column: int) -> bool:
+    def fit(cells: list[str]) -> bool:
+        return all(
+            _FLAG.fullmatch(cell) or cell.lower() in BOOLEANS or is_missing(cell) for cell in set(cells)
+        )
+
+    return fit(table.peek(column)) and not table.is_empty(column) and fit(table.cells(column))
+
+
+def _feature_columns(table: Table, columns: list[int]) -> list[int]:
+    ids = [column for column in columns if _is_named_as_id(table.names[column])]
+    if len(columns) - len(ids) > 1:
+        ids += [column for column in columns if column not in ids and _counts_rows(table, column)][:1]
+    features = [column for column in columns if column not in ids]
+    if ids:
+        message = "%s: column %s seems to identify rows, and is no feature. To use it, set data.args.inputs."
+        log.warning(message, table.path, join_names(map(table.display_name, ids)))
+    if texts := [column for column in features if _holds_only_text(table, column)]:
+        example = next(cell for cell in table.cells(texts[0]) if not is_missing(cell))
+        problem = (
+            f'column {table.display_name(texts[0])} holds text ("{example[:40]}"), but features are numbers'
+        )
+        names = ", ".join(map(table.display_name, texts))
+        hint = f"Turn it into numbers, or leave such columns out: add [{names}] to data.args.ignore."
+        raise InputError(f"{table.path}: {problem}. {hint}")
+    if not features:
+        hint = "Add columns of numbers or one of image files, or name them in data.args.inputs."
+        raise InputError(f"{table.path}: has no inputs beside the target. {hint}")
+    return features
+
+
+def _holds_only_text(table: Table, column: int) -> bool:
+    cells = [cell for cell in table.peek(column) if not is_missing(cell)]
+    return bool(cells) and not any(map(looks_like_number, cells))
+
+
+def _is_named_as_id(name: str) -> bool:
+    parts = words(name)
+    return bool(_IDS.fullmatch(normalize_name(name))) or "id" in parts[:1] + parts[-1:]
+
+
+def _counts_rows(table: Table, column: int) -> bool:
+    """Whether it holds distinct whole numbers that either leave no gap or are named like a counter."""
+    first = table.peek(column)
+    if len(set(first)) < len(first) or not all(re.fullmatch(r"\d{1,18}", cell) for cell in first):
+        return False
+    name = normalize_name(table.names[column])
+    values = {int(cell) for cell in table.cells(column) if re.fullmatch(r"\d{1,18}", cell)}
+    has_no_gap = max(values) - min(values) + 1 == len(values) >= _MIN_ROWS_FOR_COUNTER
+    return len(values) == len(table.lines) and (has_no_gap or name in _COUNTERS or name.endswith("id"))
+
+
+def _read_splits(
+    train: Table, paths: dict[str, Path], roles: _Roles, args: TableArgs, is_text: bool, has_tags: bool
+) -> dict[str, _TableSplit]:
+    inputs = [roles.files] if roles.files else roles.features
+    numeric = [*roles.features, *([] if is_text else roles.target)]
+    usual, parts = [*roles.target, *_USUAL_NAMES], {}
+    for name, path in paths.items():
+        table = train if name == "train" else Table(path, args.encoding, inputs, usual)
+        lacks_target = all(table.find(one) is None for one in roles.target)
+        if name != "train" and lacks_target and len(table.names) < len(train.names):
+            _warn_unlabelled(name, table, roles)
+            continue
+        part = _all_rows(table, [table.column(one) for one in numeric], args)
+        if roles.split and name == "train":
+            parts = _by_split(part, table.column(roles.split))
+        elif name in parts:
+            problem = f"is the {name} split, but {train.path} has such rows too, in column {roles.split}"
+            raise InputError(f"{path}: {problem}. Set data.args.file to one table, or ignore that column.")
+        else:
+            parts[name] = part
+    usable = {}
+    for name, part in parts.items():
+        target = [part.table.column(one) for one in roles.target]
+        if name != "train" and all(part.missing(column).all() for column in target):
+            _warn_unlabelled(name, part.table, roles)
+            continue
+        # An empty cell is a valid list of tags.
+        needed = [*map(part.table.column, inputs), *([] if has_tags else target)]
+        usable[name] = _complete_rows(part, needed, args)
+    return usable
+
+
+def _warn_unlabelled(split: str, table: Table, roles: _Roles) -> None:
+    message = "%s: the %s split has no %s, and is left out. `crosstrain predict` takes such a table."
+    log.warning(message, table.path, split, join_names(roles.target))
+
+
+def _all_rows(table: Table, numeric: list[int], args: TableArgs) -> _TableSplit:
+    """All of a table as one split, with its `numeric` columns parsed."""
+    values = parse_numbers(table, numeric, args.decimal)
+    if len(values) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(values):
         raise InputError(f"{table.place(len(values) - 1)}: holds the sums of the rows above. Delete it.")
-    return TableSplit(table, np.arange(len(values)), numeric, values)
+    return _TableSplit(table, np.arange(len(values)), numeric, values)
 
 
 def _ends_with_sums(values: Values) -> bool:
     last, above = values[-1], values[:-1]
     with np.errstate(all="ignore"):
         fit = np.isclose(last, np.nansum(above, axis=0), rtol=1e-6, atol=0)
-    # One alone, or a sum that a single row makes up, may be chance.
+    # A single matching column, or a sum that comes from a single row, may be chance.
     if fit.sum() < 2 or not (fit | np.isnan(last)).all():
         return False
     return bool((np.abs(last) > np.nanmax(np.abs(above), axis=0, initial=0)).any())
 
 
-def by_split(part: TableSplit, column: int) -> dict[str, TableSplit]:
+def _by_split(part: _TableSplit, column: int) -> dict[str, _TableSplit]:
+    """Divide the rows by the split that `column` names."""
     cells = part.cells(column)
     splits = np.array([SPLIT_WORDS.get(cell.lower(), "") for cell in cells])
     if (splits == "").any():
-        cure = "Write one of them, or leave the column out with data.args.ignore."
-        raise part.fault(column, (splits == "").argmax(), f"is not train, val or test. {cure}")
+        hint = "Write one of them, or leave the column out with data.args.ignore."
+        raise part.cell_error(column, (splits == "").argmax(), f"is not train, val or test. {hint}")
     if "train" not in splits:
-        raise InputError(
-            f"{part.table.path}: no row has train in column {part.table.shown(column)}. Add some."
-        )
-    return {name: part.where(splits == name) for name in ("train", "val", "test") if name in splits}
+        problem = f"no row has train in column {part.table.display_name(column)}"
+        raise InputError(f"{part.table.path}: {problem}. Add some.")
+    return {name: part.where(splits == name) for name in SPLITS if name in splits}
 
 
-def complete(part: TableSplit, columns: Sequence[int], args: TableArgs) -> TableSplit:
-    """Without the rows that lack a value in one of the columns, if the settings allow that."""
+def _complete_rows(part: _TableSplit, columns: Sequence[int], args: TableArgs) -> _TableSplit:
+    """Refuse rows that lack a value in one of the columns, or drop them under data.args.missing=skip."""
     places = {column: place for place, column in enumerate(part.columns)}
     lacks_number = np.isnan(part.values)[part.rows]
-    gaps = {n: lacks_number[:, places[n]] if n in places else part.gaps(n) for n in columns}
+    gaps = {n: lacks_number[:, places[n]] if n in places else part.missing(n) for n in columns}
     lacking = np.logical_or.reduce(list(gaps.values()))
     count, row = int(lacking.sum()), int(lacking.argmax())
     if not count:
@@ -515,16 +526,20 @@ def complete(part: TableSplit, columns: Sequence[int], args: TableArgs) -> Table
         return part.where(~lacking)
     column = next(column for column, gap in gaps.items() if gap[row])
     cell = part.cells(column)[row]
-    problem = f"column {part.table.shown(column)} has " + (f'"{cell}" for a value' if cell else "no value")
+    problem = f"column {part.table.display_name(column)} has " + (
+        f'"{cell}" for a value' if cell else "no value"
+    )
     if count == len(part.rows):
-        cure = "No row is complete: fill them in, or leave the column out with data.args.ignore."
+        hint = "No row is complete: fill them in, or leave the column out with data.args.ignore."
     else:
-        cure = f"Fill it in, or set data.args.missing=skip to leave out the {count} such row(s)."
-    raise InputError(f"{part.place(row)}: {problem}. {cure}")
+        hint = f"Fill it in, or set data.args.missing=skip to leave out the {count} such row(s)."
+    raise InputError(f"{part.place(row)}: {problem}. {hint}")
 
 
-def from_numbers(parts: Mapping[str, TableSplit], names: Sequence[str], kind: LabelKind) -> Labelled:
-    """A column for each quantity, label or class."""
+def _labels_from_numbers(
+    parts: Mapping[str, _TableSplit], names: Sequence[str], kind: LabelKind
+) -> ClassesAndLabels:
+    """Labels from numeric columns: one for each quantity, label or one-hot class."""
     labels = {}
     for split, part in parts.items():
         columns = [part.table.column(name) for name in names]
@@ -536,17 +551,17 @@ def from_numbers(parts: Mapping[str, TableSplit], names: Sequence[str], kind: La
             problem = "is not 0 or 1. Correct it, or to predict quantities, set task.name=regression."
         if wrong.any():
             row, place = map(int, np.argwhere(wrong)[0])
-            raise part.fault(columns[place], row, problem)
+            raise part.cell_error(columns[place], row, problem)
         if kind == "classification" and (odd := values.sum(1) != 1).any():
             row = int(odd.argmax())
-            cure = "Mark exactly one class, or to allow any number, set task.name=multilabel."
-            raise InputError(f"{part.place(row)}: has a 1 in {values[row].sum():.0f} of the targets. {cure}")
+            hint = "Mark exactly one class, or to allow any number, set task.name=multilabel."
+            raise InputError(f"{part.place(row)}: has a 1 in {values[row].sum():.0f} of the targets. {hint}")
         order = np.argsort(np.argsort(names))
         labels[split] = order[values.argmax(1)] if kind == "classification" else values.astype(np.float32)
     return sorted(names) if kind == "classification" else list(names), labels
 
 
-def from_classes(parts: Mapping[str, TableSplit], name: str, is_lenient: bool) -> Labelled:
+def _labels_from_classes(parts: Mapping[str, _TableSplit], name: str, is_lenient: bool) -> ClassesAndLabels:
     cells = {split: part.cells(part.table.column(name)) for split, part in parts.items()}
     classes, path = ClassNames(cells["train"], is_lenient), parts["train"].table.path
     classes.check_for_classification(f"{path}: column {name}")
@@ -556,7 +571,7 @@ def from_classes(parts: Mapping[str, TableSplit], name: str, is_lenient: bool) -
     return classes.names, {split: classes.numbers(cells[split], part.place) for split, part in parts.items()}
 
 
-def from_tags(parts: Mapping[str, TableSplit], name: str, is_lenient: bool) -> Labelled:
+def _labels_from_tags(parts: Mapping[str, _TableSplit], name: str, is_lenient: bool) -> ClassesAndLabels:
     cells = {split: part.cells(part.table.column(name)) for split, part in parts.items()}
     path, distinct = parts["train"].table.path, set(chain(*cells.values()))
     is_punctuated = any(re.search("[;,|]", cell) for cell in distinct)
@@ -571,7 +586,7 @@ def from_tags(parts: Mapping[str, TableSplit], name: str, is_lenient: bool) -> L
         problem = f"column {name} has {count or 'no'} tags for {samples} samples"
         limit = f", and their product may be up to {MAX_TAG_CELLS:,}" if count else ""
         raise InputError(f"{path}: {problem}{limit}. Check that it is the target (data.args.target).")
-    labels = {split: _marks(part, name, cells[split], tags, classes) for split, part in parts.items()}
+    labels = {split: _multi_hot(part, name, cells[split], tags, classes) for split, part in parts.items()}
     return classes.names, labels
 
 
@@ -588,13 +603,14 @@ def _tags(cell: str, separator: str) -> list[str]:
     return [tag for tag in tags if tag]
 
 
-def _marks(
-    part: TableSplit, name: str, cells: list[str], tags: dict[str, list[str]], classes: ClassNames
+def _multi_hot(
+    part: _TableSplit, name: str, cells: list[str], tags: dict[str, list[str]], classes: ClassNames
 ) -> Labels:
-    if (
-        row := next((n for n, cell in enumerate(cells) if cell and cell.lower() in ERRORS), None)
-    ) is not None:
-        raise part.fault(part.table.column(name), row, "is no tag. Correct it; for no tags, leave it empty.")
+    row = next((n for n, cell in enumerate(cells) if cell and cell.lower() in ERROR_CELLS), None)
+    if row is not None:
+        raise part.cell_error(
+            part.table.column(name), row, "is no tag. Correct it; for no tags, leave it empty."
+        )
     rows = np.repeat(np.arange(len(cells)), [len(tags[cell]) for cell in cells])
     flat = [tag for cell in cells for tag in tags[cell]]
     marks = np.zeros((len(cells), len(classes.names)), np.float32)
@@ -602,93 +618,124 @@ def _marks(
     return marks
 
 
-def list_table(root: Path, args: TableArgs, label_kind: LabelKind, is_lenient: bool = False) -> Listing:
-    paths = find_tables(root, args.file)
-    train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], USUAL_NAMES)
-    roles = find_roles(train, args, label_kind, is_lenient)
-    is_one_column, first = len(roles.target) == 1, train.column(roles.target[0])
-    has_tags = label_kind == "multilabel" and is_one_column and not holds_flags(train, first)
-    is_text = has_tags or (label_kind == "classification" and is_one_column)
-    parts = _parts(train, paths, roles, args, is_text, has_tags)
-    if not is_text:
-        classes, labels = from_numbers(parts, roles.target, label_kind)
-    else:
-        classes, labels = (from_tags if has_tags else from_classes)(parts, roles.target[0], is_lenient)
-    # Column names are left out, as a table is the same under another header.
-    digest, splits = hashlib.sha256(json.dumps([c.casefold() for c in classes if is_text]).encode()), {}
-    for name, part in parts.items():
-        inputs: ImageFiles | ArrayStore
-        if roles.files:
-            inputs = _files(part, part.table.column(roles.files), name, args)
-            digest.update(_fingerprint(part, inputs).encode())
-            if label_kind == "multilabel":
-                inputs, labels[name] = _each_file_once(inputs, labels[name])
-        else:
-            inputs = part.features([part.table.column(feature) for feature in roles.features])
-            # Adding zero makes -0 the same as 0.
-            digest.update(np.add(inputs.values, 0.0, out=inputs.values).astype("<f8", copy=False).data)
-        digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
-        splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
-    return Listing(
-        splits, label_kind, classes, digest.hexdigest(), roles.features, facts={"target": roles.target}
+def _listed_files(table: Path, cells: Sequence[str], split: str | None, images: str | None) -> ImageFiles:
+    """Find the files that a table lists: with either kind of slash, and perhaps no folder or extension."""
+    names = [posixpath.normpath(cell.replace("\\", "/")) for cell in cells]
+    start = table.parent / local_path(images) if images else table.parent
+    if not os.path.isdir(start):  # noqa: PTH112
+        hint = f"Give it from {table.parent}."
+        raise SettingError("data.args.images", f"names {start}, which is no folder. {hint}")
+    probes = names[:: -(-len(names) // _PROBES)]
+    folder = start = _folder_for_split(start, table, split, probes) if images else start
+    for alike in _candidate_folders(start, table, split):
+        if holders := [one for one in alike if any(_on_disk(one, name) for name in probes)]:
+            folder = _choose_folder(holders, table)
+            break
+    if folder != start:
+        log.warning("%s: the files that it lists are read from %s.", table, folder)
+    own = f"{folder.absolute().as_posix()}/"
+    names = [name.removeprefix(own) for name in names]
+    # Only names that may be spelled differently on disk are looked up now.
+    sure = (
+        name if name.isascii() and is_image_name(name) else _on_disk(folder, name) or name for name in names
     )
+    return ImageFiles(folder, FlatPaths(sure))
 
 
-def _parts(
-    train: Table, paths: dict[str, Path], roles: Roles, args: TableArgs, is_text: bool, has_tags: bool
-) -> dict[str, TableSplit]:
-    inputs = [roles.files] if roles.files else roles.features
-    numeric = [*roles.features, *([] if is_text else roles.target)]
-    parts = {}
-    for name, path in paths.items():
-        table = (
-            train if name == "train" else Table(path, args.encoding, inputs, [*roles.target, *USUAL_NAMES])
+def _names_files(table: Path, cells: Sequence[str], images: str | None) -> bool:
+    """Whether these ids, with an extension added, are images in a folder where `_listed_files` looks."""
+    start, probes = table.parent / local_path(images or "."), cells[:: -(-len(cells) // _PROBES)]
+    groups = (
+        alike
+        for split in ("train", None)
+        if start.is_dir()
+        for alike in _candidate_folders(start, table, split)
+    )
+    folders = dict.fromkeys(one for alike in groups for one in alike)
+    return any(all(is_image_name(_on_disk(one, name) or "") for name in probes) for one in folders)
+
+
+def _folder_for_split(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path:
+    """If data.args.images names the training images, find this split's folder, which may reuse names."""
+    split = split or split_in(table.stem)[0]
+    below = [one for one in (start, *start.parents) if table.parent in one.parents]
+    named = next((one for one in below if split_in(one.name)[0] == "train"), None)
+    if split == "train" or named is None:
+        return start
+    others = [one for one in paths_in(named.parent) if split_in(one.name)[0] not in (None, "train")]
+    inner = start.relative_to(named)
+    holders = [one for one in others if any(_on_disk(one / inner, name) for name in probes)]
+    holders = [one for one in holders if split in (None, split_in(one.name)[0])]
+    if not holders:
+        return start
+    if len(holders) > 1 or (split is None and any(_on_disk(start, name) for name in probes)):
+        raise _in_several_folders(
+            table, [named, *holders], "Put the split in the table's name, as in test.csv."
         )
-        lacks_target = all(table.find(one) is None for one in roles.target)
-        if name != "train" and lacks_target and len(table.names) < len(train.names):
-            _leave_out(name, table, roles)
-            continue
-        part = whole(table, [table.column(one) for one in numeric], args)
-        if roles.split and name == "train":
-            parts = by_split(part, table.column(roles.split))
-        elif name in parts:
-            problem = f"is the {name} split, but {train.path} has such rows too, in column {roles.split}"
-            raise InputError(f"{path}: {problem}. Set data.args.file to one table, or ignore that column.")
-        else:
-            parts[name] = part
-    usable = {}
-    for name, part in parts.items():
-        target = [part.table.column(one) for one in roles.target]
-        if name != "train" and all(part.gaps(column).all() for column in target):
-            _leave_out(name, part.table, roles)
-            continue
-        # No tags is a label too.
-        needed = [*map(part.table.column, inputs), *([] if has_tags else target)]
-        usable[name] = complete(part, needed, args)
-    return usable
+    log.warning("%s: the files that it lists are read from %s.", table, holders[0] / inner)
+    return holders[0] / inner
 
 
-def _leave_out(split: str, table: Table, roles: Roles) -> None:
-    message = "%s: the %s split has no %s, and is left out. `crosstrain predict` takes such a table."
-    log.warning(message, table.path, split, join_names(roles.target))
+def _in_several_folders(table: Path, folders: list[Path], hint: str) -> InputError:
+    names = join_names(one.name for one in folders)
+    return InputError(f"{table}: lists files that several folders hold ({names}). {hint}")
 
 
-def _files(part: TableSplit, column: int, split: str | None, args: TableArgs) -> ImageFiles:
-    return listed_files(part.table.path, part.cells(column), split, args.images)
+def _candidate_folders(start: Path, table: Path, split: str | None) -> Iterator[list[Path]]:
+    """Groups of folders to try, likeliest first. Not another split's: each may hold its own 1.jpg."""
+    yield [start]
+    inner = [one for one in paths_in(start) if not is_image_name(one.name) and one.is_dir()]
+    split = split or split_in(table.stem)[0]
+    yield [one for one in inner if split and split_in(one.name)[0] == split]
+    yield [one for one in inner if not split_in(one.name)[0]]
+    yield [one for one in inner if split == "val" and split_in(one.name)[0] == "train"]
+    yield [start.absolute().parent]
 
 
-def _fingerprint(part: TableSplit, files: ImageFiles) -> str:
+def _choose_folder(holders: list[Path], table: Path) -> Path:
+    """Choose among folders that all hold the files: masks, or another class, may have the same names."""
+    usual = [one for one in holders if split_in(one.name)[1] in _IMAGE_FOLDERS] or holders
+    if len(usual) > 1:
+        raise _in_several_folders(table, usual, "Name one in data.args.images, or write it before each file.")
+    return usual[0]
+
+
+def _on_disk(folder: Path, name: str) -> str | None:
+    """The name as it is spelled on disk, with its extension, or None if there is no such file."""
+    forms = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])
+    endings = ("",) if is_image_name(name) else (*_EXTENSIONS, "")
+    tries = (form + ending for ending in endings for form in forms)
+    return next((one for one in tries if os.path.isfile(folder / one)), None)  # noqa: PTH113
+
+
+def _why_missing(files: ImageFiles, row: int) -> str | None:
+    """The problem and a hint if a listed file does not exist, to follow the table's name and line."""
+    name, path = files.paths[row], files.path(row)
+    if os.path.isfile(path):  # noqa: PTH113
+        return None
+    if is_foreign(name):
+        return f"lists {name}, a place on a Windows drive. Write paths from the table's folder."
+    if row == 0:
+        hint = "Write paths from the table's folder, or name the files' folder in data.args.images."
+    else:
+        hint = "Put it back, or delete the row."
+    if alike := next((one for one in _names_beside(path) if one.casefold() == path.name.casefold()), None):
+        hint = f"Letter case counts here: write {alike}."
+    return f"lists the file {path}, which does not exist. {hint}"
+
+
+def _fingerprint(part: _TableSplit, files: ImageFiles) -> str:
     try:
         return files_fingerprint(files)
     except InputError:
         for row in range(len(files)):
-            if problem := why_missing(files, row):
+            if problem := _why_missing(files, row):
                 raise InputError(f"{part.place(row)}: {problem}") from None
         raise
 
 
 def _each_file_once(files: ImageFiles, marks: Labels) -> tuple[ImageFiles, Labels]:
-    """A list may have a row for each of a file's tags."""
+    """Merge the rows of a file that is listed once for each of its tags."""
     numbers: dict[str, int] = {}
     rows = [numbers.setdefault(name, len(numbers)) for name in files.paths]
     if len(numbers) == len(rows):
@@ -696,23 +743,3 @@ def _each_file_once(files: ImageFiles, marks: Labels) -> tuple[ImageFiles, Label
     merged = np.zeros((len(numbers), marks.shape[1]), np.float32)
     np.maximum.at(merged, rows, marks)
     return ImageFiles(files.root, FlatPaths(numbers)), merged
-
-
-def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFiles | ArrayStore:
-    """From a table that needs no target: the features of these names, or with none, the listed files."""
-    table = Table(path, args.encoding, columns or args.inputs, USUAL_NAMES)
-    if columns:
-        is_bare = not table.has_header and len(table.names) == len(columns)
-        found = list(range(len(columns))) if is_bare else [table.column(name) for name in columns]
-        return complete(whole(table, found, args), found, args).features(found)
-    given = [column for name in args.inputs if (column := table.find(name)) is not None]
-    free = [column for column in range(len(table.names)) if not table.is_empty(column)]
-    column = files_column(table, TableArgs(), given, free, args.images)
-    if column is None:
-        raise InputError(
-            f"{path}: has no column of image files, which this model needs. Add one called file."
-        )
-    # The training table's folder of images may not be this one's.
-    if args.images and not (path.parent / args.images.replace("\\", "/")).is_dir():
-        args = args.model_copy(update={"images": None})
-    return _files(complete(whole(table, [], args), [column], args), column, None, args)

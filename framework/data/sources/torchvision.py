@@ -1,7 +1,7 @@
 """The `torchvision/NAME` source.
 
-Each dataset keeps its images and labels under names of its own, some of them private. What is found there is
-used only if it gives the same as the dataset itself does, for a few samples.
+Each dataset keeps its images and labels under attributes of its own, some of them private. Reading those is
+much faster than indexing the dataset, so they are used, but only if they agree with it on a few samples.
 """
 
 import hashlib
@@ -24,16 +24,18 @@ from filelock import FileLock
 from PIL.Image import Image
 
 from framework.config.imports import check_signature
+from framework.config.schema import TORCHVISION
 from framework.data.download import SECONDS_OF_SILENCE
 from framework.data.image_files import ImageFiles, files_fingerprint
 from framework.data.listing import (
     SPLIT_WORDS,
     ArrayStore,
     FlatPaths,
-    HeldArray,
     ImageStore,
     Indices,
+    InMemoryArray,
     Listing,
+    SourceRequest,
     Split,
     UnreadableSampleError,
     join_names,
@@ -44,8 +46,9 @@ from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import long_path, remove_file, remove_folder, why_unwritable, without_long_prefix
 
 log = logging.getLogger("crosstrain")
-OWN_SOURCE = "Write a source of your own that returns it, and set data.source to file.py:callable."
-# Known beforehand, as each is a long download: boxes, masks, captions, pairs, flow and video.
+
+_OWN_SOURCE_HINT = "Write a source of your own that returns it, and set data.source to file.py:callable."
+# Datasets of boxes, masks, captions, pairs, flow or video. They are refused by name, before a long download.
 _NO_CLASSES = re.compile(
     r"celeba|cityscapes|coco|flickr|hmdb51|kinetics|kitti|moving_mnist|phototour|sbd|sbu|ucf101|voc|widerface"
     r"|vision|_optical_flow|_stereo_matching|LFWPairs|LSUNClass|DatasetFolder"
@@ -57,208 +60,22 @@ _NOT_PASSED = {
 }
 
 _PROBES = 8
+# The attributes in which torchvision's datasets keep their labels, (input, label) pairs, files and classes.
 _LABELS = ("targets", "labels", "_labels", "_bin_labels", "y")
 _PAIRS = ("samples", "_samples", "imgs", "_flat_character_images", "index")
 _FILES = ("_image_files", "_images", "data")
 _CLASSES = ("classes", "bin_classes", "categories", "all_categories", "_characters")
 # A few samples as the dataset gives them, by row.
-Probes = dict[int, tuple[Image, Any]]
+_Probes = dict[int, tuple[Image, Any]]
 
 
 class _MissingError(Exception):
-    pass
+    """torchvision did not find the dataset's files."""
 
 
-def dataset_class(name: str) -> Any:
-    from torchvision import datasets
+class _DatasetImages(ImageStore):
+    """The fallback store, which gets each image by indexing the dataset."""
 
-    every = {one: found for one in datasets.__all__ if inspect.isclass(found := getattr(datasets, one))}
-    fitting = [
-        one
-        for one, found in every.items()
-        if not (_NO_CLASSES.fullmatch(one) or _NO_CLASSES.fullmatch(found.__module__.rpartition(".")[2]))
-    ]
-    meant = next((one for one in every if normalize_name(one) == normalize_name(name)), None)
-    if meant is None:
-        hint = suggestion(name, fitting, "torchvision/") or f"Choose from: {', '.join(sorted(fitting))}."
-        raise SettingError(
-            "data.source", f"names {name or 'nothing'}, which torchvision does not have. {hint}"
-        )
-    if meant not in fitting:
-        raise SettingError("data.source", f"names {meant}, which has no class for each image. {OWN_SOURCE}")
-    return every[meant]
-
-
-def open_splits(kind: Any, root: Path, args: Mapping[str, Any], may_download: bool) -> dict[str, Any]:
-    takes, args = _parameters(kind), dict(args)
-    may_download = args.pop("download", True) is not False and may_download and "download" in takes
-    _check_args(kind, takes, args)
-
-    def make(download: bool, folder: Path = root) -> dict[str, Any]:
-        chosen = {"download": download, "root": long_path(folder)}
-        return _splits(kind, takes, args | {name: one for name, one in chosen.items() if name in takes})
-
-    try:
-        return _found_or_downloaded(make, root, kind.__name__, may_download)
-    except InputError:
-        raise
-    except ImportError as error:
-        problem = f"names {kind.__name__}, which needs the package {error.name or error}"
-        raise SettingError("data.source", f"{problem}. Install it with pip.") from None
-    except _MissingError as error:
-        why = "downloads are turned off" if "download" in takes else "torchvision can't download it"
-        problem = f"{kind.__name__} is not in {root}, or not whole, and {why}."
-        detail = "" if "download=True" in str(error) else f" torchvision says: {_in_short(error)}"
-        raise InputError(f"{problem}{detail}\n{_where_to_put(kind, root)}") from None
-    except Exception as error:
-        problem = f"{kind.__name__} could not be read from {root}, or downloaded to it: {_in_short(error)}"
-        cure = f"Remove any of its files that are damaged. {_where_to_put(kind, root)}"
-        raise InputError(f"{problem}\n{cure}") from None
-
-
-def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
-    """With those that it passes on to its base class."""
-    found: dict[str, inspect.Parameter] = {}
-    for base in (one for one in kind.__mro__ if "__init__" in vars(one)):
-        own = list(inspect.signature(base.__init__).parameters.values())[1:]
-        found |= {one.name: one for one in own if one.kind != one.VAR_KEYWORD and one.name not in found}
-        if all(one.kind != one.VAR_KEYWORD for one in own):
-            break
-    return found
-
-
-def _check_args(kind: Any, takes: dict[str, inspect.Parameter], args: dict[str, Any]) -> None:
-    for name in args.keys() & _NOT_PASSED:
-        raise SettingError(f"data.args.{name}", f"is not passed on. {_NOT_PASSED[name]}")
-    if "split" not in args and "train" in takes and "split" in takes:
-        raise SettingError(
-            "data.args", f"needs a split for {kind.__name__}: one of {join_names(kind.splits)}."
-        )
-
-    def stand_in() -> None: ...
-
-    free = [p.replace(kind=p.KEYWORD_ONLY) for n, p in takes.items() if n not in (*_NOT_PASSED, "download")]
-    vars(stand_in)["__signature__"], stand_in.__name__ = inspect.Signature(free), kind.__name__
-    check_signature("data.args", stand_in, args)
-
-
-def _splits(kind: Any, takes: Mapping[str, Any], args: dict[str, Any]) -> dict[str, Any]:
-    """A part that the args choose is all there is: another might overlap it."""
-    switch = next((name for name in ("train", "split") if name in takes), None)
-    if switch is None or args.keys() & {switch, "what"}:
-        return {"train": _made(kind, args)}
-    if switch == "train":
-        return {split: _made(kind, args | {"train": split == "train"}) for split in ("train", "test")}
-    found: dict[str, Any] = {}
-    for split, names in _SPLIT_NAMES.items():
-        for name in names:
-            try:
-                found[split] = _made(kind, args | {"split": name})
-                break
-            except SettingError as error:
-                if f"'{name}' for argument split" not in error.problem:
-                    raise
-    return found if "train" in found else {"train": _made(kind, args)}
-
-
-def _made(kind: Any, args: dict[str, Any]) -> Any:
-    if args.get("download"):
-        # One split's download may have brought the next one's files.
-        with suppress(_MissingError):
-            return _made(kind, args | {"download": False})
-    try:
-        return kind(**args)
-    except (RuntimeError, FileNotFoundError, ValueError) as error:
-        text = str(error)
-        if isinstance(error, ValueError) and re.search("for argument|Expected type", text):
-            raise SettingError("data.args", f"does not fit {kind.__name__}: {text}") from None
-        if package := re.search(r"pip install (\w+)", text):
-            raise ImportError(name=package[1]) from None
-        is_missing = isinstance(error, FileNotFoundError) or re.search("not (found|present)", text)
-        raise _MissingError(text) if is_missing and not args.get("download") else error from None
-
-
-def _found_or_downloaded(
-    make: Callable[..., dict[str, Any]], root: Path, name: str, may_download: bool
-) -> dict[str, Any]:
-    # torchvision unpacks in place, and takes a half-filled folder for a whole one.
-    busy = root / f".{name}.downloading"
-    if not busy.exists():
-        try:
-            if (found := make(False)) and not busy.exists():
-                return found
-        except Exception as error:
-            if not (busy.exists() or (may_download and isinstance(error, _MissingError))):
-                raise
-    if reason := why_unwritable(root):
-        raise SettingError(
-            "data.root", f"is {root}, where {name} can't be downloaded ({reason}). Set another."
-        )
-    with FileLock(root / f".{name}.lock"):
-        if busy.exists():
-            _repair(make, root, name, busy, may_download)
-        # Whoever waited for the lock finds the files there.
-        try:
-            return make(False)
-        except _MissingError:
-            if not may_download:
-                raise
-        log.warning("Downloading %s to %s.", name, root)
-        busy.touch()
-        try:
-            found = _downloaded(make, root)
-        except Exception as error:
-            # These come between the unpacking of one archive and the next. Any other may have cut one off.
-            if isinstance(error, URLError | TimeoutError | ConnectionError | RuntimeError | InputError):
-                remove_file(busy)
-            raise
-        remove_file(busy)
-        return found
-
-
-def _repair(make: Callable[..., Any], root: Path, name: str, busy: Path, may_download: bool) -> None:
-    """Which files are lacking or cut short can't be told, so all are fetched again, and put over them."""
-    problem = f"A download of {name} to {root} was cut off, so files may be lacking"
-    cure = f"Put all of its files there, and then delete {busy}."
-    if not may_download:
-        raise InputError(f"{problem}, and downloads are turned off. {cure}")
-    log.warning("%s. Downloading it again.", problem)
-    fresh = root / f".{name}.again"
-    remove_folder(fresh)
-    try:
-        _downloaded(make, fresh)
-        for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
-            (target := root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-    except Exception as error:
-        raise InputError(f"{problem}, and it can't be repeated: {_in_short(error)}\n{cure}") from None
-    finally:
-        remove_folder(fresh)
-    remove_file(busy)
-
-
-def _downloaded(make: Callable[..., dict[str, Any]], folder: Path) -> dict[str, Any]:
-    # torchvision would wait for a silent host for ever.
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(SECONDS_OF_SILENCE)
-    try:
-        return make(True, folder)
-    finally:
-        socket.setdefaulttimeout(before)
-
-
-def _in_short(error: Exception) -> str:
-    text = " ".join(str(error).split())[:400]
-    return text if isinstance(error, RuntimeError | _MissingError) else f"{type(error).__name__}: {text}"
-
-
-def _where_to_put(kind: Any, root: Path) -> str:
-    told = re.search(r"root \(.*?\): (.*?)\n\s+\w+ ?\(", kind.__doc__ or "", re.DOTALL)
-    layout = f' It describes that folder as: "{" ".join(told[1].replace("``", "").split())}"' if told else ""
-    return f"Put the files in {root}, unpacked, as torchvision.datasets.{kind.__name__} expects them.{layout}"
-
-
-class DatasetImages(ImageStore):
     def __init__(self, dataset: Any, split: str) -> None:
         self._dataset, self._split, self._length = dataset, split, len(dataset)
 
@@ -272,9 +89,8 @@ class DatasetImages(ImageStore):
         except (OSError, ValueError, SyntaxError) as error:
             raise UnreadableSampleError(f"{self.name(row)}: can't be read ({error}).") from None
         except ImportError as error:
-            raise SettingError(
-                "data.source", f"needs the package {error.name}. Install it with pip."
-            ) from None
+            problem = f"needs the package {error.name}"
+            raise SettingError("data.source", f"{problem}. Install it with pip.") from None
         return image if image.mode in ("RGB", "L") else image.convert("RGB"), target
 
     def image(self, row: int) -> Image:
@@ -284,17 +100,18 @@ class DatasetImages(ImageStore):
         return f"{type(self._dataset).__name__}'s {self._split} image {row}"
 
 
-def list_torchvision(name: str, root: Path, args: Mapping[str, Any], may_download: bool) -> Listing:
-    kind = dataset_class(name)
+def list_torchvision(request: SourceRequest) -> Listing:
+    data, root = request.data, request.root
+    kind = _dataset_class(data.source.removeprefix(TORCHVISION))
     present = [split for split in SPLIT_WORDS if os.path.isdir(root / split)]  # noqa: PTH112 - never raises
     if kind.__name__ == "ImageFolder" and "train" in present and len(present) > 1:
         problem = f"is {root}, whose splits ImageFolder would take for classes"
         raise SettingError("data.root", f"{problem}. Set data.source=folder.")
-    datasets = open_splits(kind, root, args, may_download)
+    datasets = _open_splits(kind, root, data.args, may_download=data.mirrors != [])
     splits, parts = {}, []
     for split, dataset in datasets.items():
-        images = DatasetImages(dataset, split)
-        probes = _probes(images)
+        images = _DatasetImages(dataset, split)
+        probes = _probe(images)
         if not all(_is_class_number(target) for _, target in probes.values()) or not probes:
             if split == "train":
                 raise _no_classes(kind.__name__, probes, root)
@@ -308,14 +125,211 @@ def list_torchvision(name: str, root: Path, args: Mapping[str, Any], may_downloa
     return Listing(splits, "classification", classes, fingerprint)
 
 
-def _probes(images: DatasetImages) -> Probes:
-    probes: Probes = {}
+def _dataset_class(name: str) -> Any:
+    from torchvision import datasets
+
+    every = {one: found for one in datasets.__all__ if inspect.isclass(found := getattr(datasets, one))}
+    fitting = [
+        one
+        for one, found in every.items()
+        if not (_NO_CLASSES.fullmatch(one) or _NO_CLASSES.fullmatch(found.__module__.rpartition(".")[2]))
+    ]
+    match = next((one for one in every if normalize_name(one) == normalize_name(name)), None)
+    if match is None:
+        hint = suggestion(name, fitting, "torchvision/") or f"Choose from: {', '.join(sorted(fitting))}."
+        problem = f"names {name or 'nothing'}, which torchvision does not have"
+        raise SettingError("data.source", f"{problem}. {hint}")
+    if match not in fitting:
+        raise SettingError(
+            "data.source", f"names {match}, which has no class for each image. {_OWN_SOURCE_HINT}"
+        )
+    return every[match]
+
+
+def _open_splits(kind: Any, root: Path, args: Mapping[str, Any], may_download: bool) -> dict[str, Any]:
+    parameters, args = _parameters(kind), dict(args)
+    may_download = args.pop("download", True) is not False and may_download and "download" in parameters
+    _check_args(kind, parameters, args)
+
+    def make(download: bool, folder: Path = root) -> dict[str, Any]:
+        chosen = {"download": download, "root": long_path(folder)}
+        return _make_splits(
+            kind, parameters, args | {name: one for name, one in chosen.items() if name in parameters}
+        )
+
+    try:
+        return _find_or_download(make, root, kind.__name__, may_download)
+    except InputError:
+        raise
+    except ImportError as error:
+        problem = f"names {kind.__name__}, which needs the package {error.name or error}"
+        raise SettingError("data.source", f"{problem}. Install it with pip.") from None
+    except _MissingError as error:
+        why = "downloads are turned off" if "download" in parameters else "torchvision can't download it"
+        problem = f"{kind.__name__} is not in {root}, or not whole, and {why}."
+        detail = "" if "download=True" in str(error) else f" torchvision says: {_summary(error)}"
+        raise InputError(f"{problem}{detail}\n{_where_to_put(kind, root)}") from None
+    except Exception as error:
+        problem = f"{kind.__name__} could not be read from {root}, or downloaded to it: {_summary(error)}"
+        hint = f"Remove any of its files that are damaged. {_where_to_put(kind, root)}"
+        raise InputError(f"{problem}\n{hint}") from None
+
+
+def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
+    """The constructor's parameters, with those that it passes on to its base classes."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in (one for one in kind.__mro__ if "__init__" in vars(one)):
+        own = list(inspect.signature(base.__init__).parameters.values())[1:]
+        found |= {one.name: one for one in own if one.kind != one.VAR_KEYWORD and one.name not in found}
+        if all(one.kind != one.VAR_KEYWORD for one in own):
+            break
+    return found
+
+
+def _check_args(kind: Any, parameters: dict[str, inspect.Parameter], args: dict[str, Any]) -> None:
+    for name in args.keys() & _NOT_PASSED:
+        raise SettingError(f"data.args.{name}", f"is not passed on. {_NOT_PASSED[name]}")
+    if "split" not in args and "train" in parameters and "split" in parameters:
+        choices = join_names(kind.splits)
+        raise SettingError("data.args", f"needs a split for {kind.__name__}: one of {choices}.")
+
+    def stub() -> None: ...
+
+    free = [
+        p.replace(kind=p.KEYWORD_ONLY) for n, p in parameters.items() if n not in (*_NOT_PASSED, "download")
+    ]
+    vars(stub)["__signature__"], stub.__name__ = inspect.Signature(free), kind.__name__
+    check_signature("data.args", stub, args)
+
+
+def _make_splits(kind: Any, parameters: Mapping[str, Any], args: dict[str, Any]) -> dict[str, Any]:
+    """Open every split, unless the args choose one. Then that is all: another might overlap it."""
+    switch = next((name for name in ("train", "split") if name in parameters), None)
+    if switch is None or args.keys() & {switch, "what"}:
+        return {"train": _make_dataset(kind, args)}
+    if switch == "train":
+        return {split: _make_dataset(kind, args | {"train": split == "train"}) for split in ("train", "test")}
+    found: dict[str, Any] = {}
+    for split, names in _SPLIT_NAMES.items():
+        for name in names:
+            try:
+                found[split] = _make_dataset(kind, args | {"split": name})
+                break
+            except SettingError as error:
+                if f"'{name}' for argument split" not in error.problem:
+                    raise
+    return found if "train" in found else {"train": _make_dataset(kind, args)}
+
+
+def _make_dataset(kind: Any, args: dict[str, Any]) -> Any:
+    if args.get("download"):
+        # One split's download may have brought the next one's files.
+        with suppress(_MissingError):
+            return _make_dataset(kind, args | {"download": False})
+    try:
+        return kind(**args)
+    except (RuntimeError, FileNotFoundError, ValueError) as error:
+        text = str(error)
+        if isinstance(error, ValueError) and re.search("for argument|Expected type", text):
+            raise SettingError("data.args", f"does not fit {kind.__name__}: {text}") from None
+        if package := re.search(r"pip install (\w+)", text):
+            raise ImportError(name=package[1]) from None
+        is_missing = isinstance(error, FileNotFoundError) or re.search("not (found|present)", text)
+        raise _MissingError(text) if is_missing and not args.get("download") else error from None
+
+
+def _find_or_download(
+    make: Callable[..., dict[str, Any]], root: Path, name: str, may_download: bool
+) -> dict[str, Any]:
+    # torchvision unpacks in place, and takes a half-filled folder for a complete one. Hence a marker file.
+    marker = root / f".{name}.downloading"
+    if not marker.exists():
+        try:
+            if (found := make(False)) and not marker.exists():
+                return found
+        except Exception as error:
+            if not (marker.exists() or (may_download and isinstance(error, _MissingError))):
+                raise
+    if reason := why_unwritable(root):
+        problem = f"is {root}, where {name} can't be downloaded ({reason})"
+        raise SettingError("data.root", f"{problem}. Set another.")
+    with FileLock(root / f".{name}.lock"):
+        if marker.exists():
+            _repair(make, root, name, marker, may_download)
+        # A job that waited for the lock finds the files there.
+        try:
+            return make(False)
+        except _MissingError:
+            if not may_download:
+                raise
+        log.warning("Downloading %s to %s.", name, root)
+        marker.touch()
+        try:
+            found = _download(make, root)
+        except Exception as error:
+            # These errors come between archives. Any other may have interrupted the unpacking of one.
+            if isinstance(error, URLError | TimeoutError | ConnectionError | RuntimeError | InputError):
+                remove_file(marker)
+            raise
+        remove_file(marker)
+        return found
+
+
+def _repair(make: Callable[..., Any], root: Path, name: str, marker: Path, may_download: bool) -> None:
+    """Download everything again over the old files, as there is no telling which are missing or cut short."""
+    problem = f"A download of {name} to {root} was cut off, so files may be lacking"
+    hint = f"Put all of its files there, and then delete {marker}."
+    if not may_download:
+        raise InputError(f"{problem}, and downloads are turned off. {hint}")
+    log.warning("%s. Downloading it again.", problem)
+    fresh = root / f".{name}.again"
+    remove_folder(fresh)
+    try:
+        _download(make, fresh)
+        for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
+            (target := root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    except Exception as error:
+        raise InputError(f"{problem}, and it can't be repeated: {_summary(error)}\n{hint}") from None
+    finally:
+        remove_folder(fresh)
+    remove_file(marker)
+
+
+def _download(make: Callable[..., dict[str, Any]], folder: Path) -> dict[str, Any]:
+    # torchvision would wait for a silent host for ever.
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(SECONDS_OF_SILENCE)
+    try:
+        return make(True, folder)
+    finally:
+        socket.setdefaulttimeout(before)
+
+
+def _summary(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if isinstance(error, RuntimeError | _MissingError) else f"{type(error).__name__}: {text}"
+
+
+def _where_to_put(kind: Any, root: Path) -> str:
+    described = re.search(r"root \(.*?\): (.*?)\n\s+\w+ ?\(", kind.__doc__ or "", re.DOTALL)
+    layout = (
+        f' It describes that folder as: "{" ".join(described[1].replace("``", "").split())}"'
+        if described
+        else ""
+    )
+    return f"Put the files in {root}, unpacked, as torchvision.datasets.{kind.__name__} expects them.{layout}"
+
+
+def _probe(images: _DatasetImages) -> _Probes:
+    """Read a few evenly spaced samples through the dataset itself."""
+    probes: _Probes = {}
     rows = sorted({n * (len(images) - 1) // (_PROBES - 1) for n in range(_PROBES)} if len(images) else ())
     for row in rows:
         try:
             probes[row] = images.sample(row)
         except UnreadableSampleError:
-            # One is named, or skipped, when its turn comes.
+            # Training reports or skips a single image that can't be read.
             if row == rows[-1] and not probes:
                 raise
     return probes
@@ -325,18 +339,17 @@ def _is_class_number(target: Any) -> bool:
     return isinstance(target, Integral) and int(target) >= 0
 
 
-def _no_classes(name: str, probes: Probes, root: Path) -> InputError:
+def _no_classes(name: str, probes: _Probes, root: Path) -> InputError:
     if not probes:
         return InputError(f"{name} has no samples in {root}. Check data.root and data.args.")
     target = next(target for _, target in probes.values() if not _is_class_number(target))
     what = target if target is None or isinstance(target, Integral) else f"a {type(target).__name__}"
     problem = f"names {name}, which gives {what} as a target, not a class number"
-    return SettingError(
-        "data.source", f"{problem}. Choose another kind in data.args, if it has one. {OWN_SOURCE}"
-    )
+    hint = f"Choose another kind in data.args, if it has one. {_OWN_SOURCE_HINT}"
+    return SettingError("data.source", f"{problem}. {hint}")
 
 
-def _lists(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
+def _per_sample_lists(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
     """Those of the attributes that have an item for each sample."""
     for found in (getattr(dataset, name, None) for name in names):
         if hasattr(found, "__len__") and len(found) == len(dataset):  # type: ignore[arg-type]
@@ -344,15 +357,15 @@ def _lists(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
 
 
 def _columns(dataset: Any) -> Iterator[Any]:
-    for pairs in _lists(dataset, _PAIRS):
+    for pairs in _per_sample_lists(dataset, _PAIRS):
         if isinstance(pairs[0], tuple):
             yield from zip(*pairs, strict=True)
 
 
 def _label_lists(dataset: Any) -> Iterator[Any]:
-    yield from _lists(dataset, _LABELS)
+    yield from _per_sample_lists(dataset, _LABELS)
     yield from _columns(dataset)
-    # PCAM and LSUN, which are far too large to go through.
+    # For PCAM and LSUN, which are far too large to read sample by sample.
     with suppress(AttributeError, LookupError, TypeError):
         with dataset.h5py.File(dataset._base_folder / dataset._FILES[dataset._split]["targets"][0]) as file:
             labels = file["y"][:].ravel()
@@ -361,7 +374,8 @@ def _label_lists(dataset: Any) -> Iterator[Any]:
         yield np.searchsorted(ends, np.arange(len(dataset)), side="right")
 
 
-def _labels(dataset: Any, images: DatasetImages, probes: Probes) -> Indices:
+def _labels(dataset: Any, images: _DatasetImages, probes: _Probes) -> Indices:
+    """Every label: from an attribute that agrees with the probes, or else by reading every sample."""
     expected = [int(target) for _, target in probes.values()]
     fitting = []
     for found in _label_lists(dataset):
@@ -374,18 +388,20 @@ def _labels(dataset: Any, images: DatasetImages, probes: Probes) -> Indices:
     return np.fromiter((int(images.sample(row)[1]) for row in range(len(images))), np.int64, len(images))
 
 
-def _as_array(dataset: Any, probes: Probes) -> ArrayStore | None:
-    data = next((found for found in _lists(dataset, ("data",)) if hasattr(found, "shape")), None)
+def _as_array(dataset: Any, probes: _Probes) -> ArrayStore | None:
+    """The dataset's own array of pixels, if it agrees with the probes."""
+    data = next((found for found in _per_sample_lists(dataset, ("data",)) if hasattr(found, "shape")), None)
     if data is None or (pixels := as_images(np.asarray(data))) is None:
         return None
     for row, (image, _) in probes.items():
         if not np.array_equal(pixels[row].transpose(1, 2, 0), np.atleast_3d(np.asarray(image))):
             return None
-    return HeldArray(np.ascontiguousarray(pixels), holds_images=True)
+    return InMemoryArray(np.ascontiguousarray(pixels), holds_images=True)
 
 
-def _as_files(dataset: Any, probes: Probes, root: Path) -> ImageFiles | None:
-    for paths in (*_lists(dataset, _FILES), *_columns(dataset)):
+def _as_files(dataset: Any, probes: _Probes, root: Path) -> ImageFiles | None:
+    """The dataset's own list of files, if it agrees with the probes."""
+    for paths in (*_per_sample_lists(dataset, _FILES), *_columns(dataset)):
         if not isinstance(paths[0], str | os.PathLike) or not any(os.path.isfile(paths[r]) for r in probes):  # noqa: PTH113
             continue
         start = f"{root.absolute().as_posix().rstrip('/')}/"
@@ -394,7 +410,7 @@ def _as_files(dataset: Any, probes: Probes, root: Path) -> ImageFiles | None:
             for path in paths
         )
         files = ImageFiles(root, FlatPaths(names))
-        # Not all: torchvision does not turn a photo upright, nor put white behind what is transparent.
+        # One match is enough: torchvision neither turns a photo upright nor puts white behind transparency.
         for row, (image, _) in probes.items():
             with suppress(UnreadableSampleError):
                 if files.image(row).convert("RGB").tobytes() == image.convert("RGB").tobytes():
@@ -403,7 +419,7 @@ def _as_files(dataset: Any, probes: Probes, root: Path) -> ImageFiles | None:
 
 
 def _classes(dataset: Any, least: int) -> list[str]:
-    """In the dataset's own order, which its labels count in."""
+    """The class names, in the order that the dataset's labels number them."""
     lists = [found for name in _CLASSES if len(found := getattr(dataset, name, None) or ()) >= least]
     if by_name := getattr(dataset, "class_to_idx", None):
         lists.append(sorted(by_name, key=by_name.get))
@@ -416,7 +432,7 @@ def _classes(dataset: Any, least: int) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
-def _fingerprint(name: str, split: Split, probes: Probes) -> str:
+def _fingerprint(name: str, split: Split, probes: _Probes) -> str:
     if isinstance(split.inputs, ArrayStore):
         return arrays_fingerprint({name: split}, ())
     # Not of decoded pixels, which differ a little from one JPEG library to the next.
