@@ -8,11 +8,13 @@ from PIL import Image
 
 
 def noise(seed, width=8, height=8):
+    """A small random image, which is the same for the same seed."""
     pixels = np.random.default_rng(zlib.crc32(ascii(seed).encode())).integers(256, size=(height, width, 3))
     return Image.fromarray(pixels.astype(np.uint8))
 
 
 def saved(name, image, **options):
+    """Save the image, making its folder, and return its path."""
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, **options)
@@ -27,6 +29,7 @@ def tree(root, *names):
 
 
 def numbered(*folders, count=10):
+    """File names from 000.png on, in each folder."""
     return [f"{folder}/{number:03}.png" for folder in folders for number in range(count)]
 
 

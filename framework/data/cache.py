@@ -51,7 +51,7 @@ _TABLE_COLUMNS = 6
 _TRAILER = struct.Struct("<3Q")
 
 # Files kept for one split of the same data: for other sizes and limits, or the val sets of other seeds.
-_MAX_VARIANTS = 3
+MAX_VARIANTS = 3
 _MAX_DAYS_UNUSED = 30
 _CHUNK_IMAGES = 128
 
@@ -204,7 +204,7 @@ def _evict_old_files(new: Path) -> None:
         with suppress(OSError):
             last_used[path] = path.stat().st_mtime
     current = [path for path in last_used if path.name.startswith(f"{place}-{state}-") and path != new]
-    kept = sorted(current, key=last_used.__getitem__, reverse=True)[: _MAX_VARIANTS - 1]
+    kept = sorted(current, key=last_used.__getitem__, reverse=True)[: MAX_VARIANTS - 1]
     for path, when in last_used.items():
         is_replaced = path.name.lstrip(".").startswith(place) and path not in kept
         if is_replaced or time.time() - when > _MAX_DAYS_UNUSED * 24 * 3600:

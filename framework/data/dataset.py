@@ -503,7 +503,7 @@ class _PreloadedFiles(ImageFiles):
         super().__init__(files.root, files.paths, files.levels)
         self._contents, self._starts, self._sizes = contents, starts, sizes
 
-    def in_memory(self, row: int) -> bytes | None:
+    def held(self, row: int) -> bytes | None:
         return self._contents[self._starts[row] :][: self._sizes[row]].tobytes() or None
 
 

@@ -38,7 +38,7 @@ Digests = NDArray[np.uint64]
 _FIRST_BLOCK_BYTES = 4096
 _CHUNK_BYTES, _CHUNK_FILES, _THREADS = 2**22, 256, 4
 # Opening a file takes about as long as reading this many bytes.
-_OPEN_COST_BYTES = 2**14
+OPEN_COST_BYTES = 2**14
 # A file that changes twice within one tick of its file system's clock looks unchanged. FAT's is the longest.
 MTIME_RESOLUTION_NS = 2 * 10**9
 # How many rows of a table are read to learn how common each value is.
@@ -304,7 +304,7 @@ class _ContentHashes:
 
     @property
     def bytes_to_read(self) -> int:
-        opening = _OPEN_COST_BYTES * isinstance(self._store, ImageFiles)
+        opening = OPEN_COST_BYTES * isinstance(self._store, ImageFiles)
         return int((self._sizes[~self._is_known] + np.uint64(opening)).sum())
 
     def sizes(self, rows: Indices) -> Digests:

@@ -67,7 +67,7 @@ class ImageFiles(ImageStore):
     def path(self, row: int) -> Path:
         return self.root / self.paths[row]
 
-    def in_memory(self, row: int) -> bytes | None:
+    def held(self, row: int) -> bytes | None:
         """The file's content, if that is in memory."""
         if is_profiling():
             # Read the whole file first, so that the profiler can time the disk apart from the decoder.
@@ -76,7 +76,7 @@ class ImageFiles(ImageStore):
         return None
 
     def image(self, row: int) -> Image:
-        if content := self.in_memory(row):
+        if content := self.held(row):
             # Pillow words some errors differently for bytes, so on an error the file itself is read.
             with suppress(UnreadableSampleError):
                 return open_image(self.path(row), content, self.levels)
@@ -84,7 +84,7 @@ class ImageFiles(ImageStore):
 
     def crop(self, row: int, choose: BoxChooser, min_size: tuple[int, int]) -> Rgb:
         """Decode the box that `choose` picks. A JPEG's may be scaled down, but not below `min_size`."""
-        content = self.in_memory(row) or _read_if_jpeg(self.path(row))
+        content = self.held(row) or _read_if_jpeg(self.path(row))
         if content.startswith(JPEG_MAGIC):
             digest = xxh3_64_intdigest(content)
             if (

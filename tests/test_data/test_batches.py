@@ -1,6 +1,7 @@
 """What make_loader serves: the split, the order, augmentation, and the cut of a global batch."""
 
 import multiprocessing
+import pkgutil
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from torch.utils.data import TensorDataset, default_collate, random_split
 from torchvision.transforms.v2 import functional as reference
 
 from framework import make_loader
-from framework.config.schema import AugmentConfig
+from framework.config.schema import TORCHVISION, AugmentConfig, DataConfig
 from framework.data.batching import BatchSplit, GlobalBatchSampler, micro_batch_dataset
+from framework.data.source import BUILT_IN_SOURCES
 from framework.data.transforms import augment
 from framework.host.errors import InputError
 from framework.host.system import os_name
@@ -221,3 +223,8 @@ def test_a_datasets_own_generator_is_seeded_for_each_sample_and_an_error_names_t
     with pytest.raises(ZeroDivisionError) as caught:
         inputs_of(*chosen, "data.args={bad: 7}", f"{HERE}.num_workers=1")
     assert caught.value.__notes__ == ["Raised while loading sample 7."]
+
+
+def test_every_source_that_a_config_may_name_can_be_imported():
+    assert set(BUILT_IN_SOURCES) == {*DataConfig.built_in_args, TORCHVISION}
+    assert all(callable(pkgutil.resolve_name(name)) for name in BUILT_IN_SOURCES.values())

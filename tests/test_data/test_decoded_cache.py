@@ -40,7 +40,7 @@ def kept():
 
 
 def forbid_decoding(monkeypatch):
-    for name in "image", "part":
+    for name in "image", "crop":
         monkeypatch.delattr(ImageFiles, name)
 
 
@@ -75,7 +75,7 @@ def test_a_run_is_the_same_with_a_worker_and_preload_is_ignored(caplog):
 def test_a_worker_that_finds_the_file_gone_gives_the_same_pixels():
     samples, asked = train_of(), (np.arange(4), np.arange(4, dtype=np.uint64))
     sent = pickle.loads(pickle.dumps(samples))
-    sent.decoded.__init__(sent.inputs, sent.decoded.reduction, Path("gone"))
+    sent.decoded.__init__(sent.inputs, sent.decoded.resizer, Path("gone"))
     assert torch.equal(sent.fetch(*asked)[0], samples.fetch(*asked)[0])
 
 
@@ -92,7 +92,7 @@ def test_an_edit_that_keeps_the_size_replaces_it_and_so_does_damage():
     whole = (file := train_of().decoded.path).read_bytes()
     for damaged in b"", whole[:-1], whole[:-99] + b"x" + whole[-98:], whole[8:]:
         file.write_bytes(damaged)
-        assert train_of().decoded.is_whole
+        assert train_of().decoded.is_valid
         assert file.read_bytes() == whole
 
 
@@ -102,7 +102,7 @@ def test_seeds_share_the_training_file_and_old_copies_go():
         os.utime(write(FOLDER / name), (0, time.time() - days * 24 * 3600))
     for size in range(8, 14):
         train_of(f"data.image_size={size}")
-    assert len(kept()) == 2 * cache.MOST_COPIES + 1
+    assert len(kept()) == 2 * cache.MAX_VARIANTS + 1
     assert "other-data-2.pixels" in kept()
 
 
@@ -123,7 +123,7 @@ def test_jobs_that_start_together_decode_once(monkeypatch):
     make, made, config = cache._write, [], config_of(*PHOTOS, CACHE)
     monkeypatch.setattr(cache, "_write", lambda *a: made.append(a[2]) or time.sleep(0.2) or make(*a))
     with ThreadPoolExecutor(3) as jobs:
-        assert all(one.splits["train"].decoded.is_whole for one in jobs.map(source_of, [config] * 3))
+        assert all(one.splits["train"].decoded.is_valid for one in jobs.map(source_of, [config] * 3))
     assert made == ["train", "val"]
 
 
@@ -135,7 +135,7 @@ def test_what_a_killed_job_left_is_replaced():
     )
     assert python("-c", code, quick_config(), *PHOTOS, CACHE).returncode == 9
     assert [Path(name).suffix for name in kept()] == [".partial"]
-    assert train_of("data.image_size=16").decoded.is_whole
+    assert train_of("data.image_size=16").decoded.is_valid
     assert [Path(name).suffix for name in kept()] == [".pixels"] * 2
 
 

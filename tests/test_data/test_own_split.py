@@ -151,7 +151,7 @@ def test_before_the_first_step_only_possible_copies_are_read_whole():
     for number in range(20):
         saved(f"pets/{number % 2}/{number}.bmp", noise(min(number, 18), 64, 64))
     copies = source_of(config_of("data.source=folder", "data.root=pets")).record.copies
-    assert copies.bytes_to_read == 18 * (Path("pets/0/0.bmp").stat().st_size + duplicates.BYTES_FOR_OPENING)
+    assert copies.bytes_to_read == 18 * (Path("pets/0/0.bmp").stat().st_size + duplicates.OPEN_COST_BYTES)
 
 
 OWN = """

@@ -208,9 +208,9 @@ def test_beside_a_gpu_or_on_many_cores_auto_keeps_its_workers(monkeypatch):
 def test_the_cores_are_shared_among_ranks_and_workers(monkeypatch):
     monkeypatch.setattr(listing, "_cpus", lambda: 16)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert listing.own_cpus() == 8
+    assert listing.cpu_share() == 8
     monkeypatch.setattr(torch_worker, "_worker_info", type("Info", (), {"num_workers": 3}))
-    assert listing.own_cpus() == 2
+    assert listing.cpu_share() == 2
 
 
 def test_threads_work_side_by_side_and_the_first_fault_is_raised():
@@ -221,7 +221,7 @@ def test_threads_work_side_by_side_and_the_first_fault_is_raised():
         raise IndexError(number)
 
     with pytest.raises(IndexError, match="0"):
-        listing.in_threads(work, 3, 3)
+        listing.in_threads(work, range(3), 3)
 
 
 def test_a_file_cut_short_is_named_or_skipped_among_threads(monkeypatch, caplog):

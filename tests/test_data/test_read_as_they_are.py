@@ -182,18 +182,19 @@ def test_ids_that_name_images_make_a_list_of_files(header):
 CAPPED = """
     import resource, sys
     from pathlib import Path
-    from framework.config.schema import TableArgs
+    from framework.config.schema import DataConfig
     from framework.data.decode import open_image
-    from framework.data.image_files import _jpeg_in
-    from framework.data.sources.table import list_table
+    from framework.data.image_files import _read_if_jpeg
+    from framework.data.source import list_source
     from framework.host.errors import InputError
 
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
-    assert not _jpeg_in(Path("a.jpg"))
-    for read, name, *more in (open_image, "a.jpg"), (list_table, "a.csv", TableArgs(), "regression"):
+    assert not _read_if_jpeg(Path("a.jpg"))
+    read_table = lambda path: list_source(DataConfig(source="table"), path, "regression")
+    for read, name in (open_image, "a.jpg"), (read_table, "a.csv"):
         try:
-            read(Path(name), *more)
+            read(Path(name))
         except InputError as error:
             print(error)
 """

@@ -67,7 +67,7 @@ def test_make_loader_keeps_padded_images_if_they_take_little_of_the_free_memory(
     assert not is_kept()
     assert not is_kept(AUGMENTED, f"{HERE}.num_workers=2")
     # 72 images, twice, of 3 x 10 x 13 bytes.
-    monkeypatch.setattr("framework.host.resources.available_memory", lambda: 60_000)
+    monkeypatch.setattr("framework.runs.build.available_memory", lambda: 60_000)
     assert not is_kept(AUGMENTED)
     assert is_kept(AUGMENTED, KEPT)
     assert caplog.text == ""

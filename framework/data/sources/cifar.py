@@ -1,8 +1,4 @@
-"""The `cifar10`, `cifar100` and `digits` sources: small images of one size, held as uint8.
-
-CIFAR is found under `data.root` or downloaded, and converted once to .npy files in the cache, which are
-mapped.
-"""
+"""The `cifar10`, `cifar100` and `digits` sources. CIFAR is converted once, to .npy files in the cache."""
 
 import gzip
 import hashlib
