@@ -83,8 +83,8 @@ def with_pid(samples):
 
 
 def from_workers(loader):
-    makers, batches = zip(*loader, strict=True)
-    assert os.getpid() not in makers
+    pids_seen, batches = zip(*loader, strict=True)
+    assert os.getpid() not in pids_seen
     return list(batches)
 
 

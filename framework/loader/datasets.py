@@ -1,6 +1,5 @@
-"""Datasets that workers share: memory-mapped from disk, or preloaded into flat arrays."""
+"""MappedDataset and PreloadedDataset, whose data all workers share instead of copying it."""
 
-import io
 import math
 import os
 import pickle
@@ -20,15 +19,18 @@ from torch.utils.data import Dataset, IterableDataset
 from framework.host.errors import InputError
 from framework.host.files import host_path, is_eof_error
 from framework.host.resources import available_memory, format_bytes
+from framework.loader.pickling import ReferencePickler, load_with_references
 from framework.loader.rng import derive_seed, random_bits
+from framework.loader.tree import is_dense, map_leaves
 
 File = str | os.PathLike[str]
 Shape = int | Sequence[int]
 
-PROBES = 32
-SMALLEST_BLOCK = 16 * 2**20
+# Samples that are read first, to estimate the size of the preloaded data.
+SIZE_PROBES = 32
+MIN_BLOCK_BYTES = 16 * 2**20
 # The rest is left for the model and the batches.
-SHARE_OF_MEMORY = 0.9
+MAX_MEMORY_FRACTION = 0.9
 OFFSET_BYTES = 8
 
 
@@ -48,7 +50,7 @@ class MappedDataset(Dataset[Any]):
         if not files or not all(isinstance(file, str | os.PathLike) for file in files):
             raise TypeError('MappedDataset takes one path or more: MappedDataset("x.npy", "y.npy").')
         paths = [host_path(file).absolute() for file in files]
-        # As text, which unpickles on any system.
+        # Paths are kept as strings, which unpickle on any system.
         self._files = [(str(path), _for_file(dtype, path), _for_file(shape, path)) for path in paths]
         if (dtype is not None or shape is not None) and all(_format(path) != "raw" for path in paths):
             raise InputError("dtype and shape are for raw files; .npy and .pt files hold their own.")
@@ -65,25 +67,26 @@ class MappedDataset(Dataset[Any]):
                 names = ", ".join(file[0] for file in self._files)
                 raise InputError(f"{names} changed while in use, from {self._length} rows to {length}.")
             self._arrays = arrays
-        sample = _each(self._arrays, lambda array, _: _copy_row(array, index))
+        sample = map_leaves(lambda array, _: _copy_row(array, index), self._arrays)
         return sample if self.transform is None else self.transform(sample)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_arrays": None}
 
     def _open(self) -> tuple[Any, int]:
+        """Map the files. Returns their arrays, nested as a sample is, and the number of rows."""
         lengths: dict[str, int] = {}
 
         def measure(array: Any, name: str) -> Any:
-            dense = isinstance(array, np.ndarray) or (
-                isinstance(array, Tensor) and array.layout == torch.strided
+            dense = (
+                array.layout == torch.strided if isinstance(array, Tensor) else isinstance(array, np.ndarray)
             )
             if not dense or array.ndim == 0:
                 raise InputError(f"{name} is not a dense array with rows. Save only such arrays in the file.")
             lengths[name] = len(array)
             return array
 
-        arrays = tuple(_each(_map(host_path(path), *raw), measure, path) for path, *raw in self._files)
+        arrays = tuple(map_leaves(measure, _map(host_path(path), *raw), path) for path, *raw in self._files)
         if len(set(lengths.values())) != 1:
             found = "; ".join(f"{name} has {length}" for name, length in lengths.items()) or "there are none"
             raise InputError(f"The arrays must have the same number of rows, but {found}.")
@@ -96,14 +99,6 @@ def _for_file(option: Any, path: Path) -> Any:
     return option
 
 
-def _each(held: Any, action: Callable[[Any, str], Any], name: str = "") -> Any:
-    if isinstance(held, dict):
-        return {key: _each(part, action, f"{name}[{key!r}]") for key, part in held.items()}
-    if isinstance(held, tuple | list):
-        return tuple(_each(part, action, f"{name}[{n}]") for n, part in enumerate(held))
-    return action(held, name)
-
-
 def _copy_row(array: Any, index: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach()[index].clone()
@@ -114,7 +109,7 @@ def _format(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     with path.open("rb") as file:
-        # Under another name, a .npy file's header would be read as rows.
+        # Whatever the suffix, or the header of a renamed .npy file would be read as rows.
         if file.read(6) == b"\x93NUMPY":
             return "npy"
     return {".npy": "npy", ".npz": "npz", ".pt": "pt", ".pth": "pt"}.get(path.suffix.lower(), "raw")
@@ -128,8 +123,8 @@ def _map(path: Path, dtype: Any, shape: Shape | None) -> Any:
         return _map_pt(path)
     array = _map_raw(path, dtype, shape) if kind == "raw" else _map_npy(path)
     if not array.dtype.isnative:
-        cure = "Save array.astype(array.dtype.newbyteorder('=')) instead."
-        raise InputError(f"{path} is big-endian, which torch can't use. {cure}")
+        hint = "Save array.astype(array.dtype.newbyteorder('=')) instead."
+        raise InputError(f"{path} is big-endian, which torch can't use. {hint}")
     try:
         torch.from_numpy(np.empty(0, array.dtype))
     except TypeError:
@@ -175,15 +170,15 @@ def _map_raw(path: Path, dtype: Any, shape: Shape | None) -> Any:
 def _map_pt(path: Path) -> Any:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
-            cure = "Save it again with today's torch.save."
+            hint = "Save it again with today's torch.save."
             raise InputError(
-                f"{path} is in torch's legacy format, or not torch's, and can't be mapped. {cure}"
+                f"{path} is in torch's legacy format, or not torch's, and can't be mapped. {hint}"
             )
     try:
         return torch.load(os.fspath(path), map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        cure = "Save a tensor, or a dict or tuple of tensors."
-        raise InputError(f"{path} holds objects that are not safe to load. {cure}") from None
+        hint = "Save a tensor, or a dict or tuple of tensors."
+        raise InputError(f"{path} holds objects that are not safe to load. {hint}") from None
     except (RuntimeError, OSError) as error:
         raise InputError(f"{path} is damaged, or can't be mapped: {error}") from None
 
@@ -198,23 +193,23 @@ class PreloadedDataset(Dataset[Any]):
         self, dataset: Any, transform: Callable[[Any], Any] | None = None, *, max_bytes: int | None = None
     ) -> None:
         self.transform = transform
-        packer, budget = _Packer(), _Budget(max_bytes)
+        pickler, budget = _SamplePickler(), _MemoryBudget(max_bytes)
         self._blocks: list[NDArray[np.uint8]] = []
         self._block_starts = [0]
         block, offsets, size = bytearray(), array("q", [0]), 0
-        for count, record in enumerate(_records(dataset, packer, budget), 1):
+        for count, record in enumerate(_pickled_samples(dataset, pickler, budget), 1):
             size += len(record)
             budget.check(size + count * OFFSET_BYTES, count)
             block += record
             offsets.append(size)
-            # One buffer would be copied as it grew, which doubles the peak. Growing blocks stay few.
-            if len(block) >= SMALLEST_BLOCK and len(block) >= size // 8:
+            # A single buffer would be copied as it grew, doubling the peak. Blocks grow, so they stay few.
+            if len(block) >= MIN_BLOCK_BYTES and len(block) >= size // 8:
                 self._blocks.append(np.frombuffer(block, np.uint8))
                 self._block_starts.append(size)
                 block = bytearray()
         self._blocks.append(np.frombuffer(block, np.uint8))
         self._offsets = np.frombuffer(offsets, np.int64)
-        self._code = packer.code
+        self._code = pickler.references
 
     @property
     def nbytes(self) -> int:
@@ -230,24 +225,24 @@ class PreloadedDataset(Dataset[Any]):
         start, end = self._offsets[index : index + 2].tolist()
         number = bisect_right(self._block_starts, start) - 1
         base = self._block_starts[number]
-        unpacker = _Unpacker(io.BytesIO(self._blocks[number][start - base : end - base].data))
-        unpacker.code = self._code
-        sample = unpacker.load()
+        sample = load_with_references(self._blocks[number][start - base : end - base].data, self._code)
         return sample if self.transform is None else self.transform(sample)
 
 
-class _Budget:
+class _MemoryBudget:
+    """Raises MemoryError as soon as it is clear that the data won't fit."""
+
     def __init__(self, max_bytes: int | None) -> None:
         self.max_bytes = float("inf") if max_bytes is None else max_bytes
         self.room = float("inf")
-        self.next_look = 0
+        self.next_check = 0
 
-    def check(self, held: int, count: int, expected: float = 0) -> None:
-        if held >= self.next_look:
+    def check(self, used: int, count: int, expected: float = 0) -> None:
+        if used >= self.next_check:
             # Other processes may take memory meanwhile.
-            self.room = min(self.room, (available_memory() + held) * SHARE_OF_MEMORY)
-            self.next_look = held + SMALLEST_BLOCK
-        if (need := max(held, expected)) <= self.room and need <= self.max_bytes:
+            self.room = min(self.room, (available_memory() + used) * MAX_MEMORY_FRACTION)
+            self.next_check = used + MIN_BLOCK_BYTES
+        if (need := max(used, expected)) <= self.room and need <= self.max_bytes:
             return
         limit = f"max_bytes is {_size(self.max_bytes)}"
         if self.room < self.max_bytes:
@@ -263,9 +258,10 @@ def _size(size: float) -> str:
     return format_bytes(size) if size >= 1e7 else f"{size:,.0f} bytes"
 
 
-def _records(dataset: Any, packer: "_Packer", budget: _Budget) -> Iterator[bytes]:
+def _pickled_samples(dataset: Any, pickler: "_SamplePickler", budget: _MemoryBudget) -> Iterator[bytes]:
+    """Each sample's pickle, in order."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-        yield from (packer.pack(sample, index) for index, sample in enumerate(dataset))
+        yield from (pickler.pack(sample, index) for index, sample in enumerate(dataset))
         return
 
     def read(index: int) -> bytes:
@@ -274,74 +270,49 @@ def _records(dataset: Any, packer: "_Packer", budget: _Budget) -> Iterator[bytes
         except Exception as error:
             error.add_note(f"While preloading sample {index}.")
             raise
-        return packer.pack(sample, index)
+        return pickler.pack(sample, index)
 
-    # Samples from all over come first, since the data may be sorted by size.
+    # Probe random samples, since the data may be sorted by size.
     total, probed = len(dataset), dict[int, bytes]()
-    places = random_bits(derive_seed("preload"), 0, PROBES if total > PROBES else 0).tolist()
-    for index in dict.fromkeys(bits % total for bits in places):
+    draws = random_bits(derive_seed("preload"), 0, SIZE_PROBES if total > SIZE_PROBES else 0).tolist()
+    for index in dict.fromkeys(bits % total for bits in draws):
         probed[index] = read(index)
         sizes = np.array([len(record) + OFFSET_BYTES for record in probed.values()], np.int64)
-        # A low bound on the mean, so that a few large samples don't get data refused that would fit.
-        mean = sizes.mean() - 4 * sizes.std() / len(sizes) ** 0.5 if len(sizes) >= PROBES // 2 else 0
+        # A lower bound on the mean, so that a few large samples don't rule out data that would fit.
+        mean = sizes.mean() - 4 * sizes.std() / len(sizes) ** 0.5 if len(sizes) >= SIZE_PROBES // 2 else 0
         budget.check(int(sizes.sum()), len(sizes), mean * total)
     for index in range(total):
         yield probed.pop(index) if index in probed else read(index)
 
 
-class _Packer(pickle.Pickler):
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, protocol=5)
-        # Classes and functions are kept by reference: a local one has no name that pickle could find.
-        self.code: list[Any] = []
-        self.numbers: dict[Any, int] = {}
+class _SamplePickler(ReferencePickler):
+    """Keeps classes and functions by reference, since a local one has no name that pickle could find."""
 
     def pack(self, sample: Any, index: int) -> bytes:
-        self.file.seek(0)
-        self.file.truncate()
-        self.clear_memo()
         try:
-            self.dump(sample)
+            return self.dumps(sample)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            cure = "Return plain data, and make such objects in transform=."
-            raise TypeError(f"Sample {index} can't be preloaded: {error}. {cure}") from error
-        return self.file.getvalue()
+            hint = "Return plain data, and make such objects in transform=."
+            raise TypeError(f"Sample {index} can't be preloaded: {error}. {hint}") from error
 
     def persistent_id(self, item: Any) -> int | None:
         if not isinstance(item, (type, FunctionType)):
             return None
-        identity: Any = id(item)
         if getattr(item, "__bases__", None) == (tuple,) and hasattr(item, "_fields"):
             # A __getitem__ that calls namedtuple() makes a new class for every sample.
-            identity = item.__module__, item.__qualname__, item._fields
-        if identity not in self.numbers:
-            self.numbers[identity] = len(self.code)
-            self.code.append(item)
-        return self.numbers[identity]
+            return self.refer_to(item, key=(item.__module__, item.__qualname__, item._fields))
+        return self.refer_to(item, key=id(item))
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) in (np.ndarray, np.memmap):
             # Without the copy, a read-only array would come back read-only.
             return np.array(item).__reduce_ex__(5)
-        if (
-            not isinstance(item, Tensor)
-            or item.layout != torch.strided
-            or item.is_quantized
-            or item.is_nested
-        ):
+        if not isinstance(item, Tensor) or not is_dense(item):
             return NotImplemented
         # torch would pickle the whole storage behind a view.
         own = torch.empty(item.shape, dtype=item.dtype, device="cpu").copy_(item.detach().as_subclass(Tensor))
         data = pickle.PickleBuffer(_bytes_of(own).data)
         return _tensor, (data, item.dtype, tuple(item.shape), type(item), item.__dict__)
-
-
-class _Unpacker(pickle.Unpickler):
-    code: list[Any]
-
-    def persistent_load(self, number: int) -> Any:
-        return self.code[number]
 
 
 def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:

@@ -1,11 +1,15 @@
-"""Loads one batch, in the same way in a worker and in the main process."""
+"""Loads and collates one batch, in the same way in a worker and in the main process.
+
+On the first batches it also checks that reading a sample does not change the dataset, since the data would
+then depend on the number of workers.
+"""
 
 import copy
 import re
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -15,55 +19,237 @@ import torch
 import xxhash
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from framework.host.errors import InputError
 from framework.host.resources import Stopwatch, ThreadTime
+from framework.loader import as_worker, default_collate_is_customized
 from framework.loader.epochs import BatchRequest, EndOfStream, EpochInfo, note_sample
-from framework.loader.pickling import LoaderJob
+from framework.loader.pickling import LoaderJob, reading_a_copy
 from framework.loader.rng import (
-    KINDS,
-    NONE,
+    GENERATOR_TYPES,
+    NO_GENERATORS,
     Generators,
     SeedsItself,
     ServesMicroBatches,
+    cuda_generator,
     derive_seed,
-    gpus_generator,
 )
 from framework.loader.streams import StreamShard, StreamStatus
 from framework.loader.tree import PLAIN, batch_differences, children_of, entry_count
 
-MOST_TRIED_AS_USUAL = 3
+# Seconds to wait before each retry of a sample.
+_RETRY_DELAYS = (0.0, 0.1, 1.0)
+# Passes over one stream that may be under way at a time.
+_MAX_OPEN_STREAMS = 4
+_MAX_TYPICAL_TRIED = 3
 
-MOST_DEPTH, MOST_PARTS, MOST_ENTRIES, MOST_BYTES = 8, 2000, 64, 2**24
-_NOT_DATA = (type, FunctionType, ModuleType, torch.nn.Module, *KINDS)
-State = dict[str, Any]
+# The mutation check covers only the first samples or batches of each copy of a dataset.
+_SAMPLES_WATCHED = 32
+_BATCHES_WATCHED = 8
+# In each batch, it watches this many rows, and reads this many again if something has changed.
+_ROWS_WATCHED = 16
+_ROWS_TRIED = 4
 
-# Of each copy of a dataset, and of each batch.
-SAMPLES_WATCHED, BATCHES_WATCHED, ROWS_WATCHED, ROWS_TRIED = 32, 8, 16, 4
+# Limits that keep `held_state` cheap.
+_MAX_DEPTH = 8
+_MAX_OBJECTS = 2000
+_MAX_ENTRIES = 64
+_MAX_DIGEST_BYTES = 2**24
+_NOT_DATA = (type, FunctionType, ModuleType, torch.nn.Module, *GENERATOR_TYPES)
+HeldState = dict[str, Any]
 
-PAUSES_BEFORE_RETRIES = (0.0, 0.1, 1.0)
-MOST_OPEN_STREAMS = 4
+
+class LoadedBatch(NamedTuple):
+    batch: Any
+    # The index and error of each sample that was skipped or tried again.
+    failures: list[tuple[Any, str]]
+    # The time spent on loading it, for the few batches that are measured.
+    cost: ThreadTime | None = None
+    stream: StreamStatus | None = None
 
 
-def fast_collate_for(collate: Any) -> Any:
-    """`collate`, or a function that gives the same sooner. On cheap batches, that pays for the seeding."""
-    registered = torch_collate.default_collate_fn_map
-    untouched = registered[Tensor] is torch_collate.collate_tensor_fn and tuple not in registered
-    return _collate_tuples if collate is default_collate and untouched else collate
+class EmptyBatch:
+    """Returned in place of a batch whose samples were all skipped."""
+
+
+class Fetcher:
+    """Loads batches from one copy of the job: seeds, reads the samples, handles errors, and collates."""
+
+    def __init__(self, job: LoaderJob) -> None:
+        self.job = job
+        self.generators = NO_GENERATORS
+        self._initialised = job.worker_init_fn is None
+        self._collate = _fast_collate_for(job.collate_fn)
+        self.seeds_itself = isinstance(job.dataset, SeedsItself)
+        self._latest_pass = -1
+        self._first_states = ""
+        # The open streams, by pass.
+        self._streams: dict[int, StreamShard] = {}
+        self._stopwatch, self._mutation_check = Stopwatch(), _MutationCheck()
+
+    @property
+    def reads_a_stream(self) -> bool:
+        return bool(self._streams)
+
+    def is_prepared(self, info: EpochInfo) -> bool:
+        return info.pass_id <= self._latest_pass
+
+    def prepare(self, info: EpochInfo, number: int, count: int) -> None:
+        """Get ready for a pass, as worker `number` of `count`. The first call runs worker_init_fn."""
+        if not self._initialised and self.job.worker_init_fn:
+            NO_GENERATORS.seed(derive_seed(info.worker_seed, number))
+            # worker_init_fn often seeds other libraries from torch.initial_seed().
+            torch.default_generator.manual_seed(info.worker_seed + number)
+            with self.as_worker(info, number, count):
+                self.job.worker_init_fn(number)
+            self._initialised = True
+        if not self.is_prepared(info):
+            self._latest_pass = info.pass_id
+            self.find_generators()
+            if info.shards and not self._first_states:
+                self._first_states = repr(self.generators.stream_states())
+
+    def find_generators(self) -> None:
+        self.generators = (
+            NO_GENERATORS if self.seeds_itself else Generators([*self.job.parts()[:2], *cuda_generator()])
+        )
+
+    def as_worker(self, info: EpochInfo, number: int, count: int) -> AbstractContextManager[None]:
+        return as_worker(number, count, info.worker_seed + number, self.job.dataset)
+
+    def read(self, request: BatchRequest) -> LoadedBatch:
+        self._stopwatch.start()
+        if self.seeds_itself or self._mutation_check.is_done or request.info.shards:
+            loaded = self._read(request)
+        else:
+            with self._mutation_check.watching(*self._users_code(request)):
+                loaded = self._read(request)
+        return loaded._replace(cost=cost) if (cost := self._stopwatch.stop()) else loaded
+
+    def _users_code(self, request: BatchRequest) -> tuple[Any, Any, Any]:
+        """The user's dataset, the batch's indices in it, and the user's collate function, if any."""
+        dataset, collate = self.job.dataset, self.job.collate_fn
+        if isinstance(dataset, ServesMicroBatches):
+            return dataset.dataset, request.indices.indices, dataset.collate
+        is_users = request.info.batched and collate is not default_collate
+        return dataset, request.samples, collate if is_users else None
+
+    def _read(self, request: BatchRequest) -> LoadedBatch:
+        info = request.info
+        if info.shards:
+            with self.as_worker(info, request.shard, info.shards):
+                return LoadedBatch(
+                    self._from_stream(request), [], stream=self._streams[info.pass_id].status()
+                )
+        if not self.seeds_itself:
+            self.generators.seed(info.batch_seed(request.number))
+        dataset = self.job.dataset
+        failures: list[tuple[Any, str]] = []
+        if info.batched and getattr(dataset, "__getitems__", None):
+            samples = self._fetch_batch(request, failures)
+        else:
+            samples = self._fetch_each(dataset.__getitem__, request.samples, info.on_error, failures)
+        if info.on_error == "skip" and failures and len(failures) == len(request.samples):
+            return LoadedBatch(EmptyBatch, failures)
+        return LoadedBatch(self._collate_batch(samples if info.batched else samples[0], request), failures)
+
+    def _fetch_each(
+        self, fetch: Any, indices: Any, on_error: str, failures: list[tuple[Any, str]]
+    ) -> list[Any]:
+        samples = []
+        for index in indices:
+            try:
+                samples.append(
+                    self._fetch_with_retries(fetch, index, failures) if on_error == "retry" else fetch(index)
+                )
+            except Exception as error:
+                if on_error != "skip":
+                    note_sample(error, index)
+                    raise
+                failures.append((index, _summary(error)))
+        return samples
+
+    def _fetch_with_retries(self, fetch: Any, index: Any, failures: list[tuple[Any, str]]) -> Any:
+        for attempt, delay in enumerate(_RETRY_DELAYS):
+            # A failed try must leave no trace in the random draws.
+            rewind = self.generators.bookmark()
+            try:
+                return fetch(index)
+            except Exception as error:
+                if attempt == 0:
+                    failures.append((index, _summary(error)))
+            time.sleep(delay)
+            rewind()
+        return fetch(index)
+
+    def _fetch_batch(self, request: BatchRequest, failures: list[tuple[Any, str]]) -> Any:
+        """Read the samples through `__getitems__`."""
+        fetch, info = self.job.dataset.__getitems__, request.info
+        try:
+            return fetch(request.indices)
+        except Exception as error:
+            failure = error
+
+        # One at a time, to find out which samples fail.
+        def check(index: Any) -> Any:
+            fetch([index])
+            return index
+
+        self.generators.seed(info.batch_seed(request.number))
+        good = self._fetch_each(check, request.indices, info.on_error, failures)
+        if info.on_error == "raise":
+            failure.add_note(f"Raised while loading {request}.")
+            raise failure
+        if info.on_error == "retry" and not failures:
+            failures.append((good[0], _summary(failure)))
+        self.generators.seed(info.batch_seed(request.number))
+        return fetch(good) if good else []
+
+    def _collate_batch(self, samples: Any, request: BatchRequest) -> Any:
+        try:
+            return self._collate(samples)
+        except Exception as error:
+            names = list(request.samples) if request.info.batched and not request.info.shards else []
+            mismatch = describe_mismatched_samples(samples, names, self._collate)
+            error.add_note(f"Raised while collating {request}.{mismatch}")
+            raise
+
+    def _from_stream(self, request: BatchRequest) -> Any:
+        info = request.info
+        stream = self._streams.pop(info.pass_id, None)
+        if stream is None or stream.is_past(request):
+            # Ranks may share no seed other than the states of the stream's own generators.
+            origin = info.seed if info.ranks == 1 or info.split else self._first_states
+            stream = StreamShard(self.job.dataset, request, derive_seed(origin, info.epoch))
+        self._streams[info.pass_id] = stream
+        if len(self._streams) > _MAX_OPEN_STREAMS:
+            del self._streams[next(iter(self._streams))]
+        if not (samples := stream.samples_for(request, self.generators)):
+            return EndOfStream
+        if info.split:
+            self.generators.seed(derive_seed(info.batch_seed(request.number), info.rank))
+        return self._collate_batch(samples if info.batched else samples[0], request)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _fast_collate_for(collate: Any) -> Any:
+    """`collate`, or a faster equivalent. On cheap batches, that makes up for the cost of seeding."""
+    return _collate_tuples if collate is default_collate and not default_collate_is_customized() else collate
 
 
 def _collate_tuples(samples: Any) -> Any:
     if type(samples[0]) is tuple:
         try:
-            return [_column(column) for column in zip(*samples, strict=True)]
+            return [_collate_column(column) for column in zip(*samples, strict=True)]
         except Exception:
-            pass  # torch words the error
+            pass  # let torch raise its own error
     return default_collate(samples)
 
 
-def _column(values: tuple[Any, ...]) -> Any:
+def _collate_column(values: tuple[Any, ...]) -> Any:
     first = values[0]
     if type(first) is Tensor and first.layout is torch.strided and not first.is_nested:
         return torch.stack(values)
@@ -71,9 +257,9 @@ def _column(values: tuple[Any, ...]) -> Any:
 
 
 def describe_mismatched_samples(samples: Any, names: Sequence[Any], collate: Callable[[Any], Any]) -> str:
-    """For a batch that can't be collated: a sentence on the few samples that don't go with the others."""
+    """For a batch that can't be collated: a sentence that names the few samples unlike the rest, or ""."""
 
-    def fit(one: Any, other: Any) -> bool:
+    def collate_together(one: Any, other: Any) -> bool:
         try:
             collate([one, other])
         except Exception:
@@ -82,40 +268,123 @@ def describe_mismatched_samples(samples: Any, names: Sequence[Any], collate: Cal
 
     if not isinstance(samples, list) or len(samples) != len(names):
         return ""
-    odd = [place for place, sample in enumerate(samples) if sample is None]
-    for usual in () if odd else samples[:MOST_TRIED_AS_USUAL]:
-        found = [place for place, sample in enumerate(samples) if not fit(usual, sample)]
+    outliers = [place for place, sample in enumerate(samples) if sample is None]
+    for typical in () if outliers else samples[:_MAX_TYPICAL_TRIED]:
+        found = [place for place, sample in enumerate(samples) if not collate_together(typical, sample)]
         if 0 < 2 * len(found) < len(samples):
-            odd = found
+            outliers = found
             break
-    if not odd:
+    if not outliers:
         return ""
-    listed = ", ".join(str(names[place]) for place in odd[:8]) + ", ..." * (len(odd) > 8)
-    fault = "None" if samples[odd[0]] is None else "unlike the others"
-    return f" Samples {listed} are {fault}." if len(odd) > 1 else f" Sample {listed} is {fault}."
+    listed = ", ".join(str(names[place]) for place in outliers[:8]) + ", ..." * (len(outliers) > 8)
+    problem = "None" if samples[outliers[0]] is None else "unlike the others"
+    return f" Samples {listed} are {problem}." if len(outliers) > 1 else f" Sample {listed} is {problem}."
 
 
-def held_state(dataset: Any, indices: Sequence[int] = ()) -> State:
-    """By path. Of anything that has an entry for each sample, only those at `indices`."""
-    walk = _Walk()
-    walk.visit("dataset", dataset, indices, len(dataset) if indices else -1, MOST_DEPTH)
-    return walk.found
+class _MutationCheck:
+    """Raises if reading a sample changes the dataset so that the sample is different the next time."""
+
+    def __init__(self) -> None:
+        self._samples = self._batches = 0
+        # The attributes whose changes have been found to change no sample.
+        self._harmless: set[str] = set()
+
+    @property
+    def is_done(self) -> bool:
+        return self._samples >= _SAMPLES_WATCHED or self._batches >= _BATCHES_WATCHED
+
+    @contextmanager
+    def watching(self, dataset: Any, indices: Any, collate: Any) -> Iterator[None]:
+        """Wrap the reading of a batch. A cache or a counter that changes no sample is allowed."""
+        rows, before = list[int](), {}
+        # An index may be anything, and a dataset need have no length.
+        with suppress(Exception):
+            rows = [index.__index__() for index in islice(indices, _ROWS_WATCHED)]
+            before = held_state(dataset, rows)
+        self._samples, self._batches = self._samples + len(rows), self._batches + 1
+        yield
+        paths = changed_paths(before, held_state(dataset, rows)) if before else []
+        if names := {re.sub(r"\[\d+\]", "", path) for path in paths} - self._harmless:
+            changed = [row for row in rows if any(f"[{row}]" in path for path in paths)]
+            _raise_if_samples_change(dataset, list(dict.fromkeys(changed + rows)), collate)
+            self._harmless |= names
 
 
-def changed_paths(before: State, after: State) -> list[str]:
+def _raise_if_samples_change(dataset: Any, rows: list[int], collate: Any) -> None:
+    """Read `rows` again from a copy of the dataset. Those whose data has changed come first."""
+    problem = None
+    with (
+        suppress(Exception),
+        reading_a_copy(dataset) as dataset_copy,
+        reading_a_copy(collate) as collate_copy,
+    ):
+        trials = [(row, list[int]()) for row in rows[:_ROWS_TRIED]]
+        # Padding in place shows in a new sample, once it has shared a batch with a longer one.
+        following = (row + 1 for row in rows if row + 1 not in rows and row + 1 < len(dataset))
+        trials += [(row, rows[:1]) for row in islice(following, _ROWS_TRIED if collate else 0)]
+        problem = next(
+            filter(None, (_describe_mutation(dataset_copy, collate_copy, *trial) for trial in trials)), None
+        )
+        del dataset_copy
+    if problem:
+        hint = "Work on a copy, as with x = self.images[i].clone(), and keep no state that decides a sample."
+        raise InputError(f"{problem}, and so would differ with each epoch and number of workers. {hint}")
+
+
+def _describe_mutation(dataset: Any, collate: Any, row: int, batched_with: list[int]) -> str | None:
+    """Say how reading `row` changes the dataset, if that changes the sample too."""
+
+    def read(seed: int, rows: list[int]) -> Any:
+        generators.seed(derive_seed(seed))
+        getitems = getattr(dataset, "__getitems__", None)
+        samples = getitems(rows) if getitems else [dataset[one] for one in rows]
+        as_read = copy.deepcopy(samples)
+        if collate:
+            with suppress(Exception):
+                collate(samples)
+        return as_read
+
+    generators = Generators([("dataset", dataset), ("collate", collate), *cuda_generator()])
+    rewind = generators.bookmark()
+    try:
+        # Read once first: a change that happens only once, such as converting to a tensor, is allowed.
+        if batched_with:
+            read(0, [row])
+        first, before = read(0, [row]), held_state(dataset, [row])
+        # With different seeds: erasing the same patch twice would show no change.
+        for seed in 1, 2, 3:
+            read(seed, [row, *batched_with])
+            paths = changed_paths(before, held_state(dataset, [row]))
+            if paths and batch_differences([first], [read(0, [row])]):
+                doing = "Reading or collating" if collate else "Reading"
+                return f"{doing} sample {row} changes {paths[0]}. It is another sample when read again"
+        return None
+    finally:
+        rewind()
+
+
+def held_state(dataset: Any, indices: Sequence[int] = ()) -> HeldState:
+    """The values and array digests that a dataset holds, by path. Of per-sample data, only `indices`."""
+    recorder = _StateRecorder()
+    recorder.visit("dataset", dataset, indices, len(dataset) if indices else -1, _MAX_DEPTH)
+    return recorder.found
+
+
+def changed_paths(before: HeldState, after: HeldState) -> list[str]:
     return [path for path, value in before.items() if after.get(path, value) != value]
 
 
-class _Walk:
+class _StateRecorder:
     def __init__(self) -> None:
-        self.found: State = {}
+        self.found: HeldState = {}
         self._seen: dict[int, Any] = {}
 
     def visit(self, path: str, value: Any, rows: Sequence[int], size: int, depth: int) -> None:
+        """Record `value`. Anything of length `size` is per-sample data, of which only `rows` are recorded."""
         kind = type(value)
         if kind in PLAIN or issubclass(kind, np.generic):
             self.found[path] = value if value == value else None
-        elif depth and id(value) not in self._seen and len(self._seen) < MOST_PARTS:
+        elif depth and id(value) not in self._seen and len(self._seen) < _MAX_OBJECTS:
             self._seen[id(value)] = value
             if not issubclass(kind, _NOT_DATA):
                 with suppress(Exception):
@@ -126,7 +395,8 @@ class _Walk:
         is_array = issubclass(kind, Tensor | np.ndarray)
         length = (len(value) if value.ndim else 0) if is_array else entry_count(value)
         if rows and length == size and (not issubclass(kind, dict) or all(row in value for row in rows)):
-            # A user's subclass may make a new sample each time. That of a private copy gives what it holds.
+            # Bypass the __getitem__ of a user's subclass, which may make a new sample each time. That of a
+            # private copy returns what it holds.
             bases = () if kind.__module__.startswith(__package__) else (list, tuple, dict)
             entry = next((base for base in bases if issubclass(kind, base)), kind).__getitem__
             for row in rows:
@@ -143,281 +413,14 @@ class _Walk:
             self.visit(f"{path}.datasets[{number}]", part, inner, len(part), depth + 1)
         else:
             self.found[path] = kind, length
-            for label, part in islice(children_of(value), MOST_ENTRIES):
+            for label, part in islice(children_of(value), _MAX_ENTRIES):
                 if label:
                     self.visit(path + label, part, rows, size, depth)
 
 
 def _digest(array: Any) -> Any:
-    if array.nbytes > MOST_BYTES or (isinstance(array, Tensor) and not array.is_cpu):
+    if array.nbytes > _MAX_DIGEST_BYTES or (isinstance(array, Tensor) and not array.is_cpu):
         return None
     if isinstance(array, Tensor):
         array = array.detach().contiguous().view(-1).view(torch.uint8).numpy()
     return array.shape, xxhash.xxh3_64_intdigest(array.tobytes())
-
-
-class MutationCheck:
-    def __init__(self) -> None:
-        self._samples = self._batches = 0
-        # The attributes whose changes have been found to change no sample.
-        self._harmless: set[str] = set()
-
-    @property
-    def is_done(self) -> bool:
-        return self._samples >= SAMPLES_WATCHED or self._batches >= BATCHES_WATCHED
-
-    @contextmanager
-    def watching(self, dataset: Any, indices: Any, collate: Any) -> Iterator[None]:
-        """Around the reading of a batch. A cache or a counter that changes no sample is no fault."""
-        rows, before = list[int](), {}
-        # An index may be anything, and a dataset need have no length.
-        with suppress(Exception):
-            rows = [index.__index__() for index in islice(indices, ROWS_WATCHED)]
-            before = held_state(dataset, rows)
-        self._samples, self._batches = self._samples + len(rows), self._batches + 1
-        yield
-        paths = changed_paths(before, held_state(dataset, rows)) if before else []
-        if names := {re.sub(r"\[\d+\]", "", path) for path in paths} - self._harmless:
-            changed = [row for row in rows if any(f"[{row}]" in path for path in paths)]
-            _refuse_if_it_matters(dataset, list(dict.fromkeys(changed + rows)), collate)
-            self._harmless |= names
-
-
-def _refuse_if_it_matters(dataset: Any, rows: list[int], collate: Any) -> None:
-    """`rows` have just been read, and those that changed come first."""
-    # On use: it imports the reader, which imports this.
-    from framework.loader.pickling import reading_a_copy
-
-    fault = None
-    with suppress(Exception), reading_a_copy(dataset) as private, reading_a_copy(collate) as own:
-        trials = [(row, list[int]()) for row in rows[:ROWS_TRIED]]
-        # Padding in place shows in a new sample, once it has shared a batch with a longer one.
-        following = (row + 1 for row in rows if row + 1 not in rows and row + 1 < len(dataset))
-        trials += [(row, rows[:1]) for row in islice(following, ROWS_TRIED if collate else 0)]
-        fault = next(filter(None, (_fault_at(private, own, *trial) for trial in trials)), None)
-        del private
-    if fault:
-        hint = "Work on a copy, as with x = self.images[i].clone(), and keep no state that decides a sample."
-        raise InputError(f"{fault}, and so would differ with each epoch and number of workers. {hint}")
-
-
-def _fault_at(dataset: Any, collate: Any, row: int, beside: list[int]) -> str | None:
-    def read(seed: int, rows: list[int]) -> Any:
-        generators.seed(derive_seed(seed))
-        together = getattr(dataset, "__getitems__", None)
-        samples = together(rows) if together else [dataset[one] for one in rows]
-        as_read = copy.deepcopy(samples)
-        if collate:
-            with suppress(Exception):
-                collate(samples)
-        return as_read
-
-    generators = Generators([("dataset", dataset), ("collate", collate), *gpus_generator()])
-    rewind = generators.bookmark()
-    try:
-        # A change that a second reading would not repeat, as to a tensor, is no fault.
-        if beside:
-            read(0, [row])
-        first, before = read(0, [row]), held_state(dataset, [row])
-        # With other draws in between: blanking the same patch twice would show nothing.
-        for seed in 1, 2, 3:
-            read(seed, [row, *beside])
-            paths = changed_paths(before, held_state(dataset, [row]))
-            if paths and batch_differences([first], [read(0, [row])]):
-                doing = "Reading or collating" if collate else "Reading"
-                return f"{doing} sample {row} changes {paths[0]}. It is another sample when read again"
-        return None
-    finally:
-        rewind()
-
-
-class EmptyBatch:
-    """In place of a batch whose samples were all skipped."""
-
-
-class LoadedBatch(NamedTuple):
-    batch: Any
-    # The index and error of each sample that was skipped or tried again.
-    faults: list[tuple[Any, str]]
-    # Of making it, for the few whose time is split.
-    cost: ThreadTime | None = None
-    stream: StreamStatus | None = None
-
-
-class Fetcher:
-    """One copy of the job."""
-
-    def __init__(self, job: LoaderJob) -> None:
-        self.job = job
-        self.generators = NONE
-        self._initialised = job.worker_init_fn is None
-        self._collate = fast_collate_for(job.collate_fn)
-        self.keyed = isinstance(job.dataset, SeedsItself)
-        self._latest_pass = -1
-        self._first_states = ""
-        # By pass.
-        self._streams: dict[int, StreamShard] = {}
-        self._stopwatch, self._mutation = Stopwatch(), MutationCheck()
-
-    @property
-    def reads_a_stream(self) -> bool:
-        return bool(self._streams)
-
-    def is_prepared(self, terms: EpochInfo) -> bool:
-        return terms.serial <= self._latest_pass
-
-    def prepare(self, terms: EpochInfo, number: int, count: int) -> None:
-        """Get ready for a pass, as worker `number` of `count`."""
-        if not self._initialised and self.job.worker_init_fn:
-            NONE.seed(derive_seed(terms.worker_seed, number))
-            # worker_init_fn often seeds other libraries from torch.initial_seed().
-            torch.default_generator.manual_seed(terms.worker_seed + number)
-            with self.acting_as(terms, number, count):
-                self.job.worker_init_fn(number)
-            self._initialised = True
-        if not self.is_prepared(terms):
-            self._latest_pass = terms.serial
-            self.find_generators()
-            if terms.shards and not self._first_states:
-                self._first_states = repr(self.generators.stream_states())
-
-    def find_generators(self) -> None:
-        self.generators = NONE if self.keyed else Generators([*self.job.parts()[:2], *gpus_generator()])
-
-    @contextmanager
-    def acting_as(self, terms: EpochInfo, number: int, count: int) -> Iterator[None]:
-        facts = {"id": number, "num_workers": count, "seed": terms.worker_seed + number}
-        with _showing(torch_worker.WorkerInfo(**facts, dataset=self.job.dataset)):  # type: ignore[arg-type]
-            stack = torch_collate.default_collate_fn_map[torch.Tensor]
-
-            # torch stacks into /dev/shm in a worker. That may be small, and can change the dtype and strides.
-            def stack_as_in_main(*samples: Any, **options: Any) -> Any:
-                with _showing(None):
-                    return stack(*samples, **options)
-
-            torch_collate.default_collate_fn_map[torch.Tensor] = stack_as_in_main
-            try:
-                yield
-            finally:
-                torch_collate.default_collate_fn_map[torch.Tensor] = stack
-
-    def read(self, order: BatchRequest) -> LoadedBatch:
-        self._stopwatch.start()
-        if self.keyed or self._mutation.is_done or order.terms.shards:
-            loaded = self._read(order)
-        else:
-            with self._mutation.watching(*self._users_part(order)):
-                loaded = self._read(order)
-        return loaded._replace(cost=cost) if (cost := self._stopwatch.stop()) else loaded
-
-    def _users_part(self, order: BatchRequest) -> tuple[Any, Any, Any]:
-        """The user's dataset, the order's indices in it, and the user's collate, if any."""
-        dataset, collate = self.job.dataset, self.job.collate_fn
-        if isinstance(dataset, ServesMicroBatches):
-            return dataset.dataset, order.indices.indices, dataset.collate
-        is_users = order.terms.batched and collate is not torch_collate.default_collate
-        return dataset, order.samples, collate if is_users else None
-
-    def _read(self, order: BatchRequest) -> LoadedBatch:
-        terms = order.terms
-        if terms.shards:
-            with self.acting_as(terms, order.shard, terms.shards):
-                return LoadedBatch(self._from_stream(order), [], stream=self._streams[terms.serial].news())
-        if not self.keyed:
-            self.generators.seed(terms.randomness(order.number))
-        dataset = self.job.dataset
-        faults: list[tuple[Any, str]] = []
-        if terms.batched and getattr(dataset, "__getitems__", None):
-            samples = self._together(order, faults)
-        else:
-            samples = self._singly(dataset.__getitem__, order.samples, terms.on_error, faults)
-        if terms.on_error == "skip" and faults and len(faults) == len(order.samples):
-            return LoadedBatch(EmptyBatch, faults)
-        return LoadedBatch(self._collated(samples if terms.batched else samples[0], order), faults)
-
-    def _singly(self, fetch: Any, indices: Any, on_error: str, faults: list[tuple[Any, str]]) -> list[Any]:
-        samples = []
-        for index in indices:
-            try:
-                samples.append(self._retried(fetch, index, faults) if on_error == "retry" else fetch(index))
-            except Exception as error:
-                if on_error != "skip":
-                    note_sample(error, index)
-                    raise
-                faults.append((index, _summary(error)))
-        return samples
-
-    def _retried(self, fetch: Any, index: Any, faults: list[tuple[Any, str]]) -> Any:
-        for attempt, pause in enumerate(PAUSES_BEFORE_RETRIES):
-            # A failed try must leave no trace in the random draws.
-            rewind = self.generators.bookmark()
-            try:
-                return fetch(index)
-            except Exception as error:
-                if attempt == 0:
-                    faults.append((index, _summary(error)))
-            time.sleep(pause)
-            rewind()
-        return fetch(index)
-
-    def _together(self, order: BatchRequest, faults: list[tuple[Any, str]]) -> Any:
-        fetch, terms = self.job.dataset.__getitems__, order.terms
-        try:
-            return fetch(order.indices)
-        except Exception as error:
-            failure = error
-
-        # One at a time, to find out which samples fail.
-        def passes(index: Any) -> Any:
-            fetch([index])
-            return index
-
-        self.generators.seed(terms.randomness(order.number))
-        sound = self._singly(passes, order.indices, terms.on_error, faults)
-        if terms.on_error == "raise":
-            failure.add_note(f"Raised while loading {order}.")
-            raise failure
-        if terms.on_error == "retry" and not faults:
-            faults.append((sound[0], _summary(failure)))
-        self.generators.seed(terms.randomness(order.number))
-        return fetch(sound) if sound else []
-
-    def _collated(self, samples: Any, order: BatchRequest) -> Any:
-        try:
-            return self._collate(samples)
-        except Exception as error:
-            names = list(order.samples) if order.terms.batched and not order.terms.shards else []
-            error.add_note(
-                f"Raised while collating {order}.{describe_mismatched_samples(samples, names, self._collate)}"
-            )
-            raise
-
-    def _from_stream(self, order: BatchRequest) -> Any:
-        terms = order.terms
-        stream = self._streams.pop(terms.serial, None)
-        if stream is None or stream.is_past(order):
-            # Ranks may have no seed in common but that of the stream's own generators.
-            origin = terms.seed if terms.ranks == 1 or terms.split else self._first_states
-            stream = StreamShard(self.job.dataset, order, derive_seed(origin, terms.epoch))
-        self._streams[terms.serial] = stream
-        if len(self._streams) > MOST_OPEN_STREAMS:
-            del self._streams[next(iter(self._streams))]
-        if not (samples := stream.samples_for(order, self.generators)):
-            return EndOfStream
-        if terms.split:
-            self.generators.seed(derive_seed(terms.randomness(order.number), terms.rank))
-        return self._collated(samples if terms.batched else samples[0], order)
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
-@contextmanager
-def _showing(info: Any) -> Iterator[None]:
-    """What get_worker_info() returns. torch has no public way to set it."""
-    before, torch_worker._worker_info = torch_worker._worker_info, info
-    try:
-        yield
-    finally:
-        torch_worker._worker_info = before

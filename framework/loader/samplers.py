@@ -13,17 +13,19 @@ from torch.utils.data import DistributedSampler
 from framework.loader.epochs import has_group, rank_and_world_size
 from framework.loader.rng import SeedsItself, derive_seed, permutation, random_bits
 
-Draw = TypeVar("Draw")
+Index = TypeVar("Index")
 
 
-class _SplitSampler(SeedsItself, DistributedSampler[Draw]):
+class _SeededDistributedSampler(SeedsItself, DistributedSampler[Index]):
+    """A DistributedSampler that looks up its rank on use, and so also works with no process group."""
+
     # DistributedSampler's own __init__ needs a process group, which may come later or never.
     def __init__(self, seed: int, rank: int | None, num_replicas: int | None) -> None:
         self.seed, self.epoch = seed, 0
-        self._rank = None if rank is None else _whole("rank", rank, least=0)
-        self._num_replicas = None if num_replicas is None else _whole("num_replicas", num_replicas)
+        self._rank = None if rank is None else _check_int("rank", rank, minimum=0)
+        self._num_replicas = None if num_replicas is None else _check_int("num_replicas", num_replicas)
         if rank is not None and num_replicas is not None:
-            _ = self.rank
+            _ = self.rank  # raises if it is out of range
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
@@ -41,8 +43,8 @@ class _SplitSampler(SeedsItself, DistributedSampler[Draw]):
         return rank
 
 
-class BalancedSampler(_SplitSampler[int]):
-    """Gives each class an equal share of an epoch, and goes through a class before it repeats a sample.
+class BalancedSampler(_SeededDistributedSampler[int]):
+    """Gives each class an equal share of an epoch, and uses all of a class's samples before it repeats one.
 
     An epoch has `epoch_size` samples over all ranks; by default, as many as there are labels.
     """
@@ -58,7 +60,7 @@ class BalancedSampler(_SplitSampler[int]):
     ) -> None:
         super().__init__(seed, rank, num_replicas)
         self._classes = _number_classes(labels)
-        self.epoch_size = len(self._classes) if epoch_size is None else _whole("epoch_size", epoch_size)
+        self.epoch_size = len(self._classes) if epoch_size is None else _check_int("epoch_size", epoch_size)
         self.shuffle, self.drop_last = True, False
 
     def __len__(self) -> int:
@@ -80,8 +82,8 @@ class BalancedSampler(_SplitSampler[int]):
         return map(int, np.resize(order, len(self) * self.num_replicas)[self.rank :: self.num_replicas])
 
 
-class BucketBatchSampler(_SplitSampler[list[int]]):
-    """A `batch_sampler` for batches of similar length. `batch_size` is that of one rank."""
+class BucketBatchSampler(_SeededDistributedSampler[list[int]]):
+    """A `batch_sampler` that puts samples of similar length together. `batch_size` is per rank."""
 
     def __init__(
         self,
@@ -95,11 +97,11 @@ class BucketBatchSampler(_SplitSampler[list[int]]):
         num_replicas: int | None = None,
     ) -> None:
         super().__init__(seed, rank, num_replicas)
-        listed = _listed(lengths)
+        listed = _to_list(lengths)
         if not all(isinstance(length, int | float) and length >= 0 for length in listed):
             raise ValueError("lengths must be one number, 0 or more, for each sample: [len(x) for x in ...].")
         self._lengths = np.array(listed)
-        self.batch_size = _whole("batch_size", batch_size)
+        self.batch_size = _check_int("batch_size", batch_size)
         self.shuffle, self.drop_last = shuffle, drop_last
 
     def __len__(self) -> int:
@@ -117,12 +119,12 @@ class BucketBatchSampler(_SplitSampler[list[int]]):
         edges = [*range(0, steps * per_step, per_step), len(order)]
         # A last step that would leave a rank empty borrows from the one before.
         edges[-2] = min(edges[-2], len(order) - ranks)
-        turns = self._order("steps", steps)
-        return (order[edges[step] + rank : edges[step + 1] : ranks].tolist() for step in turns)
+        step_order = self._shuffled("steps", steps)
+        return (order[edges[step] + rank : edges[step + 1] : ranks].tolist() for step in step_order)
 
-    def _by_length(self, per_step: int, most: int) -> NDArray[np.int64]:
+    def _by_length(self, per_step: int, limit: int) -> NDArray[np.int64]:
         # Cut before the sort, or drop_last would always drop the longest.
-        order = self._order("samples", len(self._lengths))[:most]
+        order = self._shuffled("samples", len(self._lengths))[:limit]
         order = order[np.argsort(self._lengths[order], kind="stable")]
         if not self.shuffle:
             return order
@@ -131,19 +133,19 @@ class BucketBatchSampler(_SplitSampler[list[int]]):
         drift = random_bits(derive_seed(self.seed, self.epoch, "bucket", "drift"), 0, len(order)) % reach
         return order[np.argsort(np.arange(len(order)) + drift.astype(np.int64), kind="stable")]
 
-    def _order(self, what: str, count: int) -> NDArray[np.int64]:
-        stream = derive_seed(self.seed, self.epoch, "bucket", what)
-        return permutation(stream, count) if self.shuffle else np.arange(count, dtype=np.int64)
+    def _shuffled(self, what: str, count: int) -> NDArray[np.int64]:
+        seed = derive_seed(self.seed, self.epoch, "bucket", what)
+        return permutation(seed, count) if self.shuffle else np.arange(count, dtype=np.int64)
 
 
-def _whole(name: str, number: int, least: int = 1) -> int:
-    if not isinstance(number, Integral) or number < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {number!r}.")
+def _check_int(name: str, number: int, minimum: int = 1) -> int:
+    if not isinstance(number, Integral) or number < minimum:
+        raise ValueError(f"{name} must be a whole number, {minimum} or more, not {number!r}.")
     return int(number)
 
 
-def _listed(values: Iterable[Any]) -> list[Any]:
-    """As Python values: a tensor hashes by identity, so each would be a class of its own."""
+def _to_list(values: Iterable[Any]) -> list[Any]:
+    """Convert to Python values: tensors hash by identity, so each would be a class of its own."""
     if hasattr(values, "tolist"):
         return list(values.tolist())
     arrays = Tensor, np.ndarray, np.generic
@@ -153,12 +155,12 @@ def _listed(values: Iterable[Any]) -> list[Any]:
 def _number_classes(labels: Iterable[Hashable]) -> NDArray[np.int64]:
     # In order of appearance: labels need not be sortable, and the order of a set differs between ranks.
     numbers: dict[Hashable, int] = {}
-    listed = _listed(labels)
+    listed = _to_list(labels)
     try:
         classes = [numbers.setdefault(label, len(numbers)) for label in listed]
     except TypeError as error:
-        cure = "Flatten a column, and take the argmax of one-hot rows."
-        raise ValueError(f"labels must be one hashable value for each sample ({error}). {cure}") from None
+        hint = "Flatten a column, and take the argmax of one-hot rows."
+        raise ValueError(f"labels must be one hashable value for each sample ({error}). {hint}") from None
     if not classes:
         raise ValueError("labels is empty.")
     for label, number in numbers.items():

@@ -1,15 +1,15 @@
-"""Reads an IterableDataset in shards, and seeds it without changing which samples it holds.
+"""Reads an IterableDataset (a "stream") in shards, and seeds it without changing which samples it holds.
 
-The code is the same. Only another loader, which holds the rest of the samples, tells them apart.
-
-All others are seeded for each epoch, so that shuffles and noise vary.
+A stream's generators are seeded for each epoch, so that shuffles and noise vary. But a generator may also
+cut a train/validation split, and seeding that one would leak held-out samples. Trial reads of a copy find
+such generators, which are then left unseeded.
 """
 
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -18,9 +18,9 @@ from framework.loader.epochs import (
     BatchRequest,
     EndOfStream,
     call_set_epoch,
-    dealt,
     has_library_set_epoch,
     note_sample,
+    rank_share,
 )
 from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import (
@@ -35,96 +35,99 @@ from framework.loader.tree import Checksum, RunningChecksum, checksum_of, names_
 
 log = logging.getLogger("crosstrain")
 
-BATCHES_CHECKED = 16
+# How many samples a trial reads from a copy of the stream.
+MOST_SAMPLES = 512
+_FEW_SAMPLES = 16
+_SEEDS_TRIED = 3
+_BATCHES_CHECKED = 16
 
-_of_all_loaders: "WeakSet[StreamSplit]" = WeakSet()
-
-FEW_SAMPLES, MOST_SAMPLES, TRIES = 16, 512, 3
+_all_splits: "WeakSet[StreamSplit]" = WeakSet()
 
 
 class StreamStatus(NamedTuple):
+    """Sent with each batch, so that the loader can check that a stream repeats itself when read again."""
+
     # Checksums of the batches that were read and dropped, if any, and of all up to this one.
     skipped: Checksum | None
-    so_far: Checksum
+    checksum: Checksum
     has_changed: bool
 
 
 class StreamShard:
-    """`opening` seeds the generators that the dataset holds itself."""
+    """An open iterator over one shard. `opening_seed` seeds the generators that the stream holds itself."""
 
-    def __init__(self, dataset: Any, order: BatchRequest, opening: int) -> None:
-        self._samples = dealt(_samples_of(dataset, order), *order.terms.share)
-        self._dataset, self._opening = dataset, opening
+    def __init__(self, dataset: Any, request: BatchRequest, opening_seed: int) -> None:
+        self._samples = rank_share(_samples_of(dataset, request), *request.info.rank_split)
+        self._dataset, self._opening_seed = dataset, opening_seed
         self._checksum = RunningChecksum()
         self._skipped: Checksum | None = None
-        self._next_number = order.shard
+        self._next_number = request.shard
         # Kept between batches, as the caller and other shards may have the same generator objects.
         self._states: dict[str, Any] | None = None
 
-    def news(self) -> StreamStatus:
-        """Of the latest `samples_for`."""
+    def status(self) -> StreamStatus:
+        """The status after the latest `samples_for`."""
         has_changed = isinstance(self._dataset, ServesMicroBatches) and self._dataset.has_changed
         return StreamStatus(self._skipped, self._checksum.value, has_changed)
 
-    def is_past(self, order: BatchRequest) -> bool:
-        return self._next_number > order.number
+    def is_past(self, request: BatchRequest) -> bool:
+        return self._next_number > request.number
 
-    def samples_for(self, order: BatchRequest, generators: Generators) -> list[Any]:
-        """None are left at the end. Batches before the order's are read and dropped."""
-        terms, start = order.terms, self._next_number
-        self._next_number = order.number + terms.shards
+    def samples_for(self, request: BatchRequest, generators: Generators) -> list[Any]:
+        """The samples of a batch, or none at the stream's end. Earlier batches are read and dropped."""
+        info, start = request.info, self._next_number
+        self._next_number = request.number + info.shards
         if self._states is None:
-            generators.seed_stream(self._opening)
+            generators.seed_stream(self._opening_seed)
         generators.restore(self._states or {})
         self._skipped = None
-        for number in range(start, order.number + 1, terms.shards):
-            generators.seed(terms.randomness(number))
-            samples = list(islice(self._samples, terms.batch_size))
-            is_short = len(samples) < terms.batch_size
-            # One sample of each batch, and of later batches only some, so that it costs next to nothing.
-            turn = number // terms.shards
-            if (
-                samples
-                and not (is_short and terms.drop_last)
-                and (turn < BATCHES_CHECKED or turn.bit_count() == 1)
-            ):
-                self._checksum.add(samples[turn % len(samples)])
-            if number < order.number:
+        for number in range(start, request.number + 1, info.shards):
+            generators.seed(info.batch_seed(number))
+            samples = list(islice(self._samples, info.batch_size))
+            is_short = len(samples) < info.batch_size
+            # One sample of each batch, and later only at powers of two, so that it costs next to nothing.
+            shard_batch = number // info.shards
+            is_checked = shard_batch < _BATCHES_CHECKED or shard_batch.bit_count() == 1
+            if is_checked and samples and not (is_short and info.drop_last):
+                self._checksum.add(samples[shard_batch % len(samples)])
+            if number < request.number:
                 self._skipped = self._checksum.value
             if is_short:
-                return [] if terms.drop_last or number < order.number else samples
+                return [] if info.drop_last or number < request.number else samples
         self._states = generators.stream_states()
         return samples
 
 
-def _samples_of(dataset: Any, order: BatchRequest) -> Iterator[Any]:
-    """A generator, which stays ended: some iterators start again when asked past their end."""
+def _samples_of(dataset: Any, request: BatchRequest) -> Iterator[Any]:
+    """Wraps the stream in a generator, which stays exhausted: some iterators start again after their end."""
     if not has_library_set_epoch(dataset):
-        call_set_epoch(dataset, order.terms.epoch)
+        call_set_epoch(dataset, request.info.epoch)
     position = 0
     try:
-        for sample in order.terms.unseeded.read(dataset) if order.terms.unseeded else dataset:
+        for sample in request.info.unseeded.read(dataset) if request.info.unseeded else dataset:
             yield sample
             position += 1
     except Exception as error:
-        shard = f"shard {order.shard} of " if order.terms.shards > 1 else ""
+        shard = f"shard {request.shard} of " if request.info.shards > 1 else ""
         note_sample(error, f"{position} of {shard}the stream")
         raise
 
 
 class Unseeded(NamedTuple):
+    """The generators of a stream that the loader's seeding must not affect."""
+
     # The state of each, by its path.
     generators: dict[str, Any]
-    # The stream seeds the global generators itself.
+    # Whether the stream seeds the global generators itself.
     keeps_globals: bool = False
 
     def now(self, dataset: Any) -> "Unseeded":
-        """The same generators, as the script may have set them since."""
+        """The same generators with their present states, which the user may have set since."""
         states = _generators(dataset).states() if self.generators else {}
         return self._replace(generators={path: states[path] for path in self.generators if path in states})
 
     def read(self, dataset: Any) -> Iterator[Any]:
-        """Whatever is seeded between two samples, the stream finds these as it left them."""
+        """Iterate over the stream, with these generators untouched by any seeding between samples."""
         if not (self.generators or self.keeps_globals):
             yield from dataset
             return
@@ -142,35 +145,37 @@ class Unseeded(NamedTuple):
 
 
 class StreamSplit:
-    """One for each loader of a stream. Nothing is read until some loader's first pass."""
+    """Decides whether a loader's stream is one side of a random split, whose generator must stay unseeded.
+
+    A split and a random subsample have the same code. Only another loader, which holds the rest of the
+    samples, tells them apart. Nothing is read until some loader's first pass.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._is_split = dataset, False
-        _of_all_loaders.add(self)
+        _all_splits.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StreamSplit, (self._dataset,)
 
-    def by_epoch(self) -> Callable[[int], Unseeded]:
-        """The generators to leave alone, as they are now. The first epoch is what the stock loader gives."""
-        later = self._copied.now(self._dataset)
-        first = self._as_given().now(self._dataset) if self._selects else later
+    def unseeded_by_epoch(self) -> Callable[[int], Unseeded]:
+        """A function from the epoch to the generators to leave alone. Epoch 0 matches torch's DataLoader."""
+        later = self._unseeded.now(self._dataset)
+        first = self._all_unseeded().now(self._dataset) if self._selects_samples else later
         return lambda epoch: later if epoch and not self._is_split else first
 
     @cached_property
-    def _copied(self) -> Unseeded:
+    def _unseeded(self) -> Unseeded:
         return find_unseeded(self._dataset)
 
-    def _as_given(self) -> Unseeded:
-        return with_own_generators(self._dataset, self._copied)
+    def _all_unseeded(self) -> Unseeded:
+        return with_own_generators(self._dataset, self._unseeded)
 
     @cached_property
-    def _selects(self) -> bool:
-        if not (
-            has_own_generators(self._dataset, self._copied) and draws_its_samples(self._dataset, self._copied)
-        ):
+    def _selects_samples(self) -> bool:
+        if not _seed_selects_samples(self._dataset, self._unseeded):
             return False
-        for other in filter(self._would_reach, list(_of_all_loaders)):
+        for other in filter(self._would_leak_from, list(_all_splits)):
             self._is_split = other._is_split = True
         if self._is_split:
             effect = "a split with another loader's, so it starts each epoch as you left it"
@@ -180,78 +185,100 @@ class StreamSplit:
             log.warning("The stream's generator draws other samples in each epoch. %s", hint)
         return True
 
-    def _would_reach(self, other: "StreamSplit") -> bool:
-        """Whether seeding would give this stream samples of the other, which as given it lacks."""
-        ours, theirs = (Generators([("dataset", one._dataset)]).stream_states() for one in (self, other))
+    def _would_leak_from(self, other: "StreamSplit") -> bool:
+        """Whether seeding would give this stream samples of the other that it lacks without seeding."""
+        ours, theirs = (_generators(one._dataset).stream_states() for one in (self, other))
         if other._dataset is self._dataset or not any(state in theirs.values() for state in ours.values()):
             return False
-        # Its own pass reports what is wrong with a stream.
+        # An error in a stream is reported when its own loader reads it.
         with suppress(Exception):
-            held = set(first_samples(other._dataset, other._as_given()))
-            seeded = (first_samples(self._dataset, self._copied, bits) for bits in range(TRIES))
-            is_apart = held.isdisjoint(first_samples(self._dataset, self._as_given()))
-            return is_apart and not all(map(held.isdisjoint, seeded))
+            their_samples = set(first_samples(other._dataset, other._all_unseeded()))
+            seeded = (first_samples(self._dataset, self._unseeded, bits) for bits in range(_SEEDS_TRIED))
+            is_apart = their_samples.isdisjoint(first_samples(self._dataset, self._all_unseeded()))
+            return is_apart and not all(map(their_samples.isdisjoint, seeded))
         return False
 
 
 def find_unseeded(dataset: Any) -> Unseeded:
-    """Generators that reading only copies, as Hugging Face's streams do; and globals that it seeds."""
+    """Find generators that reading only copies, as Hugging Face's streams do, and globals that it seeds."""
     before = _generators(dataset).states()
     names = names_in_code([("dataset", dataset)])
     may_seed = any(re.search("seed", name, re.IGNORECASE) for name in names)
-    # Training reports what is wrong with a stream, and where.
+    # An error in the stream is reported, with its place, when training reads it.
     with suppress(Exception):
-        after = _trial(dataset, FEW_SAMPLES, lambda _: None)[1] if before else {}
+        after = _read_copy(dataset, _FEW_SAMPLES, lambda _: None)[1] if before else {}
         unused = {path: state for path, state in before.items() if after.get(path) == state}
-        # One that the user's code names, and that decides nothing so far, is drawn from later.
+        # A generator that the user's code names, but that has no effect so far, is one that it uses later.
         later = {path for path in unused if re.findall(r"\w+", path)[-1] in names}
-        if later and first_samples(dataset, Unseeded(unused), most=FEW_SAMPLES) == first_samples(
-            dataset, Unseeded({}), most=FEW_SAMPLES
-        ):
+        first_few = partial(first_samples, dataset, limit=_FEW_SAMPLES)
+        if later and first_few(Unseeded(unused)) == first_few(Unseeded({})):
             unused = {path: state for path, state in unused.items() if path not in later}
-        ends = [_trial(dataset, 1, _seeding(bits))[2] for bits in ((0, 1) if may_seed else ())]
+        ends = [_read_copy(dataset, 1, _seeding(bits))[2] for bits in ((0, 1) if may_seed else ())]
         return Unseeded(unused, keeps_globals=any(one == other for one, other in zip(*ends, strict=True)))
     return Unseeded({})
 
 
 def with_own_generators(dataset: Any, unseeded: Unseeded) -> Unseeded:
-    """And all that the stream holds itself, rather than through a transform."""
+    """Add the generators that the stream holds itself, rather than through a transform."""
     return unseeded._replace(generators=_generators(dataset).stream_states() | unseeded.generators)
 
 
 def has_own_generators(dataset: Any, unseeded: Unseeded) -> bool:
-    """That would be seeded."""
+    """Whether the stream itself holds any generator that would be seeded."""
     return with_own_generators(dataset, unseeded) != unseeded
 
 
 def first_samples(
-    dataset: Any, unseeded: Unseeded, bits: int = 0, prepare: Any = None, most: int = MOST_SAMPLES
+    dataset: Any, unseeded: Unseeded, bits: int = 0, prepare: Any = None, limit: int = MOST_SAMPLES
 ) -> list[Checksum]:
-    """With the stream's own generators seeded by `bits`. `prepare` gets the copy that is read."""
+    """Checksums of the first samples of a copy, whose own generators are seeded with `bits`.
+
+    `prepare` is called on the copy before it is read.
+    """
 
     def seed(generators: Generators) -> None:
         generators.seed(0)
         generators.seed_stream(bits)
 
-    return _trial(dataset, most, seed, unseeded, prepare)[0]
+    return _read_copy(dataset, limit, seed, unseeded, prepare)[0]
 
 
-def draws_its_samples(dataset: Any, unseeded: Unseeded) -> bool:
-    """Whether seeding its own generators would give other samples, as of a split, not just another order."""
+def _seed_selects_samples(dataset: Any, unseeded: Unseeded) -> bool:
+    """Whether seeding the stream's own generators gives other samples, and not just another order."""
+    if not has_own_generators(dataset, unseeded):
+        return False
     with suppress(Exception):
         given = first_samples(dataset, with_own_generators(dataset, unseeded))
-        return any(_selects(given, first_samples(dataset, unseeded, bits)) for bits in range(TRIES))
+        return any(
+            _is_other_selection(given, first_samples(dataset, unseeded, bits)) for bits in range(_SEEDS_TRIED)
+        )
     return False
 
 
-def _selects(given: list[Checksum], seeded: list[Checksum]) -> bool:
+def _is_other_selection(given: list[Checksum], seeded: list[Checksum]) -> bool:
     places = {sample: place for place, sample in enumerate(given)}
     common = [(places[sample], place) for place, sample in enumerate(seeded) if sample in places]
-    # Draws with replacement are meant to vary. Noise leaves nothing in common, or all of that in its place.
+    # Draws with replacement are meant to vary. With noise, samples either all differ or keep their places.
     if len(places) < len(given) or set(seeded) == set(given) or all(one == other for one, other in common):
         return False
     # The start of a longer stream differs under any shuffle, but only a filter keeps the order.
-    return len(given) < MOST_SAMPLES or (len(common) > FEW_SAMPLES and common == sorted(common))
+    return len(given) < MOST_SAMPLES or (len(common) > _FEW_SAMPLES and common == sorted(common))
+
+
+def _read_copy(
+    dataset: Any,
+    limit: int,
+    seed: Callable[[Generators], None],
+    unseeded: Unseeded | None = None,
+    prepare: Any = None,
+) -> tuple[list[Checksum], dict[str, Any], list[Any]]:
+    """Checksums of a copy's first samples, then the states of its generators and of the global ones."""
+    with reading_a_copy(dataset) as copy, isolated(generators := _generators(copy)):
+        seed(generators)
+        if prepare:
+            prepare(copy)
+        samples = list(map(checksum_of, islice((unseeded or Unseeded({})).read(copy), limit)))
+        return samples, generators.states(), global_states()
 
 
 def _generators(dataset: Any) -> Generators:
@@ -260,19 +287,3 @@ def _generators(dataset: Any) -> Generators:
 
 def _seeding(bits: int) -> Callable[[Generators], None]:
     return lambda generators: generators.seed(derive_seed(bits))
-
-
-def _trial(
-    dataset: Any,
-    most: int,
-    seed: Callable[[Generators], None],
-    unseeded: Unseeded | None = None,
-    prepare: Any = None,
-) -> tuple[list[Checksum], dict[str, Any], list[Any]]:
-    """The first samples of a copy, and the states in which they leave its generators and the global ones."""
-    with reading_a_copy(dataset) as private, isolated(generators := _generators(private)):
-        seed(generators)
-        if prepare:
-            prepare(private)
-        samples = list(map(checksum_of, islice((unseeded or Unseeded({})).read(private), most)))
-        return samples, generators.states(), global_states()

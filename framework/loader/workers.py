@@ -1,4 +1,8 @@
-"""Decides how many workers load the batches, or whether the main process does."""
+"""Decides how many workers load the batches, or whether the main process does.
+
+With num_workers="auto", the main process starts loading at once and times itself. Workers are started only
+if they would be faster, and take over when they are ready. The batches are the same either way.
+"""
 
 import gc
 import logging
@@ -9,7 +13,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,384 +29,190 @@ from framework.host.processes import CAN_LIST_HANDLES, open_handles
 from framework.host.resources import ThreadTime, available_memory, cpus_per_rank, format_bytes
 from framework.host.system import debugger_attached, os_name
 from framework.loader.fetch import Fetcher, LoadedBatch
-from framework.loader.pickling import LoaderJob, PickledJob, address_of, explain_unpicklable, survey
-from framework.loader.pool import PendingBatch, Worker, WorkerPool
+from framework.loader.pickling import LoaderJob, PickledJob, collect_globals, explain_unpicklable
+from framework.loader.pool import PendingBatch, Worker, WorkerPool, WorkerRefusal
 from framework.loader.rng import isolated
-from framework.loader.shared_memory import JobSnapshot, claim_places, unshared_bytes
-from framework.loader.tree import PLAIN, Child, ambient_values
+from framework.loader.shared_memory import JobSnapshot, bytes_to_copy, reuse_shared_blocks
+from framework.loader.tree import Child, addresses_in, global_values
 
 log = logging.getLogger("crosstrain")
 
-# What private copies opened as they loaded. A child forked while one is open would share its position.
-_opened: set[tuple[str, str]] = set()
-_with_copies: weakref.WeakSet["MainProcessFetcher"] = weakref.WeakSet()
-
-MOST_AUTO_WORKERS = 16
-# What it costs the main process to order a batch and take it in, as measured on small batches.
-SECONDS_TO_RECEIVE = 0.0004
-# Less loading than this is over before workers could repay their start.
-LEAST_SECONDS_OF_WORK = 0.25
-LEAST_SHARE_OF_STEP = 0.01
-HEADROOM = 1.3
-SHARE_OF_FREE_MEMORY = 0.8
-# Python objects take several times the bytes of their pickle.
-UNPICKLED_FACTOR = 4
-
-# Beyond this, forking again is better than giving forked workers a copy of what they could inherit.
-MOST_COPIED_UNDER_FORK = 2**28
+MAX_AUTO_WORKERS = 16
 # A script may hold a hundred loaders, whose idle workers would use up memory and file descriptors.
-MOST_IDLE_WORKERS = 32
-_crews: weakref.WeakSet["WorkerManager"] = weakref.WeakSet()
+MAX_IDLE_WORKERS = 32
+# Beyond this many bytes, forking again is better than sending forked workers what they could inherit.
+MAX_COPIED_UNDER_FORK = 2**28
 
+# What it costs the main process to request a batch and receive it, as measured on small batches.
+_RECEIVE_SECONDS = 0.0004
+# With less loading than this, in all or for each step, starting workers does not pay.
+_MIN_WORK_SECONDS = 0.25
+_MIN_FRACTION_OF_STEP = 0.01
+_HEADROOM = 1.3
+_MAX_MEMORY_FRACTION = 0.8
+# Python objects take several times the bytes of their pickle.
+_UNPICKLED_FACTOR = 4
 
-class MainProcessFetcher:
-    """Reads from private copies of the job if it is given `frozen`, and otherwise from the job itself."""
-
-    def __init__(self, job: LoaderJob, frozen: PickledJob | None) -> None:
-        self.job, self.frozen = job, frozen
-        self.may_run_ahead = True
-        self._uses_original = False
-        self._readers: dict[int, Fetcher] = {}
-
-    def serves(self, job: LoaderJob, frozen: PickledJob | None) -> bool:
-        if frozen and self.frozen:
-            return frozen.same_as(self.frozen)
-        return frozen is self.frozen and all(a is b for a, b in zip(job, self.job, strict=True))
-
-    def fill(self, tickets: Sequence[PendingBatch]) -> float:
-        """Answer at least the first of some tickets of one pass and shard. Returns the seconds of loading."""
-        first = tickets[0]
-        is_new_copy = self.frozen is not None and first.order.shard not in self._readers
-        had_cuda, seconds = torch.cuda.is_initialized(), self._fill(tickets)
-        if torch.cuda.is_initialized() != had_cuda and not first.order.terms.shards:
-            # The GPU's generator was not there to be seeded.
-            _forget(tickets)
-            self._readers[first.order.shard].find_generators()
-            seconds = self._fill(tickets)
-        if is_new_copy and _found_open(first) and not first.order.terms.shards:
-            self._try_without_rivals(tickets)
-        elif len(tickets) > 1 and self.job.collate_fn is not default_collate and _share_memory(tickets):
-            self.may_run_ahead = False
-            _forget(tickets)
-            seconds = self._fill([first]) * len(tickets)
-        return seconds
-
-    def _try_without_rivals(self, tickets: Sequence[PendingBatch]) -> None:
-        """LMDB opens only once in a process, and another copy or the user's own dataset may have it open."""
-        first = tickets[0]
-        if _opened or not CAN_LIST_HANDLES:
-            _forget(tickets)
-            _drop_all_copies()
-            self._fill([first])
-        if _found_open(first) and self.job.worker_init_fn is None:
-            _forget(tickets)
-            original = MainProcessFetcher(self.job, None)
-            original._fill([first])
-            self._readers, self._uses_original = original._readers, True
-
-    def _fill(self, tickets: Sequence[PendingBatch]) -> float:
-        order = tickets[0].order
-        is_new = order.shard not in self._readers
-        before = open_handles() if is_new and self.frozen else None
-        if is_new:
-            self._readers[order.shard] = Fetcher(self._copy(order.terms.shards))
-        reader = self._readers[order.shard]
-        try:
-            if not reader.is_prepared(order.terms):
-                with isolated():
-                    reader.prepare(order.terms, order.shard, order.terms.shards or 1)
-        except Exception as error:
-            tickets[0].answer = error
-            return 0.0
-        with nullcontext() if reader.keyed else isolated(reader.generators):
-            started = time.perf_counter()
-            for ticket in tickets:
-                try:
-                    ticket.answer = reader.read(ticket.order)
-                except Exception as error:
-                    ticket.answer = error
-            seconds = time.perf_counter() - started
-        if before is not None:
-            _opened.update(open_handles() - before)
-            _with_copies.add(self)
-        return seconds
-
-    def _copy(self, shards: int) -> LoaderJob:
-        if self.frozen and not self._uses_original:
-            with suppress(Exception), isolated():
-                return self.frozen.thaw()
-        return self.job.shallow_copy() if shards > 1 else self.job
-
-    def drop_copies(self) -> None:
-        """But not a stream's, which would have to be read again from its start."""
-        self._readers = {shard: one for shard, one in self._readers.items() if one.reads_a_stream}
-
-
-def _found_open(ticket: PendingBatch) -> bool:
-    return "already open" in str(
-        ticket.answer.faults if isinstance(ticket.answer, LoadedBatch) else ticket.answer
-    )
-
-
-def _forget(tickets: Sequence[PendingBatch]) -> None:
-    for ticket in tickets:
-        ticket.answer = None
-
-
-def _share_memory(tickets: Sequence[PendingBatch]) -> bool:
-    """A collate_fn may fill the same buffer each time, so that a batch overwrites those before it."""
-    seen: set[int] = set()
-    for ticket in tickets:
-        own = set(_addresses(ticket.answer.batch)) if isinstance(ticket.answer, LoadedBatch) else set()
-        if not seen.isdisjoint(own):
-            return True
-        seen |= own
-    return False
-
-
-def _addresses(value: Any, depth: int = 4) -> Iterator[int]:
-    if isinstance(value, Tensor):
-        yield value.data_ptr() if value.layout is torch.strided else id(value)
-    elif isinstance(value, np.ndarray):
-        yield address_of(value)
-    elif depth and type(value) not in PLAIN:
-        yield id(value)
-        named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        # A list of samples is alike throughout.
-        for part in value[:8] if isinstance(value, list | tuple) else named.values():
-            yield from _addresses(part, depth - 1)
-
-
-def handles_left_open() -> list[str]:
-    """Close what loading opened in this process, as far as possible, and return the rest."""
-    if _opened:
-        _drop_all_copies()
-    return sorted(target for _, target in _opened)
-
-
-def _drop_all_copies() -> None:
-    for local in list(_with_copies):
-        local.drop_copies()
-    gc.collect()
-    _opened.intersection_update(open_handles())
-
-
-def auto_ceiling() -> int:
-    """One for each core, as the main process mostly waits when they are all needed."""
-    cpus = cpus_per_rank()
-    return min(cpus, MOST_AUTO_WORKERS) if cpus > 1 else 0
-
-
-class LoadTimes:
-    """What the latest batches took to load, and what the caller took between them."""
-
-    def __init__(self) -> None:
-        self.batch_bytes = 0
-        self.steps: deque[float] = deque(maxlen=8)
-        self._costs: deque[float] = deque(maxlen=8)
-        self._spent = 0.0
-
-    def note(self, seconds: float, batches: int, batch_bytes: int) -> None:
-        self._costs.append(seconds / batches)
-        self._spent += seconds
-        self.batch_bytes = max(batch_bytes, self.batch_bytes)
-
-    @property
-    def cost(self) -> float:
-        """The lower median, since the first batch often pays for imports. 0 while that is all there is."""
-        costs = sorted(self._costs)
-        known = len(costs) > 1 or self._spent > LEAST_SECONDS_OF_WORK
-        return costs[(len(costs) - 1) // 2] if known else 0.0
-
-    def too_cheap_to_send(self, sending_now: bool) -> bool:
-        cost = self.cost
-        # With no step to hide behind, workers gain only by running side by side.
-        least = SECONDS_TO_RECEIVE * (2 if self._step > cost / 2 else 6)
-        # The gap keeps it from going back and forth.
-        return cost < least * (0.75 if sending_now else 1)
-
-    @property
-    def _step(self) -> float:
-        return min(self.steps, default=0.0)
-
-    def workers_needed(self, batches_left: float) -> int:
-        cost, step = self.cost, self._step
-        if self.too_cheap_to_send(sending_now=False) or cost < step * LEAST_SHARE_OF_STEP:
-            return 0
-        if self._spent + cost * batches_left < LEAST_SECONDS_OF_WORK:
-            return 0
-        return math.ceil(HEADROOM * cost / (step + SECONDS_TO_RECEIVE))
-
-
-def worker_bytes(method: str, pickled: int, batch: int) -> int:
-    """An estimate of what one more worker takes."""
-    # A new interpreter with torch, of which Windows also charges the libraries to the page file.
-    bare = 50_000_000 if method == "fork" else 600_000_000 if os_name() == "windows" else 300_000_000
-    # The samples, the batch, and its copy for the main process.
-    return bare + UNPICKLED_FACTOR * pickled + 3 * batch
-
-
-def workers_that_fit(available: int, shared: int, each: int) -> int:
-    return max(0, int((available * SHARE_OF_FREE_MEMORY - shared) // each))
-
-
-def array_bytes(batch: Any) -> int:
-    if isinstance(batch, Tensor | np.ndarray):
-        return int(batch.numel() * batch.element_size() if isinstance(batch, Tensor) else batch.nbytes)
-    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
-    return sum(map(array_bytes, parts))
+_managers: weakref.WeakSet["WorkerManager"] = weakref.WeakSet()
+_fetchers_with_copies: weakref.WeakSet["MainProcessFetcher"] = weakref.WeakSet()
+# The files that copies of datasets opened in this process. A forked worker would share their positions.
+_opened_handles: set[tuple[str, str]] = set()
 
 
 @dataclass(eq=False)
 class WorkerOptions:
-    """What one pass asks for, and what it has been given."""
+    """One pass's settings for workers, and the form of the job that it loads from."""
 
     job: LoaderJob
     method: str
-    most_workers: int
-    # Whether the count follows the measured pace, and the main process loads until a worker is ready.
-    elastic: bool
-    in_turn: bool
+    max_workers: int
+    # Whether the count follows the measured times, and the main process loads until a worker is ready.
+    adaptive: bool
+    # Otherwise a batch goes to the least busy worker.
+    round_robin: bool
     prefetch_factor: int
     prefetch_bytes: int | None
-    most_growth: int | None
-    private: bool = False
+    max_growth: int | None
+    # Whether the main process must load from a copy of the job, as a worker would.
+    needs_copy: bool = False
     ended: bool = False
-    local: MainProcessFetcher | None = None
+    main_fetcher: "MainProcessFetcher | None" = None
     snapshot: JobSnapshot | None = None
 
     @cached_property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         return int(self.prefetch_bytes or available_memory() // 4)
 
     def batches_ahead(self, workers: int, batch_bytes: int) -> int:
+        """How many batches to prefetch."""
         if not batch_bytes:
             return workers
-        return max(1, min(workers * self.prefetch_factor, self.most_bytes // batch_bytes))
+        return max(1, min(workers * self.prefetch_factor, self.max_bytes // batch_bytes))
 
 
 class WorkerManager:
+    """Owns a loader's workers across passes, and falls back to the main process where they can't be used."""
+
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.lock = threading.RLock()
         self.pace = LoadTimes()
         self.pool = WorkerPool()
-        # Whether a worker has ever made a batch.
-        self.proven = False
+        self.workers_have_loaded = False
         # Why a worker's batch may differ from this process's, until the two have been compared.
-        self.doubt = ""
+        self.mismatch_risk = ""
         # Whether a whole pass has changed the stream.
         self.has_changed_stream = False
-        # Of the batch that was delivered last.
+        # The loading time of the latest delivered batch, if it was measured.
         self.latest_cost: ThreadTime | None = None
-        self._arrangement = "", 0
+        self._pool_settings = "", 0
         self._wanted = 0
         self._snapshot: JobSnapshot | None = None
-        self._ambient: list[Child] = []
-        self._local: MainProcessFetcher | None = None
-        self._said: set[str] = set()
-        self._unfit = False
-        self._sending = False
-        self._shifts: weakref.WeakSet[WorkerOptions] = weakref.WeakSet()
+        self._global_values: list[Child] = []
+        self._main_fetcher: MainProcessFetcher | None = None
+        # The topics of the warnings given so far.
+        self._reported: set[str] = set()
+        self._disabled = False
+        self._using_workers = False
+        self._passes: weakref.WeakSet[WorkerOptions] = weakref.WeakSet()
         self._opened_at = 0.0
-        _crews.add(self)
+        _managers.add(self)
 
     @property
     def is_short_handed(self) -> bool:
-        """Whether it has said that it uses fewer workers than it would."""
-        return not self._said.isdisjoint({"unsendable", "unfit", "memory", "fewer"})
+        """Whether it has warned that it uses fewer workers than it would like."""
+        return not self._reported.isdisjoint({"unpicklable", "disabled", "memory", "fewer"})
 
-    def open(self, shift: WorkerOptions) -> None:
-        """Take the job as it is now."""
-        self._shifts.add(shift)
+    def open(self, options: WorkerOptions) -> None:
+        """Begin a pass, with the job as it is now."""
+        self._passes.add(options)
         self._opened_at = time.monotonic()
-        shift.private |= shift.most_workers > 0
-        if shift.most_workers and debugger_attached():
-            self.say(
-                "debugger", "A debugger is attached, so the loader uses no workers. The batches are the same."
-            )
-            shift.most_workers = 0
-        if self._unfit:
-            shift.most_workers = 0
-        if self._arrangement != (shift.method, shift.most_workers):
+        options.needs_copy |= options.max_workers > 0
+        if options.max_workers and debugger_attached():
+            message = "A debugger is attached, so the loader uses no workers. The batches are the same."
+            self.log_once("debugger", message)
+            options.max_workers = 0
+        if self._disabled:
+            options.max_workers = 0
+        if self._pool_settings != (options.method, options.max_workers):
             self.stop()
-            self._arrangement = shift.method, shift.most_workers
-            self.pool.arrange(partial(_safe_method, shift.method, self._said), shift.most_workers)
-        self.pool.prefetch, self.pool.most_growth = shift.prefetch_factor, shift.most_growth
-        if shift.most_workers and shift.elastic and self.local_for(shift).frozen is None:
-            # Now, so that a quick trial already warns of what a long run would meet.
-            self._take_snapshot(shift, shift.job)
-        if shift.most_workers and (self._wanted or not shift.elastic):
-            self._staff(shift, self._wanted if shift.elastic else shift.most_workers)
+            self._pool_settings = options.method, options.max_workers
+            self.pool.configure(partial(_safe_method, options.method, self._reported), options.max_workers)
+        self.pool.prefetch, self.pool.max_growth = options.prefetch_factor, options.max_growth
+        if options.max_workers and options.adaptive and self.main_fetcher_for(options).pickled is None:
+            # Pickle now, so that even a short run, which starts no workers, warns of what can't be sent.
+            self._take_snapshot(options, options.job)
+        if options.max_workers and (self._wanted or not options.adaptive):
+            self._start_workers(options, self._wanted if options.adaptive else options.max_workers)
 
-    def local_for(self, shift: WorkerOptions) -> MainProcessFetcher:
-        if shift.local is None:
-            frozen = _frozen(shift.job) if shift.private else None
-            if not (self._local and self._local.serves(shift.job, frozen)):
-                self._local = MainProcessFetcher(shift.job, frozen)
-            shift.local = self._local
-        return shift.local
+    def main_fetcher_for(self, options: WorkerOptions) -> "MainProcessFetcher":
+        if options.main_fetcher is None:
+            pickled = _try_pickle(options.job) if options.needs_copy else None
+            if not (self._main_fetcher and self._main_fetcher.serves(options.job, pickled)):
+                self._main_fetcher = MainProcessFetcher(options.job, pickled)
+            options.main_fetcher = self._main_fetcher
+        return options.main_fetcher
 
-    def workers_for(self, shift: WorkerOptions, batches_left: float) -> list[Worker]:
-        """Those who take this pass's orders now. With none, the main process does."""
-        if not shift.most_workers or self._unfit:
+    def workers_for(self, options: WorkerOptions, batches_left: float) -> list[Worker]:
+        """The workers to send requests to now, starting more if needed. With none, the main process loads."""
+        if not options.max_workers or self._disabled:
             return []
-        needed = self.pace.workers_needed(batches_left) if shift.elastic else shift.most_workers
-        needed = min(needed, shift.most_workers)
-        if needed > self._wanted or (self._wanted and not (shift.snapshot and self.pool.workers)):
-            self._staff(shift, max(needed, self._wanted))
-        if self.pool.refusal:
-            self._report_refusal()
-        if shift.snapshot is None:
+        needed = self.pace.workers_needed(batches_left) if options.adaptive else options.max_workers
+        needed = min(needed, options.max_workers)
+        if needed > self._wanted or (self._wanted and not (options.snapshot and self.pool.workers)):
+            self._start_workers(options, max(needed, self._wanted))
+        if self.pool.start_error:
+            self._report_start_error()
+        if options.snapshot is None:
             return []
-        if not shift.elastic:
+        if not options.adaptive:
             return self.pool.workers
         ready = [worker for worker in self.pool.workers if worker.ready]
-        self._sending = bool(ready) and not self.pace.too_cheap_to_send(self._sending)
-        return ready if self._sending else []
+        self._using_workers = bool(ready) and not self.pace.too_cheap_to_send(self._using_workers)
+        return ready if self._using_workers else []
 
-    def assign(self, ticket: PendingBatch, shift: WorkerOptions, workers: list[Worker]) -> None:
-        assert shift.snapshot is not None
-        if shift.in_turn:
-            order = ticket.order
-            worker = workers[(order.shard if order.terms.shards else order.number) % len(workers)]
+    def assign(self, pending: PendingBatch, options: WorkerOptions, workers: list[Worker]) -> None:
+        assert options.snapshot is not None
+        if options.round_robin:
+            request = pending.request
+            worker = workers[(request.shard if request.info.shards else request.number) % len(workers)]
         else:
-            worker = min(workers, key=lambda worker: len(worker.tickets))
-        self.pool.submit(ticket, shift.snapshot, worker)
+            worker = min(workers, key=lambda worker: len(worker.assigned))
+        self.pool.submit(pending, options.snapshot, worker)
 
-    def _staff(self, shift: WorkerOptions, count: int) -> None:
-        if shift.snapshot is None and not self._take_snapshot(shift, self._job_as_opened(shift)):
+    def _start_workers(self, options: WorkerOptions, count: int) -> None:
+        if options.snapshot is None and not self._take_snapshot(options, self._job_as_opened(options)):
             return
-        assert shift.snapshot is not None
-        pool, snapshot, forks = self.pool, shift.snapshot, shift.method == "fork"
+        assert options.snapshot is not None
+        pool, snapshot, forks = self.pool, options.snapshot, options.method == "fork"
         self._wanted = count
-        shared = 0 if forks else unshared_bytes(snapshot)
+        shared = 0 if forks else bytes_to_copy(snapshot)
         if count <= len(pool.workers) and not shared:
             return
-        each = worker_bytes(shift.method, snapshot.size if snapshot.kept else 0, self.pace.batch_bytes)
+        job_bytes = snapshot.size if snapshot.is_kept else 0
+        each = worker_bytes(options.method, job_bytes, self.pace.batch_bytes)
         self._make_room(shared + each * (count - len(pool.workers)))
         available = available_memory()
-        fitting = workers_that_fit(available + each * len(pool.workers), shared, each)
+        fitting = _workers_that_fit(available + each * len(pool.workers), shared, each)
         if fitting < count:
-            needs = f"each takes about {format_bytes(each)}" + (
-                f", beside {format_bytes(shared)} to share" * (shared > 1e6)
-            )
-            why = f"{format_bytes(available)} of memory is free, and {needs}"
-            self.say(
-                "memory", f"The loader uses {fitting} of {count} workers: {why}. The batches are the same."
-            )
+            why = f"{format_bytes(available)} of memory is free, and each takes about {format_bytes(each)}"
+            if shared > 1e6:
+                why += f", beside {format_bytes(shared)} to share"
+            message = f"The loader uses {fitting} of {count} workers: {why}. The batches are the same."
+            self.log_once("memory", message)
         if not fitting:
-            self._do_without_workers(shift)
+            self._skip_workers(options)
             return
         pool.grow(min(count, fitting), snapshot)
 
     def _make_room(self, needed: int) -> None:
         """Stop the idle workers of other loaders, the longest unused first, if they are in the way."""
-        others = [one for one in _crews if one is not self and one.owner == self.owner and one.pool.workers]
-        idle = sorted((one for one in others if one._is_idle()), key=lambda one: one._opened_at)
+        others = [one for one in _managers if one is not self and one.owner == self.owner]
+        idle = [one for one in others if one.pool.workers and all(options.ended for options in one._passes)]
+        idle.sort(key=lambda one: one._opened_at)
         while idle and (
-            sum(len(one.pool.workers) for one in idle) > MOST_IDLE_WORKERS
-            or not workers_that_fit(available_memory(), 0, max(1, needed))
+            sum(len(one.pool.workers) for one in idle) > MAX_IDLE_WORKERS
+            or not _workers_that_fit(available_memory(), 0, max(1, needed))
         ):
             if (other := idle.pop(0)).lock.acquire(blocking=False):
                 try:
@@ -410,101 +220,293 @@ class WorkerManager:
                 finally:
                     other.lock.release()
 
-    def _is_idle(self) -> bool:
-        return all(shift.ended for shift in self._shifts)
+    def _job_as_opened(self, options: WorkerOptions) -> LoaderJob:
+        """The job as it was when the pass began, for workers that start after the user has changed it."""
+        pickled = options.main_fetcher.pickled if options.main_fetcher else None
+        if pickled is None or ((now := _try_pickle(options.job)) and now.same_as(pickled)):
+            return options.job
+        return pickled.load()
 
-    def _job_as_opened(self, shift: WorkerOptions) -> LoaderJob:
-        frozen = shift.local.frozen if shift.local else None
-        unchanged = frozen is None or ((now := _frozen(shift.job)) and now.same_as(frozen))
-        return shift.job if unchanged or frozen is None else frozen.thaw()
-
-    def _take_snapshot(self, shift: WorkerOptions, job: LoaderJob) -> bool:
-        forks = shift.method == "fork" and _safe_method(shift.method, self._said) == "fork"
-        slots, doubt = ([], "") if forks else survey(job.parts())
+    def _take_snapshot(self, options: WorkerOptions, job: LoaderJob) -> bool:
+        """Pickle the job for workers. Returns False, after a warning, if it can't be sent to them."""
+        forks = options.method == "fork" and _safe_method(options.method, self._reported) == "fork"
+        sent_globals, mismatch_risk = ([], "") if forks else collect_globals(job.parts())
         try:
-            most_bytes = MOST_COPIED_UNDER_FORK if forks else max(2**26, available_memory() // 8)
-            new = JobSnapshot(job, most_bytes, slots)
+            max_bytes = MAX_COPIED_UNDER_FORK if forks else max(2**26, available_memory() // 8)
+            new = JobSnapshot(job, max_bytes, sent_globals)
         except Exception as error:
-            if "unsendable" not in self._said:
-                faults = explain_unpicklable(job.parts()) or f"{type(error).__name__}: {error}"
-                self._warn("unsendable", f"Something can't be sent to them:\n{faults}")
-            self._do_without_workers(shift)
+            if "unpicklable" not in self._reported:
+                problems = explain_unpicklable(job.parts()) or f"{type(error).__name__}: {error}"
+                self._warn("unpicklable", f"Something can't be sent to them:\n{problems}")
+            self._skip_workers(options)
             return False
-        if not (new.kept or forks):
+        if not (new.is_kept or forks):
             why = f"each would need its own copy of {format_bytes(new.size)} of Python objects"
-            cure = "Keep the data in arrays or a PreloadedDataset, which workers share."
-            self.say("memory", f"The loader uses no workers: {why}. {cure}")
-            self._do_without_workers(shift)
+            hint = "Keep the data in arrays or a PreloadedDataset, which workers share."
+            self.log_once("memory", f"The loader uses no workers: {why}. {hint}")
+            self._skip_workers(options)
             return False
-        # Workers have these from their fork, and can get a change in no other way.
-        ambient = ambient_values(job.parts()) if forks else []
-        if ambient != self._ambient:
-            self._ambient = ambient
+        # Forked workers inherit the globals, so only a new fork gets a change to them.
+        values = global_values(job.parts()) if forks else []
+        if values != self._global_values:
+            self._global_values = values
             self.pool.stop()
         old = self._snapshot
         if old is None or not new.same_as(old):
-            claim_places(new)
+            reuse_shared_blocks(new)
             self._snapshot = new
             # With a worker_init_fn, the workers are meant to be set up otherwise than this process.
-            self.doubt = "" if job.worker_init_fn else doubt
-            if old and not self._can_follow(old, new, forks):
+            self.mismatch_risk = "" if job.worker_init_fn else mismatch_risk
+            if old and not self._can_update_workers(old, new, forks):
                 self.pool.stop()
-        shift.snapshot = self._snapshot
+        options.snapshot = self._snapshot
         return True
 
-    def _can_follow(self, old: JobSnapshot, new: JobSnapshot, forks: bool) -> bool:
-        """Whether running workers can be sent the new job."""
-        if not (old.kept and new.kept) or list(map(id, old.heirlooms)) != list(map(id, new.heirlooms)):
+    def _can_update_workers(self, old: JobSnapshot, new: JobSnapshot, forks: bool) -> bool:
+        """Whether running workers can be sent the new job, or have to be restarted."""
+        if not (old.is_kept and new.is_kept) or list(map(id, old.mp_shared)) != list(map(id, new.mp_shared)):
             return False
-        copied = max((unshared_bytes(new, worker.inherited) for worker in self.pool.workers), default=0)
-        return not forks or copied <= MOST_COPIED_UNDER_FORK
+        copied = max((bytes_to_copy(new, worker.inherited) for worker in self.pool.workers), default=0)
+        return not forks or copied <= MAX_COPIED_UNDER_FORK
 
-    def _do_without_workers(self, shift: WorkerOptions) -> None:
-        shift.most_workers, shift.snapshot = 0, None
+    def _skip_workers(self, options: WorkerOptions) -> None:
+        """Use no workers for this pass."""
+        options.max_workers, options.snapshot = 0, None
         self.stop()
 
-    def _report_refusal(self) -> None:
+    def _report_start_error(self) -> None:
         if not self.pool.workers:
-            self.give_up(self.pool.refusal)
+            self.disable_workers(WorkerRefusal(self.pool.start_error))
         elif all(worker.ready for worker in self.pool.workers):
             count = f"{len(self.pool.workers)} of {self._wanted} workers"
-            self.say("fewer", f"The loader uses {count}: {self.pool.refusal}. The batches are the same.")
+            message = f"The loader uses {count}: {self.pool.start_error}. The batches are the same."
+            self.log_once("fewer", message)
 
-    def give_up(self, reason: str) -> None:
-        """From now on, the main process loads everything."""
-        self._unfit = True
+    def disable_workers(self, refusal: WorkerRefusal) -> None:
+        """Load everything in the main process from now on, and warn."""
+        self._disabled = True
         self.stop()
-        self._warn("unfit", f"The reason: {reason}.")
+        self._warn("disabled", f"The reason: {refusal}.")
 
     def stop(self) -> None:
         self.pool.stop()
         self._snapshot, self._wanted = None, 0
 
-    def say(self, topic: str, line: str) -> None:
-        _say_once(self._said, topic, line)
+    def log_once(self, topic: str, line: str) -> None:
+        _log_once(self._reported, topic, line)
 
     def _warn(self, topic: str, reason: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._reported:
+            self._reported.add(topic)
             message = f"The data loads in this process, with no workers; the batches are the same. {reason}"
             warnings.warn(message, stacklevel=depth_of_caller())
 
 
-def _say_once(said: set[str], topic: str, line: str) -> None:
-    if topic not in said:
-        said.add(topic)
+def _log_once(reported: set[str], topic: str, line: str) -> None:
+    if topic not in reported:
+        reported.add(topic)
         log.warning("%s", line)
 
 
-def _frozen(job: LoaderJob) -> PickledJob | None:
+def _try_pickle(job: LoaderJob) -> PickledJob | None:
     with suppress(Exception):
         return PickledJob(job)
     return None
 
 
-def _safe_method(method: str, said: set[str]) -> str:
-    if method == "fork" and (handles := handles_left_open()):
+def _safe_method(method: str, reported: set[str]) -> str:
+    """The start method to use: spawn in place of fork if loading has left a file open."""
+    if method == "fork" and (handles := _handles_left_open()):
         why = f"loading left {handles[0]} open in this process, and forked ones would share it"
-        _say_once(said, "spawn", f"The loader spawns its workers: {why}.")
+        _log_once(reported, "spawn", f"The loader spawns its workers: {why}.")
         return "spawn"
     return method
+
+
+def max_auto_workers() -> int:
+    """One worker for each core, since the main process mostly waits when they are all needed."""
+    cpus = cpus_per_rank()
+    return min(cpus, MAX_AUTO_WORKERS) if cpus > 1 else 0
+
+
+class LoadTimes:
+    """How long the latest batches took to load, and how long the caller's steps between them took."""
+
+    def __init__(self) -> None:
+        self.batch_bytes = 0
+        self.steps: deque[float] = deque(maxlen=8)
+        self._costs: deque[float] = deque(maxlen=8)
+        self._spent = 0.0
+
+    def record(self, seconds: float, batches: int, batch_bytes: int) -> None:
+        self._costs.append(seconds / batches)
+        self._spent += seconds
+        self.batch_bytes = max(batch_bytes, self.batch_bytes)
+
+    @property
+    def cost(self) -> float:
+        """Seconds for a batch, or 0 until known. The lower median, since the first often pays for imports."""
+        costs = sorted(self._costs)
+        known = len(costs) > 1 or self._spent > _MIN_WORK_SECONDS
+        return costs[(len(costs) - 1) // 2] if known else 0.0
+
+    def too_cheap_to_send(self, using_workers: bool) -> bool:
+        """Whether receiving a batch from a worker costs about as much as loading it here."""
+        cost = self.cost
+        # With no step to hide behind, workers gain only by running side by side.
+        break_even = _RECEIVE_SECONDS * (2 if self._step > cost / 2 else 6)
+        # The margin keeps it from switching back and forth.
+        return cost < break_even * (0.75 if using_workers else 1)
+
+    @property
+    def _step(self) -> float:
+        return min(self.steps, default=0.0)
+
+    def workers_needed(self, batches_left: float) -> int:
+        """How many workers it takes to keep up with the caller's steps."""
+        cost, step = self.cost, self._step
+        if self.too_cheap_to_send(using_workers=False) or cost < step * _MIN_FRACTION_OF_STEP:
+            return 0
+        if self._spent + cost * batches_left < _MIN_WORK_SECONDS:
+            return 0
+        return math.ceil(_HEADROOM * cost / (step + _RECEIVE_SECONDS))
+
+
+def worker_bytes(method: str, pickled: int, batch: int) -> int:
+    """Estimate the memory of one more worker, from the sizes of the pickled job and of a batch."""
+    # A new interpreter with torch, of which Windows also charges the libraries to the page file.
+    bare = 50_000_000 if method == "fork" else 600_000_000 if os_name() == "windows" else 300_000_000
+    # The samples, the batch, and its copy for the main process.
+    return bare + _UNPICKLED_FACTOR * pickled + 3 * batch
+
+
+def _workers_that_fit(available: int, shared: int, each: int) -> int:
+    return max(0, int((available * _MAX_MEMORY_FRACTION - shared) // each))
+
+
+def array_bytes(batch: Any) -> int:
+    """The total size of the tensors and arrays in a batch."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return int(batch.numel() * batch.element_size() if isinstance(batch, Tensor) else batch.nbytes)
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    return sum(map(array_bytes, parts))
+
+
+class MainProcessFetcher:
+    """Loads batches in the main process: from copies of the job if given `pickled`, or else from the job."""
+
+    def __init__(self, job: LoaderJob, pickled: PickledJob | None) -> None:
+        self.job, self.pickled = job, pickled
+        self.may_run_ahead = True
+        self._uses_original = False
+        self._fetchers: dict[int, Fetcher] = {}
+
+    def serves(self, job: LoaderJob, pickled: PickledJob | None) -> bool:
+        """Whether it can be reused for this job."""
+        if pickled and self.pickled:
+            return pickled.same_as(self.pickled)
+        return pickled is self.pickled and all(a is b for a, b in zip(job, self.job, strict=True))
+
+    def load(self, batches: Sequence[PendingBatch]) -> float:
+        """Load at least the first of `batches`, all of one pass and shard. Returns the seconds taken."""
+        first = batches[0]
+        is_new_copy = self.pickled is not None and first.request.shard not in self._fetchers
+        had_cuda, seconds = torch.cuda.is_initialized(), self._load(batches)
+        if torch.cuda.is_initialized() != had_cuda and not first.request.info.shards:
+            # The batch initialised CUDA, so the GPU's generator was not seeded for it. Load it again.
+            _clear_results(batches)
+            self._fetchers[first.request.shard].find_generators()
+            seconds = self._load(batches)
+        if is_new_copy and _failed_as_already_open(first) and not first.request.info.shards:
+            self._retry_without_other_copies(batches)
+        elif len(batches) > 1 and self.job.collate_fn is not default_collate and _share_memory(batches):
+            self.may_run_ahead = False
+            _clear_results(batches)
+            seconds = self._load([first]) * len(batches)
+        return seconds
+
+    def _retry_without_other_copies(self, batches: Sequence[PendingBatch]) -> None:
+        """LMDB opens only once in a process, and another copy or the user's own dataset may have it open."""
+        first = batches[0]
+        if _opened_handles or not CAN_LIST_HANDLES:
+            _clear_results(batches)
+            _drop_all_copies()
+            self._load([first])
+        if _failed_as_already_open(first) and self.job.worker_init_fn is None:
+            _clear_results(batches)
+            original = MainProcessFetcher(self.job, None)
+            original._load([first])
+            self._fetchers, self._uses_original = original._fetchers, True
+
+    def _load(self, batches: Sequence[PendingBatch]) -> float:
+        request = batches[0].request
+        is_new = request.shard not in self._fetchers
+        before = open_handles() if is_new and self.pickled else None
+        if is_new:
+            self._fetchers[request.shard] = Fetcher(self._copy(request.info.shards))
+        fetcher = self._fetchers[request.shard]
+        try:
+            if not fetcher.is_prepared(request.info):
+                with isolated():
+                    fetcher.prepare(request.info, request.shard, request.info.shards or 1)
+        except Exception as error:
+            batches[0].result = error
+            return 0.0
+        with nullcontext() if fetcher.seeds_itself else isolated(fetcher.generators):
+            started = time.perf_counter()
+            for pending in batches:
+                try:
+                    pending.result = fetcher.read(pending.request)
+                except Exception as error:
+                    pending.result = error
+            seconds = time.perf_counter() - started
+        if before is not None:
+            _opened_handles.update(open_handles() - before)
+            _fetchers_with_copies.add(self)
+        return seconds
+
+    def _copy(self, shards: int) -> LoaderJob:
+        if self.pickled and not self._uses_original:
+            with suppress(Exception), isolated():
+                return self.pickled.load()
+        return self.job.shallow_copy() if shards > 1 else self.job
+
+    def drop_copies(self) -> None:
+        """Drop the copies of the job, except a stream's, which would have to be read again from its start."""
+        self._fetchers = {shard: one for shard, one in self._fetchers.items() if one.reads_a_stream}
+
+
+def _failed_as_already_open(pending: PendingBatch) -> bool:
+    """LMDB's error has no type or code of its own."""
+    errors = pending.result.failures if isinstance(pending.result, LoadedBatch) else pending.result
+    return "already open" in str(errors)
+
+
+def _clear_results(batches: Sequence[PendingBatch]) -> None:
+    for pending in batches:
+        pending.result = None
+
+
+def _share_memory(batches: Sequence[PendingBatch]) -> bool:
+    """Whether batches overlap in memory, as when a collate_fn fills the same buffer each time."""
+    seen: set[int] = set()
+    for pending in batches:
+        own = set(addresses_in(pending.result.batch)) if isinstance(pending.result, LoadedBatch) else set()
+        if not seen.isdisjoint(own):
+            return True
+        seen |= own
+    return False
+
+
+def _handles_left_open() -> list[str]:
+    """Close what loading opened in this process, as far as possible, and return what is still open."""
+    if _opened_handles:
+        _drop_all_copies()
+    return sorted(target for _, target in _opened_handles)
+
+
+def _drop_all_copies() -> None:
+    for main_fetcher in list(_fetchers_with_copies):
+        main_fetcher.drop_copies()
+    gc.collect()
+    _opened_handles.intersection_update(open_handles())

@@ -24,31 +24,33 @@ from framework.host.files import (
     why_windows_refuses,
 )
 
-MOST_NAMES = 200_000
+# Limits on the walk through file names.
+MAX_NAMES = 200_000
 # So that one huge class folder does not use up the whole allowance.
-MOST_IN_A_FOLDER = 50_000
+MAX_NAMES_PER_FOLDER = 50_000
 # For a network drive.
-MOST_SECONDS = 5.0
-MOST_SHOWN = 5
-_TOOLS_FOLDERS = frozenset(
+MAX_SECONDS = 5.0
+MAX_SHOWN = 5
+_TOOL_FOLDERS = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".venv", ".cache", ".ipynb_checkpoints", "__pycache__"}
     | {".mypy_cache", ".pytest_cache", ".ruff_cache", "node_modules", "site-packages"}
 )
-# A virtual environment, a conda environment and a cache, under any name.
-_TOOLS_MARKS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+# These mark a virtual environment, a conda environment or a cache, under any name.
+_TOOL_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+# Each problem with a name, and its hint.
 _REFUSED = "names that Windows refuses", "Rename them"
-_ALIKE = "names that differ only by case, which Windows takes for one", "Rename or merge them"
-_LONG = (
+_SAME_BUT_CASE = "names that differ only by case, which Windows takes for one", "Rename or merge them"
+_TOO_LONG = (
     f"paths over the {MAX_PATH - 1} characters that Windows allows by default",
     "Shorten them, or turn on LongPathsEnabled there",
 )
 
-ROOT = ("data", "root")
-WINDOWS_ROOT = ("training", "platform_settings", "windows", "data_root")
-_RELATIVE = "Give a path relative to the project."
-_CURES: dict[KeyPath, str] = {
-    ROOT: f"Set {dotted(WINDOWS_ROOT)}, or give a relative path.",
-    WINDOWS_ROOT: "Give one with a drive, such as 'D:\\data', or a relative one.",
+_ROOT = ("data", "root")
+_WINDOWS_ROOT = ("training", "platform_settings", "windows", "data_root")
+_DEFAULT_PATH_HINT = "Give a path relative to the project."
+_PATH_HINTS: dict[KeyPath, str] = {
+    _ROOT: f"Set {dotted(_WINDOWS_ROOT)}, or give a relative path.",
+    _WINDOWS_ROOT: "Give one with a drive, such as 'D:\\data', or a relative one.",
     ("data", "cache_dir"): "Give a relative path, or remove it to use each system's own cache.",
 }
 _WINDOWS_FOLDER = re.compile(r"[A-Za-z]:[\\/]|\\\\[\w.-]+\\")
@@ -74,16 +76,18 @@ _UNIX_ONLY: dict[str, str] = {
 }
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_ASKS_THE_SYSTEM = re.compile(r"(?i)platform|os\.name|hasattr|win(dows|32)|\bis_?win|linux|posix|unix")
+_TESTS_PLATFORM = re.compile(r"(?i)platform|os\.name|hasattr|win(dows|32)|\bis_?win|linux|posix|unix")
 
 # Text such as /images/train may be a key in a file, so only the usual top folders count.
-UNIX_FOLDER = re.compile(
+_UNIX_FOLDER = re.compile(
     r"/(data|datasets|dev|home|media|mnt|opt|root|scratch|srv|tmp|usr|var|workspace|Users|Volumes)/"
 )
 
 
 @dataclass
 class Findings:
+    """What the check has found, and what it has tried."""
+
     # What Windows would use.
     settings: str = ""
     faults: list[str] = field(default_factory=list)
@@ -97,85 +101,18 @@ class Findings:
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 file" or "2,000 files"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listed(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def check_names(top: Path, on_windows: str, findings: Findings, but_not: Path | None = None) -> int:
-    """`on_windows` is the shortest path that `top` could have there. Returns the number of names read."""
-    walk, found = _Walk(top, but_not), defaultdict[tuple[str, str], list[str]](list)
-    start = len(top.as_posix()) + 1 if top.parts else 0
-    for folder, names in walk:
-        prefix = f"{folder.as_posix()}/" if folder.parts else ""
-        room = MAX_PATH - utf16_length(on_windows.rstrip("\\/")) - 1 - utf16_length(prefix[start:])
-        by_case = defaultdict[str, list[str]](list)
-        for name in names:
-            by_case[name.lower()].append(name)
-            if reason := why_name_refused(name):
-                found[_REFUSED].append(f"{prefix or './'}: {reason}")
-            # What lies in a folder that is too long has the same cure.
-            elif 0 <= room <= utf16_length(name):
-                path = prefix + name
-                found[_LONG].append(f"{path[:50]}...{path[-40:]}" if len(path) > 100 else path)
-        for alike in by_case.values():
-            if len(alike) > 1:
-                found[_ALIKE].append(f"{prefix or './'}: {listed(list(map(repr, alike)))}")
-    place = top.as_posix() if top.parts else "The project's folder"
-    for (problem, cure), lines in found.items():
-        more = [f"and {len(lines) - MOST_SHOWN:,} more"] * (len(lines) > MOST_SHOWN)
-        findings.faults.append("\n  ".join([f"{place} holds {problem}. {cure}:", *lines[:MOST_SHOWN], *more]))
-    if walk.cut_short:
-        findings.notes.append(f"{place} is large: only {walk.count:,} names were read, from the top down.")
-    return walk.count
-
-
-class _Walk:
-    """Breadth first, so that every class folder's name is seen before any bound is met."""
-
-    def __init__(self, top: Path, but_not: Path | None) -> None:
-        self.count = 0
-        self.cut_short = False
-        self._top = top
-        # Links are followed, as data is often put together from them, but each folder is read once.
-        self._seen = {os.path.realpath(but_not)} if but_not else set()
-
-    def __iter__(self) -> Iterator[tuple[Path, list[str]]]:
-        waiting, deadline = deque([self._top]), time.monotonic() + MOST_SECONDS
-        while waiting and self.count < MOST_NAMES and time.monotonic() < deadline:
-            folder = waiting.popleft()
-            entries = self._read(folder)
-            if folder == self._top or _TOOLS_MARKS.isdisjoint(entries):
-                self.count += len(entries)
-                names = sorted(entries.keys() - _TOOLS_FOLDERS)
-                waiting.extend(folder / name for name in names if entries[name])
-                yield folder, names
-        self.cut_short |= bool(waiting)
-
-    def _read(self, folder: Path) -> dict[str, bool]:
-        """Whether each entry is a folder."""
-        if (real := os.path.realpath(folder)) in self._seen:
-            return {}
-        self._seen.add(real)
-        try:
-            with os.scandir(folder) as scan:
-                entries = {entry.name: _is_folder(entry) for entry in islice(scan, MOST_IN_A_FOLDER)}
-                self.cut_short |= next(scan, None) is not None
-        except OSError:
-            return {}
-        return entries
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link that leads to itself
-        return False
-
-
 class Root(NamedTuple):
+    """The data folder that Windows would use, and the one that stands in for it on this machine."""
+
     on_windows: str
     here: str
     exists: bool
@@ -194,34 +131,28 @@ def choose_root(config: Config) -> Root:
     settings = config.training.platform_settings
     on_windows = settings.windows.data_root or config.data.root
     usual = settings.here.data_root or config.data.root
-    found = next(filter(exists_here, [on_windows, usual, config.data.root]), None)
+    found = next(filter(_exists_here, [on_windows, usual, config.data.root]), None)
     return Root(on_windows, found or usual, found is not None)
-
-
-def exists_here(path: str) -> bool:
-    return not is_foreign(path) and os.path.exists(local_path(path))  # noqa: PTH110 - never raises
 
 
 def check_paths(
     config: Config, missing: Mapping[KeyPath, ConfigProblem], findings: Findings
 ) -> list[KeyPath]:
-    """`missing` are the callables that were not found. Returns the settings that this machine can't use."""
+    """Report the paths in the config that would fail. Returns the settings that this machine can't use.
+
+    `missing` are the callables that could not be imported.
+    """
     absent, unexplained = list(missing), dict(missing)
     for key, path in _paths(config):
         origin = config._origins.of(key)
         beside = (origin.file or config._origins.of(()).file or Path()).parent
-        problem = _why_unusable(key, path) or _why_misspelt(key, path, beside)
-        elsewhere = bool(PureWindowsPath(path).drive) and not exists_here(path)
+        problem = _why_unusable(key, path) or _why_wrong_case(key, path, beside)
+        elsewhere = bool(PureWindowsPath(path).drive) and not _exists_here(path)
         if problem:
             findings.faults.append(str(ConfigProblem(origin, f"{dotted(key)} {problem}")))
-        elif elsewhere and key not in (ROOT, WINDOWS_ROOT):
-            findings.notes.append(
-                str(
-                    ConfigProblem(
-                        origin, f"{dotted(key)} is {path}, which this machine lacks, so it was not tried."
-                    )
-                )
-            )
+        elif elsewhere and key not in (_ROOT, _WINDOWS_ROOT):
+            note = f"{dotted(key)} is {path}, which this machine lacks, so it was not tried."
+            findings.notes.append(str(ConfigProblem(origin, note)))
         if problem or elsewhere:
             unexplained.pop(key, None)
         if elsewhere and "args" in key:
@@ -230,9 +161,14 @@ def check_paths(
     return absent
 
 
+def _exists_here(path: str) -> bool:
+    return not is_foreign(path) and os.path.exists(local_path(path))  # noqa: PTH110 - never raises
+
+
 def _paths(config: Config) -> Iterator[tuple[KeyPath, str]]:
+    """Each setting that holds a path, with that path."""
     data = config.model_dump()
-    root = WINDOWS_ROOT if lookup(data, WINDOWS_ROOT) else ROOT
+    root = _WINDOWS_ROOT if lookup(data, _WINDOWS_ROOT) else _ROOT
     for key in root, ("data", "cache_dir"), ("model", "weights"), ("run", "dir"):
         if path := lookup(data, key):
             yield key, path
@@ -249,36 +185,33 @@ def _paths_in_args(value: Any, key: KeyPath) -> Iterator[tuple[KeyPath, str]]:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _paths_in_args(inner, (*key, name))
     elif isinstance(value, str) and "args" in key:
-        is_on_disk = "/" in value.strip("/") and exists_here(value)
-        if is_on_disk or UNIX_FOLDER.match(value) or _WINDOWS_FOLDER.match(value):
+        is_on_disk = "/" in value.strip("/") and _exists_here(value)
+        if is_on_disk or _UNIX_FOLDER.match(value) or _WINDOWS_FOLDER.match(value):
             yield key, value
 
 
 def _why_unusable(key: KeyPath, path: str) -> str | None:
     if re.match("/(?!/)", path):
-        return f"is {path}, a path that Windows does not have. {_CURES.get(key, _RELATIVE)}"
+        return f"is {path}, a path that Windows does not have. {_PATH_HINTS.get(key, _DEFAULT_PATH_HINT)}"
     # In `args` it may be a pattern, with * or ? in it.
     if (reason := why_windows_refuses(path)) and "args" not in key:
         return f"is a path that Windows refuses: {reason}. Choose another name."
-    if utf16_length(path) >= MAX_PATH:
-        return (
-            f"has {utf16_length(path)} characters, and Windows allows {MAX_PATH - 1} by default. Shorten it."
-        )
+    if (length := utf16_length(path)) >= MAX_PATH:
+        return f"has {length} characters, and Windows allows {MAX_PATH - 1} by default. Shorten it."
     return None
 
 
-def _why_misspelt(key: KeyPath, path: str, beside: Path) -> str | None:
-    """Windows would find it, and Linux would not. What only Windows reads may be in any case."""
-    if key == WINDOWS_ROOT or PureWindowsPath(path).anchor or path.startswith("~"):
+def _why_wrong_case(key: KeyPath, path: str, beside: Path) -> str | None:
+    """For a path that Windows would find and Linux would not. Windows' own data root may be in any case."""
+    if key == _WINDOWS_ROOT or PureWindowsPath(path).anchor or path.startswith("~"):
         return None
     typed = PureWindowsPath(path)
     folders = [Path(), beside] if typed.suffix.lower() == ".py" else [Path()]
     spellings = [found for folder in folders if (found := _spelling_on_disk(folder, typed.parts))]
     if not spellings or typed.parts in spellings:
         return None
-    return (
-        f"is {path}, but the letter case on disk differs, which Linux minds. Write {'/'.join(spellings[0])}."
-    )
+    on_disk = "/".join(spellings[0])
+    return f"is {path}, but the letter case on disk differs, which Linux minds. Write {on_disk}."
 
 
 def _spelling_on_disk(folder: Path, names: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -295,30 +228,107 @@ def _spelling_on_disk(folder: Path, names: tuple[str, ...]) -> tuple[str, ...] |
     return tuple(found)
 
 
+def check_names(top: Path, on_windows: str, findings: Findings, but_not: Path | None = None) -> int:
+    """Report the names under `top` that Windows can't have. Returns the number of names read.
+
+    `on_windows` is the shortest path that `top` could have there.
+    """
+    walk, found = _FolderWalk(top, but_not), defaultdict[tuple[str, str], list[str]](list)
+    start = len(top.as_posix()) + 1 if top.parts else 0
+    for folder, names in walk:
+        prefix = f"{folder.as_posix()}/" if folder.parts else ""
+        room = MAX_PATH - utf16_length(on_windows.rstrip("\\/")) - 1 - utf16_length(prefix[start:])
+        by_case = defaultdict[str, list[str]](list)
+        for name in names:
+            by_case[name.lower()].append(name)
+            if reason := why_name_refused(name):
+                found[_REFUSED].append(f"{prefix or './'}: {reason}")
+            # Entries of a folder that is itself too long are not listed: the same fix covers them.
+            elif 0 <= room <= utf16_length(name):
+                path = prefix + name
+                found[_TOO_LONG].append(f"{path[:50]}...{path[-40:]}" if len(path) > 100 else path)
+        for alike in by_case.values():
+            if len(alike) > 1:
+                found[_SAME_BUT_CASE].append(f"{prefix or './'}: {listed(list(map(repr, alike)))}")
+    place = top.as_posix() if top.parts else "The project's folder"
+    for (problem, hint), lines in found.items():
+        more = [f"and {len(lines) - MAX_SHOWN:,} more"] * (len(lines) > MAX_SHOWN)
+        findings.faults.append("\n  ".join([f"{place} holds {problem}. {hint}:", *lines[:MAX_SHOWN], *more]))
+    if walk.cut_short:
+        findings.notes.append(f"{place} is large: only {walk.count:,} names were read, from the top down.")
+    return walk.count
+
+
+class _FolderWalk:
+    """Yields each folder with its names. Breadth first, so that all class folders come before any limit."""
+
+    def __init__(self, top: Path, but_not: Path | None) -> None:
+        self.count = 0
+        self.cut_short = False
+        self._top = top
+        # Links are followed, as data is often put together from them, but each folder is read once.
+        self._seen = {os.path.realpath(but_not)} if but_not else set()
+
+    def __iter__(self) -> Iterator[tuple[Path, list[str]]]:
+        queue, deadline = deque([self._top]), time.monotonic() + MAX_SECONDS
+        while queue and self.count < MAX_NAMES and time.monotonic() < deadline:
+            folder = queue.popleft()
+            entries = self._read(folder)
+            if folder == self._top or _TOOL_MARKERS.isdisjoint(entries):
+                self.count += len(entries)
+                names = sorted(entries.keys() - _TOOL_FOLDERS)
+                queue.extend(folder / name for name in names if entries[name])
+                yield folder, names
+        self.cut_short |= bool(queue)
+
+    def _read(self, folder: Path) -> dict[str, bool]:
+        """The names in a folder, each with whether it is a folder too."""
+        if (real := os.path.realpath(folder)) in self._seen:
+            return {}
+        self._seen.add(real)
+        try:
+            with os.scandir(folder) as scan:
+                entries = {entry.name: _is_folder(entry) for entry in islice(scan, MAX_NAMES_PER_FOLDER)}
+                self.cut_short |= next(scan, None) is not None
+        except OSError:
+            return {}
+        return entries
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself
+        return False
+
+
 def check_code(references: Iterable[str], findings: Findings) -> int:
-    """Code in a function or a branch may never run, so it is only noted. Returns the number of files read."""
-    waiting = deque((file, True) for reference in references for file in _files_named(reference))
+    """Report Unix-only code in the user's files and those that they import. Returns the number of files read.
+
+    Code in a function or a branch may never run, so it gets only a note.
+    """
+    queue = deque((file, True) for reference in references for file in _files_named(reference))
     seen = set()
-    while waiting:
-        file, is_imported = waiting.popleft()
+    while queue:
+        file, is_imported = queue.popleft()
         if file.resolve() in seen:
             continue
         seen.add(file.resolve())
-        said: set[object] = set()
+        reported: set[object] = set()
         for node, on_import in _unguarded(_parsed(file), is_imported):
             line = f"{file.as_posix()}:{getattr(node, 'lineno', 1)}"
-            if (habit := habit_in(node)) and habit not in said:
-                said.add(habit)
-                findings.notes.append(f"{line}: {habit}")
-            own = list(_files_imported(node, file))
+            if (note := _portability_note(node)) and note not in reported:
+                reported.add(note)
+                findings.notes.append(f"{line}: {note}")
+            users_files = list(_files_imported(node, file))
             # Those that are sure to be imported come first, as each file is read once.
-            (waiting.extendleft if on_import else waiting.extend)((one, on_import) for one in own)
-            for name, instead in () if own else _unix_names(node):
-                if (name, on_import) not in said:
-                    said.add((name, on_import))
-                    cure = f"Use {instead}, or {_GUARD}." if instead else f"Do without, or {_GUARD}."
+            (queue.extendleft if on_import else queue.extend)((one, on_import) for one in users_files)
+            for name, instead in () if users_files else _unix_names(node):
+                if (name, on_import) not in reported:
+                    reported.add((name, on_import))
+                    hint = f"Use {instead}, or {_GUARD}." if instead else f"Do without, or {_GUARD}."
                     fails = "importing this file" if on_import else "this line, if it is reached,"
-                    message = f"{line}: Windows has no {name}, so {fails} fails there. {cure}"
+                    message = f"{line}: Windows has no {name}, so {fails} fails there. {hint}"
                     (findings.faults if on_import else findings.notes).append(message)
     return len(seen)
 
@@ -331,10 +341,10 @@ def _parsed(file: Path) -> ast.AST:
 
 
 def _unguarded(parent: ast.AST, on_import: bool) -> Iterator[tuple[ast.AST, bool]]:
-    """The nodes under no test of the system and no handler, and whether each is sure to run on import."""
+    """The nodes outside any platform test or error handler, and whether each is sure to run on import."""
     for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.If) and _ASKS_THE_SYSTEM.search(ast.unparse(node.test)):
-            # That guards all that follows.
+        if isinstance(node, ast.If) and _TESTS_PLATFORM.search(ast.unparse(node.test)):
+            # A platform test that returns or raises guards all that follows.
             if _may_leave(node):
                 return
         elif not _is_guard(node):
@@ -351,11 +361,12 @@ def _is_guard(node: ast.AST) -> bool:
     if isinstance(node, ast.With):
         return any("suppress" in ast.unparse(item) for item in node.items)
     if isinstance(node, ast.IfExp | ast.BoolOp | ast.Match):
-        return bool(_ASKS_THE_SYSTEM.search(ast.unparse(getattr(node, "subject", node))))
+        return bool(_TESTS_PLATFORM.search(ast.unparse(getattr(node, "subject", node))))
     return isinstance(node, ast.Try) and bool(node.handlers)
 
 
 def _unix_names(node: ast.AST) -> list[tuple[str, str]]:
+    """The names in `node` that Windows lacks, each with its portable replacement."""
     if isinstance(node, ast.Call):
         called = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
         method = getattr(node.args[0], "value", None) if node.args else None
@@ -367,8 +378,33 @@ def _unix_names(node: ast.AST) -> list[tuple[str, str]]:
     return [(name, _UNIX_ONLY[name]) for name in names if name in _UNIX_ONLY]
 
 
+def _portability_note(node: ast.AST) -> str | None:
+    """A note for code that runs on Windows but behaves differently there."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and _UNIX_FOLDER.match(node.value):
+        return f"Windows has no folder {node.value[:60]}. If this is a path, take it from the config."
+    if not isinstance(node, ast.Call):
+        return None
+    method = node.func.attr if isinstance(node.func, ast.Attribute) else None
+    constants = [getattr(argument, "value", None) for argument in node.args]
+    if method in ("split", "rsplit", "rpartition") and constants[:1] == ["/"]:
+        return 'Windows parts its paths with \\, not "/". If this is a path, use Path(...).parts or .name.'
+    if _lacks_encoding(node, method, constants):
+        return 'Windows takes this text for its own code page, not UTF-8. Pass encoding="utf-8".'
+    return None
+
+
+def _lacks_encoding(call: ast.Call, method: str | None, constants: list[object]) -> bool:
+    named = {keyword.arg: getattr(keyword.value, "value", None) for keyword in call.keywords}
+    if "encoding" in named or None in named:
+        return False
+    if getattr(call.func, "id", None) == "open":
+        mode = constants[1] if len(constants) > 1 else named.get("mode", "r")
+        return isinstance(mode, str) and "b" not in mode and len(constants) < 4
+    return (method, len(constants)) in (("read_text", 0), ("write_text", 1))
+
+
 def _modules_imported(node: ast.AST) -> list[str]:
-    """After `from`, each name may be a module too."""
+    """The modules that a statement may import. After `from`, each name may be a module too."""
     if isinstance(node, ast.ImportFrom):
         return [node.module or "", *(f"{node.module or ''}.{alias.name}" for alias in node.names)]
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
@@ -389,32 +425,7 @@ def _files_imported(node: ast.AST, file: Path) -> Iterator[Path]:
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
-    """Those that importing it from `folder` would run."""
+    """The files that importing `module` from `folder` would run."""
     for name in filter(None, module.split(".")):
         yield from filter(Path.is_file, [folder / name / "__init__.py", folder / f"{name}.py"])
         folder /= name
-
-
-def habit_in(node: ast.AST) -> str | None:
-    """What Windows does with it, and the cure."""
-    if isinstance(node, ast.Constant) and isinstance(node.value, str) and UNIX_FOLDER.match(node.value):
-        return f"Windows has no folder {node.value[:60]}. If this is a path, take it from the config."
-    if not isinstance(node, ast.Call):
-        return None
-    method = node.func.attr if isinstance(node.func, ast.Attribute) else None
-    texts = [getattr(argument, "value", None) for argument in node.args]
-    if method in ("split", "rsplit", "rpartition") and texts[:1] == ["/"]:
-        return 'Windows parts its paths with \\, not "/". If this is a path, use Path(...).parts or .name.'
-    if _is_text_in_any_encoding(node, method, texts):
-        return 'Windows takes this text for its own code page, not UTF-8. Pass encoding="utf-8".'
-    return None
-
-
-def _is_text_in_any_encoding(call: ast.Call, method: str | None, texts: list[object]) -> bool:
-    named = {keyword.arg: getattr(keyword.value, "value", None) for keyword in call.keywords}
-    if "encoding" in named or None in named:
-        return False
-    if getattr(call.func, "id", None) == "open":
-        mode = texts[1] if len(texts) > 1 else named.get("mode", "r")
-        return isinstance(mode, str) and "b" not in mode and len(texts) < 4
-    return (method, len(texts)) in (("read_text", 0), ("write_text", 1))

@@ -111,7 +111,8 @@ def test_it_has_every_argument_and_attribute_of_torchs():
     mine, stock = Loader(range(3), **options), DataLoader(range(3), **options)
     names = [name for name in [*vars(stock), "multiprocessing_context"] if not name.startswith("_")]
     assert [name for name in names if getattr(mine, name) != getattr(stock, name)] == ["batch_sampler"]
-    assert (isinstance(mine, DataLoader), type(Loader(range(3)).num_workers)) == (True, int)
+    assert isinstance(mine, DataLoader)
+    assert type(Loader(range(3)).num_workers) is int
 
 
 def test_settings_for_workers_are_accepted_with_none():
@@ -180,7 +181,8 @@ def test_out_of_order_a_slow_batch_is_overtaken():
     batches = iter(load(Calls(sample), 2, in_order=False))
     first = next(batches)
     Path("overtaken").touch()
-    assert (first, sorted(first + flat(batches))) == ([2, 3], list(range(12)))
+    assert first == [2, 3]
+    assert sorted(first + flat(batches)) == list(range(12))
 
 
 @pytest.mark.full_after_first
@@ -203,7 +205,7 @@ class Pinnable:
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_are_pinned_and_those_of_workers_in_a_side_thread(workers, monkeypatch):
     monkeypatch.setattr(shared_memory, "_use_device", lambda _: None)
-    monkeypatch.setattr("framework.loader.shared_memory.pinner", lambda: shared_memory.Pinner(0))
+    monkeypatch.setattr("framework.loader.dataloader.make_pinner", lambda: shared_memory.Pinner(0))
     batches = list(load(range(8), workers=workers, collate_fn=Pinnable, pin_memory=True))
     assert batches == [([0, 1, 2, 3], not workers), ([4, 5, 6, 7], not workers)]
 

@@ -50,7 +50,9 @@ def test_a_killed_worker_is_replaced_and_its_batch_is_the_same(method, caplog):
     dataset = Calls(sample, inner=Noisy())
     loader = load(dataset, 2, method=method)
     assert epochs(loader) == epochs(load(dataset, 2, 0))
-    assert (loader.stats.restarts, loader.stats.workers, "Another takes over" in caplog.text) == (1, 2, True)
+    assert loader.stats.restarts == 1
+    assert loader.stats.workers == 2
+    assert "Another takes over" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -61,11 +63,11 @@ def test_workers_killed_at_any_moment_change_no_batch(options):
         return os.getpid(), samples, torch.full((50_000,), samples[0][0])
 
     seen = []
-    for number, (maker, samples, large) in enumerate(load(batch_size=3, collate_fn=collate, **options)):
+    for number, (pid, samples, large) in enumerate(load(batch_size=3, collate_fn=collate, **options)):
         assert large.unique().tolist() == [samples[0][0]]
         seen.append(samples)
         if number % 7 == 3:
-            psutil.Process(maker).kill()
+            psutil.Process(pid).kill()
     assert seen == list(load(batch_size=3, workers=0, **options))
 
 
@@ -74,7 +76,8 @@ def test_a_batch_that_kills_every_worker_is_named_and_the_rest_can_be_had():
     assert flat(islice(batches, 2)) == [0, 1, 2, 3]
     with pytest.raises(RuntimeError, match=r"3 workers in turn were lost on batch 2 \(samples 4, 5\)"):
         next(batches)
-    assert (flat(batches), recorded()) == (list(range(6, 12)), [5, 5, 5])
+    assert flat(batches) == list(range(6, 12))
+    assert recorded() == [5, 5, 5]
 
 
 def test_a_worker_that_leaks_is_replaced(caplog):
@@ -85,7 +88,8 @@ def test_a_worker_that_leaks_is_replaced(caplog):
         return index
 
     loader = load(Calls(sample), 1, 1, max_worker_growth=100e6)
-    assert (flat(loader), 1 <= loader.stats.restarts <= 3) == (list(range(12)), True)
+    assert flat(loader) == list(range(12))
+    assert 1 <= loader.stats.restarts <= 3
     assert "over max_worker_growth" in caplog.text
 
 
@@ -114,8 +118,11 @@ def test_an_error_keeps_its_type_and_traceback_and_names_the_sample(workers, met
     with pytest.raises(PickyError, match="Raised while loading sample 6") as caught:
         next(batches)
     error, last = caught.value, traceback.extract_tb(caught.tb)[-1]
-    assert (str(error), error.code, error.__cause__.filename) == ("cat.jpg is damaged", 3, "absent.jpg")
-    assert (last.name, last.line.startswith("raise PickyError")) == ("decode", True)
+    assert str(error) == "cat.jpg is damaged"
+    assert error.code == 3
+    assert error.__cause__.filename == "absent.jpg"
+    assert last.name == "decode"
+    assert last.line.startswith("raise PickyError")
     assert list(batches) == [[8, 9, 10, 11]]
 
 
@@ -162,7 +169,9 @@ def test_skip_drops_single_samples_and_counts_them(wrap, caplog):
     alone, shared = (load(wrap(failing({1, 4, 5, 9}.__contains__)), 2, n, on_error="skip") for n in (0, 2))
     batches = epochs(shared)
     assert [[sample[0] for sample in batch] for batch in batches[0]] == [[0], [2, 3], [6, 7], [8], [10, 11]]
-    assert (shared.stats.dropped, shared.stats.dropped_indices, batches) == (8, [1, 4, 5, 9], epochs(alone))
+    assert shared.stats.dropped == 8
+    assert shared.stats.dropped_indices == [1, 4, 5, 9]
+    assert batches == epochs(alone)
     assert "Sample 9 was skipped after OSError: cannot read 9" in caplog.text
 
 
@@ -183,7 +192,8 @@ def test_retry_gives_the_batches_of_a_sound_run(workers, wrap):
     flaky = wrap(failing(lambda n: n in (2, 9) and (first_time(f"once{n}") or first_time(f"twice{n}"))))
     loader = load(flaky, workers=workers, on_error="retry")
     assert list(loader) == list(load(flaky, workers=0))
-    assert (loader.stats.retried, loader.stats.dropped) == (2, 0)
+    assert loader.stats.retried == 2
+    assert loader.stats.dropped == 0
 
 
 def test_retry_gives_up():
@@ -227,7 +237,8 @@ def test_workers_end_with_an_object_that_holds_their_loader_and_its_collate_fn()
     worker = psutil.Process(flat(experiment.loader)[0])
     del experiment
     gc.collect()
-    assert (worker.pid != os.getpid(), is_alive(worker)) == (True, False)
+    assert worker.pid != os.getpid()
+    assert not is_alive(worker)
 
 
 @linux_only
@@ -244,7 +255,9 @@ def test_no_descriptor_or_shared_memory_piles_up():
     before = psutil.Process().num_fds(), Path("/proc/self/maps").read_text().count("memfd:crosstrain")
     kept, most = use()
     after = psutil.Process().num_fds(), Path("/proc/self/maps").read_text().count("memfd:crosstrain")
-    assert (kept, most - before[0] < 40, after) == (100, True, before)
+    assert kept == 100
+    assert most - before[0] < 40
+    assert after == before
 
 
 def test_a_program_that_a_worker_starts_has_no_terminal_to_stop_it_and_ends_with_the_loader():
@@ -293,7 +306,8 @@ def test_nothing_outlives_a_killed_parent(method):
         parent.kill()
         parent.wait()
     wait_for(lambda: not any(map(is_alive, family)), 30)
-    assert (len(family) > 0, [path for path in named if Path(path).exists()]) == (True, [])
+    assert len(family) > 0
+    assert [path for path in named if Path(path).exists()] == []
 
 
 @linux_only

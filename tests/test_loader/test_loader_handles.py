@@ -46,15 +46,16 @@ HANDLES = {
 @pytest.mark.parametrize(("workers", "method"), [("auto", None), *((2, method) for method in BOTH_WAYS)])
 @pytest.mark.windows
 def test_what_cannot_be_sent_loads_here_with_one_warning(name, workers, method, monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.auto_ceiling", lambda: 2)
-    dataset, (make, cure) = Noisy(), HANDLES[name]
+    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
+    dataset, (make, hint) = Noisy(), HANDLES[name]
     dataset.transform = Compose([abs, abs, Noisy()])
     expected = epochs(load(dataset, workers=0))
     held = dataset.transform.transforms[2].lock = make()
     loader = load(dataset, workers=workers, method=method)
-    with pytest.warns(UserWarning, match=rf"\ndataset\.transform\.transforms\[2\]\.lock .*{cure}") as caught:
+    with pytest.warns(UserWarning, match=rf"\ndataset\.transform\.transforms\[2\]\.lock .*{hint}") as caught:
         assert epochs(loader) == expected
-    assert ([one.filename for one in caught], loader.stats.workers) == ([epochs.__code__.co_filename], 0)
+    assert [one.filename for one in caught] == [epochs.__code__.co_filename]
+    assert loader.stats.workers == 0
     assert explain_pickle(dataset) == explain_pickle(loader) == str(caught[0].message).split("\n")[1]
     if name in ("generator", "text file"):
         assert list(held) in ([0, 1, 2], ["text"])
@@ -93,7 +94,8 @@ def test_what_fails_on_the_way_loads_here_too(options, said):
         batches = epochs(load(**options))
     # From 3.12 on, Python adds a warning of its own to a fork beside a thread, such as xdist's.
     ours = [warning for warning in caught if warning.category is UserWarning]
-    assert (list(map(flat, batches)), len(ours)) == (list(map(flat, epochs(load(workers=0, **options)))), 1)
+    assert list(map(flat, batches)) == list(map(flat, epochs(load(workers=0, **options))))
+    assert len(ours) == 1
 
 
 class Records:
@@ -112,7 +114,7 @@ class Records:
 
 @pytest.mark.windows
 def test_under_auto_two_loaders_can_read_one_lmdb_which_opens_once_in_a_process(monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.auto_ceiling", lambda: 2)
+    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
     first, second = Records(), Records()
     loaders = [load(first, workers="auto"), load(second, workers="auto", on_error="skip")]
     assert [flat(loader) for loader in loaders * 2] == [[0, 1, 2, 3]] * 4
@@ -152,18 +154,16 @@ def read_slowly(file, index):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("holder", ["dataset", "module"])
 def test_a_file_that_the_first_batches_open_is_never_shared_with_a_fork(holder, caplog, monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.auto_ceiling", lambda: 2)
+    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
     Path("bytes").write_bytes(bytes(range(60)))
     dataset = OpensLate() if holder == "dataset" else Calls(lambda _, n: read_slowly(opened("bytes"), n), 60)
-    loader, makers = load(dataset, 2, "auto", "fork", collate_fn=with_pid), set()
+    loader, pids_seen = load(dataset, 2, "auto", "fork", collate_fn=with_pid), set()
     try:
-        while len(makers) < 3:
+        while len(pids_seen) < 3:
             batches = list(loader)
-            makers |= {maker for maker, _ in batches}
+            pids_seen |= {pid for pid, _ in batches}
             assert flat(rows for _, rows in batches) == list(range(60))
-        assert ("spawns its workers" in caplog.text, getattr(dataset, "file", None)) == (
-            holder == "module",
-            None,
-        )
+        assert ("spawns its workers" in caplog.text) == (holder == "module")
+        assert getattr(dataset, "file", None) is None
     finally:
         opened.cache_clear()

@@ -87,7 +87,8 @@ def test_ddp_and_accelerate():
     for name in zero:
         first, second = (mine + theirs for mine, theirs in zip(zero[name], one[name], strict=True))
         assert set(indices(first)) == set(indices(second)) == set(range(15)), name
-        assert (len(first), indices(first) != indices(second)) == (15 + (name != "own stream"), True), name
+        assert len(first) == 15 + (name != "own stream"), name
+        assert indices(first) != indices(second), name
         # One stream for both ranks repeats a whole sample to fill the last batch.
         if name not in ("prepared", "split stream"):
             assert len({draw for _, draw in first + second}) == 2 * len(first), name
@@ -153,14 +154,15 @@ def test_lightning_trains_predicts_and_resumes_exactly(devices):
 @given(st.integers(0, 30), st.integers(1, 5), st.integers(2, 5), st.booleans())
 def test_split_ranks_get_equal_batches_and_repeat_as_little_as_they_can(size, batch_size, ranks, drop_last):
     sampler = BatchSampler(range(size), batch_size, drop_last)
-    terms = (
+    infos = (
         EpochInfo(0, 0, 0, n, ranks, True, True, batch_size, drop_last, "raise", 0, 0) for n in range(ranks)
     )
-    shares = [[batch for _, batch in sampler_batches(sampler, own, 0)] for own in terms]
+    shares = [[batch for _, batch in sampler_batches(sampler, own, 0)] for own in infos]
     assert {tuple(map(len, share)) for share in shares} == {tuple(map(len, shares[0]))}
     assert len(shares[0]) == split_length(sampler, ranks)
     served = [index for share in shares for batch in share for index in batch]
     if drop_last:
         assert sorted(served) == list(range(size - size % (batch_size * ranks)))
     else:
-        assert (set(served), len(served) < size + ranks) == (set(range(size)), True)
+        assert set(served) == set(range(size))
+        assert len(served) < size + ranks

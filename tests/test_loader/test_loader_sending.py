@@ -13,7 +13,7 @@ import torch
 from PIL import ImageFile
 
 from framework import PreloadedDataset
-from framework.loader import workers as crew
+from framework.loader import workers as workers_module
 from loading import (
     BOTH_WAYS,
     START_METHODS,
@@ -65,7 +65,8 @@ def test_code_made_at_run_time_reaches_workers_and_its_classes_come_back(method)
     dataset, method_before = Local(), Box.doubled
     rows = flat(from_workers(load(dataset, workers=1, method=method, collate_fn=lambda rows: with_pid(rows))))
     assert rows == flat(load(dataset, workers=0))
-    assert (type(rows[0]), Box.doubled) == (dataset.Row, method_before)
+    assert type(rows[0]) is dataset.Row
+    assert Box.doubled == method_before
 
 
 SCRIPT = """
@@ -105,13 +106,15 @@ def test_a_script_with_no_guard_trains_and_runs_once(how):
     code = SCRIPT + "main()"
     words = {"file": [write("script.py", code)], "-c": ["-c", code], "cell": ["-c", NOTEBOOK]}[how]
     done = python(*words, input=code)
-    assert (done.stdout.splitlines(), done.stderr) == (["one line", "slope 2.00"], "")
+    assert done.stdout.splitlines() == ["one line", "slope 2.00"]
+    assert done.stderr == ""
 
 
 @pytest.mark.full
 def test_a_script_that_was_itself_spawned_gets_workers():
     done = python(write("script.py", SCRIPT + "if __name__ == '__main__': torch.multiprocessing.spawn(main)"))
-    assert (done.stdout.splitlines()[-1:], done.stderr) == (["slope 2.00"], "")
+    assert done.stdout.splitlines()[-1:] == ["slope 2.00"]
+    assert done.stderr == ""
 
 
 @pytest.mark.full_after_first
@@ -122,7 +125,7 @@ def test_a_change_between_epochs_reaches_the_same_workers(method, monkeypatch):
         return dataset.epoch, dataset.array[index], dataset.tensor[index].item(), dataset.names[-1], *switches
 
     dataset = Calls(sample, 2, epoch=0, array=np.zeros(9999), tensor=torch.zeros(9999), names=["a"] * 999)
-    loader, makers = load(dataset, 1, method=method, collate_fn=with_pid), set()
+    loader, pids_seen = load(dataset, 1, method=method, collate_fn=with_pid), set()
     changes = [
         lambda: None,
         lambda: setattr(dataset, "epoch", 1),
@@ -135,9 +138,9 @@ def test_a_change_between_epochs_reaches_the_same_workers(method, monkeypatch):
     for change in changes:
         change()
         batches = list(loader)
-        makers |= {maker for maker, _ in batches}
+        pids_seen |= {pid for pid, _ in batches}
         assert [rows for _, rows in batches] == [[dataset[0]], [dataset[1]]]
-    assert len(makers - {os.getpid()}) == 2
+    assert len(pids_seen - {os.getpid()}) == 2
 
 
 @pytest.mark.full_after_first
@@ -248,7 +251,7 @@ def test_memory_does_not_multiply_with_four_spawned_workers():
         dataset.array, dataset.tensor = np.ones(50 * scale, "u1"), torch.ones(50 * scale, dtype=torch.uint8)
         dataset.file, dataset.stored = np.load(f"{scale}.npy", "r"), torch.load(f"{scale}.pt", mmap=True)
         dataset.paths = PreloadedDataset([f"images/class/{n:020}.jpg" for n in range(scale)])
-        return sum(map(anonymous_megabytes, {maker for maker, *_ in flat(loader)}))
+        return sum(map(anonymous_megabytes, {pid for pid, *_ in flat(loader)}))
 
     dataset = Calls(sample, 4)
     loader = load(dataset, 1, 4, "spawn")
@@ -259,7 +262,7 @@ def test_memory_does_not_multiply_with_four_spawned_workers():
 
 @needs_fork
 def test_under_fork_a_great_many_objects_are_inherited_not_copied(monkeypatch):
-    monkeypatch.setattr(crew, "MOST_COPIED_UNDER_FORK", 10_000)
+    monkeypatch.setattr(workers_module, "MAX_COPIED_UNDER_FORK", 10_000)
     dataset = Calls(
         lambda dataset, n: (id(dataset.files), dataset.files[n]), 2, files=[b"a" * 9999, b"b" * 9999]
     )

@@ -36,10 +36,8 @@ SHARED = np.random.default_rng(0)
 
 def test_splitmix64_gives_its_published_sequence():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert (random_bits(1234567, 0, 3).tolist(), random_bits(1234567, 2, 1).tolist()) == (
-        published,
-        published[2:],
-    )
+    assert random_bits(1234567, 0, 3).tolist() == published
+    assert random_bits(1234567, 2, 1).tolist() == published[2:]
 
 
 def test_the_order_is_the_recorded_one():
@@ -63,8 +61,9 @@ def test_no_draw_repeats_and_workers_give_the_batches_of_none(method):
         options = {"shuffle": True, "collate_fn": lambda samples: (os.getpid(), noisy_collate(samples))}
         return zip(*flat(epochs(load(hidden_generators(), 5, workers, method, **options), 3)), strict=True)
 
-    (_, alone), (_, auto), (makers, shared) = batches(0), batches("auto"), batches(2)
-    assert (shared == auto == alone, len(set(makers) - {os.getpid()})) == (True, 2)
+    (_, alone), (_, auto), (pids_seen, shared) = batches(0), batches("auto"), batches(2)
+    assert shared == auto == alone
+    assert len(set(pids_seen) - {os.getpid()}) == 2
     draws = [draw for samples, _ in alone for sample in samples for draw in sample[1:]]
     assert len(set(draws)) == len(draws) == 3 * 12 * 12
 
@@ -97,7 +96,7 @@ def test_a_global_that_is_named_like_an_attribute_plays_no_part(workers, monkeyp
     dataset = Calls(lambda dataset, _: (dataset.parts[0][0][0].twin.random(), dataset.epoch))
     dataset.parts = [[[SimpleNamespace(twin=random.Random())]]]
     monkeypatch.setitem(globals(), "twin", dataset.parts[0][0][0].twin)
-    alone, shared, makers = (
+    alone, shared, pids_seen = (
         load(dataset, workers=0),
         load(dataset, workers=workers, collate_fn=with_pid),
         set(),
@@ -105,9 +104,9 @@ def test_a_global_that_is_named_like_an_attribute_plays_no_part(workers, monkeyp
     for dataset.epoch in range(3):
         monkeypatch.setitem(globals(), "epoch", dataset.epoch)
         own, batches = zip(*shared, strict=True)
-        makers.update(own)
+        pids_seen.update(own)
         assert list(batches) == list(alone)
-    assert len(makers) == workers
+    assert len(pids_seen) == workers
 
 
 def test_generators_are_found_in_a_long_list_of_datasets():
@@ -135,7 +134,8 @@ def test_data_code_has_one_thread_and_no_autocast_and_the_caller_keeps_its_state
     before = state()
     with torch.autocast("cpu"):
         assert set(flat(load(dataset, workers=workers, shuffle=True))) == {(1, torch.float32)}
-    assert (state(), torch.get_num_threads()) == (before, threads)
+    assert state() == before
+    assert torch.get_num_threads() == threads
 
 
 def test_the_seed_and_epoch_alone_decide_the_order():
@@ -338,7 +338,8 @@ def test_a_resume_loads_no_skipped_sample_and_survives_set_epoch(workers):
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     second.set_epoch(1)
     rest = flat(second)
-    assert (sorted(head + rest), sorted(recorded())) == (list(range(12)), sorted(rest))
+    assert sorted(head + rest) == list(range(12))
+    assert sorted(recorded()) == sorted(rest)
 
 
 def test_out_of_order_a_resume_gives_each_sample_once():
@@ -350,7 +351,8 @@ def test_out_of_order_a_resume_gives_each_sample_once():
     head = flat(islice(first, 4))
     second.load_state_dict(first.state_dict())
     record(1)
-    assert (1 in head, sorted(head + flat(second))) == (False, list(range(12)))
+    assert 1 not in head
+    assert sorted(head + flat(second)) == list(range(12))
 
 
 def test_a_state_of_format_1_resumes(caplog):

@@ -39,7 +39,8 @@ def test_the_mask_gives_back_each_sample(rows, kind, side, multiple):
     assert 0 <= width - max(map(len, rows)) < multiple
     gaps = [[-1] * (width - len(row)) for row in rows]
     assert values.tolist() == [g + r if side == "left" else r + g for r, g in zip(rows, gaps, strict=True)]
-    assert (values.dtype, mask.dtype) == (torch.int64, torch.bool)
+    assert values.dtype == torch.int64
+    assert mask.dtype == torch.bool
     assert torch.equal(mask, values != -1)
 
 
@@ -73,13 +74,15 @@ def test_options_by_field_survive_pickling():
     assert batch["text"]["labels"].tolist() == [[1, -100], [1, 1]]
     assert batch["image_mask"].int().tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
     assert torch.equal(batch["image"][:, 2].bool(), batch["image_mask"])
-    assert (batch["size"].tolist(), "size_mask" in batch) == ([[1, 1], [2, 2]], False)
+    assert batch["size"].tolist() == [[1, 1], [2, 2]]
+    assert "size_mask" not in batch
 
 
 @pytest.mark.filterwarnings("error")
 def test_awkward_sequences():
     boxes, mask = PadCollate()([[], [[1, 2, 3, 4]], [(0.5, 0, 0, 0)]])
-    assert (boxes[:, 0, 0].tolist(), mask.tolist()) == ([0, 1, 0.5], [[False], [True], [True]])
+    assert boxes[:, 0, 0].tolist() == [0, 1, 0.5]
+    assert mask.tolist() == [[False], [True], [True]]
     assert PadCollate()([np.arange(3)[::-1], np.broadcast_to(5, 2)]).values.tolist() == [[2, 1, 0], [5, 5, 0]]
     assert PadCollate()([{"w": []}, {"w": ["a", "b"]}]) == {"w": [[], ["a", "b"]]}
     assert PadCollate()([np.ones(2, np.uint16), np.ones(1, np.uint16)]).values.tolist() == [[1, 1], [1, 0]]

@@ -47,7 +47,10 @@ def test_several_files_give_tuples():
     np.arange(3.0).tofile("c.bin")
     dtypes = {"b.bin": "uint16", Path("c.bin"): float}
     held, tokens, number = MappedDataset("a.pt", "b.bin", "c.bin", dtype=dtypes, shape={"b.bin": 2})[2]
-    assert (held["x"], held["pair"][1].tolist(), tokens.tolist(), number) == (2, [0, 0, 1], [4, 5], 2)
+    assert held["x"] == 2
+    assert held["pair"][1].tolist() == [0, 0, 1]
+    assert tokens.tolist() == [4, 5]
+    assert number == 2
     assert MappedDataset("c.bin", "c.bin", dtype=float, transform=sum)[2] == 4
 
 
@@ -124,7 +127,7 @@ class Made:
 
 @pytest.mark.parametrize("count", [0, 1, 33, 500])
 def test_each_sample_is_read_once(count, monkeypatch):
-    monkeypatch.setattr(datasets, "SMALLEST_BLOCK", 100)
+    monkeypatch.setattr(datasets, "MIN_BLOCK_BYTES", 100)
     source = Made(count, lambda n: (Path(f"{n}.jpg"), "é" * n))
     dataset = PreloadedDataset(source)
     assert list(dataset) == list(map(source.make, range(count)))
@@ -170,7 +173,9 @@ def test_a_view_does_not_bring_its_storage():
     row = rows[0].as_subclass(Tagged)
     row.tag = "kept"
     dataset = PreloadedDataset([row])
-    assert (type(dataset[0]), dataset[0].tag, dataset.nbytes < 5000) == (Tagged, "kept", True)
+    assert type(dataset[0]) is Tagged
+    assert dataset[0].tag == "kept"
+    assert dataset.nbytes < 5000
 
 
 def test_local_classes_keep_their_identity():
@@ -186,7 +191,7 @@ def test_local_classes_keep_their_identity():
 
 
 def test_the_peak_stays_near_the_final_size(monkeypatch):
-    monkeypatch.setattr(datasets, "SMALLEST_BLOCK", 2**20)
+    monkeypatch.setattr(datasets, "MIN_BLOCK_BYTES", 2**20)
     tracemalloc.start()
     try:
         dataset = PreloadedDataset(Made(1000, lambda n: np.full(20_000, n % 256, np.uint8)))
@@ -214,7 +219,7 @@ def test_max_bytes_is_exact(size):
 
 def test_memory_that_others_take_meanwhile_is_noticed(monkeypatch):
     source = Made(1000, lambda n: bytes(1000))
-    monkeypatch.setattr(datasets, "SMALLEST_BLOCK", 10_000)
+    monkeypatch.setattr(datasets, "MIN_BLOCK_BYTES", 10_000)
     monkeypatch.setattr(datasets, "available_memory", lambda: 10**9 if len(source.reads) < 200 else 0)
     with pytest.raises(MemoryError):
         PreloadedDataset(source)

@@ -13,7 +13,7 @@ import debugpy
 import pytest
 import torch
 
-from framework.loader import workers as crew
+from framework.loader import workers as workers_module
 from framework.loader.workers import LoadTimes
 from loading import Calls, Noisy, epochs, first_time, flat, load, pids, record, recorded, with_pid
 from support import python, wait_for, write
@@ -21,7 +21,7 @@ from support import python, wait_for, write
 
 @pytest.fixture
 def three_cores(monkeypatch):
-    monkeypatch.setattr("framework.host.resources.cpus_per_rank", lambda: 3)
+    monkeypatch.setattr("framework.loader.workers.cpus_per_rank", lambda: 3)
 
 
 class MeetsTheOthers:
@@ -46,7 +46,8 @@ def test_four_spawned_workers_start_once_and_together():
     loader = load(MeetsTheOthers(), 1, 4, "spawn", worker_init_fn=lambda number: record(number, "init"))
     first, second, third = map(flat, epochs(loader, 3))
     assert first == second == third == first[:4] * 2
-    assert (sorted(first[:4]), sorted(recorded("init"))) == (sorted(recorded("arrived")), [0, 1, 2, 3])
+    assert sorted(first[:4]) == sorted(recorded("arrived"))
+    assert sorted(recorded("init")) == [0, 1, 2, 3]
 
 
 def test_auto_loads_here_while_workers_start_and_the_batches_are_the_same(three_cores):
@@ -57,8 +58,10 @@ def test_auto_loads_here_while_workers_start_and_the_batches_are_the_same(three_
 
     dataset = Calls(sample, 40, inner=Noisy(), calls=0, slow=True)
     loader, batches = load(dataset, 2, "auto", "spawn", shuffle=True, collate_fn=with_pid), []
-    wait_for(lambda: batches.extend(loader) or len({maker for maker, _ in batches}) == 4)
-    assert (batches[0][0], dataset.calls, loader.stats.workers) == (os.getpid(), 0, 3)
+    wait_for(lambda: batches.extend(loader) or len({pid for pid, _ in batches}) == 4)
+    assert batches[0][0] == os.getpid()
+    assert dataset.calls == 0
+    assert loader.stats.workers == 3
     dataset.slow = False
     assert [rows for _, rows in batches] == flat(
         epochs(load(dataset, 2, 0, shuffle=True), len(batches) // 20)
@@ -67,7 +70,9 @@ def test_auto_loads_here_while_workers_start_and_the_batches_are_the_same(three_
 
 def test_auto_starts_no_worker_for_a_small_job(three_cores):
     loader = load(pids(200), workers="auto")
-    assert (set(flat(loader)), loader.stats.workers, loader.num_workers) == ({os.getpid()}, 0, 3)
+    assert set(flat(loader)) == {os.getpid()}
+    assert loader.stats.workers == 0
+    assert loader.num_workers == 3
 
 
 def test_auto_does_not_run_ahead_of_a_collate_fn_that_uses_one_buffer(three_cores):
@@ -89,7 +94,9 @@ def test_with_auto_a_change_counts_from_the_next_pass(three_cores):
     for batch in loader:
         dataset.epoch = 1
         seen += batch
-    assert (set(seen), set(flat(loader)), loader.stats.workers > 0) == ({0}, {1}, True)
+    assert set(seen) == {0}
+    assert set(flat(loader)) == {1}
+    assert loader.stats.workers > 0
 
 
 def test_auto_gives_up_workers_in_which_the_code_cannot_run(three_cores):
@@ -111,7 +118,7 @@ def test_auto_gives_up_workers_in_which_the_code_cannot_run(three_cores):
 def test_the_count_follows_the_cost_of_a_batch_against_the_step(cost, step, left, needed):
     pace = LoadTimes()
     for seconds in 0.1, cost, cost:
-        pace.note(seconds, 1, 0)
+        pace.record(seconds, 1, 0)
         pace.steps.append(step)
     assert pace.workers_needed(left) == needed
 
@@ -138,15 +145,15 @@ def test_prefetch_is_bounded_in_bytes(most_bytes, ahead):
 
 @pytest.mark.parametrize(("free", "workers"), [(2.6, 2), (0.5, 0)])
 def test_fewer_workers_start_where_memory_is_short(free, workers, monkeypatch, caplog):
-    monkeypatch.setattr(crew, "worker_bytes", lambda *_: 10**9)
-    monkeypatch.setattr(crew, "available_memory", lambda: int((free - loader.stats.workers) * 1e9))
+    monkeypatch.setattr(workers_module, "worker_bytes", lambda *_: 10**9)
+    monkeypatch.setattr(workers_module, "available_memory", lambda: int((free - loader.stats.workers) * 1e9))
     loader = load(pids(), 1, 8)
     assert len(set(flat(flat(epochs(loader)))) - {os.getpid()}) == workers
     assert caplog.text.count(f"uses {workers} of 8 workers") == caplog.text.count("of memory is free") == 1
 
 
 def test_the_idle_workers_of_many_loaders_make_room_but_not_those_in_mid_pass(monkeypatch):
-    monkeypatch.setattr(crew, "MOST_IDLE_WORKERS", 1)
+    monkeypatch.setattr(workers_module, "MAX_IDLE_WORKERS", 1)
     loaders = [load(range(8), workers=1) for _ in range(4)]
     under_way = iter(loaders[0])
     assert [flat(loader) for loader in loaders[1:]] == [list(range(8))] * 3
@@ -174,9 +181,11 @@ class OneFits:
 @pytest.mark.parametrize(("how", "why"), [("raises", "paging file"), ("dies", "status 3 as it started")])
 @pytest.mark.windows
 def test_workers_that_cannot_start_are_done_without(how, why, caplog):
-    makers = set(flat(flat(epochs(load(OneFits(how), 1)))))
-    assert (len(makers), os.getpid() in makers) == (1, False)
-    assert ("uses 1 of 2 workers" in caplog.text, why in caplog.text) == (True, True)
+    pids_seen = set(flat(flat(epochs(load(OneFits(how), 1)))))
+    assert len(pids_seen) == 1
+    assert os.getpid() not in pids_seen
+    assert "uses 1 of 2 workers" in caplog.text
+    assert why in caplog.text
 
 
 def test_a_default_socket_timeout_does_no_harm():
@@ -207,20 +216,23 @@ print("here:", list(PlatformAgnosticDataLoader(Samples(), None, num_workers=1)) 
 def test_under_pdb_a_breakpoint_in_getitem_is_hit():
     commands = "break 9\ncontinue\np 'stopped at', index\ncontinue\nquit\n"
     done = python("-m", "pdb", write("script.py", DEBUGGED), input=commands)
-    assert ("('stopped at', 0)" in done.stdout, "here: True" in done.stdout) == (True, True)
+    assert "('stopped at', 0)" in done.stdout
+    assert "here: True" in done.stdout
     assert "A debugger is attached" in done.stderr
 
 
 def test_a_call_to_breakpoint_moves_the_loading_to_the_main_process():
     script = write("script.py", DEBUGGED.replace("return where", "breakpoint(); return where"))
     done = python(script, input="p 'stopped at', index\ncontinue\n")
-    assert ("('stopped at', 0)" in done.stdout, "has a breakpoint" in done.stderr) == (True, True)
+    assert "('stopped at', 0)" in done.stdout
+    assert "has a breakpoint" in done.stderr
 
 
 @pytest.mark.full
 def test_neither_coverage_nor_an_imported_debugger_counts():
     done = python("-m", "coverage", "run", write("script.py", "import debugpy.server, pdb" + DEBUGGED))
-    assert ("here: False" in done.stdout, "is attached" in done.stderr) == (True, False)
+    assert "here: False" in done.stdout
+    assert "is attached" not in done.stderr
 
 
 def talk_as_an_editor(connection, requests):
@@ -247,7 +259,5 @@ def test_under_an_editors_debugger_there_are_no_workers(debugger):
         with editor.accept()[0] as connection, suppress(ConnectionError):
             requests = [("initialize", {"adapterID": "test"}), ("attach", {}), ("configurationDone", {})]
             talk_as_an_editor(connection, requests)
-    assert ("here: True" in run.result().stdout, "A debugger is attached" in run.result().stderr) == (
-        True,
-        True,
-    )
+    assert "here: True" in run.result().stdout
+    assert "A debugger is attached" in run.result().stderr

@@ -251,7 +251,8 @@ def test_a_library_outside_site_packages_is_one_and_its_set_epoch_is_left_alone(
     library, own = (write(f"target/{name}/__init__.py", source).absolute() for name in ("library", "own"))
     write("target/library-1.0.dist-info/RECORD", "library/__init__.py,,\n")
     sys.path.insert(0, str(own.parent.parent))
-    assert (is_users_file(str(library)), is_users_file(str(own))) == (False, True)
+    assert not is_users_file(str(library))
+    assert is_users_file(str(own))
     for name, expected in ("library", [0, 0]), ("own", [0, 1]):
         assert flat(flat(epochs(load(importlib.import_module(name).Stream(), workers=0)))) == expected
     held_out = kept_apart({"train": importlib.import_module("library").Stream(), "val": [5]})["train"]

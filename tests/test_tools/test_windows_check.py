@@ -84,7 +84,8 @@ def test_a_sound_project_passes_with_one_worker_for_all_splits():
     write("data/labels.txt")
     write("c.yaml", "data: {source: own.py:splits, collate: own.py:collate}\ntraining: {batch_size: 8}")
     done = crosstrain("check", "c.yaml", f"{WINDOWS}.data_root=Q:\\pets", "--as", "windows")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     settings, note, verdict = done.stdout.splitlines()
     assert settings == "Windows would use num_workers: auto, start_method: spawn, data_root: Q:\\pets"
     assert note == "Note: This machine has no Q:\\pets, so the data in data stands in."
@@ -169,7 +170,8 @@ def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
     """
     write("own.py", BASE + code)
     status, out, err = rehearse("data: {source: own.py:splits}", f"{WINDOWS}.num_workers=0")
-    assert (status, err) == (0, "")
+    assert status == 0
+    assert err == ""
     assert "Note: Windows is set to use no workers. If it did, on train and test: can't be sent" in out
     assert "dataset.rows is of type generator" in out
     assert "could not load the dataset (RuntimeError: the licence is for one process)" in out
@@ -178,11 +180,9 @@ def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
 def test_code_that_fails_anywhere_is_a_fault_with_its_traceback(rehearse):
     write("own.py", "def splits():\n    return 1 / 0")
     status, _, err = rehearse("data: {source: own.py:splits}")
-    assert (status, "Opening the data fails on this system too" in err, "return 1 / 0" in err) == (
-        2,
-        True,
-        True,
-    )
+    assert status == 2
+    assert "Opening the data fails on this system too" in err
+    assert "return 1 / 0" in err
 
 
 @pytest.mark.parametrize("folder_exists", [False, True])
@@ -191,7 +191,8 @@ def test_absent_data_is_not_downloaded(rehearse, folder_exists):
         Path("data").mkdir()
     # A download would say so before it connected.
     status, out, err = rehearse("data: {mirrors: ['http://127.0.0.1:0/'], cache_dir: cache}")
-    assert (status, err) == (0, "")
+    assert status == 0
+    assert err == ""
     assert "Workers and batches were not tried: CIFAR-10 is not in data." in out
     assert Path("data").exists() == folder_exists
 
@@ -203,7 +204,8 @@ def test_a_config_for_windows_alone_says_what_was_not_tried(rehearse):
         model: {name: 'Q:\code\net.py:Net'}
     """
     status, out, err = rehearse(config)
-    assert (status, err) == (0, "")
+    assert status == 0
+    assert err == ""
     assert r"Workers and batches were not tried: this machine has no Q:\data." in out
     assert r"c.yaml:2: model.name is Q:\code\net.py, which this machine lacks" in out
     assert set(os.listdir()) <= {"c.yaml", "own.py", "__pycache__"}  # noqa: PTH208
@@ -235,7 +237,8 @@ def test_a_path_in_another_case_than_the_disks_is_a_fault(rehearse):
     write("Weights/best.pt")
     write("code/Net.py", "import torch\nNet = torch.nn.Identity")
     status, _, err = rehearse(NO_DATA, "model.name=code/net.py:Net", "model.weights=weights/best.pt")
-    assert (status, "2 faults" in err) == (2, True)
+    assert status == 2
+    assert "2 faults" in err
     assert "Write Weights/best.pt." in err
     assert "Write code/Net.py." in err
 
@@ -250,11 +253,15 @@ def test_names_on_disk_are_grouped_and_tools_folders_are_passed_over(rehearse):
         write(f"data/train/dog/12:{number:02}.jpg")
     Path("data/train/again").symlink_to("..")
     status, _, err = rehearse(NO_DATA)
-    assert (status, "3 faults" in err) == (2, True)
+    assert status == 2
+    assert "3 faults" in err
     for expected in "'aux.py' names the device", "'notes.' ends with a dot", "data/train/: 'Cat' and 'cat'":
         assert expected in err
-    assert (err.count("has ':' in it"), "and 15 more" in err) == (5, True)
-    assert ("'a:b'" in err, "'con'" in err, "'nul'" in err) == (False, False, False)
+    assert err.count("has ':' in it") == 5
+    assert "and 15 more" in err
+    assert "'a:b'" not in err
+    assert "'con'" not in err
+    assert "'nul'" not in err
 
 
 @pytest.mark.parametrize(("letters", "status"), [(9, 0), (10, 2)])
@@ -262,16 +269,18 @@ def test_a_paths_length_is_counted_from_the_windows_data_root(rehearse, letters,
     write(f"data/train/{'x' * letters}")
     root = "Q:/" + "r" * 240
     found, _, err = rehearse(NO_DATA, f"{WINDOWS}.data_root={root}")
-    assert (found, "over the 259 characters" in err) == (status, bool(status))
+    assert found == status
+    assert ("over the 259 characters" in err) == bool(status)
 
 
 def test_a_large_tree_is_read_in_part_and_that_is_said(rehearse, monkeypatch):
-    monkeypatch.setattr(windows_check, "MOST_NAMES", 20)
-    monkeypatch.setattr(windows_check, "MOST_IN_A_FOLDER", 8)
+    monkeypatch.setattr(windows_check, "MAX_NAMES", 20)
+    monkeypatch.setattr(windows_check, "MAX_NAMES_PER_FOLDER", 8)
     for number in range(60):
         write(f"data/class{number % 5}/{number}.jpg")
     status, out, _ = rehearse(NO_DATA)
-    assert (status, "data is large: only 21 names were read" in out) == (0, True)
+    assert status == 0
+    assert "data is large: only 21 names were read" in out
 
 
 def test_unix_only_code_is_found_unless_it_is_guarded(rehearse):
@@ -329,7 +338,8 @@ def test_other_branches_guard_nothing_and_habits_are_noted(rehearse):
     """
     write("own.py", code)
     status, out, err = rehearse(NO_DATA, "model.name=own.py:model", "run.compile=true")
-    assert (status, err.startswith("own.py:6: Windows has no fcntl")) == (2, True)
+    assert status == 2
+    assert err.startswith("own.py:6: Windows has no fcntl")
     assert [line[6:40] for line in out.splitlines() if "own.py" in line] == [
         "own.py:8: Windows has no os.sched_",
         "own.py:12: Windows parts its paths",
