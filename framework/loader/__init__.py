@@ -28,9 +28,8 @@ def as_worker(worker_id: int, num_workers: int, seed: int, dataset: Any) -> Iter
         with _worker_info(None):
             return collate_tensors(*samples, **options)
 
-    with _worker_info(
-        torch_worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
-    ):
+    info = torch_worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+    with _worker_info(info):
         # This table is torch's documented way to extend default_collate.
         default_collate_fn_map[Tensor] = collate_as_in_main_process
         try:

@@ -96,9 +96,8 @@ class PadCollate:
             if isinstance(batch[name], Padded) and isinstance(name, str):
                 if f"{name}_mask" in first:
                     hint = "Rename that, or leave this one out of fields=."
-                    raise _pad_error(
-                        _join_path(path, name), f"has a mask that would replace '{name}_mask'. {hint}"
-                    )
+                    problem = f"has a mask that would replace '{name}_mask'. {hint}"
+                    raise _pad_error(_join_path(path, name), problem)
                 batch[name], batch[f"{name}_mask"] = batch[name]
         return batch
 
@@ -106,30 +105,27 @@ class PadCollate:
         """Stack one field's tensors, with padding if the field is to be padded."""
         # An empty list has neither the dtype nor the dimensions of its neighbours.
         real = [n for n, row in enumerate(rows) if row.shape != (0,)] or [0]
-        template = rows[real[0]]
+        first = rows[real[0]]
         dtype = reduce(torch.promote_types, {rows[n].dtype for n in real})
-        dims = self._padded_dims(template.ndim, path)
-        fixed = [d for d in range(template.ndim) if d not in dims]
+        dims = self._padded_dims(first.ndim, path)
+        fixed = [d for d in range(first.ndim) if d not in dims]
         for n in real if dims else range(len(rows)):
-            if rows[n].ndim != template.ndim or any(rows[n].shape[d] != template.shape[d] for d in fixed):
-                shapes = (
-                    f"{tuple(template.shape)} in sample {real[0]}, but {tuple(rows[n].shape)} in sample {n}"
-                )
+            if rows[n].ndim != first.ndim or any(rows[n].shape[d] != first.shape[d] for d in fixed):
+                shapes = f"{tuple(first.shape)} in sample {real[0]}, but {tuple(rows[n].shape)} in sample {n}"
                 hint = "Name each dimension that varies in dim=." if dims else "Add it to fields= to pad it."
                 raise _pad_error(path, f"has shape {shapes}. {hint}")
         if not dims:
             # Not default_collate, which allocates in /dev/shm when it runs in a worker.
             return torch.stack([row.to(dtype) for row in rows])
-        shape = list(template.shape)
+        shape = list(first.shape)
         for d in dims:
             shape[d] = -(-max(rows[n].shape[d] for n in real) // self._multiple) * self._multiple
         value = _option_for(self._values, path, 0)
         if not _can_hold(dtype, value):
-            raise _pad_error(
-                path, f"is {dtype}, which can't hold {value}. Convert it, or give it another value."
-            )
-        values = template.new_full((len(rows), *shape), value, dtype=dtype)
-        mask = template.new_zeros((len(rows), *(shape[d] for d in dims)), dtype=torch.bool)
+            hint = "Convert it, or give it another value."
+            raise _pad_error(path, f"is {dtype}, which can't hold {value}. {hint}")
+        values = first.new_full((len(rows), *shape), value, dtype=dtype)
+        mask = first.new_zeros((len(rows), *(shape[d] for d in dims)), dtype=torch.bool)
         for n in real:
             sizes = zip(rows[n].shape, shape, strict=True)
             place = [slice(full - own, full) if self._side == "left" else slice(own) for own, full in sizes]
@@ -143,9 +139,8 @@ class PadCollate:
         dim = _option_for(self._dims, path, 0)
         dims = [dim] if isinstance(dim, int) else dim
         if not all(-ndim <= d < ndim for d in dims):
-            raise _pad_error(
-                path, f"has {ndim} dimensions, too few for dim={dim}. Give dim as a dict by field."
-            )
+            hint = "Give dim as a dict by field."
+            raise _pad_error(path, f"has {ndim} dimensions, too few for dim={dim}. {hint}")
         return sorted({d % ndim for d in dims})
 
 
@@ -235,14 +230,12 @@ def check_batch(
     def by_field(name: str, option: Any, default_field: str | None) -> dict[str, Any]:
         if isinstance(option, Mapping):
             named = {str(field): value for field, value in option.items()}
-            problems.extend(
-                f"{name}: {_no_such_field(path, tensors)}" for path in named if path not in tensors
-            )
+            unknown = (path for path in named if path not in tensors)
+            problems.extend(f"{name}: {_no_such_field(path, tensors)}" for path in unknown)
             return named
         if option is not None and default_field is None:
-            problems.append(
-                f"{name}: which field holds the labels? Give a dict, as in {{'field': {option}}}."
-            )
+            hint = f"Give a dict, as in {{'field': {option}}}."
+            problems.append(f"{name}: which field holds the labels? {hint}")
         return {} if default_field is None else {default_field: option}
 
     shapes, dtypes = by_field("shape", shape, inputs), by_field("dtype", dtype, inputs)

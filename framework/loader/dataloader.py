@@ -275,9 +275,8 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
     def _warn_of_unused_workers(self) -> None:
         if vars(self)["num_workers"] != "auto" and self.num_workers > self.shards == 1:
             hint = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
-            self._manager.log_once(
-                "shards", f"An IterableDataset has one reader, so it uses one worker. {hint}"
-            )
+            problem = "An IterableDataset has one reader, so it uses one worker"
+            self._manager.log_once("shards", f"{problem}. {hint}")
 
     def _worker_options(self) -> WorkerOptions:
         auto, context = vars(self)["num_workers"] == "auto", self.multiprocessing_context

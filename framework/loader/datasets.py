@@ -78,10 +78,8 @@ class MappedDataset(Dataset[Any]):
         lengths: dict[str, int] = {}
 
         def measure(array: Any, name: str) -> Any:
-            dense = (
-                array.layout == torch.strided if isinstance(array, Tensor) else isinstance(array, np.ndarray)
-            )
-            if not dense or array.ndim == 0:
+            is_dense_tensor = isinstance(array, Tensor) and array.layout == torch.strided
+            if not (is_dense_tensor or isinstance(array, np.ndarray)) or array.ndim == 0:
                 raise InputError(f"{name} is not a dense array with rows. Save only such arrays in the file.")
             lengths[name] = len(array)
             return array

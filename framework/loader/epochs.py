@@ -217,9 +217,8 @@ class EpochState:
         if call and call != old_call:
             return call[1]
         set_by_fetcher = self._is_stream and self._baseline
-        return (
-            stored if not set_by_fetcher and hasattr(stored, "__index__") and stored != old_stored else None
-        )
+        has_changed = not set_by_fetcher and hasattr(stored, "__index__") and stored != old_stored
+        return stored if has_changed else None
 
     def _was_a_peek(self) -> bool:
         return self._may_be_peek and self._latest is not None and self._latest.position <= 1
@@ -263,10 +262,8 @@ class EpochState:
         return bool(self._loaded and self._loaded[0].position)
 
     def state_dict(self, generators: Generators) -> dict[str, Any]:
-        progress, next_epoch = (
-            (self.current, self._next_epoch) if self.current else self._upcoming(generators)
-        )
-        return {"format": FORMAT, **asdict(progress), "next_epoch": next_epoch}
+        progress, upcoming = (self.current, self._next_epoch) if self.current else self._upcoming(generators)
+        return {"format": FORMAT, **asdict(progress), "next_epoch": upcoming}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {name: state[name] for name in EpochProgress.__dataclass_fields__ if name in state}

@@ -110,9 +110,9 @@ class Fetcher:
                 self._first_states = repr(self.generators.stream_states())
 
     def find_generators(self) -> None:
-        self.generators = (
-            NO_GENERATORS if self.seeds_itself else Generators([*self.job.parts()[:2], *cuda_generator()])
-        )
+        if not self.seeds_itself:
+            roots = [("dataset", self.job.dataset), ("collate_fn", self.job.collate_fn), *cuda_generator()]
+            self.generators = Generators(roots)
 
     def as_worker(self, info: EpochInfo, number: int, count: int) -> AbstractContextManager[None]:
         return as_worker(number, count, info.worker_seed + number, self.job.dataset)
@@ -138,9 +138,8 @@ class Fetcher:
         info = request.info
         if info.shards:
             with self.as_worker(info, request.shard, info.shards):
-                return LoadedBatch(
-                    self._from_stream(request), [], stream=self._streams[info.pass_id].status()
-                )
+                batch = self._from_stream(request)
+                return LoadedBatch(batch, [], stream=self._streams[info.pass_id].status())
         if not self.seeds_itself:
             self.generators.seed(info.batch_seed(request.number))
         dataset = self.job.dataset
@@ -159,9 +158,7 @@ class Fetcher:
         samples = []
         for index in indices:
             try:
-                samples.append(
-                    self._fetch_with_retries(fetch, index, failures) if on_error == "retry" else fetch(index)
-                )
+                samples.append(self._retry(fetch, index, failures) if on_error == "retry" else fetch(index))
             except Exception as error:
                 if on_error != "skip":
                     note_sample(error, index)
@@ -169,7 +166,7 @@ class Fetcher:
                 failures.append((index, _summary(error)))
         return samples
 
-    def _fetch_with_retries(self, fetch: Any, index: Any, failures: list[tuple[Any, str]]) -> Any:
+    def _retry(self, fetch: Any, index: Any, failures: list[tuple[Any, str]]) -> Any:
         for attempt, delay in enumerate(_RETRY_DELAYS):
             # A failed try must leave no trace in the random draws.
             rewind = self.generators.bookmark()
@@ -257,7 +254,7 @@ def _collate_column(values: tuple[Any, ...]) -> Any:
 
 
 def describe_mismatched_samples(samples: Any, names: Sequence[Any], collate: Callable[[Any], Any]) -> str:
-    """For a batch that can't be collated: a sentence that names the few samples unlike the rest, or ""."""
+    """For a batch that can't be collated: a sentence that names the few samples unlike the rest."""
 
     def collate_together(one: Any, other: Any) -> bool:
         try:
@@ -315,17 +312,17 @@ def _raise_if_samples_change(dataset: Any, rows: list[int], collate: Any) -> Non
     problem = None
     with (
         suppress(Exception),
-        reading_a_copy(dataset) as dataset_copy,
+        reading_a_copy(dataset) as copied,
         reading_a_copy(collate) as collate_copy,
     ):
         trials = [(row, list[int]()) for row in rows[:_ROWS_TRIED]]
         # Padding in place shows in a new sample, once it has shared a batch with a longer one.
         following = (row + 1 for row in rows if row + 1 not in rows and row + 1 < len(dataset))
         trials += [(row, rows[:1]) for row in islice(following, _ROWS_TRIED if collate else 0)]
-        problem = next(
-            filter(None, (_describe_mutation(dataset_copy, collate_copy, *trial) for trial in trials)), None
-        )
-        del dataset_copy
+        problems = (_describe_mutation(copied, collate_copy, *trial) for trial in trials)
+        problem = next(filter(None, problems), None)
+        # So that `reading_a_copy` can collect it, and close what it has opened.
+        del copied
     if problem:
         hint = "Work on a copy, as with x = self.images[i].clone(), and keep no state that decides a sample."
         raise InputError(f"{problem}, and so would differ with each epoch and number of workers. {hint}")

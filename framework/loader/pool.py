@@ -278,27 +278,25 @@ class WorkerPool:
 
     def _handle_exit(self, worker: Worker) -> None:
         worker.process.join(1)
-        what_happened = describe_exit(worker.process.exitcode)
+        event = describe_exit(worker.process.exitcode)
         if worker.ready:
             hint = ", perhaps for lack of memory" if worker.process.exitcode == _KILLED else ""
-            self._replace(worker, what_happened + hint, blame_batch=True)
+            self._replace(worker, event + hint, blame_batch=True)
             return
         self._kill(worker)
         if worker.failed_starts + 1 < _MAX_ATTEMPTS and not self.start_error:
             self._start(worker.number, worker.snapshot, worker.failed_starts + 1)
         elif not self.start_error:
-            self.start_error = (
-                f"a worker {what_happened} as it started, {_MAX_ATTEMPTS} times; memory may be short"
-            )
+            self.start_error = f"a worker {event} as it started, {_MAX_ATTEMPTS} times; memory may be short"
 
     def _check_growth(self, worker: Worker, limit: int, blame_batch: bool) -> None:
         if worker.baseline is None or worker not in self.workers:
             return
         if (growth := private_memory(worker.process.pid or 0) - worker.baseline) > limit:
-            what_happened = f"grew by {format_bytes(growth)}, which is over max_worker_growth"
-            self._replace(worker, what_happened, blame_batch)
+            event = f"grew by {format_bytes(growth)}, which is over max_worker_growth"
+            self._replace(worker, event, blame_batch)
 
-    def _replace(self, worker: Worker, what_happened: str, blame_batch: bool) -> None:
+    def _replace(self, worker: Worker, event: str, blame_batch: bool) -> None:
         """Start a new worker in this one's place. A batch that is blamed too often fails."""
         pending = worker.assigned[0] if worker.assigned and blame_batch else None
         self._kill(worker)
@@ -306,13 +304,11 @@ class WorkerPool:
         if pending is not None:
             pending.workers_lost += 1
         if pending is not None and pending.workers_lost >= _MAX_ATTEMPTS:
-            problem = (
-                f"{_MAX_ATTEMPTS} workers in turn were lost on {pending.request}; the last {what_happened}"
-            )
+            problem = f"{_MAX_ATTEMPTS} workers in turn were lost on {pending.request}; the last {event}"
             hint = "Load these samples with num_workers=0 to see why, or lower the batch size."
             pending.result = RuntimeError(f"{problem}. {hint}")
         else:
-            log.warning("Loader worker %d %s. Another takes over its batches.", worker.number, what_happened)
+            log.warning("Loader worker %d %s. Another takes over its batches.", worker.number, event)
         self._start(worker.number, worker.snapshot, failed_starts=0)
 
     def _kill(self, worker: Worker) -> None:
@@ -360,7 +356,6 @@ def _worker_main(connection: Any, number: int, setup: WorkerSetup) -> None:
     inherited_mp_shared[:] = setup.mp_shared
     channel, messages = Channel(connection), SimpleQueue[Any]()
     worker, stopping = _WorkerProcess(channel, number, setup), threading.Event()
-    # With this thread, the main process never blocks on sending, so the two can't deadlock.
     threading.Thread(target=_listen, args=[channel, messages, stopping], daemon=True).start()
     # A fork keeps the modes that its parent happened to be in.
     with suppress(OSError), torch.inference_mode(False):
@@ -377,7 +372,7 @@ def _worker_main(connection: Any, number: int, setup: WorkerSetup) -> None:
 
 
 def _listen(channel: Channel, messages: SimpleQueue[Any], stopping: threading.Event) -> None:
-    """Receive messages in a thread, so that the pipe never fills while a batch loads."""
+    """Receive messages in a thread, so that the main process never blocks on sending, and can't deadlock."""
     with suppress(EOFError, OSError):
         # Copy on write: a transform that works in place must not change the data for other workers.
         while (received := channel.receive(mmap.ACCESS_COPY))[0] is not None:
@@ -446,9 +441,8 @@ class _WorkerProcess:
 
     def _read(self, request: BatchRequest, num_workers: int) -> Any:
         if request.shard not in self._fetchers:
-            self._fetchers[request.shard] = Fetcher(
-                self._unused_jobs.pop() if self._unused_jobs else self._copy_job()
-            )
+            job = self._unused_jobs.pop() if self._unused_jobs else self._copy_job()
+            self._fetchers[request.shard] = Fetcher(job)
         fetcher, info = self._fetchers[request.shard], request.info
         position = (request.shard, info.shards) if info.shards else (self._number, num_workers)
         fetcher.prepare(info, *position)
@@ -475,7 +469,7 @@ class WorkerException(NamedTuple):
     pickled: bytes | None
     arguments: tuple[Any, ...]
     attributes: dict[str, Any]
-    traceback_dict: dict[str, Any] | None
+    frames: dict[str, Any] | None
     earlier: "WorkerException | None"
     earlier_is_cause: bool
 
@@ -497,10 +491,8 @@ class WorkerException(NamedTuple):
         vars(error).update(self.attributes)
         if self.earlier:
             setattr(error, "__cause__" if self.earlier_is_cause else "__context__", self.earlier.rebuild())
-        frames = (
-            tblib.Traceback.from_dict(self.traceback_dict).as_traceback() if self.traceback_dict else None
-        )
-        return error.with_traceback(_without_columns(frames))
+        entry = tblib.Traceback.from_dict(self.frames).as_traceback() if self.frames else None
+        return error.with_traceback(_without_columns(entry))
 
     def _without_its_constructor(self) -> BaseException:
         try:

@@ -256,10 +256,8 @@ def _via_of_children(kind: type, via: _Via) -> _Via:
     if issubclass(kind, type) and via is not _Via.OTHER:
         return _Via.STREAM_CODE
     # A function in an attribute is a transform; one that the class names is part of the stream.
-    passes = issubclass(kind, (*CONTAINERS, BuiltinMethodType)) or (
-        kind is FunctionType and via is _Via.STREAM_CODE
-    )
-    return via if passes else _Via.OTHER
+    is_stream_code = kind is FunctionType and via is _Via.STREAM_CODE
+    return via if is_stream_code or issubclass(kind, (*CONTAINERS, BuiltinMethodType)) else _Via.OTHER
 
 
 def _seed(generator: Any, bits: int) -> None:
@@ -281,9 +279,8 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         version, words, spare = generator.getstate()
         return [version, list(words), spare]
-    return _arrays_to_lists(
-        generator.state if hasattr(generator, "state") else generator.get_state(legacy=False)
-    )
+    state = generator.state if hasattr(generator, "state") else generator.get_state(legacy=False)
+    return _arrays_to_lists(state)
 
 
 def _arrays_to_lists(state: Any) -> Any:

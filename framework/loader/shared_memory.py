@@ -254,9 +254,8 @@ class Inbox:
         self._in_use += 1
         pieces = [whole[span] for span in _spans(payload.sizes)]
         # Each slot takes a file descriptor, so a caller who keeps every batch gets copies.
-        return (
-            [piece.copy() for piece in pieces] if self._in_use - len(self._dropped) > max_in_use else pieces
-        )
+        must_copy = self._in_use - len(self._dropped) > max_in_use
+        return [piece.copy() for piece in pieces] if must_copy else pieces
 
     def freed(self) -> list[int]:
         """The slots that the worker may reuse, since the last call."""

@@ -249,9 +249,8 @@ def _seed_selects_samples(dataset: Any, unseeded: Unseeded) -> bool:
         return False
     with suppress(Exception):
         given = first_samples(dataset, with_own_generators(dataset, unseeded))
-        return any(
-            _is_other_selection(given, first_samples(dataset, unseeded, bits)) for bits in range(_SEEDS_TRIED)
-        )
+        seeded = (first_samples(dataset, unseeded, bits) for bits in range(_SEEDS_TRIED))
+        return any(_is_other_selection(given, samples) for samples in seeded)
     return False
 
 

@@ -64,9 +64,7 @@ _MAX_CHARACTERS = 60
 _MAX_SHOWN = 3
 
 _SKIPPED = "Workers and batches were not tried"
-_GLOBALS_CAUSE = (
-    "A spawned worker imports every module afresh, and is sent only globals that are small and plain."
-)
+_CAUSE = "A spawned worker imports every module afresh, and is sent only globals that are small and plain."
 _OTHER_CAUSES = "Other causes: get_worker_info(), hash() or the order of a set of strings, and __getstate__."
 _HINT = "Keep what the dataset reads in its own attributes, which workers are sent."
 
@@ -332,9 +330,9 @@ class _SplitCheck:
             (there,) = worker.load({"dataset": _GlobalsProbe(), "batch_size": None, "seed": 0}, 1)
             changed = _changed_globals(before, there, self._roots)
         if read := [line for line, is_read in changed.items() if is_read]:
-            return "\n".join([*_first_few(read), _GLOBALS_CAUSE, _HINT])
+            return "\n".join([*_first_few(read), _CAUSE, _HINT])
         unread = [f"Perhaps unrelated: {line}" for line in changed]
-        return "\n".join([_GLOBALS_CAUSE, _OTHER_CAUSES, *_first_few(unread), _HINT])
+        return "\n".join([_CAUSE, _OTHER_CAUSES, *_first_few(unread), _HINT])
 
 
 def _report(config: Config, problems: dict[_Problem, list[str]], findings: Findings) -> None:

@@ -14,6 +14,7 @@ from PIL import ImageFile
 
 from framework import PreloadedDataset
 from framework.loader import workers as workers_module
+from framework.loader.pickling import PrivateCopy, deserialize, serialize
 from loading import (
     BOTH_WAYS,
     START_METHODS,
@@ -88,8 +89,8 @@ def main(_=None):
     loader = DataLoader(Points(), 2, num_workers=1, multiprocessing_context="spawn")
     model = torch.nn.Linear(1, 1)
     for epoch in range(150):
-        for x, y, makers in loader:
-            assert os.getpid() not in makers
+        for x, y, pids in loader:
+            assert os.getpid() not in pids
             (model(x) - y).square().mean().backward()
             for weights in model.parameters():
                 weights.data -= 0.2 * weights.grad
@@ -270,3 +271,9 @@ def test_under_fork_a_great_many_objects_are_inherited_not_copied(monkeypatch):
     for _ in range(2):
         assert from_workers(loader) == [[dataset[0]], [dataset[1]]]
         dataset.files.reverse()
+
+
+def test_a_class_that_the_loader_makes_at_run_time_can_be_sent_too():
+    # A long list is copied into a subclass that pickle can't find by its name.
+    copied = PrivateCopy.copy_of(list(range(999)))
+    assert deserialize(serialize(copied)) == list(range(999))

@@ -36,7 +36,7 @@ BASE = """
 
 
 @pytest.fixture
-def rehearse(capsys):
+def check_windows(capsys):
     def run(config, *overrides):
         with pytest.raises(SystemExit) as ended:
             main(["check", str(write("c.yaml", config)), *overrides, "--as", "windows"])
@@ -98,7 +98,7 @@ def test_a_sound_project_passes_with_one_worker_for_all_splits():
 
 @pytest.mark.full
 @pytest.mark.windows
-def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehearse):
+def test_globals_that_are_set_after_import_are_named_with_every_other_fault(check_windows):
     write("knobs.py", "SCALE, SENT = dict.fromkeys(range(300), 1.0), 0\nTABLE = None\nUNREAD = 0")
     code = """
     import knobs
@@ -128,7 +128,7 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
     config = (
         "data: {source: own.py:splits}\nmodel: {name: own.py:model}\ncallbacks: [{name: own.py:callback}]"
     )
-    status, out, err = rehearse(config, "run.dir=runs/a?b")
+    status, out, err = check_windows(config, "run.dir=runs/a?b")
     assert status == 2
     for expected in [
         "argument run.dir=runs/a?b: run.dir is a path that Windows refuses",
@@ -150,7 +150,7 @@ def test_globals_that_are_set_after_import_are_named_with_every_other_fault(rehe
 
 
 @pytest.mark.full
-def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
+def test_with_no_workers_on_windows_their_faults_are_notes(check_windows):
     code = """
     class Stuck(Base):
         def __init__(self):
@@ -169,7 +169,7 @@ def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
         return {"train": train, "val": Stuck(), "test": test}
     """
     write("own.py", BASE + code)
-    status, out, err = rehearse("data: {source: own.py:splits}", f"{WINDOWS}.num_workers=0")
+    status, out, err = check_windows("data: {source: own.py:splits}", f"{WINDOWS}.num_workers=0")
     assert status == 0
     assert err == ""
     assert "Note: Windows is set to use no workers. If it did, on train and test: can't be sent" in out
@@ -177,33 +177,33 @@ def test_with_no_workers_on_windows_their_faults_are_notes(rehearse):
     assert "could not load the dataset (RuntimeError: the licence is for one process)" in out
 
 
-def test_code_that_fails_anywhere_is_a_fault_with_its_traceback(rehearse):
+def test_code_that_fails_anywhere_is_a_fault_with_its_traceback(check_windows):
     write("own.py", "def splits():\n    return 1 / 0")
-    status, _, err = rehearse("data: {source: own.py:splits}")
+    status, _, err = check_windows("data: {source: own.py:splits}")
     assert status == 2
     assert "Opening the data fails on this system too" in err
     assert "return 1 / 0" in err
 
 
 @pytest.mark.parametrize("folder_exists", [False, True])
-def test_absent_data_is_not_downloaded(rehearse, folder_exists):
+def test_absent_data_is_not_downloaded(check_windows, folder_exists):
     if folder_exists:
         Path("data").mkdir()
     # A download would say so before it connected.
-    status, out, err = rehearse("data: {mirrors: ['http://127.0.0.1:0/'], cache_dir: cache}")
+    status, out, err = check_windows("data: {mirrors: ['http://127.0.0.1:0/'], cache_dir: cache}")
     assert status == 0
     assert err == ""
     assert "Workers and batches were not tried: CIFAR-10 is not in data." in out
     assert Path("data").exists() == folder_exists
 
 
-def test_a_config_for_windows_alone_says_what_was_not_tried(rehearse):
+def test_a_config_for_windows_alone_says_what_was_not_tried(check_windows):
     write("own.py", "import os\ndef splits(root):\n    os.makedirs(root)")
     config = r"""
         data: {source: own.py:splits, root: 'Q:\data', cache_dir: 'Q:\cache'}
         model: {name: 'Q:\code\net.py:Net'}
     """
-    status, out, err = rehearse(config)
+    status, out, err = check_windows(config)
     assert status == 0
     assert err == ""
     assert r"Workers and batches were not tried: this machine has no Q:\data." in out
@@ -211,14 +211,14 @@ def test_a_config_for_windows_alone_says_what_was_not_tried(rehearse):
     assert set(os.listdir()) <= {"c.yaml", "own.py", "__pycache__"}  # noqa: PTH208
 
 
-def test_each_linux_path_is_a_fault_with_its_line(rehearse):
+def test_each_linux_path_is_a_fault_with_its_line(check_windows):
     config = """
         data: {root: /mnt/pets, cache_dir: /var/cache/pets, mirrors: []}
         model: {weights: /home/me/best.pt}
         task: {name: /home/me/task.py:Task, args: {vocab: [/mnt/words.txt], group: /images/train}}
         run: {dir: /mnt/runs}
     """
-    status, _, err = rehearse(config)
+    status, _, err = check_windows(config)
     keys = (
         "1: data.root",
         "1: data.cache_dir",
@@ -230,13 +230,13 @@ def test_each_linux_path_is_a_fault_with_its_line(rehearse):
     assert status == 2
     assert [line.partition(" is /")[0] for line in err.splitlines()[:-1]] == [f"c.yaml:{key}" for key in keys]
     assert f"Set {WINDOWS}.data_root" in err
-    assert rehearse(NO_DATA, "data.root=/mnt/pets", f"{WINDOWS}.data_root=Q:/pets")[0] == 0
+    assert check_windows(NO_DATA, "data.root=/mnt/pets", f"{WINDOWS}.data_root=Q:/pets")[0] == 0
 
 
-def test_a_path_in_another_case_than_the_disks_is_a_fault(rehearse):
+def test_a_path_in_another_case_than_the_disks_is_a_fault(check_windows):
     write("Weights/best.pt")
     write("code/Net.py", "import torch\nNet = torch.nn.Identity")
-    status, _, err = rehearse(NO_DATA, "model.name=code/net.py:Net", "model.weights=weights/best.pt")
+    status, _, err = check_windows(NO_DATA, "model.name=code/net.py:Net", "model.weights=weights/best.pt")
     assert status == 2
     assert "2 faults" in err
     assert "Write Weights/best.pt." in err
@@ -244,7 +244,7 @@ def test_a_path_in_another_case_than_the_disks_is_a_fault(rehearse):
 
 
 @needs_other_names
-def test_names_on_disk_are_grouped_and_tools_folders_are_passed_over(rehearse):
+def test_names_on_disk_are_grouped_and_tools_folders_are_passed_over(check_windows):
     for name in "aux.py", "notes.", "data/train/Cat/1.jpg", "data/train/cat/1.jpg":
         write(name)
     for name in ".git/a:b", "env/pyvenv.cfg", "env/lib/con", "src/__pycache__/nul":
@@ -252,7 +252,7 @@ def test_names_on_disk_are_grouped_and_tools_folders_are_passed_over(rehearse):
     for number in range(20):
         write(f"data/train/dog/12:{number:02}.jpg")
     Path("data/train/again").symlink_to("..")
-    status, _, err = rehearse(NO_DATA)
+    status, _, err = check_windows(NO_DATA)
     assert status == 2
     assert "3 faults" in err
     for expected in "'aux.py' names the device", "'notes.' ends with a dot", "data/train/: 'Cat' and 'cat'":
@@ -265,25 +265,25 @@ def test_names_on_disk_are_grouped_and_tools_folders_are_passed_over(rehearse):
 
 
 @pytest.mark.parametrize(("letters", "status"), [(9, 0), (10, 2)])
-def test_a_paths_length_is_counted_from_the_windows_data_root(rehearse, letters, status):
+def test_a_paths_length_is_counted_from_the_windows_data_root(check_windows, letters, status):
     write(f"data/train/{'x' * letters}")
     root = "Q:/" + "r" * 240
-    found, _, err = rehearse(NO_DATA, f"{WINDOWS}.data_root={root}")
+    found, _, err = check_windows(NO_DATA, f"{WINDOWS}.data_root={root}")
     assert found == status
     assert ("over the 259 characters" in err) == bool(status)
 
 
-def test_a_large_tree_is_read_in_part_and_that_is_said(rehearse, monkeypatch):
+def test_a_large_tree_is_read_in_part_and_that_is_said(check_windows, monkeypatch):
     monkeypatch.setattr(windows_check, "MAX_NAMES", 20)
     monkeypatch.setattr(windows_check, "MAX_NAMES_PER_FOLDER", 8)
     for number in range(60):
         write(f"data/class{number % 5}/{number}.jpg")
-    status, out, _ = rehearse(NO_DATA)
+    status, out, _ = check_windows(NO_DATA)
     assert status == 0
     assert "data is large: only 21 names were read" in out
 
 
-def test_unix_only_code_is_found_unless_it_is_guarded(rehearse):
+def test_unix_only_code_is_found_unless_it_is_guarded(check_windows):
     write("deploy.py", "import pwd")
     write("only_unix.py", "import grp")
     write("helpers/__init__.py", "from . import locks")
@@ -310,7 +310,7 @@ def test_unix_only_code_is_found_unless_it_is_guarded(rehearse):
             multiprocessing.get_context("fork")
     """
     write("own.py", code)
-    status, out, err = rehearse(NO_DATA, "model.name=own.py:model")
+    status, out, err = check_windows(NO_DATA, "model.name=own.py:model")
     assert status == 2
     assert [line.partition(",")[0] for line in err.splitlines()[:-1]] == [
         "helpers/locks.py:2: Windows has no fcntl",
@@ -320,7 +320,7 @@ def test_unix_only_code_is_found_unless_it_is_guarded(rehearse):
     assert 'Note: own.py:19: Windows has no "fork" start method' in out
 
 
-def test_other_branches_guard_nothing_and_habits_are_noted(rehearse):
+def test_other_branches_guard_nothing_and_habits_are_noted(check_windows):
     code = """
         import glob, os, sys
         from pathlib import Path
@@ -337,7 +337,7 @@ def test_other_branches_guard_nothing_and_habits_are_noted(rehearse):
             return open("names.txt").read(), Path("names.txt").read_text()
     """
     write("own.py", code)
-    status, out, err = rehearse(NO_DATA, "model.name=own.py:model", "run.compile=true")
+    status, out, err = check_windows(NO_DATA, "model.name=own.py:model", "run.compile=true")
     assert status == 2
     assert err.startswith("own.py:6: Windows has no fcntl")
     assert [line[6:40] for line in out.splitlines() if "own.py" in line] == [
