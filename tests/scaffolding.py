@@ -15,7 +15,8 @@ def command(*arguments, status=0):
     output = io.StringIO()
     with redirect_stdout(output), redirect_stderr(output), pytest.raises(SystemExit) as ended:
         main([str(argument) for argument in arguments])
-    assert (ended.value.code, "Traceback" in output.getvalue()) == (status, False), output.getvalue()
+    assert ended.value.code == status, output.getvalue()
+    assert "Traceback" not in output.getvalue(), output.getvalue()
     return output.getvalue()
 
 

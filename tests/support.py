@@ -1,4 +1,4 @@
-"""Helpers for the tests. It imports no torch, since the container tests run without it."""
+"""Helpers for the tests. This module imports no torch, since the container tests run without it."""
 
 import ctypes
 import json

@@ -34,17 +34,17 @@ def refuse(message: str) -> NoReturn:
 
 def find_python() -> Path:
     named = os.environ.get("WINE_PYTHON")
-    cure = "Set it to the python.exe of a Windows Python; docs/windows.md shows how to get one."
+    hint = "Set it to the python.exe of a Windows Python; docs/windows.md shows how to get one."
     if not named:
-        refuse(f"WINE_PYTHON is not set. {cure}")
+        refuse(f"WINE_PYTHON is not set. {hint}")
     python = Path(named).expanduser().absolute()
     if python.suffix.lower() != ".exe" or not python.is_file():
-        refuse(f"WINE_PYTHON is {named}, which is no .exe file. {cure}")
+        refuse(f"WINE_PYTHON is {named}, which is no .exe file. {hint}")
     if (python.parent / "lib").is_dir() and (python.parent / "Lib").is_dir():
         refuse(f"{python.parent / 'lib'} hides Lib beside it from Windows Python. Remove it.")
     if missing := [name for name in ("ucrtbase", "msvcp140") if not (python.parent / f"{name}.dll").exists()]:
         refuse(
-            f"WINE_PYTHON is {named}, which has no {missing[0]}.dll beside it, and torch needs one. {cure}"
+            f"WINE_PYTHON is {named}, which has no {missing[0]}.dll beside it, and torch needs one. {hint}"
         )
     return python
 

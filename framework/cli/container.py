@@ -1,4 +1,4 @@
-"""The image's entry point. It is Python, so that a checkout with CRLF line ends starts too."""
+"""The Docker image's entry point. A shell script would fail in a checkout with CRLF line ends."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from framework.host.container import adapt_addresses, enter_container
 
 
 def command_for(arguments: list[str]) -> list[str]:
-    """What `docker compose run train ARGUMENTS` means: our command, a program, or arguments for train."""
+    """The command line for `docker compose run train ARGUMENTS`: a subcommand, a program, or else train."""
     first = arguments[0] if arguments else ""
     if first in ("--help", "-h", "--version", *(command.__name__ for command in COMMANDS)):
         return ["crosstrain", *arguments]

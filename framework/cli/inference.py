@@ -1,17 +1,16 @@
-"""crosstrain evaluate, predict and export"""
+"""The commands that use a trained run: evaluate, predict and export."""
 
 import json
 import os
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.cli.common import Trust
+from framework.cli.common import Overrides, Trust, split_run_arguments
 from framework.host.errors import InputError, suggestion
 from framework.host.system import ensure_user_name, lasting_imports
 
@@ -19,15 +18,11 @@ if TYPE_CHECKING:
     from framework.inference.evaluate import Scores
     from framework.inference.load import InferenceRequest
 
-RunArgument = Annotated[
+_Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run folder, or a checkpoint in one.", show_default=False)
 ]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[key.path=value]...", help="Changes to the run's settings.", show_default=False),
-]
 _CHECKPOINT = "The weights to use. By default, those that the run's test score came from."
-Checkpoint = Annotated[str | None, typer.Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
+_Checkpoint = Annotated[str | None, typer.Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
 
 _SPLIT = "By default test, or else val. Other data that has no splits is scored whole."
 
@@ -35,61 +30,25 @@ _FILES = "Images, folders, wildcards, tables or arrays; and changes to settings,
 _OUTPUT = "Write to this .csv or .jsonl file, not to the terminal."
 _FORMAT = "By default, what the output's name says, or a table on the terminal."
 
-_FORMATS = ("safetensors", "pt2", "onnx", "all")
+_EXPORT_FORMATS = ("safetensors", "pt2", "onnx", "all")
 _EXPORT_FORMAT = "Repeat it for several. By default, each that the model and the installed packages allow."
 _EXPORT_OUTPUT = "A folder, or a file such as model.onnx. By default, export/ in the run folder."
 
 
-def sorted_out(run: str, words: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """The files among the arguments, and the overrides."""
-    files, overrides = list[str](), list[str]()
-    for word in run, *(words or ()):
-        if word.startswith("-") and not os.path.exists(word):  # noqa: PTH110 - never raises
-            raise InputError(
-                f"argument {word}: is not an option. See --help. A setting has no dashes: seed=1"
-            )
-    for word in words or ():
-        is_override = re.match(r"(seed|(data|model|task|training|run)(\.[\w-]+)*)\s*=", word)
-        (overrides if is_override and not os.path.exists(word) else files).append(word)  # noqa: PTH110
-    return files, overrides
-
-
-def one_of(option: str, value: str, choices: Sequence[str]) -> str:
-    if value.lower() not in choices:
-        hint = suggestion(value, choices) or f"Choose from: {', '.join(choices)}."
-        raise InputError(f"argument {option} {value}: is not known. {hint}")
-    return value.lower()
-
-
-@contextmanager
-def requesting(
-    run: str, overrides: Sequence[str], checkpoint: str | None, trust: bool
-) -> Iterator["InferenceRequest"]:
-    """Imports torch. Inside, what the user's code prints stays out of the results."""
-    ensure_user_name()
-    if "torch" not in sys.modules:
-        with lasting_imports():
-            import_module("framework.inference.load")
-    from framework.inference.load import InferenceRequest
-
-    with redirect_stdout(sys.stderr):
-        yield InferenceRequest(run, overrides, checkpoint, trust)
-
-
 def evaluate(
-    run: RunArgument,
+    run: _Run,
     arguments: Overrides = None,
     split: Annotated[str | None, typer.Option("--split", metavar="val|test|train", help=_SPLIT)] = None,
-    checkpoint: Checkpoint = None,
+    checkpoint: _Checkpoint = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     trust: Trust = False,
 ) -> None:
     """Score a trained run on its own data, or with data.root=OTHER on other data."""
-    strays, _ = sorted_out(run, arguments)
-    if stray := next((word for word in strays if "=" not in word), None):
+    unexpected, _ = split_run_arguments(run, arguments)
+    if stray := next((word for word in unexpected if "=" not in word), None):
         raise InputError(f"argument {stray}: is not a setting. To score other data, write data.root={stray}")
-    split = split and one_of("--split", split, ["val", "test", "train"])
-    with requesting(run, arguments or [], checkpoint, trust) as request:
+    split = split and _check_choice("--split", split, ["val", "test", "train"])
+    with _inference_request(run, arguments or [], checkpoint, trust) as request:
         from framework.inference.evaluate import evaluate
 
         scores = evaluate(request, split)
@@ -97,57 +56,60 @@ def evaluate(
         # JSON has no NaN or infinity.
         print(json.dumps(json.loads(json.dumps(scores.as_record()), parse_constant=lambda _: None), indent=2))
     else:
-        _show(scores)
+        _print_scores(scores)
 
 
-def _show(scores: "Scores") -> None:
+def _print_scores(scores: "Scores") -> None:
     from framework.report.console import escape_control, score_table
 
     count = scores.metrics[f"{scores.split}/count"]
     part = "all of it" if scores.split == "all" else f"the {scores.split} split"
     data = "The run's own" if scores.is_the_runs_data else "Not the run's (its fingerprint differs)"
     skipped = f", and {len(scores.skipped):,} skipped" * bool(scores.skipped)
-    figures = [f"{name} {value:.4f}" for name, value in scores.metrics.items() if not name.endswith("/count")]
     lines = [
         f"Weights {scores.weights}",
         f"Data    {data}: {part}, {count:,} sample{'s' * (count != 1)}{skipped}",
-        f"Scores  {'  '.join(figures)}",
+        f"Scores  {_format_metrics(scores.metrics)}",
     ]
     if scores.copies:
-        rest = {
-            name: value for name, value in scores.copies["metrics"].items() if not name.endswith("/count")
-        }
-        without = "  ".join(f"{name} {value:.4f}" for name, value in rest.items()) or "no sample is left"
+        without = _format_metrics(scores.copies["metrics"]) or "no sample is left"
         lines.append(f"        Without the copies ({scores.copies['count']:,}): {without}")
     print(*map(escape_control, lines), sep="\n")
     if scores.details:
         print("", *score_table(scores.details), sep="\n")
 
 
+def _format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if not name.endswith("/count"))
+
+
 def predict(
-    run: RunArgument,
+    run: _Run,
     arguments: Annotated[list[str], typer.Argument(metavar="FILES", help=_FILES, show_default=False)],
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
-    form: Annotated[str | None, typer.Option("--format", metavar="table|csv|jsonl", help=_FORMAT)] = None,
+    output_format: Annotated[
+        str | None, typer.Option("--format", metavar="table|csv|jsonl", help=_FORMAT)
+    ] = None,
     top: Annotated[
         int | None, typer.Option("--top", metavar="K", min=1, help="The K likeliest classes.")
     ] = None,
-    checkpoint: Checkpoint = None,
+    checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
     """Apply a trained run's model to files. The status is 2 if any could not be read."""
-    files, overrides = sorted_out(run, arguments)
+    files, overrides = split_run_arguments(run, arguments)
     if not files:
         raise InputError("Name what to predict after the run: crosstrain predict RUN FILES...")
-    form, screen = form and one_of("--format", form, ["table", "csv", "jsonl"]), sys.stdout
+    output_format = output_format and _check_choice("--format", output_format, ["table", "csv", "jsonl"])
+    stdout = sys.stdout
     try:
-        with requesting(run, overrides, checkpoint, trust) as request:
+        with _inference_request(run, overrides, checkpoint, trust) as request:
             from framework.inference.predict import predict
 
-            outcome = predict(request, files, screen, output, form, top)
+            outcome = predict(request, files, stdout, output, output_format, top)
     except BrokenPipeError:
-        # `head` has seen enough. Python would fail again as it flushes the stream at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), screen.fileno())
+        # The reader, such as `head`, has closed the pipe. Python's flush at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
         return
     done = f"Predicted {outcome.predicted:,} sample{'s' * (outcome.predicted != 1)}"
     is_written = output not in (None, "-") and outcome.predicted
@@ -159,22 +121,26 @@ def predict(
 
 
 def export(
-    run: RunArgument,
+    run: _Run,
     arguments: Overrides = None,
     formats: Annotated[
-        list[str] | None, typer.Option("--format", metavar="|".join(_FORMATS), help=_EXPORT_FORMAT)
+        list[str] | None, typer.Option("--format", metavar="|".join(_EXPORT_FORMATS), help=_EXPORT_FORMAT)
     ] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="PATH", help=_EXPORT_OUTPUT)] = None,
-    checkpoint: Checkpoint = None,
+    checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
     """Write a trained run's model for use elsewhere, with its class names and preprocessing."""
-    strays, _ = sorted_out(run, arguments)
-    if stray := next((word for word in strays if "=" not in word), None):
-        option = "--format" if stray.lower() in _FORMATS else "--output"
+    unexpected, _ = split_run_arguments(run, arguments)
+    if stray := next((word for word in unexpected if "=" not in word), None):
+        option = "--format" if stray.lower() in _EXPORT_FORMATS else "--output"
         raise InputError(f"argument {stray}: is not a setting. Did you mean {option} {stray}?")
-    wanted = [one_of("--format", name.strip(), _FORMATS) for one in formats or () for name in one.split(",")]
-    with requesting(run, arguments or [], checkpoint, trust) as request:
+    wanted = [
+        _check_choice("--format", name.strip(), _EXPORT_FORMATS)
+        for one in formats or ()
+        for name in one.split(",")
+    ]
+    with _inference_request(run, arguments or [], checkpoint, trust) as request:
         from framework.inference.export import export
 
         outcome = export(request, wanted, output)
@@ -191,3 +157,25 @@ def export(
         lines.append(f"Wrote   {path} ({size}): {check}")
     lines.append(f"Wrote   {outcome.description}: the classes and the preprocessing")
     print(*map(escape_control, lines), sep="\n")
+
+
+@contextmanager
+def _inference_request(
+    run: str, overrides: Sequence[str], checkpoint: str | None, trust: bool
+) -> Iterator["InferenceRequest"]:
+    """Import torch and make the request. Inside, prints go to stderr, to keep them out of the results."""
+    ensure_user_name()
+    if "torch" not in sys.modules:
+        with lasting_imports():
+            import_module("framework.inference.load")
+    from framework.inference.load import InferenceRequest
+
+    with redirect_stdout(sys.stderr):
+        yield InferenceRequest(run, overrides, checkpoint, trust)
+
+
+def _check_choice(option: str, value: str, choices: Sequence[str]) -> str:
+    if value.lower() not in choices:
+        hint = suggestion(value, choices) or f"Choose from: {', '.join(choices)}."
+        raise InputError(f"argument {option} {value}: is not known. {hint}")
+    return value.lower()

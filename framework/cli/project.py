@@ -1,4 +1,4 @@
-"""crosstrain new and update"""
+"""The commands that manage a project: new and update."""
 
 import os
 import sys
@@ -9,6 +9,17 @@ import typer
 
 from framework.host.errors import InputError, RunError
 from framework.host.files import is_foreign, local_path
+from framework.scaffold.create import (
+    PRISTINE,
+    Answers,
+    check_free,
+    checked_answer,
+    create,
+    find_project,
+    new_project,
+    questions,
+    suits_compose,
+)
 
 if TYPE_CHECKING:
     from framework.scaffold.update import Plan
@@ -17,7 +28,6 @@ _NAME = "The project's name; by default, the folder's."
 _DATA = "The kind of data: images (the default), table, arrays or custom."
 _IMAGE = "The Docker base image; by default, PyTorch's CUDA runtime."
 _LICENSE = "The licence of your code: none (the default), MIT or Apache-2.0."
-
 _FOLDER = "The project; by default, the one that holds the working folder."
 
 
@@ -30,20 +40,11 @@ def new(
     no_input: Annotated[bool, typer.Option("--no-input", help="Ask nothing: take the defaults.")] = False,
 ) -> None:
     """Start a project of your own, with its own copy of Crosstrain."""
-    from framework.scaffold.create import (
-        Answers,
-        check_free,
-        checked_answer,
-        create,
-        new_project,
-        suits_compose,
-    )
-
     if not folder or is_foreign(folder):
         raise InputError(f"argument {folder or 'DIR'}: names no folder on this system. Give one: my-project")
     path = local_path(folder)
     given = {"project_name": name, "data": data, "base_image": base_image, "license": license}
-    # Before the first question, so that nobody answers in vain.
+    # Check the flags and the folder first, so that nobody answers the questions in vain.
     Answers.checked(given)
     check_free(path)
     folder_name = local_path(os.path.abspath(path)).name  # noqa: PTH100 - no links followed
@@ -62,16 +63,19 @@ def new(
 
 
 def _ask(key: str, default: str | None) -> str:
-    """As Cookiecutter asks it."""
-    from cookiecutter.prompt import read_user_choice, read_user_variable
+    """Ask one question as Cookiecutter does, until the answer is valid."""
+    from rich.prompt import Prompt
 
-    from framework.scaffold.create import checked_answer, questions
-
-    offered, prompts = questions()[key], questions()["__prompts__"]
-    read = read_user_choice if isinstance(offered, list) else read_user_variable
+    offered, prompt = questions()[key], questions()["__prompts__"][key]
     while True:
         try:
-            return checked_answer(key, read(key, default or offered, prompts))
+            if isinstance(offered, str):
+                return checked_answer(key, Prompt.ask(prompt, default=default or offered))
+            choices = {str(number): choice for number, choice in enumerate(offered, 1)}
+            labels = prompt if isinstance(prompt, dict) else {"__prompt__": prompt}
+            menu = [f"    {number} - {labels.get(choice, choice)}" for number, choice in choices.items()]
+            question = "\n".join([labels["__prompt__"], *menu, "    Choose from"])
+            return checked_answer(key, choices[Prompt.ask(question, choices=list(choices), default="1")])
         except InputError as error:
             print(error, file=sys.stderr)
         except EOFError:
@@ -84,41 +88,39 @@ def update(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes, and make none.")] = False,
 ) -> None:
     """Bring a project to the installed Crosstrain, keeping your edits."""
-    from framework.scaffold.create import PRISTINE, find_project
     from framework.scaffold.update import update_project
 
     start = local_path(folder).resolve()
     project = find_project(start) if start.is_dir() else None
     if project is None:
-        cure = "Run this in a project that `crosstrain new` or Cookiecutter made, or name one."
-        raise InputError(f"{start}: is in no project, which has framework/ and {PRISTINE}. {cure}")
+        hint = "Run this in a project that `crosstrain new` or Cookiecutter made, or name one."
+        raise InputError(f"{start}: is in no project, which has framework/ and {PRISTINE}. {hint}")
     plan = update_project(project, dry_run)
     if not plan.changes and plan.before == plan.after:
         print(f"{project} is up to date with Crosstrain {plan.after.version}.")
         return
-    _show(plan)
+    _print_plan(plan)
     conflicts = sum(change.verb == "conflict" for change in plan.changes)
     if dry_run:
         print("This was a dry run: nothing was changed.")
     elif conflicts:
-        cure = "Where a file has <<<<<<< and >>>>>>>, keep the lines that you want, and remove the markers."
+        hint = "Where a file has <<<<<<< and >>>>>>>, keep the lines that you want, and remove the markers."
         files = "1 file has a conflict" if conflicts == 1 else f"{conflicts} files have conflicts"
-        raise RunError(f"{files}; all others are up to date. {cure}")
+        raise RunError(f"{files}; all others are up to date. {hint}")
     else:
         print(f"{project} is up to date. Run its tests.")
 
 
-def _show(plan: "Plan") -> None:
+def _print_plan(plan: "Plan") -> None:
     from framework.scaffold.update import conflicts_in
 
     old, new = plan.before.version, plan.after.version
     print(f"From Crosstrain {old} to {new if new != old else 'the installed files of the same number'}:")
-    # Conflicts last, where a long list leaves them in sight.
+    # Conflicts come last, so that a long list does not scroll them away.
     for change in sorted(plan.changes, key=lambda change: change.verb == "conflict"):
         print(f"  {change.verb:<9}{change.name}{': ' * bool(change.why)}{change.why}", flush=True)
         for conflict in conflicts_in(change.content or b""):
             print(textwrap.indent(conflict, " " * 6), end="", flush=True)
     if any(change.name == "pyproject.toml" and change.content for change in plan.changes):
-        print(
-            "Dependencies may have changed: outside Docker, run `pip install .` after the update.", flush=True
-        )
+        hint = "outside Docker, run `pip install .` after the update."
+        print(f"Dependencies may have changed: {hint}", flush=True)

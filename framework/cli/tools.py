@@ -1,4 +1,4 @@
-"""crosstrain check, doctor, profile, replay and report"""
+"""The commands that inspect a config, a machine or a run: check, doctor, profile, replay and report."""
 
 import bdb
 import json
@@ -9,35 +9,32 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from framework import __version__
-from framework.cli.common import ConfigArguments, Trust, choose_config, read_config, require_trust
-from framework.cli.inference import Overrides, sorted_out
-from framework.config.fields import dotted
-from framework.config.load import callables_in, load_for_any_system
-from framework.config.schema import Config
-from framework.host.errors import InputError, RunError, describe_error, sanitize
-from framework.host.system import ensure_user_name, lasting_imports, os_name
-from framework.tools.windows_check import (
-    Findings,
-    Root,
-    check_code,
-    check_names,
-    check_paths,
-    choose_root,
-    counted,
+from framework.cli.common import (
+    ConfigArguments,
+    Overrides,
+    Trust,
+    choose_config,
+    read_config,
+    require_trust,
+    split_run_arguments,
 )
+from framework.host.errors import InputError, RunError, describe_error, sanitize
+from framework.host.system import ensure_user_name, keep_freed_memory, lasting_imports, os_name
 
 if TYPE_CHECKING:
     from framework.tools.doctor import Finding
+    from framework.tools.windows_check import Findings
+
+# The version of what `doctor --json` prints.
+_DOCTOR_FORMAT = 1
 
 _AS = "Also try the project under Windows' rules: its settings, spawned workers and file names."
 _DATA = "Also read every sample: count the classes, and find unreadable files and leaks between splits."
-
-FORMAT = 1
 
 _TUNE = "Also find the quickest workers, prefetch, pinning and preloading. It takes about a minute."
 _WRITE = "Tune, and put the best into this system's platform_settings in CONFIG. Its comments stay."
@@ -50,16 +47,87 @@ _RUNS = "Run folders. Several are compared."
 _OUTPUT = "By default report.html: in the run's folder, or for several runs in this one."
 
 
-def check_as_windows(name: str, overrides: Sequence[str]) -> Findings:
-    """Raises an InputError only for a config that is wrong on every system."""
+def check(
+    arguments: ConfigArguments = None,
+    data: Annotated[bool, typer.Option("--data", help=_DATA)] = False,
+    system: Annotated[str | None, typer.Option("--as", metavar="windows", help=_AS)] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema, for editors.")] = False,
+) -> None:
+    """Report every fault in a config. Only --data and --as import torch."""
+    from framework.config.load import locate_setting_errors, reject_unused_settings
+    from framework.config.schema import json_schema
+
+    if schema:
+        print(json.dumps(json_schema(), indent=2))
+    elif system is not None or data:
+        _check_in_depth(arguments, system, data)
+    else:
+        name, config = read_config(arguments)
+        with locate_setting_errors(config):
+            reject_unused_settings(config)
+        print(f"{name}: no faults. Names of torch's models and optimisers are checked as a run starts.")
+
+
+def _check_in_depth(arguments: list[str] | None, system: str | None, data: bool) -> None:
+    """Run the checks of --as and --data, and report the errors of both together."""
+    name, overrides = choose_config(arguments)
+    require_trust(name, overrides)
+    errors, verdicts = list[str](), list[str]()
+    if system is not None:
+        if system.lower() != "windows":
+            hint = "Write --as windows, or leave it out to check the config for this system."
+            raise InputError(f"argument --as {system}: only Windows can be rehearsed. {hint}")
+        findings = _check_as_windows(name, overrides)
+        _print_with_notes([findings.settings], findings.notes)
+        errors += findings.faults
+        verdicts.append(f"{name}: {findings.verdict()}")
+    if data:
+        try:
+            _, config = read_config(arguments)
+            ensure_user_name()
+            from framework.tools.check_data import audit
+
+            found = audit(config)
+        except InputError as error:
+            if system is None:
+                raise
+            # Keep what --as has found, and don't report the same error twice.
+            if str(error) not in errors:
+                errors.append(str(error))
+            verdicts.append("The data could not be checked.")
+        else:
+            _print_with_notes(found.table, found.notes)
+            errors += found.faults
+            verdicts.append(f"{name}: {found.verdict()}")
+    text = "\n".join([*errors, *verdicts])
+    if errors:
+        raise InputError(text)
+    print(sanitize(text))
+
+
+def _check_as_windows(name: str, overrides: Sequence[str]) -> "Findings":
+    """Run windows_check, then spawn_check. Only a config that is wrong on every system raises."""
+    from framework.config.fields import dotted
+    from framework.config.load import callables_in, load_for_any_system
+    from framework.tools.windows_check import (
+        Findings,
+        check_code,
+        check_names,
+        check_paths,
+        choose_root,
+        counted,
+    )
+
     config, missing = load_for_any_system(name, *overrides)
     root = choose_root(config)
-    findings = Findings(_settings(config, root), tried=["the settings"])
+    workers = config.training.platform_settings.windows.num_workers
+    settings = f"Windows would use num_workers: {workers}, start_method: spawn, data_root: {root.on_windows}"
+    findings = Findings(settings, tried=["the settings"])
     absent = check_paths(config, missing, findings)
     if config.run.compile:
         findings.notes.append("run.compile needs Visual Studio's compiler, cl, on Windows.")
 
-    # Where the project will be is not known, so lengths are counted from the shortest place.
+    # The project's place on Windows is unknown, so count path lengths from the shortest possible one.
     project = PureWindowsPath("C:/", Path.cwd().name)
     names = check_names(Path(), str(project), findings, but_not=root.folder)
     if root.folder:
@@ -81,79 +149,9 @@ def check_as_windows(name: str, overrides: Sequence[str]) -> Findings:
     return findings
 
 
-def _settings(config: Config, root: Root) -> str:
-    workers = config.training.platform_settings.windows.num_workers
-    return f"Windows would use num_workers: {workers}, start_method: spawn, data_root: {root.on_windows}"
-
-
-class _Outcome(NamedTuple):
-    faults: list[str]
-    verdict: str
-
-
-def check(
-    arguments: ConfigArguments = None,
-    data: Annotated[bool, typer.Option("--data", help=_DATA)] = False,
-    system: Annotated[str | None, typer.Option("--as", metavar="windows", help=_AS)] = None,
-    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema, for editors.")] = False,
-) -> None:
-    """Report every fault in a config. Only --data and --as import torch."""
-    if schema:
-        from framework.config.schema import json_schema
-
-        print(json.dumps(json_schema(), indent=2))
-    elif system is not None or data:
-        require_trust(*choose_config(arguments))
-        outcomes = [] if system is None else [_rehearse(system, arguments)]
-        _conclude([*outcomes, _audit(arguments, outcomes)] if data else outcomes)
-    else:
-        from framework.config.load import locate_setting_errors, reject_unused_settings
-
-        name, config = read_config(arguments)
-        with locate_setting_errors(config):
-            reject_unused_settings(config)
-        print(f"{name}: no faults. Names of torch's models and optimisers are checked as a run starts.")
-
-
-def _rehearse(system: str, arguments: list[str] | None) -> _Outcome:
-    if system.lower() != "windows":
-        cure = "Write --as windows, or leave it out to check the config for this system."
-        raise InputError(f"argument --as {system}: only Windows can be rehearsed. {cure}")
-
-    name, overrides = choose_config(arguments)
-    findings = check_as_windows(name, overrides)
-    _show([findings.settings], findings.notes)
-    return _Outcome(findings.faults, f"{name}: {findings.verdict()}")
-
-
-def _audit(arguments: list[str] | None, earlier: Sequence[_Outcome]) -> _Outcome:
-    try:
-        name, config = read_config(arguments)
-        ensure_user_name()
-        from framework.tools.check_data import audit
-
-        found = audit(config)
-    except InputError as error:
-        if not earlier:
-            raise
-        # What the rehearsal found must not be lost, nor the same fault told twice.
-        is_told = any(str(error) in outcome.faults for outcome in earlier)
-        return _Outcome([] if is_told else [str(error)], "The data could not be checked.")
-    _show(found.table, found.notes)
-    return _Outcome(found.faults, f"{name}: {found.verdict()}")
-
-
-def _show(lines: Sequence[str], notes: Sequence[str]) -> None:
-    # Flushed, so that the faults come after these where both streams go to one pipe.
+def _print_with_notes(lines: Sequence[str], notes: Sequence[str]) -> None:
+    # Flush, so that the errors come after these lines where stdout and stderr share a pipe.
     print(sanitize("\n".join([*lines, *(f"Note: {note}" for note in notes)])), flush=True)
-
-
-def _conclude(outcomes: Sequence[_Outcome]) -> None:
-    faults = [fault for outcome in outcomes for fault in outcome.faults]
-    text = "\n".join([*faults, *(outcome.verdict for outcome in outcomes)])
-    if faults:
-        raise InputError(text)
-    print(sanitize(text))
 
 
 def doctor(
@@ -167,29 +165,28 @@ def doctor(
 
     config, findings = Config(), []
     name, _ = choose_config(arguments)
-    # Outside a project there is no default config, and no need of one.
+    # Outside a project there is no default config, and none is needed.
     if arguments or name != DEFAULT_CONFIG or os.path.exists(name):  # noqa: PTH110 - never raises
         try:
             _, config = read_config(arguments)
         except InputError as error:
             if arguments:
                 raise
-            cure = "Mend it: `crosstrain check` lists its faults. The checks below took the default settings."
-            findings.append(problem("config", str(error).splitlines()[0], cure))
+            hint = "Fix it: `crosstrain check` lists its faults. The checks below took the default settings."
+            findings.append(problem("config", str(error).splitlines()[0], hint))
     system = {"crosstrain": __version__, "python": platform.python_version(), "os": os_name()}
     if not as_json:
         print("Crosstrain {crosstrain}, Python {python}, {os}\n".format(**system), flush=True)
     findings += examine(config)
     if as_json:
         ok = all(one.status != "problem" for one in findings)
-        print(
-            json.dumps({"format": FORMAT, "ok": ok, **system, "checks": [*map(asdict, findings)]}, indent=2)
-        )
+        checks = [asdict(one) for one in findings]
+        print(json.dumps({"format": _DOCTOR_FORMAT, "ok": ok, **system, "checks": checks}, indent=2))
     else:
-        _show_findings(findings)
+        _print_findings(findings)
 
 
-def _show_findings(findings: "list[Finding]") -> None:
+def _print_findings(findings: "list[Finding]") -> None:
     width = max(len(one.name) for one in findings)
     for one in findings:
         status = one.status.upper() if one.status == "problem" else one.status
@@ -211,7 +208,6 @@ def profile(
     require_trust(*choose_config(arguments))
     name, config = read_config(arguments)
     ensure_user_name()
-    from framework.host.system import keep_freed_memory
     from framework.tools.autotune import profile
 
     # As `train` does.
@@ -230,9 +226,9 @@ def replay(
     trust: Trust = False,
 ) -> None:
     """Run one batch of a run again, in one process and with checks. The run's folder is only read."""
-    strays, settings = sorted_out(run, overrides)
-    if strays:
-        raise InputError(f"argument {strays[0]}: is not an override. Write key.path=value, as in seed=1.")
+    unexpected, settings = split_run_arguments(run, overrides)
+    if unexpected:
+        raise InputError(f"argument {unexpected[0]}: is not an override. Write key.path=value, as in seed=1.")
     ensure_user_name()
     with lasting_imports():
         import_module("framework.tools.replay")

@@ -1,4 +1,4 @@
-"""crosstrain train and sweep"""
+"""The commands that train: train and sweep."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from framework.cli.common import (
     split_arguments,
 )
 from framework.host.errors import InputError, RunError
-from framework.host.processes import survive_dead_console
+from framework.host.files import latest_version, local_path
 from framework.host.system import ensure_user_name, lasting_imports
 
 if TYPE_CHECKING:
@@ -51,37 +51,63 @@ def train(
     trust: Trust = False,
 ) -> None:
     """Train a model, and write its run folder. Naming an unfinished run in run.dir resumes it."""
+    from framework.host.processes import survive_dead_console
+
     survive_dead_console()
     file, overrides = split_arguments(arguments)
     trial = "overfit" if overfit else "debug" if debug else None
     if file or not resume:
         require_trust(*choose_config(arguments), trust)
     if resume and file is None:
-        config = _config_of_run(overrides, trial, no_augment, trust)
+        config = _config_to_resume(overrides, trial, no_augment, trust)
     elif trial or no_augment:
-        config = _with_presets(*choose_config(arguments), debug=debug, overfit=overfit, no_augment=no_augment)
+        config = _load_with_presets(
+            *choose_config(arguments), debug=debug, overfit=overfit, no_augment=no_augment
+        )
     else:
         config = read_config(arguments)[1]
-    # After the config is read, so that a mistake in it is reported at once.
+    # Import torch only now, so that a mistake in the config is reported at once.
     _import_torch(config)
     from framework.runs.run_dir import TrainJob
     from framework.runs.train import run_job
 
-    summary = run_job(
-        TrainJob(config, resume or (auto_resume and not trial and "auto"), allow_changes, trial=trial)
-    )
-    if judged := summary.get("overfit"):
-        if judged["learnt"] is False:
-            raise RunError(judged["verdict"])
-        print(judged["verdict"])
+    job = TrainJob(config, resume or (auto_resume and not trial and "auto"), allow_changes, trial=trial)
+    summary = run_job(job)
+    if overfit_result := summary.get("overfit"):
+        if overfit_result["learnt"] is False:
+            raise RunError(overfit_result["verdict"])
+        print(overfit_result["verdict"])
 
 
-def _with_presets(name: str, overrides: list[str], **flags: bool) -> "Config":
-    from framework.config.load import with_presets
+def _load_with_presets(name: str, overrides: list[str], **flags: bool) -> "Config":
+    from framework.config.load import load_with_presets
 
-    config, lines = with_presets(name, overrides, **flags)
+    config, lines = load_with_presets(name, overrides, **flags)
     for line in lines:
         print(line, file=sys.stderr)
+    return config
+
+
+def _config_to_resume(overrides: list[str], trial: str | None, no_augment: bool, trust: bool) -> "Config":
+    """The stored config of the run that `run.dir` names, or else of the latest unfinished run."""
+    ensure_user_name()
+    from framework.runs.run_dir import CONFIG, RunFolder, nothing_to_resume, unfinished_runs
+
+    given = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
+    named = given.get("run.dir", "null").strip("'\"")
+    folder = next(unfinished_runs(trial), None) if named == "null" else RunFolder(local_path(named))
+    if folder is None:
+        raise nothing_to_resume(trial)
+    if not folder.starts:
+        hint = "Check the name, or name a config to start one there."
+        raise InputError(f"argument run.dir={named}: holds no run to resume. {hint}")
+    # The run's config.yaml has the values that `auto` took on the last machine, so choose them again.
+    auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
+    file = os.fspath(latest_version(folder.path / CONFIG))
+    require_trust(file, overrides, trust)
+    # The config of a --debug or --overfit run already has that flag's settings.
+    config = _load_with_presets(file, [*auto, *overrides], debug=False, overfit=False, no_augment=no_augment)
+    config.run.dir = folder.path.as_posix()
     return config
 
 
@@ -93,32 +119,9 @@ def _import_torch(config: "Config") -> None:
 
         if not may_need_compiler(config):
             unwrap_optimizers()
-        # Optimisers then import it anyway, but a launcher makes none.
+        # Building an optimizer would import it anyway. A launcher builds none, so it is spared.
         elif config.run.processes in ("auto", 1) and config.run.nodes == 1 and not config.run.max_restarts:
             import_module("torch._dynamo")
-
-
-def _config_of_run(overrides: list[str], trial: str | None, no_augment: bool, trust: bool) -> "Config":
-    ensure_user_name()
-    from framework.host.files import latest_version, local_path
-    from framework.runs.run_dir import CONFIG, RunFolder, nothing_to_resume, unfinished_runs
-
-    given = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
-    named = given.get("run.dir", "null").strip("'\"")
-    folder = next(unfinished_runs(trial), None) if named == "null" else RunFolder(local_path(named))
-    if folder is None:
-        raise nothing_to_resume(trial)
-    if not folder.starts:
-        cure = "Check the name, or name a config to start one there."
-        raise InputError(f"argument run.dir={named}: holds no run to resume. {cure}")
-    # config.yaml holds what these were on the machine before.
-    auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
-    file = os.fspath(latest_version(folder.path / CONFIG))
-    require_trust(file, overrides, trust)
-    # A trial's own file holds its preset already.
-    config = _with_presets(file, [*auto, *overrides], debug=False, overfit=False, no_augment=no_augment)
-    config.run.dir = folder.path.as_posix()
-    return config
 
 
 def sweep(
@@ -135,7 +138,7 @@ def sweep(
 
     require_trust(*choose_config(arguments))
     plan = Plan(*choose_config(arguments), trials)
-    # After the plan is checked, so that a mistake in it is reported at once.
+    # Import torch only now, so that a mistake in the plan is reported at once.
     ensure_user_name()
     with lasting_imports():
         from framework.tools.sweep import run_sweep

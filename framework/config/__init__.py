@@ -1,1 +1,1 @@
-"""The schema of settings, and reading them from YAML and the command line. Imports no torch."""
+"""The config: its schema, and reading it from YAML files and the command line. Imports no torch."""

@@ -1,4 +1,4 @@
-"""Compares two runs' settings, and writes settings back into a user's YAML file."""
+"""Compares the settings of two runs, and edits settings in a user's YAML file while keeping its comments."""
 
 import codecs
 import json
@@ -30,23 +30,123 @@ from framework.host.errors import InputError
 from framework.host.files import write_atomically
 
 Value = bool | int | str | None
-# PyYAML stops at these, which our reader takes. One character each, so that no position moves.
+# Our reader accepts these characters, but PyYAML does not. Each becomes a space, so no position moves.
 _MASKED = re.compile("[\t\x1a\udc80-\udcff]")
 
+# The settings that decide how long a run is.
 LENGTH = ("training.epochs", "training.max_steps")
+# For these, `auto` means that a resumed run keeps the value that it had.
 _KEPT_UNDER_AUTO = "training.precision", "training.sync_batch_norm"
 _NOT_SET = "not set"
 
 
+# --- Comparing settings ---
+def stored_form(config: Config) -> dict[str, Any]:
+    """Every setting as a run folder stores it: with an environment variable in place of each secret."""
+    return dict(as_variables(config.model_dump(), config._origins.variables))
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """`stored_form` after a round trip through strict JSON, so that it compares with a stored one."""
+    return dict(json.loads(json.dumps(stored_form(config), default=str), parse_constant=str))
+
+
+class Change(NamedTuple):
+    """A setting that differs between two configs."""
+
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        before = _NOT_SET if self.before is _NOT_SET else format_value(self.before)
+        now = _NOT_SET if self.now is _NOT_SET else format_value(self.now)
+        return f"{self.key}: {before} before, {now} now"
+
+    @property
+    def lengthens(self) -> bool:
+        """Whether it only makes the run longer."""
+        return self.key in LENGTH and (self.now or math.inf) > (self.before or math.inf)
+
+
+def diff_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """The experiment settings that differ between two results of `settings_of`.
+
+    A setting that `before` lacks did not exist yet, and counts as having had its default.
+    """
+    found = _diff_section(Config, (), without_secrets(before), without_secrets(now))
+    return [change for change in found if not _is_harmless(change)]
+
+
+def _diff_section(section: type[Section], path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
+    for name, field in section.model_fields.items():
+        marks = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+        if marks.get("x-setting") == "platform":
+            continue
+        old = before.get(name, {} if field.default_factory else field.default)
+        inner, new = section.subsection(name), now[name]
+        if inner and isinstance(old, dict) and isinstance(new, dict):
+            yield from _diff_section(inner, (*path, name), old, new)
+        else:
+            yield from _diff_value((*path, name), old, new)
+
+
+def _diff_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
+    if path == ("callbacks",):
+        reporting = {one["name"] for one in (*before, *now) if not one.get("changes_result", True)}
+        old, own = (
+            _result_changing(callbacks, {*BUILT_IN_CALLBACKS, *reporting}) for callbacks in (before, now)
+        )
+        before, now = list(old.values()), list(own.values())
+        if len(before) == len(now):
+            before, now = dict(zip(own, before, strict=True)), own
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in {**before, **now}:
+            yield from _diff_value((*path, name), before.get(name, _NOT_SET), now.get(name, _NOT_SET))
+    elif before != now:
+        yield Change(dotted(path), before, now)
+
+
+def _result_changing(callbacks: list[dict[str, Any]], reporting: set[str]) -> dict[int, Any]:
+    """The name and args of each callback that does more than report, by its index."""
+    numbered = ((place, one) for place, one in enumerate(callbacks) if one["name"] not in reporting)
+    return {place: {"name": one["name"], "args": one["args"]} for place, one in numbered}
+
+
+def _is_harmless(change: Change) -> bool:
+    key, before, now = change
+    if key == "data.args.root" or (key in _KEPT_UNDER_AUTO and "auto" in (before, now)):
+        return True
+    if not (isinstance(before, str) and isinstance(now, str)):
+        return False
+    if key == "model.weights":
+        # Compare the last three parts, since every run has a checkpoints/best.pt.
+        ends = zip(PureWindowsPath(before).parts[:-4:-1], PureWindowsPath(now).parts[:-4:-1], strict=False)
+        return all(old == new for old, new in ends) and _has_moved(before, now)
+    (old_file, _, old_name), (new_file, _, new_name) = before.rpartition(":"), now.rpartition(":")
+    return old_file.endswith(".py") and old_name == new_name and _has_moved(old_file, new_file)
+
+
+def _has_moved(before: str, now: str) -> bool:
+    """Whether both paths may be one file, seen from another folder or machine."""
+    if PureWindowsPath(before).name.lower() != PureWindowsPath(now).name.lower():
+        return False
+    try:
+        return os.path.samefile(before, now)  # noqa: PTH121
+    except OSError:
+        return True
+
+
+# --- Editing a file ---
 def write_settings(path: Path, section: KeyPath, values: Mapping[str, Value]) -> None:
-    """Set keys of one section. Unless the result reads back as that change alone, the file stays."""
-    expected = _with(_settings_in(path), section, values)
+    """Set keys in one section of a YAML file. If that would change anything else, raise and leave it."""
+    expected = _updated(_read_settings(path), section, values)
     if not os.access(path, os.W_OK):
         raise InputError(f"{path}: is read-only, so it was left as it is.")
     raw = path.read_bytes()
     codec = encoding_of(raw).removesuffix("-sig")
     if codec in ("utf-16", "utf-32"):
-        # These keep the mark as a character.
+        # With an explicit byte order, the byte-order mark stays in the text and is written back.
         codec += "-le" if raw.startswith(codecs.BOM_UTF16_LE) else "-be"
     refusal = InputError(f"{path}: can't be edited without changing other settings, so it was left as it is.")
     try:
@@ -56,13 +156,13 @@ def write_settings(path: Path, section: KeyPath, values: Mapping[str, Value]) ->
         edited = text.encode(codec, "surrogateescape")
     except (yaml.YAMLError, UnicodeError):
         raise refusal from None
-    # A link stays a link.
+    # Resolve the path, so that a symbolic link is not replaced by a file.
     with write_atomically(path.resolve()) as file:
         file.write(edited)
         file.flush()
         written = None
         with suppress(InputError):
-            written = _settings_in(Path(file.name))
+            written = _read_settings(Path(file.name))
         if _canonical(written) != _canonical(expected):
             raise refusal
         with suppress(OSError):
@@ -73,32 +173,35 @@ def format_yaml_value(value: Value) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _settings_in(path: Path) -> dict[Any, Any]:
-    faults: list[ConfigProblem] = []
+def _read_settings(path: Path) -> dict[Any, Any]:
+    problems: list[ConfigProblem] = []
     data = None
     with suppress(UnreadableError):
-        data = Document(read_text(path), Origin(path), faults).data
-    if faults or not isinstance(data, dict | None):
-        raise InputError("\n".join(map(str, faults)) or f"{path}: must hold lines of `key: value`.")
+        data = Document(read_text(path), Origin(path), problems).data
+    if problems or not isinstance(data, dict | None):
+        raise InputError("\n".join(map(str, problems)) or f"{path}: must hold lines of `key: value`.")
     return data or {}
 
 
-def _with(data: Any, section: KeyPath, values: Mapping[str, Value]) -> dict[Any, Any]:
+def _updated(data: Any, section: KeyPath, values: Mapping[str, Value]) -> dict[Any, Any]:
     own = data if isinstance(data, dict) else {}
-    return {**own, **({section[0]: _with(own.get(section[0]), section[1:], values)} if section else values)}
+    return {
+        **own,
+        **({section[0]: _updated(own.get(section[0]), section[1:], values)} if section else values),
+    }
 
 
 def _canonical(data: Any) -> str:
-    """For ==, true is 1 and a NaN is not itself."""
+    """A form to compare by: with ==, true would equal 1, and NaN would differ from itself."""
     return yaml.safe_dump(data)
 
 
 class _Alias(Node):
-    """Its value is the node that it stands for."""
+    """A use of an anchor, such as *base. Its `value` is the anchored node."""
 
 
 class _Loader(yaml.BaseLoader):
-    """PyYAML's own gives an alias the anchor's node, and so the anchor's position."""
+    """Gives each alias a node with its own position. PyYAML returns the anchor's node instead."""
 
     def __init__(self, text: str) -> None:
         super().__init__(_MASKED.sub(" ", text))
@@ -115,7 +218,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def _set(text: str, path: KeyPath, value: str) -> str:
-    """Follows `path`. Where a node on it is shared, the sharing is undone and it starts again."""
+    """Return `text` with `value` at `path`. A node on the way that aliases share is first unshared."""
     loader, roots = _Loader(text), []
     while loader.check_node():
         roots.append(loader.get_node())
@@ -125,39 +228,39 @@ def _set(text: str, path: KeyPath, value: str) -> str:
         return _add_lines(text, end, 0, path, value)
     parent = key = None
     for depth in range(len(path) + 1):
-        if sharers := [alias for alias in loader.aliases if alias.value is node]:
-            for alias in reversed(sharers):
-                text = _replaced(text, alias, _flow(node))
+        if aliases := [alias for alias in loader.aliases if alias.value is node]:
+            for alias in reversed(aliases):
+                text = _replace_node(text, alias, _flow_style(node))
             return _set(text, path, value)
         if rest := path[depth:]:
             if isinstance(node, _Alias) and isinstance(node.value, MappingNode):
                 alias_text = text[node.start_mark.index : node.end_mark.index]
-                return _set(_replaced(text, node, f"{{<<: {alias_text}}}"), path, value)
+                return _set(_replace_node(text, node, f"{{<<: {alias_text}}}"), path, value)
             if isinstance(node, MappingNode):
                 if pair := next((pair for pair in node.value if pair[0].value == rest[0]), None):
                     parent, (key, node) = node, pair
                     continue
-                # A key of its own hides all that << gave under that name.
-                if rest[1:] and isinstance(inherited := _merged(node, rest[0]), MappingNode):
-                    return _set(_add(text, node, rest[:1], _flow(inherited)), path, value)
+                # A new key would hide the whole mapping that << gave under that name, so copy that first.
+                if rest[1:] and isinstance(inherited := _inherited(node, rest[0]), MappingNode):
+                    return _set(_add(text, node, rest[:1], _flow_style(inherited)), path, value)
                 return _add(text, node, rest, value)
             if node.value == "" and key and parent and not parent.flow_style:
                 return _add_lines(text, node.end_mark.index, key.start_mark.column + 2, rest, value)
         break
-    return _replaced(text, node, _nested(rest, value))
+    return _replace_node(text, node, _nested(rest, value))
 
 
-def _merged(node: Node, key: str) -> Node | None:
+def _inherited(node: Node, key: str) -> Node | None:
     """The value of `key` in a mapping, or in what it merges."""
     if isinstance(node, _Alias):
-        return _merged(node.value, key)
+        return _inherited(node.value, key)
     sources = node.value
     if isinstance(node, MappingNode):
         if own := next((value for name, value in node.value if name.value == key), None):
             found: Node = own.value if isinstance(own, _Alias) else own
             return found
         sources = [value for name, value in node.value if name.value == "<<"]
-    return next(filter(None, (_merged(source, key) for source in sources)), None)
+    return next(filter(None, (_inherited(source, key) for source in sources)), None)
 
 
 def _add(text: str, mapping: MappingNode, path: KeyPath, value: str) -> str:
@@ -168,7 +271,7 @@ def _add(text: str, mapping: MappingNode, path: KeyPath, value: str) -> str:
 
 
 def _end_of(node: Any) -> int:
-    """A block's own mark lies past the comments that follow it, and those belong to what comes next."""
+    """Where a node's text ends. A block's end_mark lies past the comments that belong to the next one."""
     if isinstance(node, MappingNode | SequenceNode) and not node.flow_style:
         return _end_of(node.value[-1][1] if isinstance(node, MappingNode) else node.value[-1])
     # Text after | or > ends with its line.
@@ -176,7 +279,7 @@ def _end_of(node: Any) -> int:
 
 
 def _add_lines(text: str, after: int, indent: int, path: KeyPath, value: str) -> str:
-    """Below the line that holds the position `after`."""
+    """Insert `path: value` as indented lines, below the line that contains the position `after`."""
     newline = found[0] if (found := re.search("\r\n?|\n", text)) else "\n"
     lines = newline.join(f"{' ' * (indent + 2 * depth)}{key}:" for depth, key in enumerate(path))
     if end := re.compile("\r\n?|\n").search(text, after):
@@ -186,7 +289,7 @@ def _add_lines(text: str, after: int, indent: int, path: KeyPath, value: str) ->
     return f"{body}{newline * is_open}{lines} {value}{newline}{text[len(body) :]}"
 
 
-def _replaced(text: str, node: Node, new: str) -> str:
+def _replace_node(text: str, node: Node, new: str) -> str:
     before = text[: node.start_mark.index]
     if node.start_mark.index == node.end_mark.index:
         new = f" {new}" if before.endswith(":") else f": {new}"
@@ -197,105 +300,17 @@ def _nested(path: KeyPath, value: str) -> str:
     return f"{{{path[0]}: {_nested(path[1:], value)}}}" if path else value
 
 
-def _flow(node: Node) -> str:
-    """On one line. From the nodes and not their values, as a folder named 007 must not become 7."""
+def _flow_style(node: Node) -> str:
+    """A node as one line. Built from nodes and not values, so that a folder named 007 does not become 7."""
     if isinstance(node, _Alias):
-        return _flow(node.value)
+        return _flow_style(node.value)
     if isinstance(node, MappingNode):
-        return f"{{{', '.join(f'{_flow(key)}: {_flow(value)}' for key, value in node.value)}}}"
+        return f"{{{', '.join(f'{_flow_style(key)}: {_flow_style(value)}' for key, value in node.value)}}}"
     if isinstance(node, SequenceNode):
-        return f"[{', '.join(map(_flow, node.value))}]"
+        return f"[{', '.join(map(_flow_style, node.value))}]"
     assert isinstance(node, ScalarNode)
     if not node.style and (
         not isinstance(plain_scalar(node.value), str) or re.fullmatch(r"[\w./<]+", node.value)
     ):
         return node.value or "null"
     return json.dumps(node.value) if "\n" in node.value else "'" + node.value.replace("'", "''") + "'"
-
-
-class Change(NamedTuple):
-    key: str
-    before: Any
-    now: Any
-
-    def __str__(self) -> str:
-        before, now = (
-            value if value is _NOT_SET else format_value(value) for value in (self.before, self.now)
-        )
-        return f"{self.key}: {before} before, {now} now"
-
-    @property
-    def lengthens(self) -> bool:
-        return self.key in LENGTH and (self.now or math.inf) > (self.before or math.inf)
-
-
-def stored_form(config: Config) -> dict[str, Any]:
-    """Every setting, with a variable in place of each secret."""
-    return dict(as_variables(config.model_dump(), config._origins.variables))
-
-
-def settings_of(config: Config) -> dict[str, Any]:
-    """The stored form, as strict JSON would give it back."""
-    return dict(json.loads(json.dumps(stored_form(config), default=str), parse_constant=str))
-
-
-def diff_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
-    """Both are what `settings_of` gave. A setting that is newer than `before` had its default."""
-    found = _in_section(Config, (), without_secrets(before), without_secrets(now))
-    return [change for change in found if not _is_harmless(change)]
-
-
-def _in_section(section: type[Section], path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
-    for name, field in section.model_fields.items():
-        marks = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
-        if marks.get("x-setting") == "platform":
-            continue
-        old = before.get(name, {} if field.default_factory else field.default)
-        inner, new = section.subsection(name), now[name]
-        if inner and isinstance(old, dict) and isinstance(new, dict):
-            yield from _in_section(inner, (*path, name), old, new)
-        else:
-            yield from _in_value((*path, name), old, new)
-
-
-def _in_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
-    if path == ("callbacks",):
-        reporting = {one["name"] for one in (*before, *now) if not one.get("changes_result", True)}
-        old, own = (_deciding(callbacks, {*BUILT_IN_CALLBACKS, *reporting}) for callbacks in (before, now))
-        before, now = list(old.values()), list(own.values())
-        if len(before) == len(now):
-            before, now = dict(zip(own, before, strict=True)), own
-    if isinstance(before, dict) and isinstance(now, dict):
-        for name in {**before, **now}:
-            yield from _in_value((*path, name), before.get(name, _NOT_SET), now.get(name, _NOT_SET))
-    elif before != now:
-        yield Change(dotted(path), before, now)
-
-
-def _deciding(callbacks: list[dict[str, Any]], reporting: set[str]) -> dict[int, Any]:
-    numbered = ((place, one) for place, one in enumerate(callbacks) if one["name"] not in reporting)
-    return {place: {"name": one["name"], "args": one["args"]} for place, one in numbered}
-
-
-def _is_harmless(change: Change) -> bool:
-    key, before, now = change
-    if key == "data.args.root" or (key in _KEPT_UNDER_AUTO and "auto" in (before, now)):
-        return True
-    if not (isinstance(before, str) and isinstance(now, str)):
-        return False
-    if key == "model.weights":
-        # Every run has a checkpoints/best.pt.
-        ends = zip(PureWindowsPath(before).parts[:-4:-1], PureWindowsPath(now).parts[:-4:-1], strict=False)
-        return all(old == new for old, new in ends) and _has_moved(before, now)
-    (old_file, _, old_name), (new_file, _, new_name) = before.rpartition(":"), now.rpartition(":")
-    return old_file.endswith(".py") and old_name == new_name and _has_moved(old_file, new_file)
-
-
-def _has_moved(before: str, now: str) -> bool:
-    """The same file, seen from another folder or machine; not a second file of that name."""
-    if PureWindowsPath(before).name.lower() != PureWindowsPath(now).name.lower():
-        return False
-    try:
-        return os.path.samefile(before, now)  # noqa: PTH121
-    except OSError:
-        return True

@@ -1,4 +1,4 @@
-"""The base class and the field types of the config schema."""
+"""Building blocks of the config schema: the base class of sections, field types, and hints for errors."""
 
 import copy
 import json
@@ -20,12 +20,13 @@ from pydantic import (
 from framework.host.errors import suggestion
 from framework.host.files import why_path_refused
 
+# The keys and list indices that lead to a setting, such as ("callbacks", 0, "name").
 KeyPath = tuple[Any, ...]
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f\x85\u2028\u2029]")
 _LOOK_ALIKES = {"\u00a0": "no-break space", "\u3000": "full-width space", "\uff1a": "full-width colon"}
-# run.dir and data.cache_dir. Any other path is only read, or may be meant for another system.
-_ALWAYS_MADE = ("dir", "cache_dir")
+# The folders that a run creates. Any other path is only read, or may be meant for another system.
+_CREATED_FOLDERS = ("dir", "cache_dir")
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _AtLeastOne = Annotated[int, Field(ge=1)]
 _AtLeastZero = Annotated[int, Field(ge=0)]
@@ -46,12 +47,14 @@ def _setting(kind: str, default: Any, description: str) -> Any:
 
 
 class Section(BaseModel):
+    """A mapping in the config. Unknown keys are errors, and assignments are validated."""
+
     model_config = ConfigDict(extra="forbid", validate_assignment=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _fill_empty_sections(cls, data: Any) -> Any:
-        """A heading with nothing under it, as when its lines are commented out, takes the defaults."""
+        """A section that is empty, as when all its lines are commented out, takes the defaults."""
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or not cls.is_heading(key)}
@@ -60,12 +63,11 @@ class Section(BaseModel):
     def is_heading(cls, key: Any) -> bool:
         """Whether `key` holds a section, mapping or list, and can't be null."""
         field = cls.model_fields.get(key)
-        return field is not None and (
-            field.default_factory is not None or isinstance(field.default, dict | list)
-        )
+        return field is not None and bool(field.default_factory or isinstance(field.default, dict | list))
 
     @classmethod
     def subsection(cls, key: Any) -> "type[Section] | None":
+        """The class of the section under `key`, or None if that is no section."""
         field = cls.model_fields.get(key)
         kinds = (field.annotation, *get_args(field.annotation)) if field else ()
         return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
@@ -95,25 +97,28 @@ def lookup(data: Any, path: KeyPath) -> Any:
 
 
 def format_value(value: object) -> str:
-    """A value as it would be written in YAML, cut short."""
+    """A value as it would be written in YAML, shortened for a message."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def choice_hint(value: object, choices: list[str]) -> str:
+    """Suggest the closest of `choices`, or else list them all."""
     return suggestion(str(value), choices) or f"Choose from: {', '.join(choices)}."
 
 
 def look_alike_hint(text: str, where: str = "") -> str:
-    """The cure for a character that passes for a space or colon, as web pages and input methods leave."""
+    """A hint if `text` has a character that looks like a space or colon, as pasted text often does."""
     odd = next((name for character, name in _LOOK_ALIKES.items() if character in text), None)
     return f"Replace the {odd}{where} with the ASCII one." if odd else ""
 
 
 def _expects(description: str, *, flag: bool = False) -> WrapValidator:
+    """Replace pydantic's errors for a type with one: "must be `description`"."""
+
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
-            # Python counts true as 1.
+            # Pydantic would accept true as the number 1.
             if flag or not isinstance(value, bool):
                 return handler(value)
         except ValidationError:
@@ -135,20 +140,19 @@ def _spelling_hint(value: object) -> str:
 
 
 def name_error(folder: str) -> str | None:
-    """Why this system can't make the folder, with the cure, to follow its key."""
+    """If this system refuses a folder's name, the message that follows the setting's key."""
     reason = why_path_refused(folder)
     return reason and f"is a path that Windows refuses: {reason}. Choose another name."
 
 
 def _check_path(text: str, info: ValidationInfo) -> str:
     if CONTROL_CHARACTERS.search(text):
-        raise ValueError(
-            f"has a control character: {format_value(text)}. Put a Windows path in single quotes."
-        )
+        hint = "Put a Windows path in single quotes."
+        raise ValueError(f"has a control character: {format_value(text)}. {hint}")
     if not text.strip():
         raise ValueError("is empty. Name a folder; the working folder is '.'.")
-    if info.field_name in _ALWAYS_MADE and (fault := name_error(text)):
-        raise ValueError(fault)
+    if info.field_name in _CREATED_FOLDERS and (problem := name_error(text)):
+        raise ValueError(problem)
     return text
 
 
@@ -156,9 +160,8 @@ def _check_url(text: str) -> str:
     if re.match(r"\w+://[^/]*@", text):
         raise ValueError("holds a login, which every run folder would record. Put it in ~/.netrc.")
     if not re.match(r"https?://\S+$", text):
-        raise ValueError(
-            f"must be an address that starts with https:// or http://, not {format_value(text)}."
-        )
+        expected = "an address that starts with https:// or http://"
+        raise ValueError(f"must be {expected}, not {format_value(text)}.")
     return text
 
 

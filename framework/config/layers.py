@@ -1,4 +1,4 @@
-"""Merges a file, the files that it extends, overrides and environment variables."""
+"""Merges the layers of a config: a file, the files that it extends, overrides and environment variables."""
 
 import os
 import re
@@ -28,7 +28,7 @@ SHIPPED = next(filter(Path.is_dir, [_PACKAGE / "shipped_configs"]), _PACKAGE.par
 
 
 def find_config(name: str, extended_by: Path | None = None) -> Path:
-    """A file by its path, or a config in configs/ or in the package by its bare name."""
+    """Find a config by its path, or by its bare name in configs/ or among the shipped ones."""
     path = host_path(name) if os.path.exists(host_path(name)) else local_path(name)  # noqa: PTH110 - never raises
     places = [extended_by.parent / path, path] if extended_by else [path]
     if len(path.parts) == 1:
@@ -45,35 +45,39 @@ def find_config(name: str, extended_by: Path | None = None) -> Path:
 
 
 class Layers:
+    """The settings merged so far, not yet validated, with their origins and any problems found."""
+
     def __init__(self) -> None:
         self.data: dict[Any, Any] = {}
         self.origins = Origins()
-        self.faults: list[ConfigProblem] = []
+        self.problems: list[ConfigProblem] = []
 
     def add_file(self, path: Path, extended_by: tuple[Path, ...] = ()) -> None:
-        document = Document(read_text(path), Origin(path), self.faults)
+        """Merge in a file, after the files that it extends."""
+        document = Document(read_text(path), Origin(path), self.problems)
         data = {} if document.data is None else document.data
         if not isinstance(data, dict):
-            raise self._stop(Origin(path, 1), "must hold settings, as lines of `key: value`.")
+            raise self.report(Origin(path, 1), "must hold settings, as lines of `key: value`.")
         if (base := data.pop("extends", None)) is not None:
             origin, chain = document.origins[("extends",)], (*extended_by, path)
             if not isinstance(base, str):
-                raise self._stop(origin, "extends must name one file, as in `extends: base.yaml`.")
+                raise self.report(origin, "extends must name one file, as in `extends: base.yaml`.")
             try:
                 base_path = find_config(base, extended_by=path)
             except InputError as error:
-                raise self._stop(origin, f"extends {error}") from None
+                raise self.report(origin, f"extends {error}") from None
             if any(base_path.samefile(earlier) for earlier in chain):
                 circle = " -> ".join(file.name for file in (*chain, base_path))
-                raise self._stop(origin, f"extends goes in a circle: {circle}. Remove one of these links.")
+                raise self.report(origin, f"extends goes in a circle: {circle}. Remove one of these links.")
             self.add_file(base_path, chain)
         self.data = _merge(self.data, data, Config)
         self.origins.known.update({**document.origins, (): Origin(path)})
         self.origins.files.append(path)
 
     def add_overrides(self, overrides: tuple[str, ...]) -> None:
-        # Names first, or a new name would drop the args that an earlier override gave it.
-        for path, change, origin in filter(None, map(self._parse, sorted(overrides, key=_follows_a_name))):
+        """Merge in arguments of the form key.path=value."""
+        # Apply names first, since changing a name drops the args that were set before.
+        for path, change, origin in filter(None, map(self._parse, sorted(overrides, key=_is_tied_to_a_name))):
             for length in range(len(path), 0, -1):
                 change = {path[length - 1]: change}
                 self.origins.known.setdefault(path[:length], origin)
@@ -83,54 +87,45 @@ class Layers:
         key, equals, text = (part.strip() for part in override.partition("="))
         origin = Origin(argument=override)
         if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+){0,31}", key):
-            self.faults.append(
-                ConfigProblem(origin, "is not an override. Write key.path=value, as in seed=1.")
-            )
+            self.report(origin, "is not an override. Write key.path=value, as in seed=1.")
             return None
         if key == "extends":
-            self.faults.append(
-                ConfigProblem(origin, "extends works only in a file. Name that config first instead.")
-            )
+            self.report(origin, "extends works only in a file. Name that config first instead.")
             return None
         path: KeyPath = ()
         for word in key.split("."):
-            holder = lookup(self.data, path)
-            if isinstance(holder, list) and not (word.isdecimal() and int(word) < len(holder)):
-                problem = (
-                    f"{dotted(path)} is a list of {len(holder)}. Number an item from 0, or set it whole."
-                )
-                self.faults.append(ConfigProblem(origin, problem))
+            parent = lookup(self.data, path)
+            if isinstance(parent, list) and not (word.isdecimal() and int(word) < len(parent)):
+                hint = "Number an item from 0, or set it whole."
+                self.report(origin, f"{dotted(path)} is a list of {len(parent)}. {hint}")
                 return None
-            path += (int(word) if isinstance(holder, list) else word,)
-        # Other values are taken whole, so that a path with # or : in it needs no quotes.
+            path += (int(word) if isinstance(parent, list) else word,)
+        # Only these are parsed as YAML, so that a path with # or : in it needs no quotes.
         if not text.startswith(("[", "{", '"', "'")):
             self.origins.known[path] = Origin(argument=override, text=text)
             return path, plain_scalar(text), origin
         try:
-            document = Document(text, origin, self.faults, path)
+            document = Document(text, origin, self.problems, path)
         except UnreadableError:
             return None
         self.origins.known.update({path: origin, **document.origins})
         return path, document.data, origin
 
-    def _stop(self, origin: Origin, message: str) -> UnreadableError:
-        self.faults.append(ConfigProblem(origin, message))
+    def report(self, origin: Origin, message: str) -> UnreadableError:
+        """Record a problem. Return the error to raise if reading can't continue."""
+        self.problems.append(ConfigProblem(origin, message))
         return UnreadableError()
 
 
-def _follows_a_name(override: str) -> bool:
+def _is_tied_to_a_name(override: str) -> bool:
     tied = {key for section in Component.__subclasses__() for key in section.tied_to_name}
     return not tied.isdisjoint(override.partition("=")[0].strip().split("."))
 
 
 def _merge(base: Any, change: Any, section: type[Section] | None) -> Any:
-    """Mappings merge key by key; anything else is replaced, and so are `args` by {}."""
-    if (
-        isinstance(base, list)
-        and isinstance(change, dict)
-        and change
-        and set(change) <= set(range(len(base)))
-    ):
+    """Merge mappings key by key, and replace anything else. `args: {}` clears the inherited args."""
+    # An override such as callbacks.0.name=x changes one item of a list.
+    if isinstance(base, list) and isinstance(change, dict) and change and set(change) <= {*range(len(base))}:
         return [_merge(item, change[i], section) if i in change else item for i, item in enumerate(base)]
     if not (isinstance(base, dict) and isinstance(change, dict) and (change or section)):
         return change
@@ -141,14 +136,17 @@ def _merge(base: Any, change: Any, section: type[Section] | None) -> Any:
             merged = {key: value for key, value in base.items() if key not in section.tied_to_name}
     for key, value in change.items():
         inner = section.subsection(key) if section else None
-        # An empty heading changes nothing.
+        # An empty section changes nothing.
         if not (value is None and section and inner and section.is_heading(key)):
             merged[key] = _merge(merged.get(key), value, inner)
     return merged
 
 
 def fill_in_variables(layers: Layers, of_a_run: bool) -> None:
-    """A run's own file has variables only for secrets, and those may stay unset until they are needed."""
+    """Replace each ${env:NAME} with the variable's value.
+
+    A run's stored config (`of_a_run`) has variables only for secrets, which may stay unset until used.
+    """
 
     def filled(value: Any, path: KeyPath) -> Any:
         if isinstance(value, dict):
@@ -159,15 +157,13 @@ def fill_in_variables(layers: Layers, of_a_run: bool) -> None:
             return value
         origin, secret = layers.origins.of(path), any(map(names_a_secret, path))
         is_stored = of_a_run and not origin.argument
-        # Or someone else's run could have any variable sent to a mirror of theirs.
+        # Otherwise, someone else's run could send any of this user's variables to a mirror of theirs.
         if is_stored and not secret and not all(name.startswith(PREFIX) for name in names):
             return value
-        if unset := [
-            name for name in names if not os.environ.get(name, "") and (secret or name not in os.environ)
-        ]:
-            layers.faults += (
-                [] if is_stored else [ConfigProblem(origin, f"{dotted(path)} {_needs(unset[0], path)}")]
-            )
+        # An empty secret counts as unset.
+        if unset := [name for name in names if name not in os.environ or (secret and not os.environ[name])]:
+            if not is_stored:
+                layers.report(origin, f"{dotted(path)} {_unset_message(unset[0], path)}")
             return value
         text = VARIABLE.sub(lambda found: os.environ[found[1]], value)
         if not VARIABLE.fullmatch(value):
@@ -180,16 +176,15 @@ def fill_in_variables(layers: Layers, of_a_run: bool) -> None:
 
 
 def require_secrets(key: str, args: Mapping[str, Any]) -> None:
-    """Those in the `args` at `key`."""
+    """Raise a SettingError if a secret in `args` still stands as an unset variable."""
     for path, value in secrets_in(args).items():
         if isinstance(value, str) and (unset := VARIABLE.fullmatch(value)):
             is_whole = lookup(args, path) == value
             whole = (*key.split("."), *(path if is_whole else path[:-1]))
-            raise SettingError(
-                dotted(whole), _needs(unset[1], whole, "is" if is_whole else f"has its {path[-1]}")
-            )
+            what = "is" if is_whole else f"has its {path[-1]}"
+            raise SettingError(dotted(whole), _unset_message(unset[1], whole, what))
 
 
-def _needs(name: str, path: KeyPath, what: str = "is") -> str:
-    cure = f"Set it, or give the whole value as {dotted(path)}=VALUE."
-    return f"{what} taken from the environment variable {name}, which is not set. {cure}"
+def _unset_message(name: str, path: KeyPath, what: str = "is") -> str:
+    hint = f"Set it, or give the whole value as {dotted(path)}=VALUE."
+    return f"{what} taken from the environment variable {name}, which is not set. {hint}"

@@ -1,4 +1,4 @@
-"""Loads and validates a config, and reports every error with its place."""
+"""Loads and validates a config. Every mistake is reported at once, with its file, its line and a hint."""
 
 import copy
 import os
@@ -23,15 +23,17 @@ from framework.config.fields import (
 )
 from framework.config.imports import locate_callable
 from framework.config.layers import Layers, fill_in_variables, find_config
-from framework.config.schema import OVERFIT_REPEATS, CallbackConfig, Component, Config
+from framework.config.schema import OVERFIT_REPEATS, CallbackConfig, Component, Config, names_a_callable
 from framework.config.secrets import hide_secrets
 from framework.config.yaml_io import ConfigProblem, UnreadableError
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import is_foreign, why_windows_refuses
 from framework.host.system import os_name
 
-# Names that other frameworks use, or that live where nobody would guess.
-_ELSEWHERE = {
+DEFAULT_CONFIG = "configs/config.yaml"
+
+# Where to find settings that other frameworks name differently, or whose place is hard to guess.
+_OTHER_NAMES = {
     "accumulate_grad_batches": "training.accumulation_steps",
     "augmentation": "data.augment",
     "amp": "training.precision",
@@ -43,27 +45,162 @@ _ELSEWHERE = {
     "learning_rate": "training.optimizer.lr",
     "max_grad_norm": "training.clip_grad_norm",
 }
-_SWITCHES = {
+# For sections that users try to set to true or false.
+_ON_OFF_HINTS = {
     "augment": "To turn it off, write {resized_crop: false, shift: 0, flip: false}.",
     **dict.fromkeys(["averaging", "early_stopping"], "Write {} to turn it on, or null to turn it off."),
 }
 
-DEFAULT_CONFIG = "configs/config.yaml"
-
-DEBUG_SAMPLES, OVERFIT_SAMPLES, OVERFIT_EPOCHS = 100, 32, 20
+# The presets of --debug, --overfit and --no-augment.
+_DEBUG_SAMPLES, _OVERFIT_SAMPLES, _OVERFIT_EPOCHS = 100, 32, 20
+# The callback that says whether the model has learnt the batch.
 JUDGE = "framework.engine.overfit:Judge"
 _NO_AUGMENT = {
     **dict.fromkeys(["resized_crop", "flip"], False),
     **dict.fromkeys(["shift", "color", "erasing", "cutout", "mixup", "cutmix"], 0),
     "transforms": [],
 }
-_OWN_SOURCE = (
-    "--no-augment can't reach into {}, so its own transforms still run. "
-    "Give it an argument that turns them off, and set that in data.args."
-)
 
 
-def explain(error: ErrorDetails, data: dict[Any, Any]) -> str:
+def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) -> Config:
+    """Read a YAML file, or a shipped config by its name, and apply `key.path=value` overrides.
+
+    Raises a ValueError that lists every mistake, each with its place and a hint.
+    """
+    return _finish(read_layers(path), overrides, for_this_system=True)[0]
+
+
+def load_for_any_system(
+    path: str, *overrides: str, of_a_run: bool = False
+) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
+    """Load a config whose paths may be another system's. Also return the callables that were not found."""
+    return _finish(read_layers(path), overrides, for_this_system=False, of_a_run=of_a_run)
+
+
+def config_loader(path: str) -> Callable[[Sequence[str]], Config]:
+    """A `load_config` for many lists of overrides. The file is read now, so later edits have no effect."""
+    layers = read_layers(path)
+    return lambda overrides: _finish(copy.deepcopy(layers), tuple(overrides), for_this_system=True)[0]
+
+
+def read_layers(path: str | os.PathLike[str]) -> Layers:
+    """Read a file and those that it extends, without validating them."""
+    layers = Layers()
+    try:
+        layers.add_file(find_config(os.fspath(path)))
+    except UnreadableError:
+        raise _error_listing(layers.problems) from None
+    return layers
+
+
+@contextmanager
+def locate_setting_errors(config: Config) -> Iterator[None]:
+    """Add the file and line to a SettingError that is raised in the block, as a run starts."""
+    hide_secrets(config.model_dump())
+    try:
+        yield
+    except SettingError as error:
+        path = tuple(int(key) if key.isdecimal() else key for key in error.key.split("."))
+        raise InputError(str(ConfigProblem(config._origins.of(path), str(error)))) from None
+
+
+def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
+    """The settings that name a callable, by their key paths."""
+    paths: list[KeyPath] = [("data", "source"), ("data", "sampler"), ("data", "collate"), ("model", "name")]
+    paths += [("task", "name"), ("training", "optimizer", "name")]
+    for path in ("callbacks",), ("data", "augment", "transforms"):
+        listed = lookup(data, path)
+        paths += [(*path, i, "name") for i in range(len(listed) if isinstance(listed, list) else 0)]
+    return {path: name for path in paths if names_a_callable(name := lookup(data, path))}
+
+
+# --- Validating ---
+def _finish(
+    layers: Layers, overrides: tuple[str, ...], for_this_system: bool, of_a_run: bool = False
+) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
+    """Apply the overrides and variables, and validate. Also return the callables that were not found."""
+    layers.add_overrides(overrides)
+    fill_in_variables(layers, of_a_run)
+    hide_secrets(layers.data)
+    missing = _locate_callables(layers)
+    if for_this_system:
+        _check_folders(layers)
+    config = _validate(layers) if for_this_system else _validate_for_any_system(layers)
+    if config is None or layers.problems or (missing and for_this_system):
+        raise _error_listing([*missing.values(), *layers.problems])
+    config._origins = layers.origins
+    return config, missing
+
+
+def _locate_callables(layers: Layers) -> dict[KeyPath, ConfigProblem]:
+    """Make each callable's path relative to the working folder. Return the problems of those not found."""
+    missing = {}
+    for path, reference in callables_in(layers.data).items():
+        origin = layers.origins.of(path)
+        config_file = origin.file or layers.origins.of(()).file
+        folder = config_file.parent if config_file else None
+        try:
+            _put(layers.data, path, locate_callable(dotted(path), reference, folder))
+        except SettingError as error:
+            missing[path] = ConfigProblem(origin, str(error))
+    return missing
+
+
+def _check_folders(layers: Layers) -> None:
+    """Report Windows paths on other systems."""
+    own_root = ("training", "platform_settings", os_name(), "data_root")
+    root = own_root if lookup(layers.data, own_root) else ("data", "root")
+    for path in root, ("data", "cache_dir"), ("run", "dir"):
+        folder = lookup(layers.data, path)
+        if isinstance(folder, str) and is_foreign(folder):
+            hint = "Give a relative path, or one of this system."
+            if path == root:
+                hint = "Put it in training.platform_settings.windows.data_root."
+            problem = f"{dotted(path)} is the Windows path {folder}, but this is {os_name()}. {hint}"
+            layers.report(layers.origins.of(path), problem)
+
+
+def _validate(layers: Layers) -> Config | None:
+    try:
+        return Config.model_validate(layers.data)
+    except ValidationError as failure:
+        errors = failure.errors()
+    # Where a string belongs, take a number as it was typed: a folder may be named 2024.
+    numbers = [e["loc"] for e in errors if e["type"] == "string_type" and type(e["input"]) in (int, float)]
+    for path in numbers:
+        _put(layers.data, path, layers.origins.of(path).text or str(lookup(layers.data, path)))
+    if numbers:
+        return _validate(layers)
+    layers.problems += [ConfigProblem(layers.origins.of(e["loc"]), _explain(e, layers.data)) for e in errors]
+    return None
+
+
+def _validate_for_any_system(layers: Layers) -> Config | None:
+    """Accept folder names that Windows refuses, so that `check --as windows` can go on and report them."""
+    folders = {path: lookup(layers.data, path) for path in (("data", "cache_dir"), ("run", "dir"))}
+    refused = {
+        key: name for key, name in folders.items() if isinstance(name, str) and why_windows_refuses(name)
+    }
+    for path in refused:
+        _put(layers.data, path, None)
+    if config := _validate(layers):
+        for (section, key), text in refused.items():
+            vars(getattr(config, section))[key] = text
+    return config
+
+
+def _put(data: dict[Any, Any], path: KeyPath, value: Any) -> None:
+    lookup(data, path[:-1])[path[-1]] = value
+
+
+def _error_listing(problems: list[ConfigProblem]) -> InputError:
+    in_order = sorted(problems, key=lambda f: (not f.origin.file, str(f.origin.file), f.origin.line))
+    return InputError("\n".join(dict.fromkeys(map(str, in_order))))
+
+
+# --- Explaining errors ---
+def _explain(error: ErrorDetails, data: dict[Any, Any]) -> str:
+    """Turn one of pydantic's errors into a message with a hint."""
     path, value = error["loc"], error["input"]
     key = dotted(path)
     match error["type"]:
@@ -91,6 +228,46 @@ def explain(error: ErrorDetails, data: dict[Any, Any]) -> str:
     return f"{key} is wrong: {error['msg']}."
 
 
+def _key_hint(path: KeyPath, data: dict[Any, Any]) -> str:
+    parent, key = path[:-1], str(path[-1])
+    section = _section_at(parent, data)
+    siblings = [*(section.model_fields if section else ()), *(() if parent else ["extends"])]
+    prefix = f"{dotted(parent)}." if parent else ""
+    if hint := look_alike_hint(key):
+        return hint
+    if re.search("[:=]", key):
+        return "Write a colon and a space between a key and its value."
+    if "." in key:
+        return "In a file, put each part of a dotted key on a line of its own, indented."
+    if key in _OTHER_NAMES:
+        return f"Did you mean {_OTHER_NAMES[key]}?"
+    namesakes = [dotted(other) for other in Config.key_paths() if other[-1] == key]
+    if len({name.split(".")[0] for name in namesakes}) == 1:
+        return f"Did you mean {' or '.join(namesakes)}?"
+    if close := suggestion(key, siblings, prefix):
+        return close
+    if not siblings:
+        return "Remove it: there are none here."
+    known = f"The settings here are: {', '.join(siblings)}."
+    return f"{known} Arguments go under {prefix}args." if "args" in siblings else known
+
+
+def _section_hint(path: KeyPath, value: Any, data: dict[Any, Any]) -> str:
+    section = _section_at(path, data)
+    if isinstance(value, str) and (hint := look_alike_hint(value)):
+        return hint
+    if isinstance(value, str) and re.fullmatch(r"\w+[:=]\S.*", value) and path[0] != "callbacks":
+        return "Write a colon and a space between a key and its value."
+    if section is None or not section.model_fields:
+        return "Write lines of `key: value` under it."
+    if isinstance(value, bool) and (switch := _ON_OFF_HINTS.get(path[-1])):
+        return switch
+    first = next(iter(section.model_fields))
+    if first in ("name", "source") and isinstance(value, str):
+        return f"Set {dotted((*path, first))} to {value}."
+    return f"Write lines of `key: value` under it. Its settings are: {', '.join(section.model_fields)}."
+
+
 def _section_at(path: KeyPath, data: dict[Any, Any]) -> type[Section] | None:
     section: type[Section] | None = Config
     for depth, key in enumerate(path):
@@ -104,192 +281,73 @@ def _section_at(path: KeyPath, data: dict[Any, Any]) -> type[Section] | None:
     return section
 
 
-def _key_hint(path: KeyPath, data: dict[Any, Any]) -> str:
-    parent, key = path[:-1], str(path[-1])
-    section = _section_at(parent, data)
-    siblings = [*(section.model_fields if section else ()), *(() if parent else ["extends"])]
-    prefix = f"{dotted(parent)}." if parent else ""
-    if hint := look_alike_hint(key):
-        return hint
-    if re.search("[:=]", key):
-        return "Write a colon and a space between a key and its value."
-    if "." in key:
-        return "In a file, put each part of a dotted key on a line of its own, indented."
-    if key in _ELSEWHERE:
-        return f"Did you mean {_ELSEWHERE[key]}?"
-    namesakes = [dotted(other) for other in Config.key_paths() if other[-1] == key]
-    if len({name.split(".")[0] for name in namesakes}) == 1:
-        return f"Did you mean {' or '.join(namesakes)}?"
-    if close := suggestion(key, siblings, prefix):
-        return close
-    known = (
-        f"The settings here are: {', '.join(siblings)}." if siblings else "Remove it: there are none here."
-    )
-    return f"{known} Arguments go under {prefix}args." if "args" in siblings else known
+# --- Settings that have no effect ---
+def reject_unused_settings(config: Config) -> None:
+    """Raise a SettingError for a setting that has no effect, as far as the config alone shows."""
+    training, model = config.training, config.model
+    name, schedule = training.schedule.name, "training.schedule.name"
+    if name != "step":
+        _reject_if_set(config, "training.schedule.gamma", f"on a {name} schedule", schedule)
+    if name in ("constant", "step"):
+        _reject_if_set(config, "training.schedule.final_factor", f"on a {name} schedule", schedule)
+    if training.averaging and training.averaging.name == "uniform":
+        _reject_if_set(config, "training.averaging.decay", "on a uniform average", "training.averaging.name")
+    if not model.weights:
+        _reject_if_set(config, "model.partial_weights", "without model.weights", "model.weights")
+    if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):
+        users = "model.freeze_backbone", "model.backbone_lr_factor", "model.weights"
+        _reject_if_set(config, "model.head", "where the backbone trains as the head does", *users)
 
 
-def _section_hint(path: KeyPath, value: Any, data: dict[Any, Any]) -> str:
-    section = _section_at(path, data)
-    if isinstance(value, str) and (hint := look_alike_hint(value)):
-        return hint
-    if isinstance(value, str) and re.fullmatch(r"\w+[:=]\S.*", value) and path[0] != "callbacks":
-        return "Write a colon and a space between a key and its value."
-    if section is None or not section.model_fields:
-        return "Write lines of `key: value` under it."
-    if isinstance(value, bool) and (switch := _SWITCHES.get(path[-1])):
-        return switch
-    first = next(iter(section.model_fields))
-    if first in ("name", "source") and isinstance(value, str):
-        return f"Set {dotted((*path, first))} to {value}."
-    return f"Write lines of `key: value` under it. Its settings are: {', '.join(section.model_fields)}."
-
-
-def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) -> Config:
-    """Read a YAML file, or a shipped config by its name, and apply `key.path=value` overrides.
-
-    Raises a ValueError that lists every fault, each with its place and cure.
-    """
-    return _checked(read_layers(path), overrides, for_this_system=True)[0]
-
-
-def load_for_any_system(
-    path: str, *overrides: str, of_a_run: bool = False
-) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
-    """A config whose paths may be another system's, and the callables that were not found on this one."""
-    return _checked(read_layers(path), overrides, for_this_system=False, of_a_run=of_a_run)
-
-
-def config_loader(path: str) -> Callable[[Sequence[str]], Config]:
-    """`load_config` for many lists of overrides. The file is read now, so later edits change nothing."""
-    layers = read_layers(path)
-    return lambda overrides: _checked(copy.deepcopy(layers), tuple(overrides), for_this_system=True)[0]
-
-
-def read_layers(path: str | os.PathLike[str]) -> Layers:
-    layers = Layers()
-    try:
-        layers.add_file(find_config(os.fspath(path)))
-    except UnreadableError:
-        raise _listing(layers.faults) from None
-    return layers
-
-
-def _checked(
-    layers: Layers, overrides: tuple[str, ...], for_this_system: bool, of_a_run: bool = False
-) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
-    layers.add_overrides(overrides)
-    fill_in_variables(layers, of_a_run)
-    hide_secrets(layers.data)
-    missing = _locate_callables(layers)
-    if for_this_system:
-        _check_folders(layers)
-    config = _validate(layers) if for_this_system else _validate_but_for_names(layers)
-    if config is None or layers.faults or (missing and for_this_system):
-        raise _listing([*missing.values(), *layers.faults])
-    config._origins = layers.origins
-    return config, missing
-
-
-def _listing(faults: list[ConfigProblem]) -> InputError:
-    in_order = sorted(faults, key=lambda f: (not f.origin.file, str(f.origin.file), f.origin.line))
-    return InputError("\n".join(dict.fromkeys(map(str, in_order))))
-
-
-@contextmanager
-def locate_setting_errors(config: Config) -> Iterator[None]:
-    """Give the file and line to a wrong setting that is found only as a run starts."""
-    hide_secrets(config.model_dump())
-    try:
-        yield
-    except SettingError as error:
-        path = tuple(int(key) if key.isdecimal() else key for key in error.key.split("."))
-        raise InputError(str(ConfigProblem(config._origins.of(path), str(error)))) from None
-
-
-def _validate(layers: Layers) -> Config | None:
-    try:
-        return Config.model_validate(layers.data)
-    except ValidationError as failure:
-        errors = failure.errors()
-    # A number where text belongs, such as a folder named 2024, is the text as typed.
-    numbers = [e["loc"] for e in errors if e["type"] == "string_type" and type(e["input"]) in (int, float)]
-    for path in numbers:
-        _put(layers.data, path, layers.origins.of(path).text or str(lookup(layers.data, path)))
-    if numbers:
-        return _validate(layers)
-    layers.faults += [ConfigProblem(layers.origins.of(e["loc"]), explain(e, layers.data)) for e in errors]
-    return None
-
-
-def _validate_but_for_names(layers: Layers) -> Config | None:
-    """On Windows the schema refuses a folder that can't be made, which would hide every later finding."""
-    folders = {path: lookup(layers.data, path) for path in (("data", "cache_dir"), ("run", "dir"))}
-    refused = {
-        path: text for path, text in folders.items() if isinstance(text, str) and why_windows_refuses(text)
-    }
-    for path in refused:
-        _put(layers.data, path, None)
-    if config := _validate(layers):
-        for (section, key), text in refused.items():
-            vars(getattr(config, section))[key] = text
-    return config
-
-
-def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
-    """The settings that name a file's or a module's callable."""
-    paths: list[KeyPath] = [("data", "source"), ("data", "sampler"), ("data", "collate"), ("model", "name")]
-    paths += [("task", "name"), ("training", "optimizer", "name")]
-    for path in ("callbacks",), ("data", "augment", "transforms"):
-        listed = lookup(data, path)
-        paths += [(*path, i, "name") for i in range(len(listed) if isinstance(listed, list) else 0)]
-    return {path: name for path in paths if isinstance(name := lookup(data, path), str) and ":" in name}
-
-
-def _locate_callables(layers: Layers) -> dict[KeyPath, ConfigProblem]:
-    """Returns the faults of those that were not found."""
-    missing = {}
-    for path, reference in callables_in(layers.data).items():
-        origin = layers.origins.of(path)
-        config_file = origin.file or layers.origins.of(()).file
-        try:
-            _put(
-                layers.data,
-                path,
-                locate_callable(dotted(path), reference, config_file and config_file.parent),
+def reject_unused_augmentation(config: Config, in_effect: Mapping[str, Any]) -> None:
+    """The same for augmentation. `in_effect` is data.augment with the source's defaults filled in."""
+    for name, switch in ("crop_scale", "resized_crop"), ("crop_ratio", "resized_crop"), ("padding", "shift"):
+        if not in_effect.get(switch):
+            key = f"data.augment.{switch}"
+            _reject_if_set(
+                config, f"data.augment.{name}", f"while {key} is off", key, "data.source", "data.root"
             )
-        except SettingError as error:
-            missing[path] = ConfigProblem(origin, str(error))
-    return missing
 
 
-def _check_folders(layers: Layers) -> None:
-    own_root = ("training", "platform_settings", os_name(), "data_root")
-    root = own_root if lookup(layers.data, own_root) else ("data", "root")
-    for path in root, ("data", "cache_dir"), ("run", "dir"):
-        folder = lookup(layers.data, path)
-        if isinstance(folder, str) and is_foreign(folder):
-            cure = "Give a relative path, or one of this system."
-            if path == root:
-                cure = "Put it in training.platform_settings.windows.data_root."
-            problem = f"{dotted(path)} is the Windows path {folder}, but this is {os_name()}. {cure}"
-            layers.faults.append(ConfigProblem(layers.origins.of(path), problem))
+def reject_unused_optimizer(config: Config, task_has_own: bool, has_norm_biases: bool) -> None:
+    """The same for the optimizer, once the model and the task are built."""
+    if not has_norm_biases:
+        when = "on a model in which no normalisation layer has a bias"
+        _reject_if_set(config, "training.optimizer.bias_lr_factor", when, "model.name")
+    for name in ("name", "lr", "momentum", "weight_decay", "args") if task_has_own else ():
+        _reject_if_set(
+            config, f"training.optimizer.{name}", "beside the task's own optimizers()", "task.name"
+        )
 
 
-def _put(data: dict[Any, Any], path: KeyPath, value: Any) -> None:
-    lookup(data, path[:-1])[path[-1]] = value
+def _reject_if_set(config: Config, key: str, when: str, *deciders: str) -> None:
+    """Raise unless `key` has its default. `deciders` are the settings that could give it an effect."""
+    *around, name = key.split(".")
+    section: Section = reduce(getattr, around, config)
+    fields, origins = type(section).model_fields, config._origins
+    if getattr(section, name) == fields[name].default:
+        return
+    # A run's stored config spells out every setting, used or not.
+    is_whole = "format" in config.model_fields_set and section.model_fields_set == fields.keys()
+    is_stored = is_whole and origins.layer(key) == origins.layer("format")
+    # An inherited setting may well lose its effect through a later file, an override or a sweep.
+    is_overruled = any(one in origins.varied or origins.layer(one) > origins.layer(key) for one in deciders)
+    if not (is_stored or is_overruled):
+        raise SettingError(key, f"has no effect {when}. Remove it, or change {deciders[0]}.")
 
 
-def with_presets(
+# --- The presets of --debug, --overfit and --no-augment ---
+def load_with_presets(
     name: str, overrides: Sequence[str], *, debug: bool, overfit: bool, no_augment: bool
 ) -> tuple[Config, list[str]]:
-    """The config, and the lines that say what the flags have changed in it."""
+    """Load a config with the settings of these flags. Also return lines that say what they changed."""
     plain = load_config(name, *overrides)
     given = [override.partition("=")[0].strip() for override in overrides]
-    is_own = ":" in plain.data.source
-    augment = {} if is_own else {f"data.augment.{key}": off for key, off in _NO_AUGMENT.items()}
+    augment = {f"data.augment.{key}": off for key, off in _NO_AUGMENT.items() if not plain.data.is_callable}
+    debugging = {"run.debug": True, "run.threads": 1, "data.limit": _DEBUG_SAMPLES}
     flags = {
-        "--debug": debug and {**_alone(), "run.debug": True, "run.threads": 1, "data.limit": DEBUG_SAMPLES},
-        "--overfit": overfit and {**_alone(), **augment, **_one_batch(plain, given)},
+        "--debug": debug and {**_single_process(), **debugging},
+        "--overfit": overfit and {**_single_process(), **augment, **_one_batch(plain, given)},
         "--no-augment": no_augment and augment,
     }
     preset = {key: value for settings in flags.values() for key, value in (settings or {}).items()}
@@ -299,14 +357,19 @@ def with_presets(
     if overfit and JUDGE not in [callback.name for callback in config.callbacks]:
         config.callbacks = [*config.callbacks, CallbackConfig(name=JUDGE)]
     names = " ".join(flag for flag, settings in flags.items() if settings)
-    lines = [f"{names} sets: {_differences(preset, plain, config) or 'nothing new'}"] if names else []
-    return config, lines + [_OWN_SOURCE.format(plain.data.source)] * (no_augment and is_own)
+    lines = [f"{names} sets: {_describe_preset(preset, plain, config) or 'nothing new'}"] if names else []
+    if no_augment and plain.data.is_callable:
+        lines.append(
+            f"--no-augment can't reach into {plain.data.source}, so its own transforms still run. "
+            "Give it an argument that turns them off, and set that in data.args."
+        )
+    return config, lines
 
 
-def _alone() -> dict[str, Any]:
+def _single_process() -> dict[str, Any]:
     here = f"training.platform_settings.{os_name()}"
     process = {"run.processes": 1, "run.nodes": 1, "run.max_restarts": 0, "run.compile": False}
-    # The config's folder is that of the real run.
+    # The config's run.dir belongs to the real run.
     return {"run.dir": None, **process, f"{here}.num_workers": 0, f"{here}.preload": False}
 
 
@@ -314,15 +377,15 @@ def _one_batch(plain: Config, given: list[str]) -> dict[str, Any]:
     training = plain.training
     size = training.batch_size
     if "training.batch_size" not in given:
-        size = ("data.limit" in given and plain.data.limit) or min(size, OVERFIT_SAMPLES)
-    piece = -(-training.batch_size // training.accumulation_steps)
+        size = ("data.limit" in given and plain.data.limit) or min(size, _OVERFIT_SAMPLES)
+    micro_batch_size = -(-training.batch_size // training.accumulation_steps)
     settings = {
         "data.overfit": True,
         "data.limit": size,
         "data.sampler": "torch.utils.data:SequentialSampler",
         "training.batch_size": size,
-        "training.accumulation_steps": -(-size // piece),
-        "training.epochs": OVERFIT_EPOCHS,
+        "training.accumulation_steps": -(-size // micro_batch_size),
+        "training.epochs": _OVERFIT_EPOCHS,
         **dict.fromkeys(["training.max_steps", "training.early_stopping", "training.averaging"]),
         "run.log_every_steps": 1,
     }
@@ -334,56 +397,7 @@ def _one_batch(plain: Config, given: list[str]) -> dict[str, Any]:
     return settings
 
 
-def _differences(preset: Mapping[str, Any], plain: Config, config: Config) -> str:
+def _describe_preset(preset: Mapping[str, Any], plain: Config, config: Config) -> str:
     before, now = settings_of(plain), settings_of(config)
     values = {key: [lookup(one, tuple(key.split("."))) for one in (before, now)] for key in preset}
     return " ".join(f"{key}={format_value(new)}" for key, (old, new) in values.items() if old != new)
-
-
-def reject_unused_settings(config: Config) -> None:
-    """Those that the config alone shows."""
-    training, model = config.training, config.model
-    name, schedule = training.schedule.name, "training.schedule.name"
-    if name != "step":
-        _refuse(config, "training.schedule.gamma", f"on a {name} schedule", schedule)
-    if name in ("constant", "step"):
-        _refuse(config, "training.schedule.final_factor", f"on a {name} schedule", schedule)
-    if training.averaging and training.averaging.name == "uniform":
-        _refuse(config, "training.averaging.decay", "on a uniform average", "training.averaging.name")
-    if not model.weights:
-        _refuse(config, "model.partial_weights", "without model.weights", "model.weights")
-    if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):
-        users = "model.freeze_backbone", "model.backbone_lr_factor", "model.weights"
-        _refuse(config, "model.head", "where the backbone trains as the head does", *users)
-
-
-def reject_unused_augmentation(config: Config, in_effect: Mapping[str, Any]) -> None:
-    """`in_effect` has the source's own defaults filled in."""
-    for name, switch in ("crop_scale", "resized_crop"), ("crop_ratio", "resized_crop"), ("padding", "shift"):
-        if not in_effect.get(switch):
-            key = f"data.augment.{switch}"
-            _refuse(config, f"data.augment.{name}", f"while {key} is off", key, "data.source", "data.root")
-
-
-def reject_unused_optimizer(config: Config, task_has_own: bool, has_norm_biases: bool) -> None:
-    if not has_norm_biases:
-        when = "on a model in which no normalisation layer has a bias"
-        _refuse(config, "training.optimizer.bias_lr_factor", when, "model.name")
-    for name in ("name", "lr", "momentum", "weight_decay", "args") if task_has_own else ():
-        _refuse(config, f"training.optimizer.{name}", "beside the task's own optimizers()", "task.name")
-
-
-def _refuse(config: Config, key: str, when: str, *deciders: str) -> None:
-    """Unless it has its default. `deciders` are the settings that could give it an effect."""
-    *around, name = key.split(".")
-    section: Section = reduce(getattr, around, config)
-    fields, origins = type(section).model_fields, config._origins
-    if getattr(section, name) == fields[name].default:
-        return
-    # A config that a run has written spells out every setting.
-    is_whole = "format" in config.model_fields_set and section.model_fields_set == fields.keys()
-    is_stored = is_whole and origins.layer(key) == origins.layer("format")
-    if not (
-        is_stored or any(one in origins.varied or origins.layer(one) > origins.layer(key) for one in deciders)
-    ):
-        raise SettingError(key, f"has no effect {when}. Remove it, or change {deciders[0]}.")

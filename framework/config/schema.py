@@ -1,6 +1,9 @@
-"""Every setting, with its type and default.
+"""Every setting, with its type and default. `Config`, at the end, is the root.
 
-The defaults are plain and suit any model; tuned recipes live in configs/.
+A setting is marked `experiment` if it decides the result, and `platform` if it decides only the speed.
+The defaults are plain and suit any model; tuned recipes are in configs/.
+
+A validator's message follows the setting's key, as in "run.nodes can't be 0".
 """
 
 import codecs
@@ -33,72 +36,71 @@ from framework.config.yaml_io import Origins
 from framework.host.errors import suggestion
 from framework.host.system import os_name
 
-CALLABLE = "path/to/file.py:callable or package.module:callable"
-# These only report, so they are no part of the experiment.
-BUILT_IN_CALLBACKS = {"mlflow": "framework.report.mlflow:MlflowReport"}
-
-DATA_ROOT = "data"
-TORCHVISION = "torchvision/"
-MAX_IMAGE_SIZE = 8192
-OVERFIT_REPEATS = 25
-NO_FILES_TO_CACHE = "works on the image files of a built-in source, and {} has none. Remove it."
-LabelKind = Literal["classification", "multilabel", "regression"]
-
-TIMM = "timm/"
-# What torchvision and timm call the arguments that model.pretrained stands for.
-PRETRAINED_ARGS = ("weights", "pretrained")
-
+# The version of the config's layout.
 FORMAT = 1
 
+CALLABLE = "path/to/file.py:callable or package.module:callable"
+# These only report, so they are not part of the experiment.
+BUILT_IN_CALLBACKS = {"mlflow": "framework.report.mlflow:MlflowReport"}
+# The prefixes of a torchvision dataset in data.source, and of a timm model in model.name.
+TORCHVISION, TIMM = "torchvision/", "timm/"
+# torchvision's and timm's arguments that model.pretrained replaces.
+PRETRAINED_ARGS = ("weights", "pretrained")
 
-def built_in_or_callable(*built_in: str, family: str = "") -> AfterValidator:
-    """`family` is a prefix, after which stands a name that only its library can check."""
+DATA_ROOT = "data"
+OVERFIT_REPEATS = 25
+NO_FILES_TO_CACHE = "works on the image files of a built-in source, and {} has none. Remove it."
+_MAX_IMAGE_SIZE = 8192
+LabelKind = Literal["classification", "multilabel", "regression"]
+
+
+def names_a_callable(name: object) -> bool:
+    """Whether a setting names the user's own code, as file.py:name or package.module:name."""
+    return isinstance(name, str) and ":" in name
+
+
+def _invalid(value: object, hint: str) -> ValueError:
+    return ValueError(f"can't be {format_value(value)}. {hint}")
+
+
+def _built_in_or_callable(*built_in: str, family: str = "") -> AfterValidator:
+    """Accept these names, a callable, or a name with the prefix `family`, which its library will check."""
 
     def validate(name: str) -> str:
-        if name in built_in or ":" in name or (family and name.startswith(family)):
+        if name in built_in or names_a_callable(name) or (family and name.startswith(family)):
             return name
         choices = ", ".join([*built_in, *[f"{family}NAME"] * bool(family), CALLABLE])
-        raise ValueError(f"can't be {format_value(name)}. {suggestion(name, built_in) or f'Give {choices}.'}")
+        raise _invalid(name, suggestion(name, built_in) or f"Give {choices}.")
 
     return AfterValidator(validate)
 
 
 def _not_a_bare_file(name: str) -> str:
-    if ":" not in name and name.endswith(".py"):
+    if name.endswith(".py") and not names_a_callable(name):
         raise ValueError(f"names a file, but nothing in it. Write {name}:callable.")
     return name
 
 
-class MlflowArgs(Section):
-    experiment: str | None = platform(None, "By default what MLflow's variables say, or else crosstrain.")
-    tracking_uri: str | None = platform(None, "By default MLFLOW_TRACKING_URI, or else MLflow's own.")
-    samples: bool = platform(False, "Whether the uploaded report shows samples of the data.")
-
-    @field_validator("tracking_uri")
-    @classmethod
-    def _no_login(cls, uri: str | None) -> str | None:
-        if uri and re.match(r"[\w+]+://[^/:]*:[^@]*@", uri):
-            cure = "Remove it here, and set the variable MLFLOW_TRACKING_URI."
-            raise ValueError(f"holds a login, which every run folder would record. {cure}")
-        return uri
+_Reference = Annotated[str, _built_in_or_callable()]
 
 
-Reference = Annotated[str, built_in_or_callable()]
-# The other names can be told only with torch.
-TorchName = Annotated[str, AfterValidator(_not_a_bare_file)]
-
-
-class NoArgs(Section):
-    pass
+# Checking any other name needs torch, so that waits until a run starts.
+_TorchName = Annotated[str, AfterValidator(_not_a_bare_file)]
 
 
 class Component(Section):
-    """A section that names something, and passes `args` to it."""
+    """A section that names something built in or a callable, and passes `args` to it."""
 
     name_key: ClassVar[str] = "name"
+    # The schema of `args`, for each built-in name.
     built_in_args: ClassVar[dict[str, type[Section]]] = {}
-    # These belong to one name, so they are not inherited by a file or override that changes it.
+    # A file or override that changes the name does not inherit these keys.
     tied_to_name: ClassVar[tuple[str, ...]] = ("args",)
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether it names the user's own code, and not something built in."""
+        return names_a_callable(getattr(self, self.name_key))
 
     @field_validator("args", check_fields=False)
     @classmethod
@@ -108,8 +110,13 @@ class Component(Section):
         return args
 
 
+# --- data ---
+class NoArgs(Section):
+    pass
+
+
 def _as_names(value: Any) -> list[str]:
-    """YAML makes a number of a column that is called 2024, as it does of a position."""
+    """Column names as strings: YAML reads a column called 2024, like a position, as a number."""
     names = value if isinstance(value, list) else [value]
     if not all(type(name) in (str, int, float) and str(name).strip() for name in names):
         raise ValueError(f"must be a column's name or a list of them, not {format_value(value)}.")
@@ -121,18 +128,18 @@ def _known_encoding(name: str) -> str:
         codecs.lookup(name)
         b"\0\0\0\0".decode(name)
     except (LookupError, ValueError):
-        raise ValueError(f"can't be {format_value(name)}. Give one such as utf-8, cp1252 or gbk.") from None
+        raise _invalid(name, "Give one such as utf-8, cp1252 or gbk.") from None
     return name
 
 
-Columns = Annotated[list[str], BeforeValidator(_as_names)]
+_Columns = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 class TableArgs(Section):
     file: Folder | None = experiment(None, "The table to read, where data.root holds several.")
-    target: Columns = experiment([], "The columns to predict; by default, the one with a usual name.")
-    inputs: Columns = experiment([], "The features, or the column of image files; by default, all others.")
-    ignore: Columns = experiment([], "Columns that are not read.")
+    target: _Columns = experiment([], "The columns to predict; by default, the one with a usual name.")
+    inputs: _Columns = experiment([], "The features, or the column of image files; by default, all others.")
+    ignore: _Columns = experiment([], "Columns that are not read.")
     split: str | None = experiment(None, "The column that says train, val or test; by default, `split`.")
     images: Folder | None = experiment(None, "Where the listed files are, from the table's folder.")
     missing: Literal["raise", "skip"] = experiment("raise", "What a row with an empty cell does.")
@@ -153,18 +160,22 @@ def _low_then_high(pair: list[float]) -> list[float]:
     return pair
 
 
-Range = Annotated[list[Positive], AfterValidator(_low_then_high)]
+_Range = Annotated[list[Positive], AfterValidator(_low_then_high)]
 
 
 class TransformConfig(Component):
-    name: TorchName = experiment(..., "A class of torchvision.transforms.v2, or a callable that returns one.")
+    name: _TorchName = experiment(
+        ..., "A class of torchvision.transforms.v2, or a callable that returns one."
+    )
     args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
 
 
 class AugmentConfig(Section):
     resized_crop: Flag | None = experiment(None, "Take a random part of each image: by default, of files.")
-    crop_scale: Range = experiment([0.35, 1.0], "The least and most of an image's area that the part covers.")
-    crop_ratio: Range = experiment([0.75, 4 / 3], "How far the part may be stretched, in width over height.")
+    crop_scale: _Range = experiment(
+        [0.35, 1.0], "The least and most of an image's area that the part covers."
+    )
+    crop_ratio: _Range = experiment([0.75, 4 / 3], "How far the part may be stretched, in width over height.")
     shift: Natural | None = experiment(None, "Pad by this many pixels, then crop: by default 4 for CIFAR.")
     padding: Literal["reflect", "zeros"] = experiment("reflect", "What a shift brings into view.")
     flip: Flip | None = experiment(None, "Mirror half of the images, or alternate; on for CIFAR and files.")
@@ -179,26 +190,23 @@ class AugmentConfig(Section):
     @classmethod
     def _within_the_image(cls, scale: list[float]) -> list[float]:
         if scale[1] > 1:
-            raise ValueError(
-                f"can't be {format_value(scale)}. Give shares of the area, up to 1: [0.35, 1], say."
-            )
+            raise _invalid(scale, "Give shares of the area, up to 1: [0.35, 1], say.")
         return scale
 
     @property
     def in_use(self) -> list[str]:
+        """The names of the augmentations that are turned on."""
         switches = "resized_crop", "shift", "flip", "color", "transforms", "erasing", "cutout"
         return [name for name in (*switches, "mixup", "cutmix") if getattr(self, name)]
 
 
 class NormalizeConfig(Section):
-    mean: Annotated[list[NonNegative], Field(min_length=1)] = experiment(
-        ..., "For each channel, from 0 to 1."
-    )
-    std: Annotated[list[Positive], Field(min_length=1)] = experiment(..., "For each channel, from 0 to 1.")
+    mean: Annotated[list[NonNegative], Field(min_length=1)] = experiment(..., "Per channel, from 0 to 1.")
+    std: Annotated[list[Positive], Field(min_length=1)] = experiment(..., "Per channel, from 0 to 1.")
 
     @field_validator("mean", "std")
     @classmethod
-    def _shares_of_white(cls, values: list[float]) -> list[float]:
+    def _at_most_one(cls, values: list[float]) -> list[float]:
         if max(values) > 1:
             raise ValueError(f"can't be {format_value(values)}: white counts as 1 here. Divide them by 255.")
         return values
@@ -213,19 +221,17 @@ class DataConfig(Component):
     }
     tied_to_name = ("args", "augment")
 
-    source: Annotated[str, built_in_or_callable(*built_in_args, family=TORCHVISION)] = experiment(
+    source: Annotated[str, _built_in_or_callable(*built_in_args, family=TORCHVISION)] = experiment(
         "cifar10", "cifar10, cifar100, digits, folder, table, arrays, torchvision/NAME, or a callable."
     )
     root: Folder = platform(DATA_ROOT, "Where the data is. A callable source gets it if it takes `root`.")
     args: dict[str, Any] = experiment({}, "Keyword arguments for the source.")
-    label_kind: LabelKind | None = experiment(
-        None, "How labels are read; by default, as the task needs them."
-    )
+    label_kind: LabelKind | None = experiment(None, "How labels are read; by default, as the task needs.")
     val_fraction: Fraction | None = experiment(
         None, "The share of train held out for validation: by default 0.1 of a built-in source, else none."
     )
     test_fraction: Fraction | None = experiment(
-        None, "The share held out for the test: by default 0.1 of built-in data that has no splits."
+        None, "The share held out for testing: by default 0.1 of built-in data that has no splits."
     )
     limit: Count | None = experiment(None, "Use at most this many samples of each split, over all classes.")
     overfit: Flag = experiment(
@@ -235,24 +241,21 @@ class DataConfig(Component):
     image_size: Count | list[Count] | None = experiment(
         None, "A side, or [height, width]. By default a pretrained model's own, else 224 for files."
     )
-    normalize: NormalizeConfig | None = experiment(
-        None, "By default a pretrained model's own, else the source's."
-    )
+    normalize: NormalizeConfig | None = experiment(None, "By default the pretrained model's or source's.")
     cache: Literal["decoded"] | None = experiment(None, "Decode and reduce image files once, into cache_dir.")
     on_error: Literal["raise", "skip"] = experiment("raise", "What a sample that can't be read does.")
-    sampler: Annotated[str, built_in_or_callable("balanced")] | None = experiment(
+    sampler: Annotated[str, _built_in_or_callable("balanced")] | None = experiment(
         None, "balanced, or a callable that takes the training set and gives indices."
     )
-    collate: Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
+    collate: _Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
 
     @field_validator("augment", "image_size", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
     def _needs_built_in_source(cls, value: Any, info: ValidationInfo) -> Any:
-        if (value.in_use if isinstance(value, AugmentConfig) else value) and ":" in info.data.get(
-            "source", ""
-        ):
+        is_set = value.in_use if isinstance(value, AugmentConfig) else value
+        if is_set and names_a_callable(info.data.get("source")):
             raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
         return value
 
@@ -275,12 +278,13 @@ class DataConfig(Component):
     @classmethod
     def _one_or_two_sides(cls, size: Any) -> Any:
         sides = size if isinstance(size, list) and len(size) == 2 else [size]
-        if size is not None and not all(type(side) is int and 0 < side <= MAX_IMAGE_SIZE for side in sides):
-            cure = f"Write a side such as 224, or [height, width], of up to {MAX_IMAGE_SIZE} pixels."
-            raise ValueError(f"can't be {format_value(size)}. {cure}")
+        if size is not None and not all(type(side) is int and 0 < side <= _MAX_IMAGE_SIZE for side in sides):
+            hint = f"Write a side such as 224, or [height, width], of up to {_MAX_IMAGE_SIZE} pixels."
+            raise _invalid(size, hint)
         return size
 
 
+# --- model ---
 class MlpArgs(Section):
     hidden: list[Count] = experiment([256, 128], "The width of each hidden layer.")
     num_classes: Count | None = experiment(None, "The number of outputs; by default, from the data.")
@@ -298,16 +302,79 @@ class ConvNetArgs(Section):
     def _one_for_each_block(cls, depths: list[int] | None, info: ValidationInfo) -> list[int] | None:
         blocks = len(info.data.get("widths", depths or ()))
         if depths is not None and len(depths) != blocks:
-            raise ValueError(
-                f"can't be {format_value(depths)}. Give one for each of the {blocks} widths, or null."
-            )
+            raise _invalid(depths, f"Give one for each of the {blocks} widths, or null.")
         return depths
 
 
+class ModelConfig(Component):
+    built_in_args: ClassVar = {"mlp": MlpArgs, "convnet": ConvNetArgs}
+    tied_to_name = ("args", "head")
+
+    name: _TorchName = experiment(
+        "resnet18", "mlp, convnet, a torchvision classifier, timm/NAME, or a callable."
+    )
+    args: dict[str, Any] = experiment({}, "Keyword arguments for the model.")
+    pretrained: bool | str | None = experiment(
+        None, "Start from published weights: true, false, or torchvision's name for them. By default, timm's."
+    )
+    weights: Folder | None = experiment(None, "A file of weights to start from, in place of any download.")
+    partial_weights: Flag = experiment(False, "Load what fits, even if more than the head is missing.")
+    freeze_backbone: Flag = experiment(False, "Train the head alone, and keep BatchNorm's statistics.")
+    freeze_batch_norm: Flag = experiment(False, "Keep BatchNorm's statistics, while all weights train.")
+    backbone_lr_factor: Positive = experiment(1.0, "The backbone's learning rate, as a share of the head's.")
+    head: str | list[str] | None = experiment(
+        None, "The layers that are not backbone, by name; by default, the output layer."
+    )
+
+    @field_validator("args")
+    @classmethod
+    def _no_weights_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        # The name is absent if it has failed its own validation.
+        is_built_in = "name" in info.data and not names_a_callable(info.data["name"])
+        for name in PRETRAINED_ARGS:
+            if args.get(name) and is_built_in:
+                value = args[name] if name == "weights" else True
+                raise ValueError(f"has {name}. Remove it, and set model.pretrained to {format_value(value)}.")
+        return args
+
+    @field_validator("pretrained", mode="before")
+    @classmethod
+    def _has_published_weights(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.data.get("name", "")
+        is_word = isinstance(value, str) and value.lower() in ("", "yes", "no", "on", "off", "none")
+        if is_word or not isinstance(value, bool | str | None):
+            raise _invalid(value, "Write true, false, or a name such as IMAGENET1K_V2.")
+        if value and names_a_callable(name):
+            hint = "Remove it, and load them in your callable, or name a file in model.weights."
+            raise ValueError(f"works for the models of torchvision and timm only. {hint}")
+        if value and name in cls.built_in_args:
+            hint = "Set it to false, or take a model such as resnet18."
+            raise ValueError(f"is {format_value(value)}, but {name} has no published weights. {hint}")
+        if isinstance(value, str) and name.startswith(TIMM):
+            hint = f"Write true, and put the tag in model.name: {name.partition('.')[0]}.{value}."
+            raise ValueError(f"can't be {format_value(value)} for a model of timm. {hint}")
+        return value
+
+    @field_validator("head", mode="before")
+    @classmethod
+    def _names_of_layers(cls, head: Any) -> Any:
+        names = head if isinstance(head, list) and head else [head]
+        if head is not None and not all(type(name) in (str, int) and name != "" for name in names):
+            raise _invalid(head, "Give a layer's name, such as fc, or a list of them.")
+        # The layers of a Sequential are named by numbers.
+        return list(map(str, names)) if isinstance(head, list) else head if head is None else str(head)
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the model and its inputs must suit published weights, downloaded or in `weights`."""
+        return self.name.startswith(TIMM) if self.pretrained is None else bool(self.pretrained)
+
+
+# --- task and callbacks ---
 class ClassificationArgs(Section):
     label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
     tta: Literal["mirror", "mirror_shift"] | None = experiment(
-        None, "Also score the test set by the mean answer over these views of each image."
+        None, "Test-time augmentation: also score the mean output over these views of each image."
     )
     tta_on_val: Flag = experiment(False, "Do that for the validation set too, in every epoch.")
 
@@ -327,74 +394,6 @@ class RegressionArgs(Section):
     loss: Literal["mse", "mae", "huber"] = experiment("mse", "mae and huber give outliers less weight.")
 
 
-class ModelConfig(Component):
-    built_in_args: ClassVar = {"mlp": MlpArgs, "convnet": ConvNetArgs}
-    tied_to_name = ("args", "head")
-
-    name: TorchName = experiment(
-        "resnet18", "mlp, convnet, a torchvision classifier, timm/NAME, or a callable."
-    )
-    args: dict[str, Any] = experiment({}, "Keyword arguments for the model.")
-    pretrained: bool | str | None = experiment(
-        None, "Start from published weights: true, false, or torchvision's name for them. By default, timm's."
-    )
-    weights: Folder | None = experiment(None, "A file of weights to start from, in place of any download.")
-    partial_weights: Flag = experiment(
-        False, "Load what fits of that file, even if more than the head is missing."
-    )
-    freeze_backbone: Flag = experiment(False, "Train the head alone, and keep BatchNorm's statistics.")
-    freeze_batch_norm: Flag = experiment(False, "Keep BatchNorm's statistics, while all weights train.")
-    backbone_lr_factor: Positive = experiment(1.0, "The backbone's learning rate, as a share of the head's.")
-    head: str | list[str] | None = experiment(
-        None, "The layers that are not backbone, by name; by default, the output layer."
-    )
-
-    @field_validator("args")
-    @classmethod
-    def _no_weights_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        for name in PRETRAINED_ARGS:
-            if args.get(name) and ":" not in info.data.get("name", ":"):
-                value = args[name] if name == "weights" else True
-                raise ValueError(f"has {name}. Remove it, and set model.pretrained to {format_value(value)}.")
-        return args
-
-    @field_validator("pretrained", mode="before")
-    @classmethod
-    def _has_published_weights(cls, value: Any, info: ValidationInfo) -> Any:
-        name = info.data.get("name", "")
-        is_word = isinstance(value, str) and value.lower() in ("", "yes", "no", "on", "off", "none")
-        if is_word or not isinstance(value, bool | str | None):
-            raise ValueError(
-                f"can't be {format_value(value)}. Write true, false, or a name such as IMAGENET1K_V2."
-            )
-        if value and ":" in name:
-            cure = "Remove it, and load them in your callable, or name a file in model.weights."
-            raise ValueError(f"works for the models of torchvision and timm only. {cure}")
-        if value and name in cls.built_in_args:
-            cure = "Set it to false, or take a model such as resnet18."
-            raise ValueError(f"is {format_value(value)}, but {name} has no published weights. {cure}")
-        if isinstance(value, str) and name.startswith(TIMM):
-            cure = f"Write true, and put the tag in model.name: {name.partition('.')[0]}.{value}."
-            raise ValueError(f"can't be {format_value(value)} for a model of timm. {cure}")
-        return value
-
-    @field_validator("head", mode="before")
-    @classmethod
-    def _names_of_layers(cls, head: Any) -> Any:
-        names = head if isinstance(head, list) and head else [head]
-        if head is not None and not all(type(name) in (str, int) and name != "" for name in names):
-            raise ValueError(
-                f"can't be {format_value(head)}. Give a layer's name, such as fc, or a list of them."
-            )
-        # The layers of a Sequential are named by numbers.
-        return list(map(str, names)) if isinstance(head, list) else head if head is None else str(head)
-
-    @property
-    def is_pretrained(self) -> bool:
-        """Whether it is built and fed as published weights need, be they downloaded or in `weights`."""
-        return self.name.startswith(TIMM) if self.pretrained is None else bool(self.pretrained)
-
-
 class TaskConfig(Component):
     built_in_args: ClassVar = {
         "classification": ClassificationArgs,
@@ -402,28 +401,43 @@ class TaskConfig(Component):
         "regression": RegressionArgs,
     }
 
-    name: Annotated[str, built_in_or_callable(*built_in_args)] = experiment(
+    name: Annotated[str, _built_in_or_callable(*built_in_args)] = experiment(
         "classification",
         "classification, multilabel, regression, or a callable that gives an object with loss(model, batch).",
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for the task.")
 
 
+class MlflowArgs(Section):
+    experiment: str | None = platform(None, "By default what MLflow's variables say, or else crosstrain.")
+    tracking_uri: str | None = platform(None, "By default MLFLOW_TRACKING_URI, or else MLflow's own.")
+    samples: bool = platform(False, "Whether the uploaded report shows samples of the data.")
+
+    @field_validator("tracking_uri")
+    @classmethod
+    def _no_login(cls, uri: str | None) -> str | None:
+        if uri and re.match(r"[\w+]+://[^/:]*:[^@]*@", uri):
+            hint = "Remove it here, and set the variable MLFLOW_TRACKING_URI."
+            raise ValueError(f"holds a login, which every run folder would record. {hint}")
+        return uri
+
+
 class CallbackConfig(Component):
     built_in_args: ClassVar = {"mlflow": MlflowArgs}
 
-    name: Annotated[str, built_in_or_callable(*BUILT_IN_CALLBACKS)] = experiment(
+    name: Annotated[str, _built_in_or_callable(*BUILT_IN_CALLBACKS)] = experiment(
         ..., "mlflow, or a callable that returns the callback."
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
     changes_result: Flag = platform(True, "false for one that only reports: a resume may add or drop it.")
 
 
+# --- training ---
 class OptimizerConfig(Component):
     tied_to_name = ("args", "momentum")
 
-    name: TorchName = experiment("sgd", "A class of torch.optim in any letter case, muon, or a callable.")
-    lr: NonNegative | None = experiment(None, "The peak rate: by default 0.1 for sgd, else its own default.")
+    name: _TorchName = experiment("sgd", "A class of torch.optim in any letter case, muon, or a callable.")
+    lr: NonNegative | None = experiment(None, "The peak learning rate; by default its own, sgd's 0.1.")
     momentum: Fraction | None = experiment(None, "By default, the optimiser's own.")
     weight_decay: NonNegative | None = experiment(None, "By default, the optimiser's own.")
     bias_lr_factor: Positive = experiment(1.0, "How much faster the biases of normalisation layers learn.")
@@ -440,13 +454,13 @@ class OptimizerConfig(Component):
 
 class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "one_cycle", "step"] = experiment(
-        "constant", "How the rate changes after the warm-up."
+        "constant", "How the learning rate changes after the warm-up."
     )
-    warmup_steps: Natural | None = experiment(None, "Steps in which the rate rises to its peak.")
+    warmup_steps: Natural | None = experiment(None, "Steps in which the learning rate rises to its peak.")
     warmup_epochs: NonNegative | None = experiment(None, "The same in epochs. one_cycle: 30% of the run.")
     final_factor: Fraction = experiment(0.0, "linear, cosine and one_cycle end at this share of the peak.")
     milestones: list[Positive] | None = experiment(
-        None, "step: the epochs after which the rate drops; by default, at 50% and 75% of the run."
+        None, "step: the epochs after which the learning rate drops; by default, at 50% and 75% of the run."
     )
     gamma: Positive = experiment(0.1, "step: the factor of each drop.")
 
@@ -479,7 +493,7 @@ class EarlyStoppingConfig(Section):
 
 class OsSettings(Section):
     num_workers: AutoNatural = platform("auto", "Processes that load data, for each rank.")
-    pin_memory: AutoFlag = platform("auto", "Page-locked batches, for quick copies; auto: on CUDA.")
+    pin_memory: AutoFlag = platform("auto", "Pin batches, for faster copies to the GPU; auto: on CUDA.")
     start_method: Literal["auto", "fork", "spawn", "forkserver"] = platform("auto", "How workers start.")
     prefetch_factor: Natural | None = platform(None, "Batches that each worker keeps ready; by default 2.")
     preload: Flag = platform(False, "Read a built-in source's files into memory once, before training.")
@@ -505,6 +519,7 @@ class PlatformSettings(Section):
 
     @property
     def here(self) -> OsSettings:
+        """The settings for the system that is running."""
         settings: OsSettings = getattr(self, os_name())
         return settings
 
@@ -513,7 +528,7 @@ class TrainingConfig(Section):
     max_steps: Count | None = experiment(None, "Stop after this many steps, if the epochs last that long.")
     epochs: Count | None = experiment(10, "Passes over the training set; null leaves the end to max_steps.")
     batch_size: Count = experiment(256, "Samples in a step, over all processes and accumulation steps.")
-    accumulation_steps: Count = platform(1, "Take each process's share of a batch in this many pieces.")
+    accumulation_steps: Count = platform(1, "Gradient accumulation: micro-batches per step and rank.")
     sync_batch_norm: AutoFlag = experiment(
         "auto", "BatchNorm takes its statistics over all processes; auto: true, or as a resumed run did."
     )
@@ -548,6 +563,7 @@ class TrainingConfig(Section):
         return name
 
 
+# --- run ---
 class RunConfig(Section):
     dir: Folder | None = platform(None, "The run folder, which resumes its run; by default, new in runs/.")
     device: Literal["auto", "cuda", "mps", "cpu"] = platform("auto", "auto takes the first that works.")
@@ -558,7 +574,7 @@ class RunConfig(Section):
     )
     max_restarts: Natural = platform(0, "How often the job may go on from its checkpoint after a rank dies.")
     timeout_minutes: Positive = platform(30.0, "How long a rank waits for another, before it gives up.")
-    strategy: Literal["ddp", "fsdp"] = platform("ddp", "Each rank holds the whole model, or a slice of it.")
+    strategy: Literal["ddp", "fsdp"] = platform("ddp", "Each rank holds the whole model, or a shard of it.")
     threads: AutoCount = platform("auto", "torch threads in each rank; auto: its share of the CPU quota.")
     deterministic: Flag = platform(False, "Use only kernels that repeat bit for bit; matters on CUDA.")
     compile: Flag = platform(False, "Run the model through torch.compile.")
@@ -569,19 +585,19 @@ class RunConfig(Section):
     checkpoint_every_steps: Count | None = platform(None, "Save this often, as well as after each epoch.")
     checkpoint_every_minutes: Positive | None = platform(5.0, "Save when the latest checkpoint is this old.")
     keep_checkpoints: Count = platform(3, "How many of the latest checkpoints stay, beside the best.")
-    max_skipped_steps: Natural = platform(10, "Steps with a loss that is not finite, before the run stops.")
+    max_skipped_steps: Natural = platform(10, "Steps with a NaN or Inf loss, before the run stops.")
 
     @field_validator("rendezvous", mode="before")
     @classmethod
     def _host_and_port(cls, place: Any, info: ValidationInfo) -> Any:
-        cure = "Write HOST:PORT, with one machine's name or address and a free port: node1:29400, say."
+        hint = "Write HOST:PORT, with one machine's name or address and a free port: node1:29400, say."
         if place is None:
             if (nodes := info.data.get("nodes", 1)) > 1:
-                raise ValueError(f"is not set, so the {nodes} machines of run.nodes can't meet. {cure}")
+                raise ValueError(f"is not set, so the {nodes} machines of run.nodes can't meet. {hint}")
             return None
         match = re.fullmatch(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?|\[[\da-fA-F:.]+\]):(\d{1,5})", str(place))
         if not (match and 0 < int(match[1]) < 2**16):
-            raise ValueError(f"can't be {format_value(place)}. {cure}")
+            raise _invalid(place, hint)
         return place
 
     @field_validator("timeout_minutes")

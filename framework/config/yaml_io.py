@@ -1,6 +1,6 @@
-"""Reading YAML, with the file and line of each key for error messages."""
+"""Reads and writes YAML 1.2, and records the file and line of each key for error messages."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable
@@ -15,17 +15,14 @@ from framework.config.secrets import names_a_secret
 from framework.host.errors import HIDDEN, InputError, sanitize
 from framework.host.files import local_path
 
-MAX_BYTES = 1 << 20
-UNREADABLE = "\ufffd"
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+# Limits that keep a wrong or hostile file from using up time or memory.
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 32
+_MAX_VALUES = 100_000
+_MAX_CHARACTERS = 10_000_000
+_MAX_REPAIRS = 200
 
+# YAML 1.2's types. PyYAML follows 1.1, in which `no` is false and 1e-3 is a string.
 _CORE_SCHEMA: list[tuple[str, Callable[[str], Any]]] = [
     (r"~|null|Null|NULL|", lambda _: None),
     (r"true|True|TRUE", lambda _: True),
@@ -35,46 +32,37 @@ _CORE_SCHEMA: list[tuple[str, Callable[[str], Any]]] = [
     (r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
     (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
 ]
-
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
-MAX_CHARACTERS = 10_000_000
-MAX_REPAIRS = 200
+# Keys and values that suggest a Windows path, whose backslashes double quotes would turn into escapes.
 _PATH_KEY = re.compile(r"(^|_)(path|dir|root|file|folder|source)s?($|_)|^(name|extends|sampler|collate)$")
 _PATH_START = re.compile(r"[A-Za-z]:\\|\.{1,2}\\|~\\|.*\\.*\.[A-Za-z]\w{0,3}$")
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a setting was written: a file and line, or a command-line argument."""
+
     file: Path | None = None
     line: int = 0
     argument: str = ""
-    # The scalar as typed: a folder named 007 must not become 7.
+    # The scalar as it was typed, so that a folder named 007 does not become 7.
     text: str | None = None
 
     def __str__(self) -> str:
         if self.argument:
             key = self.argument.partition("=")[0]
-            # Also inside its value, which may not be valid YAML.
+            # Look for secret keys inside the value too, by pattern: it may not be valid YAML.
             is_secret = any(map(names_a_secret, re.findall(r"([\w-]{1,60})[\"' ]*[.=:]", self.argument)))
             return f"argument {key}={HIDDEN}" if is_secret else f"argument {self.argument}"
         return f"{self.file}:{self.line}" if self.line else str(self.file or "config")
 
 
-@dataclass(frozen=True)
-class ConfigProblem:
-    origin: Origin
-    message: str
-
-    def __str__(self) -> str:
-        return sanitize(f"{self.origin}: {self.message}")
-
-
 @dataclass
 class Origins:
-    # Two configs with the same settings are equal, wherever they came from.
+    """Where each of a config's settings came from."""
+
+    # No field is compared: two configs with the same settings are equal, wherever they came from.
     known: dict[KeyPath, Origin] = field(default_factory=dict, compare=False)
-    # Each comes after the one that it extends.
+    # Base files first.
     files: list[Path] = field(default_factory=list, compare=False)
     # The settings that a sweep or a flag such as --no-augment has set.
     varied: set[str] = field(default_factory=set, compare=False)
@@ -82,7 +70,7 @@ class Origins:
     variables: dict[KeyPath, str] = field(default_factory=dict, compare=False)
 
     def layer(self, key: str) -> int:
-        """0 for a default, then a number for each file, and the highest for the overrides."""
+        """The precedence of a setting's source: 0 for a default, then each file, then the overrides."""
         origin = self.known.get(tuple(key.split(".")), Origin())
         if origin.argument:
             return len(self.files) + 1
@@ -94,71 +82,67 @@ class Origins:
         return next((self.known[key] for key in around if key in self.known), Origin())
 
 
+@dataclass(frozen=True)
+class ConfigProblem:
+    """One mistake in a config, and where it is."""
+
+    origin: Origin
+    message: str
+
+    def __str__(self) -> str:
+        return sanitize(f"{self.origin}: {self.message}")
+
+
+class UnreadableError(Exception):
+    """Parsing can't continue. The reason has been added to the list of problems."""
+
+
 def read_text(path: Path) -> str:
-    """The file's text. In an encoding that can't be told, every byte beyond ASCII becomes UNREADABLE."""
+    """Read a config file as text, with LF line ends."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from None
-    if len(raw) > MAX_BYTES:
+    if len(raw) > _MAX_BYTES:
         raise InputError(f"{path}: is over 1 MiB, too large for a config. Name a YAML file of settings.")
     try:
         text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError:
+        # Such text is harmless in a comment. Document reports the U+FFFD that it leaves in a value.
         text = raw.decode("ascii", "replace")
     # Old Windows tools end a file with Ctrl+Z.
     return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def encoding_of(raw: bytes) -> str:
-    for mark, name in _MARKS:
-        if raw.startswith(mark):
-            return name
-    if b"\0" in raw:
-        return "utf-16-be" if raw[0::2].count(0) > raw[1::2].count(0) else "utf-16-le"
-    return "utf-8"
+    """UTF-8, UTF-16 or UTF-32, going by the first bytes. YAML has the same rules for that as JSON."""
+    return json.detect_encoding(raw)
 
 
 def plain_scalar(text: str) -> Any:
-    """The value of text written without quotes."""
+    """The value of an unquoted scalar, such as 1e-3, true or null."""
     return next((convert(text) for pattern, convert in _CORE_SCHEMA if re.fullmatch(pattern, text)), text)
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = None if isinstance(plain_scalar(data), str) else "'"
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def to_yaml(data: Any) -> str:
-    """Text that YAML 1.1 and 1.2 both read back as `data`."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
-
-
-class UnreadableError(Exception):
-    """A fault past which the text can't be read. The fault itself is in the list."""
-
-
 class _Loader(yaml.BaseLoader):
-    """Leaves every tag as it was written: `plain_scalar` gives the types."""
+    """Resolves no types, which is left to `plain_scalar`."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         return ""
 
 
 class Document:
-    def __init__(self, text: str, origin: Origin, faults: list[ConfigProblem], at: KeyPath = ()) -> None:
+    """Parses YAML text into `data` and `origins`, and appends each mistake to `problems`.
+
+    `at` is the key path of the text within the config, for the value of an override.
+    """
+
+    def __init__(self, text: str, origin: Origin, problems: list[ConfigProblem], at: KeyPath = ()) -> None:
         self.origins: dict[KeyPath, Origin] = {}
         self._text = text
         self._origin = origin
-        self._faults = faults
+        self._problems = problems
         self._values = self._characters = 0
         node = self._compose()
         self.data: Any = None if node is None else self._convert(node, at)
@@ -166,12 +150,13 @@ class Document:
     def _at(self, line: int) -> Origin:
         return replace(self._origin, line=line + 1)
 
-    def _fault(self, line: int, message: str) -> UnreadableError:
-        self._faults.append(ConfigProblem(self._at(line), message))
+    def _report(self, line: int, message: str) -> UnreadableError:
+        """Record a problem. Return the error to raise if parsing can't continue."""
+        self._problems.append(ConfigProblem(self._at(line), message))
         return UnreadableError()
 
     def _compose(self) -> yaml.Node | None:
-        for repairs_left in range(MAX_REPAIRS, -1, -1):
+        for repairs_left in range(_MAX_REPAIRS, -1, -1):
             try:
                 documents = yaml.compose_all(self._text, Loader=_Loader)
                 nodes = [node for node in documents if node.value != ""]
@@ -180,17 +165,19 @@ class Document:
                     raise self._explain(error) from None
             except yaml.reader.ReaderError as error:
                 line = self._text.count("\n", 0, error.position)
-                raise self._fault(line, "has a control character. Save the file as plain UTF-8.") from None
+                raise self._report(line, "has a control character. Save the file as plain UTF-8.") from None
             except RecursionError:
-                raise self._fault(0, f"is nested over {MAX_DEPTH} levels deep. Flatten it.") from None
+                raise self._report(0, f"is nested over {_MAX_DEPTH} levels deep. Flatten it.") from None
             else:
                 break
         if len(nodes) > 1:
-            raise self._fault(nodes[1].start_mark.line, "a second document starts here. Remove the --- line.")
+            raise self._report(
+                nodes[1].start_mark.line, "a second document starts here. Remove the --- line."
+            )
         return nodes[0] if nodes else None
 
     def _repair(self, error: yaml.MarkedYAMLError) -> bool:
-        """Mend what PyYAML stopped at where the meaning is plain, so that later faults are found too."""
+        """Fix the text where the intent is clear, so that later mistakes are found too. True if it did."""
         text, problem, context = self._text, error.problem_mark, error.context_mark
         if problem and text[problem.index : problem.index + 1] == "\t":
             # YAML 1.2 allows tabs between words and on empty lines.
@@ -201,15 +188,15 @@ class Document:
         if context and "quoted scalar" in str(error.context):
             quoted = re.compile(r'"([^"\n]*\\[^"\n]*)"').match(text, context.index)
             if quoted:
-                mended = self._wrong_quotes(context.line, quoted[1])
-                self._text = text[: quoted.start()] + mended + text[quoted.end() :]
+                fixed = self._wrong_quotes(context.line, quoted[1])
+                self._text = text[: quoted.start()] + fixed + text[quoted.end() :]
                 return True
         return False
 
     def _wrong_quotes(self, line: int, inside: str) -> str:
-        mended = "'" + inside.replace("'", "''") + "'"
-        self._fault(line, f'in double quotes, the backslashes of "{inside}" are escapes. Write {mended}')
-        return mended
+        fixed = "'" + inside.replace("'", "''") + "'"
+        self._report(line, f'in double quotes, the backslashes of "{inside}" are escapes. Write {fixed}')
+        return fixed
 
     def _explain(self, error: yaml.MarkedYAMLError) -> UnreadableError:
         lines = self._text.split("\n")
@@ -217,26 +204,25 @@ class Document:
         tabbed = [number for number, text in enumerate(lines) if re.match(r" *\t\s*[^\s#]", text)]
         if line in tabbed:
             for number in tabbed:
-                self._fault(number, "is indented with a tab. Use spaces.")
+                self._report(number, "is indented with a tab. Use spaces.")
             return UnreadableError()
         start = error.context_mark.line if error.context_mark else line
         if "simple key" in str(error.context) or "quoted scalar" in str(error.context):
             line = start
-        cure = _syntax_hint(lines[: line + 1])
+        hint = _syntax_hint(lines[: line + 1])
         context = f" ({error.context} from line {start + 1})" if error.context and start != line else ""
-        return self._fault(line, f"is not valid YAML: {error.problem}{context}. {cure}")
+        return self._report(line, f"is not valid YAML: {error.problem}{context}. {hint}")
 
     def _convert(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         line = node.start_mark.line
         self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            limits = f"{MAX_DEPTH} levels, {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
-            raise self._fault(
-                line, f"goes past {limits}. Look for an alias that holds itself or many others."
-            )
+        if depth > _MAX_DEPTH or self._values > _MAX_VALUES or self._characters > _MAX_CHARACTERS:
+            limits = f"{_MAX_DEPTH} levels, {_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters"
+            hint = "Look for an alias that holds itself or many others."
+            raise self._report(line, f"goes past {limits}. {hint}")
         tag = node.tag.replace("tag:yaml.org,2002:", "!!")
         if tag not in ("", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!map", "!!seq"):
-            self._fault(line, f"{dotted(path)} has the tag {tag}. Remove it: a config holds plain values.")
+            self._report(line, f"{dotted(path)} has the tag {tag}. Remove it: a config holds plain values.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -250,9 +236,9 @@ class Document:
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath, tag: str = "") -> Any:
         text, line = node.value, node.start_mark.line
         self._characters += len(text)
-        if UNREADABLE in text:
-            cure = "Its encoding (GBK or cp1252, perhaps) can't be told. Save the file as UTF-8."
-            self._fault(line, f"has text that is not UTF-8. {cure}")
+        if "\ufffd" in text:
+            hint = "Its encoding (GBK or cp1252, perhaps) can't be told. Save the file as UTF-8."
+            self._report(line, f"has text that is not UTF-8. {hint}")
         elif node.style == '"' and re.search(f"{CONTROL_CHARACTERS.pattern}|\xa0", text):
             typed = self._text[node.start_mark.index : node.end_mark.index].partition('"')[2][:-1]
             key = next((key for key in reversed(path) if isinstance(key, str)), "")
@@ -272,17 +258,19 @@ class Document:
         for key_node, value in sorted(node.value, key=lambda pair: not _is_merge(pair[0])):
             line = key_node.start_mark.line
             if not isinstance(key_node, yaml.ScalarNode):
-                raise self._fault(line, "has a list or mapping as a key. Put text with braces in quotes.")
+                raise self._report(line, "has a list or mapping as a key. Put text with braces in quotes.")
             if _is_merge(key_node):
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
-                        raise self._fault(line, "<< must be followed by the alias of a mapping.")
+                        raise self._report(line, "<< must be followed by the alias of a mapping.")
                     merged = {**self._convert(source, path, depth), **merged}
                 continue
             key = self._scalar(key_node, ())
             if key in lines:
                 name = dotted((*path, key))
-                self._fault(line, f"{name} is set twice, on lines {lines[key] + 1} and {line + 1}. Keep one.")
+                self._report(
+                    line, f"{name} is set twice, on lines {lines[key] + 1} and {line + 1}. Keep one."
+                )
             lines[key] = line
             self.origins[(*path, key)] = self._at(line)
             own[key] = self._convert(value, (*path, key), depth)
@@ -290,10 +278,9 @@ class Document:
 
 
 def _syntax_hint(lines: list[str]) -> str:
-    """For a fault that shows on the last of `lines`. Its cause may be on the one with text before that."""
-    written = [
-        (number, code) for number, text in enumerate(lines, 1) if (code := text.split("#")[0].strip(" "))
-    ]
+    """A hint for a syntax error on the last of `lines`. The cause may be on the non-empty line before."""
+    without_comments = (text.split("#")[0].strip(" ") for text in lines)
+    written = [(number, code) for number, code in enumerate(without_comments, 1) if code]
     for number, code in written[-2:]:
         if code.startswith("```"):
             return f"Remove the ``` on line {number}, and its partner."
@@ -309,3 +296,20 @@ def _is_path(typed: str) -> bool:
 
 def _is_merge(key: yaml.Node) -> bool:
     return isinstance(key, yaml.ScalarNode) and key.value == "<<" and not key.style
+
+
+def to_yaml(data: Any) -> str:
+    """Text that YAML 1.1 and 1.2 both read back as `data`."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = None if isinstance(plain_scalar(data), str) else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

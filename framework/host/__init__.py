@@ -1,1 +1,1 @@
-"""Every fact about the OS and the container. Nothing else asks which system it is on."""
+"""Everything that depends on the operating system, the hardware or Docker. Imports no torch."""

@@ -1,4 +1,4 @@
-"""The exceptions that users see as a message, and what is removed from every message."""
+"""The exceptions that users see as a plain message, and how errors are formatted and sanitized."""
 
 import difflib
 import inspect
@@ -15,29 +15,24 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
-# How the note starts that gives an error its replay command.
+# The start of the note that holds an error's `crosstrain replay` command.
 REPLAY = "To replay"
-Failed = TypeVar("Failed", bound=BaseException)
+_Error = TypeVar("_Error", bound=BaseException)
+
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
-_NOT_USERS = tuple(os.path.normcase(folder) + os.sep for folder in (_PACKAGE, _STANDARD_LIBRARY))
+_NOT_USER_CODE = tuple(os.path.normcase(folder) + os.sep for folder in (_PACKAGE, _STANDARD_LIBRARY))
 
+# What a message shows in place of a secret.
 HIDDEN = "***"
-# A shorter one would turn up inside ordinary words and numbers.
-SHORTEST_SECRET = 6
+# A shorter secret would also match inside ordinary words and numbers.
+_MIN_SECRET_LENGTH = 6
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _secrets: set[str] = set()
 
 
-def escape_what_cannot_be_printed() -> None:
-    """A Chinese path must not end a run whose output is a cp1252 pipe."""
-    for stream in sys.stdout, sys.stderr:
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-
-
 class InputError(ValueError):
-    """A wrong config, argument or data file. The message gives the place and the cure."""
+    """A wrong config, argument or data file. The message says where it is and how to fix it."""
 
 
 class SettingError(InputError):
@@ -53,15 +48,15 @@ class SettingError(InputError):
 
 
 class ResumeError(InputError):
-    """A run that can't be continued as it stands. Nothing in its folder has been changed."""
+    """A run can't be resumed as it is. Nothing in its folder has been changed."""
 
 
 class RunError(RuntimeError):
-    """A run that could not go on, for a reason that the message explains in full."""
+    """A run can't continue. The message explains why, so no traceback is shown."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run that a signal stopped. Like Ctrl+C, it ends a caller's loop over runs too."""
+    """A signal stopped the run. As a KeyboardInterrupt, it also ends a caller's loop over runs."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -71,10 +66,6 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped by {signal.Signals(self.number).name}."
 
 
-def newer_format_message(version: int, known: int) -> str:
-    return f"has format {version}, but this Crosstrain reads up to {known}. Upgrade Crosstrain."
-
-
 def suggestion(wrong: str, choices: Iterable[str], prefix: str = "") -> str:
     """'Did you mean ...?', or nothing when no choice is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
@@ -82,33 +73,50 @@ def suggestion(wrong: str, choices: Iterable[str], prefix: str = "") -> str:
     return f"Did you mean {prefix}{by_lower_case[close[0]]}?" if close else ""
 
 
-def replay_hint(error: BaseException) -> str | None:
-    # A SettingError is raised anew, with its file and line.
-    is_placed = isinstance(error, InputError) and isinstance(error.__context__, SettingError)
-    notes: list[str] = getattr(error.__context__ if is_placed else error, "__notes__", [])
-    return next((note for note in notes if note.startswith(REPLAY)), None)
+def newer_format_message(version: int, known: int) -> str:
+    return f"has format {version}, but this Crosstrain reads up to {known}. Upgrade Crosstrain."
 
 
-def keep_replay_hint(error: Failed, original: BaseException) -> Failed:
-    if (offer := replay_hint(original)) and offer not in getattr(error, "__notes__", []):
-        error.add_note(offer)
-    return error
+def short_error(error: BaseException) -> str:
+    """The first line of the innermost cause: torch's exporters wrap user_frames in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")
+    return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"
 
 
 def describe_error(error: BaseException, with_offer: bool = True) -> str:
-    """The message of a known failure, or else the traceback; and last, any command that replays it."""
+    """The text to print: the message of one of our errors, or else a traceback; then any replay hint."""
     known = isinstance(error, InputError | RunError | Interrupted)
-    text, offer = str(error) if known else _from_users_code(error), replay_hint(error)
-    if offer is not None:
-        text = text.replace(f"\n{offer}", "") + f"\n{offer}" * with_offer
+    text, hint = str(error) if known else _user_traceback(error), replay_hint(error)
+    if hint is not None:
+        text = text.replace(f"\n{hint}", "") + f"\n{hint}" * with_offer
     return sanitize(text)
 
 
-def _from_users_code(error: BaseException) -> str:
+def replay_hint(error: BaseException) -> str | None:
+    """The error's note with the command that replays the failed step, if it has one."""
+    # A SettingError is re-raised as an InputError with its file and line, which leaves the note behind.
+    is_reraised = isinstance(error, InputError) and isinstance(error.__context__, SettingError)
+    notes: list[str] = getattr(error.__context__ if is_reraised else error, "__notes__", [])
+    return next((note for note in notes if note.startswith(REPLAY)), None)
+
+
+def keep_replay_hint(error: _Error, original: BaseException) -> _Error:
+    """Copy the replay hint of `original` to `error`, and return `error`."""
+    if (hint := replay_hint(original)) and hint not in getattr(error, "__notes__", []):
+        error.add_note(hint)
+    return error
+
+
+def _user_traceback(error: BaseException) -> str:
+    """Format the traceback, starting where the framework calls into the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    theirs = [index for index, frame in enumerate(report.stack) if is_users_file(frame.filename)]
-    ours = [index for index, frame in enumerate(report.stack) if _PACKAGE in Path(frame.filename).parents]
-    entry = next((index for index in theirs if ours and index > ours[0]), 0)
+    user_frames = [index for index, frame in enumerate(report.stack) if is_users_file(frame.filename)]
+    our_frames = [
+        index for index, frame in enumerate(report.stack) if _PACKAGE in Path(frame.filename).parents
+    ]
+    entry = next((index for index in user_frames if our_frames and index > our_frames[0]), 0)
     del report.stack[:entry]
     return "".join(report.format()).rstrip()
 
@@ -120,21 +128,19 @@ def depth_of_caller() -> int:
 
 
 def is_users_file(filename: str) -> bool:
-    """Each start asks this of every module, so it compares text: a path's parents are slow to list."""
+    """Whether a source file is the user's, and not the framework's, Python's or an installed package's."""
+    # This runs for every module at start-up, so it compares strings: Path.parents is slow.
     path = Path(filename)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    if installed or filename.startswith("<") or (text := os.path.normcase(path)).startswith(_NOT_USERS):
+    if installed or filename.startswith("<") or (text := os.path.normcase(path)).startswith(_NOT_USER_CODE):
         return False
-    return not any(text.startswith(_installed_in(folder)) for folder in sys.path if _is_inside(text, folder))
-
-
-def _is_inside(text: str, folder: str) -> bool:
-    return bool(folder) and text.startswith(os.path.normcase(folder))
+    around = (folder for folder in sys.path if folder and text.startswith(os.path.normcase(folder)))
+    return not any(text.startswith(_installed_in(folder)) for folder in around)
 
 
 @cache
 def _installed_in(folder: str) -> tuple[str, ...]:
-    """How the paths start of what pip has put in a folder of any name, as with --target."""
+    """The path prefixes of the packages that pip has installed into `folder`, as with --target."""
     tops: set[str] = set()
     for record in Path(folder).glob("*.dist-info/RECORD"):
         with suppress(OSError):
@@ -142,32 +148,32 @@ def _installed_in(folder: str) -> tuple[str, ...]:
     return tuple(os.path.normcase(Path(folder, top)) + os.sep * top.endswith("/") for top in tops)
 
 
-def short_error(error: BaseException) -> str:
-    """The first line of the innermost cause: torch's exporters wrap theirs in pages of advice."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")
-    return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"
+def escape_what_cannot_be_printed() -> None:
+    """Make stdout and stderr escape what they can't encode, such as a Chinese path in a cp1252 pipe."""
+    for stream in sys.stdout, sys.stderr:
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def register_secrets(secrets: Iterable[str]) -> None:
+    """Have `sanitize` hide these values from now on."""
     for secret in secrets:
-        # An error may quote it as it is, inside a URL, or by repr.
-        _secrets.update(
-            [secret, quote(secret, safe=""), repr(secret)[1:-1]] * (len(secret) >= SHORTEST_SECRET)
-        )
+        if len(secret) >= _MIN_SECRET_LENGTH:
+            # A message may quote it as it is, URL-encoded, or through repr.
+            _secrets.update([secret, quote(secret, safe=""), repr(secret)[1:-1]])
 
 
 def sanitize(text: str) -> str:
+    """Hide registered secrets, and escape control characters that a terminal would act on."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def _made_safe(record: logging.LogRecord) -> bool:
+def _sanitize_record(record: logging.LogRecord) -> bool:
     if (safe := sanitize(message := record.getMessage())) != message:
         record.msg, record.args = safe, None
     return True
 
 
-logging.getLogger("crosstrain").addFilter(_made_safe)
+logging.getLogger("crosstrain").addFilter(_sanitize_record)

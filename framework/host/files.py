@@ -1,12 +1,13 @@
 """Paths, atomic writes and file locks that behave the same on every system.
 
-These are pure rules, so any system can apply them.
+Two things here exist for Windows:
 
-A `host_path` is plain as `str(path)`, for messages and records, and has that form, where it needs it, as
-`os.fspath(path)`, which is what `open`, `os` and most libraries use. Paths derived from it do the same.
+- Long paths. `host_path` gives a Path that works at any length. `os.fspath`, which `open`, `os` and most
+  libraries call, adds the extended-length prefix where needed; `str` stays plain, for messages and records.
+- Locked files. If another program holds `summary.json` open, `write_latest` falls back on `summary.new.json`
+  until the usual name is free. Read such a file through `read_latest` or `latest_version`.
 
-Where `summary.json` can't be replaced, its content goes to `summary.new.json`, which stands for it until
-it can be. Such a file must be read through `read` or `current`.
+Third-party packages are imported on use, since Cookiecutter's hook and `--help` import this module.
 """
 
 import errno
@@ -23,42 +24,134 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, WindowsPath
 from typing import Any, BinaryIO, Self, TypeVar
 
-import platformdirs
-from filelock import FileLock, Timeout
-
 from framework.host.errors import RunError
 from framework.host.system import os_name
 
 log = logging.getLogger("crosstrain")
 
-# It counts the null that ends a path, so the longest has 259 characters.
+_IS_WINDOWS = os_name() == "windows"
+CAN_RENAME_MAPPED_FILES = not _IS_WINDOWS
+# Seconds between retries. Windows refuses a file while a virus scanner has it open, which is never long.
+PAUSES = (0.05, 0.2, 0.75, 2.0) if _IS_WINDOWS else ()
+
+# Windows' limits. MAX_PATH counts the terminating null, so the longest path has 259 characters.
 MAX_PATH = 260
+# A folder must leave room for a file with an 8.3 name.
+_MAX_FOLDER = MAX_PATH - 12
 _MAX_NAME = 255
 _FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
 _DEVICES = frozenset(
     {"CON", "PRN", "AUX", "NUL", "CONIN$", "CONOUT$"}
     | {port + digit for port in ("COM", "LPT") for digit in "123456789¹²³"}
 )
+# The drive or server that a Windows path starts with.
 _ANCHOR = re.compile(r"(//[?.]/)?[a-z]:/|//[?.]/(unc/)?|//[^/]+/", re.IGNORECASE | re.ASCII)
+_LONG_PREFIX = re.compile(r"[\\/]{2}\?[\\/](?:(UNC)[\\/]|(?=[a-z]:))", re.IGNORECASE)
 
-# A folder must leave room for a file with an 8.3 name.
-_MAX_FOLDER = MAX_PATH - 12
-_PREFIX = re.compile(r"[\\/]{2}\?[\\/](?:(UNC)[\\/]|(?=[a-z]:))", re.IGNORECASE)
-_IS_WINDOWS = os_name() == "windows"
-
-CAN_RENAME_MAPPED_FILES = os_name() != "windows"
-# Windows refuses a file that a virus scanner has open; it soon lets go.
-PAUSES = (0.05, 0.2, 0.75, 2.0) if os_name() == "windows" else ()
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 
-def utf16_length(text: str) -> int:
-    """As Windows counts it: in UTF-16, where an emoji takes two places."""
-    return len(text.encode("utf-16-le", "surrogatepass")) // 2
+class FileLockedError(RunError):
+    """A file can't be written. Windows gives the same error for a locked file and a forbidden one."""
+
+
+class DiskFullError(RunError):
+    pass
+
+
+# --- Paths ---
+def local_path(text: str) -> Path:
+    """Convert a path from a config, which may have `~` or another system's slashes."""
+    return host_path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - Path's needs an account
+
+
+def host_path(path: str | os.PathLike[str]) -> Path:
+    """A Path that works at any length, on Windows too. So do the paths derived from it."""
+    return _AnyLengthPath(without_long_prefix(os.fspath(path))) if _IS_WINDOWS else Path(path)
+
+
+def long_path(path: Path, room: int = MAX_PATH) -> str:
+    """The path as a string that stays usable after appending up to `room` characters; by default, any."""
+    text = str(path)
+    if not _IS_WINDOWS:
+        return text
+    # The limit applies to the absolute path. Also, Windows resolves no `..` or `/` after the prefix.
+    absolute = ntpath.abspath(text)
+    if utf16_length(absolute) + room < _MAX_FOLDER or absolute.startswith(("\\\\?\\", "\\\\.\\")):
+        return text
+    return f"\\\\?\\UNC{absolute[1:]}" if absolute.startswith("\\\\") else f"\\\\?\\{absolute}"
+
+
+def without_long_prefix(text: str) -> str:
+    """Strip Windows' extended-length prefix, which the file name in an OSError may have."""
+    found = _LONG_PREFIX.match(text) if _IS_WINDOWS else None
+    return "\\\\" * bool(found[1]) + text[found.end() :] if found else text
+
+
+class _AnyLengthPath(WindowsPath):
+    """A Windows path that adds the extended-length prefix when it is passed to the system."""
+
+    def __fspath__(self) -> str:
+        return long_path(self, 0)
+
+    def resolve(self, strict: bool = False) -> Self:
+        try:
+            # Always with the prefix, since a link may lead from a short path to a long one.
+            return type(self)(without_long_prefix(os.path.realpath(long_path(self), strict=strict)))
+        except OSError:
+            # realpath fails for long paths under Wine, and for every path on some RAM disks.
+            if strict:
+                raise
+            absolute = type(self)(ntpath.abspath(str(self)))
+            return absolute.parent.resolve() / absolute.name if absolute.name else absolute
+
+    # From Python 3.13, the inherited iterdir and glob use str(self), which lacks the prefix.
+    def iterdir(self) -> Generator[Self, None, None]:
+        return (self / name for name in os.listdir(self))  # noqa: PTH208
+
+    def glob(self, pattern: Any, **options: Any) -> Generator[Self, None, None]:
+        root = WindowsPath(long_path(self))
+        return (self.joinpath(*found.parts[len(root.parts) :]) for found in root.glob(pattern, **options))
+
+
+def is_foreign(text: str) -> bool:
+    """Whether `text` names a Windows drive or share, on a system that has none."""
+    return not _IS_WINDOWS and re.match(r"[A-Za-z]:[\\/]|\\\\", text) is not None
+
+
+def default_cache() -> Path:
+    """The user's cache folder, or a temporary one for a user with no home."""
+    import platformdirs
+
+    try:
+        usual = host_path(platformdirs.user_cache_dir("crosstrain", appauthor=False))
+    except RuntimeError:
+        usual = None
+    if usual and usual.is_absolute() and why_unwritable(usual) is None:
+        return usual
+    user = os.getuid() if hasattr(os, "getuid") else "user"
+    return host_path(tempfile.gettempdir()) / f"crosstrain-{user}"
+
+
+# --- Windows' rules for names ---
+def why_path_refused(path: str | Path) -> str | None:
+    """Why the system that is running refuses this path, or None."""
+    # Trying it would not tell: Windows drops a final dot, and takes `a:b` for a drive or a stream.
+    return why_windows_refuses(str(path)) if _IS_WINDOWS else None
+
+
+def why_windows_refuses(path: str) -> str | None:
+    """Like `why_name_refused`, for a whole path with either kind of slash."""
+    path = path.replace("\\", "/")
+    # `a:b` counts as a name, and is refused: it would mean `b`, somewhere on drive A.
+    anchor = _ANCHOR.match(path)
+    names = path[anchor.end() if anchor else 0 :].split("/")
+    reasons = (why_name_refused(name) for name in names if name not in ("", ".", ".."))
+    return next(filter(None, reasons), None)
 
 
 def why_name_refused(name: str) -> str | None:
-    """Why Windows can't have a file or folder of this name, as a clause that quotes it."""
+    """Why Windows refuses this name for a file or folder, or None. It works on any system."""
     if found := _FORBIDDEN.search(name):
         return f"{name!r} has {found.group()!r} in it"
     if name.endswith((".", " ")):
@@ -71,137 +164,15 @@ def why_name_refused(name: str) -> str | None:
     return None
 
 
-def why_windows_refuses(path: str) -> str | None:
-    """The same for a path with either slash. `a:b` is refused: it would mean `b`, somewhere on drive A."""
-    path = path.replace("\\", "/")
-    anchor = _ANCHOR.match(path)
-    names = path[anchor.end() if anchor else 0 :].split("/")
-    reasons = (why_name_refused(name) for name in names if name not in ("", ".", ".."))
-    return next(filter(None, reasons), None)
+def utf16_length(text: str) -> int:
+    """The length as Windows counts it: in UTF-16 code units, of which an emoji takes two."""
+    return len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
-def host_path(path: str | os.PathLike[str]) -> Path:
-    return _AnyLengthPath(without_long_prefix(os.fspath(path))) if _IS_WINDOWS else Path(path)
-
-
-def without_long_prefix(text: str) -> str:
-    """A path without the prefix. An OSError names its file with it."""
-    found = _PREFIX.match(text) if _IS_WINDOWS else None
-    return "\\\\" * bool(found[1]) + text[found.end() :] if found else text
-
-
-def long_path(path: Path, room: int = MAX_PATH) -> str:
-    """As text for code that will add up to `room` characters to it; by default, any number."""
-    text = str(path)
-    if not _IS_WINDOWS:
-        return text
-    # The limit is on the whole path, and the prefix turns off the handling of `..` and `/`.
-    whole = ntpath.abspath(text)
-    if utf16_length(whole) + room < _MAX_FOLDER or whole.startswith(("\\\\?\\", "\\\\.\\")):
-        return text
-    return f"\\\\?\\UNC{whole[1:]}" if whole.startswith("\\\\") else f"\\\\?\\{whole}"
-
-
-def why_path_refused(path: str | Path) -> str | None:
-    """By rule, as trying would not tell: Windows drops a final dot, and takes `a:b` for a drive or stream."""
-    return why_windows_refuses(str(path)) if _IS_WINDOWS else None
-
-
-class _AnyLengthPath(WindowsPath):
-    def __fspath__(self) -> str:
-        return long_path(self, 0)
-
-    def resolve(self, strict: bool = False) -> Self:
-        try:
-            # With the prefix from the start, since a link may lead from a short path to a long one.
-            return type(self)(without_long_prefix(os.path.realpath(long_path(self), strict=strict)))
-        except OSError:
-            # Wine can't give the final name of a long path, nor some RAM disks that of any.
-            if strict:
-                raise
-            whole = type(self)(ntpath.abspath(str(self)))
-            return whole.parent.resolve() / whole.name if whole.name else whole
-
-    # From Python 3.13 on, the two below would go through `str`.
-    def iterdir(self) -> Generator[Self, None, None]:
-        return (self / name for name in os.listdir(self))  # noqa: PTH208
-
-    def glob(self, pattern: Any, **options: Any) -> Generator[Self, None, None]:
-        root = WindowsPath(long_path(self))
-        return (self.joinpath(*found.parts[len(root.parts) :]) for found in root.glob(pattern, **options))
-
-
-class FileLockedError(RunError):
-    """A file that can't be written. Windows gives one answer for a held file and for a forbidden one."""
-
-
-class DiskFullError(RunError):
-    pass
-
-
-def local_path(text: str) -> Path:
-    """A path from a config, which may have been written on another system."""
-    return host_path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - Path's needs an account
-
-
-def is_foreign(text: str) -> bool:
-    """Whether `text` names a Windows drive or share, on a system that has none."""
-    return os_name() != "windows" and re.match(r"[A-Za-z]:[\\/]|\\\\", text) is not None
-
-
-def why_unwritable(folder: Path) -> str | None:
-    """Make `folder` and try a file in it: permission bits don't show a read-only mount."""
-    if reason := why_path_refused(folder):
-        return f"Windows refuses the name: {reason}"
-    probe = folder / f".probe-{uuid.uuid4().hex}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-    except FileExistsError:
-        return "it is a file"
-    except OSError as error:
-        return error.strerror or str(error)
-    remove_file(probe)
-    return None
-
-
-def default_cache() -> Path:
-    """The user's cache folder, or a temporary one for a user with no home."""
-    try:
-        usual = host_path(platformdirs.user_cache_dir("crosstrain", appauthor=False))
-    except RuntimeError:
-        usual = None
-    if usual and usual.is_absolute() and why_unwritable(usual) is None:
-        return usual
-    user = os.getuid() if hasattr(os, "getuid") else "user"
-    return host_path(tempfile.gettempdir()) / f"crosstrain-{user}"
-
-
-def retry_if_locked(action: Callable[[], T]) -> T:
-    """Do something to a file that another program may hold for a moment."""
-    for pause in PAUSES:
-        with suppress(PermissionError):
-            return action()
-        time.sleep(pause)
-    return action()
-
-
-def is_eof_error(error: OSError) -> bool:
-    """Windows answers a read-only map that is longer than its file with "not enough memory"."""
-    return os_name() == "windows" and error.errno == errno.ENOMEM
-
-
-def why_unreadable(error: OSError) -> str:
-    """With the cure, to follow the file's name."""
-    problem = f"can't be read ({error.strerror or error})."
-    if not isinstance(error, PermissionError):
-        return f"{problem} Check it."
-    return f"{problem} Let this user read it, or close the program that holds it."
-
-
+# --- Writing, removing and locking ---
 @contextmanager
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A reader sees the old file or the whole new one, even after a kill or a power cut."""
+    """Open a file for writing. Readers see the old one or the whole new one, even after a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with write_durably(partial, path) as file:
@@ -217,7 +188,7 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def write_durably(path: Path, known_as: Path | None = None) -> Iterator[BinaryIO]:
-    """In place, so a kill may leave half of it."""
+    """Write a file in place and fsync it. A kill may leave it half written. Errors name `known_as`."""
     try:
         path.parent.mkdir(exist_ok=True)
         with path.open("wb") as file:
@@ -225,7 +196,7 @@ def write_durably(path: Path, known_as: Path | None = None) -> Iterator[BinaryIO
             file.flush()
             os.fsync(file.fileno())
     except Exception as error:
-        # torch.save raises an error of its own while it handles the disk's.
+        # torch.save raises an error of its own while it handles the OSError.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
@@ -234,21 +205,13 @@ def write_durably(path: Path, known_as: Path | None = None) -> Iterator[BinaryIO
         raise write_failure(known_as or path, cause) from error
 
 
-def write_failure(path: Path, error: OSError) -> RunError:
-    problem = f"{path}: could not be written ({error.strerror or error}). What was saved before is intact."
-    if isinstance(error, PermissionError):
-        return FileLockedError(f"{problem} Let this user write it, or close the program that holds it.")
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return DiskFullError(f"{problem} The disk is full: make room, and run this again.")
-    return RunError(problem)
-
-
 def replace_file(source: Path, target: Path, wait: bool = True) -> None:
+    """Rename `source` over `target`, durably. With `wait`, retry while either is locked."""
     if wait:
         retry_if_locked(lambda: source.replace(target))
     else:
         source.replace(target)
-    # The new name lasts through a power cut only once its folder is synced. Windows can't open a folder.
+    # A rename survives a power cut only once its folder is synced. Windows can't open a folder.
     with suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
         try:
@@ -259,13 +222,13 @@ def replace_file(source: Path, target: Path, wait: bool = True) -> None:
 
 def shorten_file(path: Path, size: int) -> None:
     os.truncate(path, size)
-    # Under Wine, a file that is mapped keeps its size with no error.
+    # Under Wine, truncating a memory-mapped file silently does nothing.
     if path.stat().st_size > size:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
 
 def remove_file(path: Path) -> bool:
-    """Whether it is gone."""
+    """Remove a file if possible. Return whether it is gone."""
     try:
         retry_if_locked(lambda: path.unlink(missing_ok=True))
     except OSError:
@@ -274,77 +237,131 @@ def remove_file(path: Path) -> bool:
 
 
 def remove_folder(path: Path) -> bool:
-    """Remove all that no other program holds, and tell whether the folder is gone."""
+    """Remove as much of a folder as possible. Return whether it is gone."""
     shutil.rmtree(long_path(path), ignore_errors=True)
     return not os.path.exists(path)  # noqa: PTH110 - never raises
 
 
-def latest_version(path: Path) -> Path:
-    """The file that has the latest content."""
-    return _successor(path) if os.path.exists(_successor(path)) else path  # noqa: PTH110 - never raises
+def retry_if_locked(action: Callable[[], _T]) -> _T:
+    """Call `action`, and retry for a few seconds on Windows if another program has its file locked."""
+    for pause in PAUSES:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+    return action()
 
 
+@contextmanager
+def try_lock(path: Path, seconds: float) -> Iterator[bool]:
+    """Hold a file lock for the block. Yields False if another process still has it after `seconds`."""
+    from filelock import FileLock, Timeout
+
+    lock, acquired = FileLock(path), True
+    try:
+        lock.acquire(seconds)
+    except Timeout:
+        acquired = False
+    except (NotImplementedError, OSError) as error:
+        # Some network file systems have no locks, which is no reason not to train.
+        log.warning("%s can't be locked (%s). Make sure that no other job trains there.", path.parent, error)
+    try:
+        yield acquired
+    finally:
+        lock.release()
+
+
+# --- Explaining failures ---
+def write_failure(path: Path, error: OSError) -> RunError:
+    """The error to raise for a failed write, with a hint that fits the cause."""
+    problem = f"{path}: could not be written ({error.strerror or error}). What was saved before is intact."
+    if isinstance(error, PermissionError):
+        return FileLockedError(f"{problem} Let this user write it, or close the program that holds it.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFullError(f"{problem} The disk is full: make room, and run this again.")
+    return RunError(problem)
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Create `folder` and write a file in it. Return the reason if that fails."""
+    if reason := why_path_refused(folder):
+        return f"Windows refuses the name: {reason}"
+    # Permission bits would not show a read-only mount.
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+    except FileExistsError:
+        return "it is a file"
+    except OSError as error:
+        return error.strerror or str(error)
+    remove_file(probe)
+    return None
+
+
+def why_unreadable(error: OSError) -> str:
+    """The part of an error message that follows the file's name: the cause and a hint."""
+    problem = f"can't be read ({error.strerror or error})."
+    if not isinstance(error, PermissionError):
+        return f"{problem} Check it."
+    return f"{problem} Let this user read it, or close the program that holds it."
+
+
+def is_eof_error(error: OSError) -> bool:
+    """Whether a read-only mmap was longer than its file. Windows reports that as "not enough memory"."""
+    return _IS_WINDOWS and error.errno == errno.ENOMEM
+
+
+# --- Files that another program may keep locked ---
 def read_latest(path: Path) -> bytes:
     return retry_if_locked(lambda: latest_version(path).read_bytes())
 
 
+def latest_version(path: Path) -> Path:
+    """The file with the latest content of `path`: its fallback if there is one, or else itself."""
+    return _fallback(path) if os.path.exists(_fallback(path)) else path  # noqa: PTH110 - never raises
+
+
 def write_latest(path: Path, content: bytes) -> None:
-    """A kill at any moment leaves the old content or the new."""
-    is_news = latest_version(path) == path
-    if is_news:
+    """Write `path` atomically, or its fallback if another program has it locked."""
+    has_no_fallback = latest_version(path) == path
+    if has_no_fallback:
         with suppress(FileLockedError):
             with write_atomically(path) as file:
                 file.write(content)
             return
-    with write_atomically(_successor(path)) as file:
+    with write_atomically(_fallback(path)) as file:
         file.write(content)
-    if not restore_usual_name(path) and is_news:
-        log.warning("%s is held by another program, so it goes on as %s.", path, _successor(path).name)
+    if not restore_usual_name(path) and has_no_fallback:
+        log.warning("%s is held by another program, so it goes on as %s.", path, _fallback(path).name)
 
 
 def restore_usual_name(path: Path) -> bool:
-    """Give the latest content its usual name, if that can be done now."""
-    successor = latest_version(path)
-    if successor == path:
+    """Move the fallback's content to `path`, if that is possible now. Return whether `path` has it."""
+    fallback = latest_version(path)
+    if fallback == path:
         return True
     with suppress(OSError):
-        replace_file(successor, path, wait=False)
+        replace_file(fallback, path, wait=False)
         return True
-    # Most viewers forbid replacing a file, but not writing to it. The successor stands until that is done.
+    # Most viewers forbid replacing a file, but allow writing to it. Until that is done, the fallback counts.
     with suppress(OSError):
-        content = successor.read_bytes()
-        # First, as it fails for a mapped file.
+        content = fallback.read_bytes()
+        # Truncate first: that fails for a memory-mapped file, before anything is overwritten.
         if len(content) < path.stat().st_size:
             shorten_file(path, len(content))
         with path.open("r+b") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        return remove_file(successor)
+        return remove_file(fallback)
     return False
 
 
 def remove_all_versions(path: Path) -> bool:
-    """Whether it is gone. The successor goes last, or the older content would stand again."""
-    return remove_file(path) and remove_file(_successor(path))
+    """Remove a file and its fallback. Return whether both are gone."""
+    # The fallback goes last, or the older content would count again.
+    return remove_file(path) and remove_file(_fallback(path))
 
 
-def _successor(path: Path) -> Path:
+def _fallback(path: Path) -> Path:
     return path.with_stem(f"{path.stem}.new")
-
-
-@contextmanager
-def try_lock(path: Path, seconds: float) -> Iterator[bool]:
-    """Gives False if another holder has kept it for that long."""
-    lock, is_ours = FileLock(path), True
-    try:
-        lock.acquire(seconds)
-    except Timeout:
-        is_ours = False
-    except (NotImplementedError, OSError) as error:
-        # Some network file systems have no locks, which is no reason not to train.
-        log.warning("%s can't be locked (%s). Make sure that no other job trains there.", path.parent, error)
-    try:
-        yield is_ours
-    finally:
-        lock.release()

@@ -1,4 +1,4 @@
-"""The NVIDIA cards that the driver sees, and the torch build that would run on them."""
+"""Finds NVIDIA GPUs through the driver, and explains why torch can't use them and what to install."""
 
 import os
 import re
@@ -13,27 +13,31 @@ from pathlib import Path
 
 from framework.host.system import in_container, os_name
 
-Pair = tuple[int, int]
-UPDATE = "Update the NVIDIA driver (https://www.nvidia.com/drivers)"
-ANY_BUILD = "See https://pytorch.org/get-started for a build that supports this card, if there is one."
+_Version = tuple[int, int]
+_UPDATE_DRIVER = "Update the NVIDIA driver (https://www.nvidia.com/drivers)"
+_ANY_BUILD = "See https://pytorch.org/get-started for a build that supports this card, if there is one."
 PCI_DEVICES, KERNEL_DRIVER = Path("/sys/bus/pci/devices"), Path("/proc/driver/nvidia/gpus")
 
 
 @dataclass(frozen=True, order=True)
 class Card:
-    capability: Pair
+    """A GPU. Cards sort by compute capability."""
+
+    capability: _Version
     name: str
 
 
 @dataclass(frozen=True)
 class Driver:
-    cuda: Pair
+    """The NVIDIA driver: the newest CUDA version that it supports, and its GPUs."""
+
+    cuda: _Version
     cards: tuple[Card, ...]
 
 
 @dataclass(frozen=True)
 class TorchBuild:
-    """The installed build. `cuda` is None for one without CUDA, and `kernels` are such as sm_86."""
+    """The installed torch. `cuda` is None for a CPU build; `kernels` are architectures such as sm_86."""
 
     version: str
     vision: str | None
@@ -42,24 +46,8 @@ class TorchBuild:
 
 
 @dataclass(frozen=True)
-class WheelIndex:
-    """One of PyTorch's wheel indexes: the first and last torch known there, and the cards it serves."""
-
-    cuda: Pair
-    releases: tuple[Pair, Pair]
-    capabilities: tuple[Pair, Pair]
-
-    def serves(self, card: Card) -> bool:
-        return self.capabilities[0] <= card.capability <= self.capabilities[1]
-
-    def holds(self, version: str) -> bool:
-        release = re.fullmatch(r"\d+\.\d+\.\d+", version)
-        return bool(release) and self.releases[0] <= _pair(version) <= self.releases[1]
-
-
-@dataclass(frozen=True)
 class NoGpu:
-    """Why runs use the CPU. `has_card`: whether there is a card that the user may expect them to use."""
+    """Why runs use the CPU. `has_card` is whether there is a GPU that the user may expect them to use."""
 
     cause: str
     cure: str
@@ -69,17 +57,43 @@ class NoGpu:
         return f"{self.cause} {self.cure}"
 
 
+@dataclass(frozen=True)
+class _WheelIndex:
+    """One of PyTorch's wheel indexes, with the ranges of torch releases and GPUs that it covers."""
+
+    cuda: _Version
+    releases: tuple[_Version, _Version]
+    capabilities: tuple[_Version, _Version]
+
+    def supports(self, card: Card) -> bool:
+        return self.capabilities[0] <= card.capability <= self.capabilities[1]
+
+    def has_release(self, version: str) -> bool:
+        release = re.fullmatch(r"\d+\.\d+\.\d+", version)
+        return bool(release) and self.releases[0] <= _major_minor(version) <= self.releases[1]
+
+
 # From PyTorch's RELEASE.md. A later torch still gets a command that works, with no version in it.
-INDEXES = (
-    WheelIndex((12, 6), releases=((2, 6), (2, 14)), capabilities=((5, 0), (9, 0))),
-    WheelIndex((12, 8), releases=((2, 7), (2, 11)), capabilities=((7, 5), (12, 9))),
-    WheelIndex((13, 0), releases=((2, 9), (2, 14)), capabilities=((7, 5), (12, 9))),
-    WheelIndex((13, 2), releases=((2, 12), (2, 15)), capabilities=((7, 5), (12, 9))),
+_INDEXES = (
+    _WheelIndex((12, 6), releases=((2, 6), (2, 14)), capabilities=((5, 0), (9, 0))),
+    _WheelIndex((12, 8), releases=((2, 7), (2, 11)), capabilities=((7, 5), (12, 9))),
+    _WheelIndex((13, 0), releases=((2, 9), (2, 14)), capabilities=((7, 5), (12, 9))),
+    _WheelIndex((13, 2), releases=((2, 12), (2, 15)), capabilities=((7, 5), (12, 9))),
 )
 
 
+def find_driver() -> Driver | None:
+    """None if there is no working driver, no card, or CUDA_VISIBLE_DEVICES hides them all."""
+    try:
+        driver = read_driver()
+    # A broken driver fails in many ways, and looking for advice must never end a run.
+    except Exception:
+        return None
+    return driver if driver and driver.cards and not is_hidden(driver) else None
+
+
 def read_driver() -> Driver | None:
-    """None if no driver is installed. One that is broken raises."""
+    """Query the driver. Return None if none is installed, and raise if it is broken."""
     import pynvml  # type: ignore[import-untyped]
 
     try:
@@ -101,23 +115,14 @@ def read_driver() -> Driver | None:
     return Driver((cuda // 1000, cuda % 1000 // 10), cards)
 
 
-def find_driver() -> Driver | None:
-    """None if there is no working driver, no card, or CUDA_VISIBLE_DEVICES hides them all."""
-    try:
-        driver = read_driver()
-    # Advice is never worth a run, and a broken driver fails in many ways.
-    except Exception:
-        return None
-    return driver if driver and driver.cards and not is_hidden(driver) else None
-
-
 def is_hidden(driver: Driver) -> bool:
-    """CUDA reads the list up to its first entry that names no card."""
+    """Whether CUDA_VISIBLE_DEVICES hides every card."""
+    # CUDA reads the list only up to its first invalid entry.
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     return not (first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(driver.cards)))
 
 
-def is_card_fitted() -> bool:
+def _has_nvidia_card() -> bool:
     """Whether Linux lists an NVIDIA card. A container sees the host's, even one it was not given."""
     with suppress(OSError):
         for device in PCI_DEVICES.iterdir():
@@ -129,7 +134,7 @@ def is_card_fitted() -> bool:
 
 
 def diagnose_no_gpu(torch: TorchBuild) -> NoGpu:
-    """For a torch in which CUDA did not start."""
+    """Explain why `torch.cuda.is_available()` is false."""
     try:
         driver = read_driver()
     # A broken driver fails in many ways.
@@ -139,15 +144,15 @@ def diagnose_no_gpu(torch: TorchBuild) -> NoGpu:
         return without_card()
     if is_hidden(driver):
         return hidden_cards()
-    cause, cure = gpu_diagnosis(driver, torch, False, max(driver.cards)) or ("", "")
-    return NoGpu(cause, cure, has_card=True)
+    cause, hint = gpu_diagnosis(driver, torch, False, max(driver.cards)) or ("", "")
+    return NoGpu(cause, hint, has_card=True)
 
 
 def broken_driver(failure: str) -> NoGpu:
-    cure = "If it was just updated, restart the machine. If `nvidia-smi` still fails, install it again."
-    # Its library is often left on a machine that has no card.
-    has_card = "Driver Not Loaded" not in failure or is_card_fitted()
-    return NoGpu(f"The NVIDIA driver does not work: {failure}.", cure, has_card)
+    hint = "If it was just updated, restart the machine. If `nvidia-smi` still fails, install it again."
+    # The driver's library is often installed on machines that have no card.
+    has_card = "Driver Not Loaded" not in failure or _has_nvidia_card()
+    return NoGpu(f"The NVIDIA driver does not work: {failure}.", hint, has_card)
 
 
 def hidden_cards() -> NoGpu:
@@ -156,63 +161,58 @@ def hidden_cards() -> NoGpu:
 
 
 def without_card() -> NoGpu:
-    """Where there is no driver, or one that shows no card."""
-    is_fitted, none = is_card_fitted(), "No NVIDIA GPU is to be seen."
+    """The diagnosis where there is no driver, or the driver shows no card."""
+    has_card, cause = _has_nvidia_card(), "No NVIDIA GPU is to be seen."
     if in_container():
         switch = "`docker compose run --rm use-gpu` once."
-        if is_fitted:
-            return NoGpu(
-                "The host has an NVIDIA card that this container was not given.",
-                f"For the service train, run {switch}",
-                True,
-            )
-        return NoGpu(none, f"If the host has one, run {switch}", False)
+        if has_card:
+            cause = "The host has an NVIDIA card that this container was not given."
+            return NoGpu(cause, f"For the service train, run {switch}", True)
+        return NoGpu(cause, f"If the host has one, run {switch}", False)
     if os_name() == "macos":
-        return NoGpu(
-            none, "For Apple's GPU, use an arm64 build of Python, on a Mac with Apple silicon.", False
-        )
+        hint = "For Apple's GPU, use an arm64 build of Python, on a Mac with Apple silicon."
+        return NoGpu(cause, hint, False)
     install = "its driver (https://www.nvidia.com/drivers)."
-    if is_fitted:
+    if has_card:
         return NoGpu("This machine has an NVIDIA card, but no driver shows it.", f"Install {install}", True)
-    return NoGpu(none, f"If this machine has an NVIDIA card, install {install}", False)
+    return NoGpu(cause, f"If this machine has an NVIDIA card, install {install}", False)
 
 
 def gpu_install_advice(driver: Driver, torch: TorchBuild, started: bool) -> str | None:
-    """One line on why torch can't use the best card, and the cure. `started`: whether CUDA came up."""
+    """`gpu_diagnosis` for the best card, as one line."""
     found = gpu_diagnosis(driver, torch, started, max(driver.cards))
     return " ".join(found) if found else None
 
 
 def gpu_diagnosis(driver: Driver, torch: TorchBuild, started: bool, card: Card) -> tuple[str, str] | None:
-    """Why torch can't use this card, and the cure."""
+    """Why torch can't use this card, and a hint; None if it can. `started`: whether CUDA initialized."""
     if started and (not torch.kernels or any(_runs_on(kernel, card) for kernel in torch.kernels)):
         return None
-    unused, cure = f"torch {torch.version} can't use the {card.name}", _cure(driver, torch)
+    cannot_use, hint = f"torch {torch.version} can't use the {card.name}", _install_hint(driver, torch)
     if torch.cuda is None:
-        return f"{unused}: it was built without CUDA.", cure
+        return f"{cannot_use}: it was built without CUDA.", hint
     if started:
         return lacks_kernels(driver, torch, card)
-    if _pair(torch.cuda)[0] > driver.cuda[0]:
-        problem = (
-            f"{unused}: it is built for CUDA {torch.cuda}, and the driver has {format_version(driver.cuda)}."
-        )
+    if _major_minor(torch.cuda)[0] > driver.cuda[0]:
+        available = format_version(driver.cuda)
+        problem = f"{cannot_use}: it is built for CUDA {torch.cuda}, and the driver has {available}."
         # A new driver does nothing for a card that this CUDA has dropped.
-        if any(index.cuda[0] == _pair(torch.cuda)[0] and index.serves(card) for index in INDEXES):
-            other = f" Or change torch instead. {cure}" if _choose(driver, torch) else ""
-            return problem, f"{UPDATE}.{other}"
-        return problem, cure
-    return f"{unused}: CUDA did not start.", "If the driver was just updated, restart the machine."
+        if any(index.cuda[0] == _major_minor(torch.cuda)[0] and index.supports(card) for index in _INDEXES):
+            other = f" Or change torch instead. {hint}" if _best_index(driver, torch) else ""
+            return problem, f"{_UPDATE_DRIVER}.{other}"
+        return problem, hint
+    return f"{cannot_use}: CUDA did not start.", "If the driver was just updated, restart the machine."
 
 
 def lacks_kernels(driver: Driver | None, torch: TorchBuild, card: Card) -> tuple[str, str]:
-    """The cause and the cure, for a card that this build of torch was not compiled for."""
+    """The cause and a hint, for a card that this build of torch was not compiled for."""
     cause = f"it has no kernels for compute capability {format_version(card.capability)}"
-    cure = _cure(driver, torch) if driver else ANY_BUILD
-    return f"torch {torch.version} can't use the {card.name}: {cause}.", cure
+    hint = _install_hint(driver, torch) if driver else _ANY_BUILD
+    return f"torch {torch.version} can't use the {card.name}: {cause}.", hint
 
 
 def _runs_on(kernel: str, card: Card) -> bool:
-    """Machine code (sm_) runs within its generation. The driver compiles PTX (compute_) for later ones."""
+    # Machine code (sm_) runs only within its generation. The driver compiles PTX (compute_) for later ones.
     parts = re.match(r"(sm|compute)_(\d+)(\d)", kernel)
     if parts is None:
         return True
@@ -220,47 +220,53 @@ def _runs_on(kernel: str, card: Card) -> bool:
     return built <= card.capability and (parts[1] == "compute" or built[0] == card.capability[0])
 
 
-def _choose(driver: Driver, torch: TorchBuild) -> WheelIndex | None:
-    # A driver runs any CUDA of its own major version, though a later minor one lacks some features.
-    fitting = [i for i in INDEXES if i.serves(max(driver.cards)) and i.cuda[0] <= driver.cuda[0]]
-
-    def merit(index: WheelIndex) -> tuple[bool, bool, bool, int]:
-        covered, number = index.cuda <= driver.cuda, index.cuda[0] * 100 + index.cuda[1]
-        every_card = all(map(index.serves, driver.cards))
-        return every_card, index.holds(_public(torch.version)), covered, number if covered else -number
-
-    return max(fitting, key=merit, default=None)
-
-
-def _cure(driver: Driver, torch: TorchBuild) -> str:
-    index = _choose(driver, torch)
+def _install_hint(driver: Driver, torch: TorchBuild) -> str:
+    """How to get a build of torch that suits the driver and its cards."""
+    index = _best_index(driver, torch)
     if index is None:
-        if any(known.serves(max(driver.cards)) for known in INDEXES):
+        if any(known.supports(max(driver.cards)) for known in _INDEXES):
             version = format_version(driver.cuda)
-            return f"{UPDATE}, as its CUDA {version} is too old; then this line gives a command."
-        return ANY_BUILD
+            return f"{_UPDATE_DRIVER}, as its CUDA {version} is too old; then this line gives a command."
+        return _ANY_BUILD
     if in_container():
         return f"Set BASE_IMAGE in .env to a pytorch/pytorch image for CUDA {format_version(index.cuda)}."
     label = f"cu{index.cuda[0]}{index.cuda[1]}"
     source = f"--index-url https://download.pytorch.org/whl/{label}"
     install, uninstall = installer()
-    if index.holds(_public(torch.version)):
+    if index.has_release(_without_label(torch.version)):
         # Without the label, pip would take the installed build of this version as good enough.
-        vision = f" torchvision=={_public(torch.vision)}+{label}" if torch.vision else ""
-        return f"Run: {install} torch=={_public(torch.version)}+{label}{vision} {source}"
+        vision = f" torchvision=={_without_label(torch.vision)}+{label}" if torch.vision else ""
+        return f"Run: {install} torch=={_without_label(torch.version)}+{label}{vision} {source}"
     # Windows PowerShell has no &&.
     command = f"{uninstall} torch torchvision; {install} torch torchvision {source}"
     return f"For the newest torch that fits, run: {command}"
 
 
+def _best_index(driver: Driver, torch: TorchBuild) -> _WheelIndex | None:
+    # A driver runs any CUDA of its own major version, though a later minor one lacks some features.
+    fitting = [i for i in _INDEXES if i.supports(max(driver.cards)) and i.cuda[0] <= driver.cuda[0]]
+
+    def preference(index: _WheelIndex) -> tuple[bool, bool, bool, int]:
+        covered, number = index.cuda <= driver.cuda, index.cuda[0] * 100 + index.cuda[1]
+        every_card = all(map(index.supports, driver.cards))
+        return (
+            every_card,
+            index.has_release(_without_label(torch.version)),
+            covered,
+            number if covered else -number,
+        )
+
+    return max(fitting, key=preference, default=None)
+
+
 def installer() -> tuple[str, str]:
-    """The commands that install into this Python and remove from it, for PowerShell or a POSIX shell."""
+    """The install and uninstall commands for this Python, for PowerShell or a POSIX shell."""
     windows = os_name() == "windows"
     python = "'" + sys.executable.replace("'", "''") + "'" if windows else shlex.quote(sys.executable)
     # uv's environments have no pip.
     if find_spec("pip") is None:
         return f"uv pip install --python {python}", f"uv pip uninstall --python {python}"
-    # Folders are compared, since the python of a virtual environment is a link to the system's.
+    # Compare folders, since the python of a virtual environment is a link to the system's.
     if (found := shutil.which("python")) and Path(found).parent == Path(sys.executable).parent:
         python = "python"
     elif windows:
@@ -268,14 +274,14 @@ def installer() -> tuple[str, str]:
     return f"{python} -m pip install", f"{python} -m pip uninstall -y"
 
 
-def _public(version: str) -> str:
-    return version.partition("+")[0]
+def format_version(pair: _Version) -> str:
+    return f"{pair[0]}.{pair[1]}"
 
 
-def _pair(version: str) -> Pair:
+def _major_minor(version: str) -> _Version:
     major, minor = version.split(".")[:2]
     return int(major), int(minor)
 
 
-def format_version(pair: Pair) -> str:
-    return f"{pair[0]}.{pair[1]}"
+def _without_label(version: str) -> str:
+    return version.partition("+")[0]

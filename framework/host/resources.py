@@ -1,4 +1,4 @@
-"""CPUs, memory and mounts: what this process may use, and what it does use."""
+"""CPUs, memory and disks: what this process may use, and measuring what it does use."""
 
 import mmap
 import os
@@ -15,73 +15,45 @@ import psutil
 
 from framework.host.system import os_name
 
-# The limit, the use, and the prefix of the page cache's entries in memory.stat: v2, then v1.
-_CGROUP_FILES = (
+# The files of the limit and the usage, and the prefix of the page cache's entries in memory.stat.
+_CGROUP_MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
-    # Past this one, the kernel throttles the group until it has next to stopped.
+    # Above this limit, the kernel throttles the group almost to a halt.
     ("memory.high", "memory.current", ""),
+    # cgroup v1
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+# A line of /proc/self/maps: start, end, permissions, offset and file.
+_MAPS_ENTRY = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (\S{4}) (\S+) \S+ \d+ +(/.*)$", re.MULTILINE)
 
-# A folder of the host, as Docker Desktop, WSL or a virtual machine shows it.
+# Slow file systems. The first are those through which Docker Desktop, WSL or a VM shows a host's folder.
 _SHARES = {"9p", "drvfs", "virtiofs", "grpcfuse", "osxfs", "fakeowner", "vboxsf", "vmhgfs-fuse", "prl_fs"}
 _NETWORK = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "davfs", "ceph", "glusterfs", "lustre"}
-_COPY = "Copy the data to a local disk."
+_NETWORK |= {"sshfs", "s3fs", "gcsfuse", "rclone", "blobfuse2", "mountpoint-s3"}
+_COPY_HINT = "Copy the data to a local disk."
 
-_ENTRY = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (\S{4}) (\S+) \S+ \d+ +(/.*)$", re.MULTILINE)
-
-# A split takes tens of microseconds, so few spans get one. More do after a jump, whose cause only they show.
-SECONDS_BETWEEN_SPLITS, SECONDS_BETWEEN_KEEN_SPLITS, KEEN_SPANS = 0.2, 0.025, 100
-# The wait before the next close look, if the jumps were only the scheduler's.
-CALM_SPANS = 1000
-# A jump is a change from one span to the next by this factor, and by this many seconds.
-JUMP_FACTOR, LEAST_JUMP = 2.5, 0.005
+# A jump is a rise in duration from one interval to the next, by this factor and by this many seconds.
+_JUMP_FACTOR, LEAST_JUMP = 2.5, 0.005
+# Splitting an interval into CPU time and waiting takes tens of microseconds, so Stopwatch only samples.
+SECONDS_BETWEEN_SPLITS = 0.2
+# After a jump it samples a burst of intervals more densely, since only a split shows the cause.
+_BURST_SECONDS_BETWEEN_SPLITS, _BURST_LENGTH = 0.025, 100
+# The intervals to wait before another burst, if the jumps were only due to the scheduler.
+_BURST_COOLDOWN = 1000
 _GOLDEN_RATIO = 0.6180339887
 
-
-def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
-    """The folders (v1 or v2) of this process's group and of those above it."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text(encoding="utf-8", errors="replace").splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, group = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        # A container may be told the host's path for its group, yet see that group at the mount's top.
-        inner = PurePosixPath(group.lstrip("/"))
-        for mount in {controllers, controller} if controllers else {""}:
-            yield from (root / "sys/fs/cgroup" / mount / level for level in (inner, *inner.parents))
+_SpanRecorder = Callable[[str, str], AbstractContextManager[None]]
+_span_recorder: _SpanRecorder | None = None
+_NO_SPAN = nullcontext()
 
 
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
-def cpus_per_rank() -> int:
-    """This process's share of the cores, among the ranks on this machine."""
-    return max(1, usable_cpus() // local_ranks())
-
-
-def kernel_id() -> str | None:
-    """The same for all containers on one host. Only Linux tells."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return None
-
-
-def physical_cores() -> int:
-    """A second thread on a core slows torch's kernels."""
-    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-
-
+# --- CPUs ---
 def usable_cpus() -> int:
+    """The cores that this process may use, given its affinity and any cgroup quota."""
     limits: list[float] = [physical_cores()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    # Windows shows only one group of 64, though a process may use all groups.
+    # Windows reports the affinity of only one group of 64 CPUs, though a process may use all groups.
     elif sys.platform == "win32" and (os.cpu_count() or 0) <= 64:
         limits.append(len(psutil.Process().cpu_affinity()))
     if (quota := cpu_quota()) is not None:
@@ -90,9 +62,24 @@ def usable_cpus() -> int:
     return max(1, int(min(limits)))
 
 
+def cpus_per_rank() -> int:
+    """This process's share of the cores, among the ranks on this machine."""
+    return max(1, usable_cpus() // local_ranks())
+
+
+def local_ranks() -> int:
+    """The number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def physical_cores() -> int:
+    """The number of cores without hyper-threading: a second thread on a core slows torch's kernels."""
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest cgroup quota (v1 or v2) on this process or a group above it, in CPUs."""
-    quotas = [quota for folder in cgroup_folders("cpu", root) if (quota := _read_quota(folder)) is not None]
+    quotas = [quota for folder in _cgroup_folders("cpu", root) if (quota := _read_quota(folder)) is not None]
     return min(quotas, default=None)
 
 
@@ -107,29 +94,57 @@ def _read_quota(folder: Path) -> float | None:
     return None
 
 
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """The folders (v1 or v2) of this process's cgroup and of those above it."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text(encoding="utf-8", errors="replace").splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        # A container may be told the host's path for its group, yet see that group at the mount's top.
+        inner = PurePosixPath(group.lstrip("/"))
+        for mount in {controllers, controller} if controllers else {""}:
+            yield from (root / "sys/fs/cgroup" / mount / level for level in (inner, *inner.parents))
+
+
+def kernel_id() -> str | None:
+    """An id that all containers on one host share. None except on Linux."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return None
+
+
+# --- Memory ---
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that this rank may still use."""
-    rooms = [room for folder in cgroup_folders("memory", root) for room in _rooms_in(folder)]
+    """The bytes that this rank may still use: its share of what the system and any cgroup have left."""
+    limits = [free for folder in _cgroup_folders("memory", root) for free in _cgroup_free_bytes(folder)]
     if sys.platform == "win32":
         from framework.host.windows import commit_left
 
-        rooms += [room] if (room := commit_left()) is not None else []
-    return max(0, min([int(psutil.virtual_memory().available), *rooms])) // local_ranks()
+        limits += [free] if (free := commit_left()) is not None else []
+    return max(0, min([int(psutil.virtual_memory().available), *limits])) // local_ranks()
 
 
-def _rooms_in(folder: Path) -> Iterator[int]:
-    for limit, usage, prefix in _CGROUP_FILES:
+def _cgroup_free_bytes(folder: Path) -> Iterator[int]:
+    for limit, usage, prefix in _CGROUP_MEMORY_FILES:
         try:
-            room = int((folder / limit).read_bytes()) - int((folder / usage).read_bytes())
+            free = int((folder / limit).read_bytes()) - int((folder / usage).read_bytes())
             counts = dict(line.split() for line in (folder / "memory.stat").read_text("ascii").splitlines())
         except (OSError, ValueError):  # absent, or "max"
             continue
-        # The page cache counts as used, but gives way.
-        yield room + sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
+        # The page cache counts as used, but the kernel frees it on demand.
+        yield free + sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
 
 
 def private_memory(pid: int) -> int:
-    """Without mapped files and shared memory, where the system tells them apart. 0 once it has ended."""
+    """A process's bytes without mapped files and shared memory, where those are known. 0 if it has ended."""
+    # On Linux this gives what psutil would, in a fifth of the time.
+    if pages := _read_proc(f"/proc/{pid}/statm").split():
+        return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
     try:
         info = psutil.Process(pid).memory_info()
     except psutil.Error:
@@ -138,31 +153,67 @@ def private_memory(pid: int) -> int:
     return int(info.vms if sys.platform == "win32" else info.rss - getattr(info, "shared", 0))
 
 
+own_memory = private_memory
+
+
+def memory_with(children: Collection[int]) -> tuple[int, int | None]:
+    """The bytes of this process and `children`, without mapped files; and on Linux, the shared part."""
+    # Pss counts once what several processes hold, but walks every page.
+    file, prefix = ("smaps_rollup", b"Pss_") if children else ("status", b"Rss")
+    total, shared = 0, None
+    for pid in os.getpid(), *children:
+        found = dict(re.findall(prefix + rb"(Anon|Shmem):\s+(\d+) kB", _read_proc(f"/proc/{pid}/{file}")))
+        if found:
+            total += 1024 * sum(map(int, found.values()))
+            shared = (shared or 0) + 1024 * int(found[b"Shmem"])
+        else:
+            total += private_memory(pid)
+    return total, shared
+
+
+def descendants() -> list[int]:
+    """The ids of all processes below this one. Slow: it looks at every process on the machine."""
+    return [child.pid for child in psutil.Process().children(recursive=True)]
+
+
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
-_NETWORK |= {"sshfs", "s3fs", "gcsfuse", "rclone", "blobfuse2", "mountpoint-s3"}
+def _read_proc(path: str) -> bytes:
+    """Read a small file under /proc. Empty if there is no such file."""
+    if sys.platform != "linux":
+        return b""
+    try:
+        # Opened each time: through an inherited descriptor, a forked child would read its parent's figures.
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 4096)
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
 
 
+# --- Mounts and memory-mapped files ---
 def slow_mount(path: Path) -> str | None:
-    """Names the slow mount that holds `path`, and the cure. None for a local disk."""
+    """A warning with a hint if `path` is on a slow mount, or None for a local disk."""
     try:
         real = path.resolve()
         if os_name() == "windows":
             # A mapped drive resolves to its share.
             is_share = real.drive.startswith("\\\\") and not real.drive.endswith(":")
-            return f"{path} is on the network share {real.drive}. {_COPY}" if is_share else None
-        holders = [one for one in psutil.disk_partitions(all=True) if real.is_relative_to(one.mountpoint)]
+            return f"{path} is on the network share {real.drive}. {_COPY_HINT}" if is_share else None
+        mounts = [one for one in psutil.disk_partitions(all=True) if real.is_relative_to(one.mountpoint)]
     except (OSError, RuntimeError):
         return None
-    # The deepest; of those on one folder, the last hides the others.
-    mount = max(reversed(holders), key=lambda one: len(one.mountpoint), default=None)
+    # The deepest mount. Of several on one folder, the last hides the others.
+    mount = max(reversed(mounts), key=lambda one: len(one.mountpoint), default=None)
     if mount is None:
         return None
     kind = mount.fstype.removeprefix("fuse.")
     if kind in _NETWORK:
-        return f"{path} is on a network file system ({kind}, mounted at {mount.mountpoint}). {_COPY}"
+        return f"{path} is on a network file system ({kind}, mounted at {mount.mountpoint}). {_COPY_HINT}"
     if kind not in _SHARES:
         return None
     if "drvfs" in (kind, mount.device) or "aname=drvfs" in mount.opts:
@@ -174,6 +225,8 @@ def slow_mount(path: Path) -> str | None:
 
 
 class MappedFile(NamedTuple):
+    """A range of a memory-mapped file, which another process can map again with `open`."""
+
     path: str
     offset: int
     size: int
@@ -181,15 +234,14 @@ class MappedFile(NamedTuple):
 
     def open(self) -> memoryview:
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        start, size = self.offset - skipped, self.size + skipped
         with Path(self.path).open("r+b" if self.access == mmap.ACCESS_WRITE else "rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), self.size + skipped, access=self.access, offset=self.offset - skipped
-            )
+            mapped = mmap.mmap(file.fileno(), size, access=self.access, offset=start)
         return memoryview(mapped)[skipped:]
 
 
 class Mappings:
-    """What this process has mapped now. Only Linux tells; elsewhere `known` is false."""
+    """The files that this process has memory-mapped. Except on Linux, `known` is false."""
 
     @cached_property
     def known(self) -> bool:
@@ -197,22 +249,22 @@ class Mappings:
         return os_name() == "linux" and Path("/proc/self/maps").exists()
 
     def file_behind(self, address: int, size: int) -> MappedFile | None:
-        for start, end, (label, _, rights, offset, name) in self._entries:
+        """The file that backs this memory, unless a copy-on-write page of the mapping has changed."""
+        for start, end, (label, _, permissions, offset, name) in self._entries:
             if not start <= address <= end - size:
                 continue
             path = os.fsdecode(name)
-            private = rights == b"rw-p"
+            private = permissions == b"rw-p"
             if not Path(path).is_file() or (private and self._was_written(label)):
                 return None
-            access = (
-                mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE if b"w" in rights else mmap.ACCESS_READ
-            )
+            shared_access = mmap.ACCESS_WRITE if b"w" in permissions else mmap.ACCESS_READ
+            access = mmap.ACCESS_COPY if private else shared_access
             return MappedFile(path, int(offset, 16) + address - start, size, access)
         return None
 
     @cached_property
     def _entries(self) -> list[tuple[int, int, tuple[bytes, ...]]]:
-        found = _ENTRY.findall(Path("/proc/self/maps").read_bytes()) if self.known else []
+        found = _MAPS_ENTRY.findall(Path("/proc/self/maps").read_bytes()) if self.known else []
         return [(int(entry[0], 16), int(entry[1], 16), entry) for entry in found]
 
     def _was_written(self, label: bytes) -> bool:
@@ -224,88 +276,76 @@ class Mappings:
         return Path("/proc/self/smaps").read_bytes()
 
 
+# --- Time and utilization ---
 class ThreadTime(NamedTuple):
+    """An interval's wall-clock seconds, and how many of them the thread spent running or queued."""
+
     seconds: float
     cpu: float
-    # Ready to run, while others had the cores.
+    # Spent ready to run, but waiting for a free core.
     queued: float
 
 
-def read_proc(path: str) -> bytes:
-    """Empty where there is no such file. Not kept open: a forked child would read its parent's figures."""
-    if sys.platform != "linux":
-        return b""
-    try:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(file, 4096)
-        finally:
-            os.close(file)
-    except OSError:
-        return b""
-
-
-def _queued() -> float:
-    figures = read_proc("/proc/thread-self/schedstat").split()
-    return int(figures[1]) / 1e9 if figures else 0.0
-
-
-def knows_queueing() -> bool:
-    """Where the system does not tell, waiting for a core looks like being blocked."""
-    return bool(read_proc("/proc/thread-self/schedstat"))
-
-
-def is_jump(low: float, high: float, least: float = LEAST_JUMP) -> bool:
-    return high > JUMP_FACTOR * low and high - low > least
-
-
 class Stopwatch:
-    """Times a row of spans, and splits a fair sample of them. Never the first, which pays for imports."""
+    """Times a series of intervals, and splits a fair sample of them into running, queued and blocked time.
+
+    The first is never sampled, since it includes imports.
+    """
 
     def __init__(self) -> None:
         self.started = self._made_at = perf_counter()
-        # Of the latest span.
+        # The length of the latest interval.
         self.seconds = 0.0
-        self._spans, self._next_split, self._keen_until = 0, 2, -CALM_SPANS
-        self._queued = self._queued_at_first = _queued()
+        self._count, self._next_split, self._burst_end = 0, 2, -_BURST_COOLDOWN
+        self._queued = self._queued_at_first = _queued_seconds()
         self._latest_work: float | None = None
 
     def start(self) -> None:
-        self._spans += 1
-        if self._spans >= self._next_split:
-            self._queued, self._cpu = _queued(), thread_time()
+        self._count += 1
+        if self._count >= self._next_split:
+            self._queued, self._cpu = _queued_seconds(), thread_time()
         self.started = perf_counter()
 
     def stop(self) -> ThreadTime | None:
+        """End the interval and set `seconds`. Return its split, if it is one of the sample."""
         before, self.seconds = self.seconds, perf_counter() - self.started
-        cost = self._split() if self._spans >= self._next_split else None
-        may_look_closer = self.seconds > LEAST_JUMP and self._spans > max(1, self._keen_until + CALM_SPANS)
-        if may_look_closer and is_jump(before, self.seconds):
-            self._keen_until, self._next_split = self._spans + KEEN_SPANS, self._spans + 1
+        cost = self._split() if self._count >= self._next_split else None
+        may_burst = self.seconds > LEAST_JUMP and self._count > max(1, self._burst_end + _BURST_COOLDOWN)
+        if may_burst and is_jump(before, self.seconds):
+            self._burst_end, self._next_split = self._count + _BURST_LENGTH, self._count + 1
         return cost
 
     def _split(self) -> ThreadTime:
         cpu = thread_time() - self._cpu
         idle = self.seconds - cpu
-        queued = min(_queued() - self._queued, idle) if idle > 1e-4 else 0.0
+        queued = min(_queued_seconds() - self._queued, idle) if idle > 1e-4 else 0.0
         before, self._latest_work = self._latest_work, self.seconds - queued
         if before is not None and is_jump(before, self._latest_work):
-            self._keen_until = self._spans + KEEN_SPANS
-        pause = SECONDS_BETWEEN_KEEN_SPLITS if self._spans < self._keen_until else SECONDS_BETWEEN_SPLITS
+            self._burst_end = self._count + _BURST_LENGTH
+        pause = _BURST_SECONDS_BETWEEN_SPLITS if self._count < self._burst_end else SECONDS_BETWEEN_SPLITS
         age = self.started + self.seconds - self._made_at - (self._queued + queued - self._queued_at_first)
-        stride = pause * self._spans / max(age, 1e-3)
-        # Uneven gaps: even ones could fall in step with a pattern in the data.
-        self._next_split = self._spans + 1 + int(2 * stride * (self._spans * _GOLDEN_RATIO % 1))
+        stride = pause * self._count / max(age, 1e-3)
+        # Sample at uneven gaps: even ones could coincide with a pattern in the data.
+        self._next_split = self._count + 1 + int(2 * stride * (self._count * _GOLDEN_RATIO % 1))
         return ThreadTime(self.seconds, cpu, queued)
 
 
-def descendants() -> list[int]:
-    """Slow: it looks at every process on the machine."""
-    return [child.pid for child in psutil.Process().children(recursive=True)]
+def is_jump(low: float, high: float, least: float = LEAST_JUMP) -> bool:
+    return high > _JUMP_FACTOR * low and high - low > least
+
+
+def knows_queueing() -> bool:
+    """Whether the system reports time spent waiting for a core. If not, that looks like being blocked."""
+    return bool(_read_proc("/proc/thread-self/schedstat"))
+
+
+def _queued_seconds() -> float:
+    figures = _read_proc("/proc/thread-self/schedstat").split()
+    return int(figures[1]) / 1e9 if figures else 0.0
 
 
 def cpu_seconds(pid: int) -> float | None:
-    """None once it has ended."""
+    """A process's CPU time so far, or None if it has ended."""
     try:
         times = psutil.Process(pid).cpu_times()
     except psutil.Error:
@@ -314,34 +354,13 @@ def cpu_seconds(pid: int) -> float | None:
 
 
 def machine_seconds() -> tuple[float, float]:
-    """How long all the cores together have been idle, and how long they have been up."""
+    """The idle time and the total time since boot, summed over all cores."""
     times = psutil.cpu_times()
     return times.idle + getattr(times, "iowait", 0.0), sum(times)
 
 
-def own_memory(pid: int) -> int:
-    """`private_memory`, at a fifth of its cost on Linux."""
-    pages = read_proc(f"/proc/{pid}/statm").split()
-    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else private_memory(pid)
-
-
-def memory_with(children: Collection[int]) -> tuple[int, int | None]:
-    """The bytes of this process and those, without mapped files; and of that, on Linux, the shared memory."""
-    # Pss counts once what several processes hold, but walks every page.
-    file, prefix = ("smaps_rollup", b"Pss_") if children else ("status", b"Rss")
-    total, shared = 0, None
-    for pid in os.getpid(), *children:
-        found = dict(re.findall(prefix + rb"(Anon|Shmem):\s+(\d+) kB", read_proc(f"/proc/{pid}/{file}")))
-        if found:
-            total += 1024 * sum(map(int, found.values()))
-            shared = (shared or 0) + 1024 * int(found[b"Shmem"])
-        else:
-            total += private_memory(pid)
-    return total, shared
-
-
 class GpuUse:
-    """A card is found by its UUID: NVML's numbers ignore CUDA_VISIBLE_DEVICES, and follow another order."""
+    """Reads a GPU's utilization through NVML."""
 
     def __init__(self, uuid: str) -> None:
         import pynvml  # type: ignore[import-untyped]
@@ -349,13 +368,14 @@ class GpuUse:
         self._nvml = pynvml
         pynvml.nvmlInit()
         try:
+            # By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and follow another order.
             self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.removeprefix('GPU-')}")
         except Exception:
             self.close()
             raise
 
     def share(self) -> float:
-        """Of the latest moments, that in which the card ran any program's kernel."""
+        """The share of the last sampling period in which the GPU ran a kernel, of any program."""
         return float(self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu) / 100
 
     def close(self) -> None:
@@ -363,11 +383,7 @@ class GpuUse:
             self._nvml.nvmlShutdown()
 
 
-SpanRecorder = Callable[[str, str], AbstractContextManager[None]]
-_NO_SPAN = nullcontext()
-_span_recorder: SpanRecorder | None = None
-
-
+# --- Spans for the profiler ---
 def span(kind: str, name: str = "") -> AbstractContextManager[None]:
     """Name a stage of a step for `crosstrain profile`. It does nothing in an ordinary run.
 
@@ -381,7 +397,8 @@ def is_profiling() -> bool:
 
 
 @contextmanager
-def record_spans(recorder: SpanRecorder) -> Iterator[None]:
+def record_spans(recorder: _SpanRecorder) -> Iterator[None]:
+    """Inside the block, have each `span` enter `recorder(kind, name)`."""
     global _span_recorder
     _span_recorder = recorder
     try:

@@ -12,7 +12,7 @@ from typing import Any
 
 assert sys.platform == "win32"
 
-# Our own instance, so that these argument types bind nobody else.
+# A private instance, so that setting these types affects no other user of ctypes.
 _kernel = ctypes.WinDLL("kernel32")
 _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
 _EXTENDED_LIMITS = 9
@@ -39,12 +39,12 @@ class _MemoryStatus(ctypes.Structure):
 
 
 class JobObject:
-    """Windows kills the process once this is closed, which the end of our own process does too."""
+    """Kills the process `pid` when it is closed, which also happens when our own process ends."""
 
     def __init__(self, pid: int, with_descendants: bool) -> None:
         job = wintypes.HANDLE(_kernel.CreateJobObjectW(None, None))
         self.close = weakref.finalize(self, _kernel.CloseHandle, job)
-        # Workers get a moment to finish as Python ends.
+        # Not closed at exit, so that workers get a moment to finish.
         self.close.atexit = False
         limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | (0 if with_descendants else _SILENT_BREAKAWAY_OK))
         process = wintypes.HANDLE(_kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
@@ -55,13 +55,13 @@ class JobObject:
 
 
 def ignore_ctrl_c() -> None:
-    """Unlike a signal handler, this holds for native libraries too, and for the programs that we start."""
+    """Ignore Ctrl+C. Unlike a signal handler, this also covers native libraries and child processes."""
     _kernel.SetConsoleCtrlHandler(None, True)
 
 
 @contextmanager
 def spawning_in_new_groups() -> Iterator[None]:
-    """Such a process starts with Ctrl+C turned off. multiprocessing has no argument for the flag."""
+    """Spawn children in new process groups, which ignore Ctrl+C. multiprocessing has no such option."""
     spawner = vars(import_module("multiprocessing.popen_spawn_win32"))
     winapi = spawner["_winapi"]
 
@@ -76,6 +76,6 @@ def spawning_in_new_groups() -> Iterator[None]:
 
 
 def commit_left() -> int | None:
-    """The bytes that memory and the page file can still promise. Beyond them comes WinError 1455."""
+    """The bytes that can still be committed, in RAM and the page file. Asking for more is WinError 1455."""
     status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
     return int(status.commit_left) if _kernel.GlobalMemoryStatusEx(ctypes.byref(status)) else None

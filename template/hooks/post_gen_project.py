@@ -1,7 +1,7 @@
-"""Fills the folder that Cookiecutter has made, by the code that `crosstrain new` uses.
+"""Fill the folder that Cookiecutter has made, with the same code that `crosstrain new` uses.
 
-Cookiecutter reads an answer on its command line as a template, so cookiecutter.json gives Jinja other
-delimiters than the usual ones, which an answer may well hold.
+Cookiecutter renders each answer on its command line as a template. An answer may well contain Jinja's
+usual delimiters, so cookiecutter.json sets others.
 """
 
 import json

@@ -81,8 +81,10 @@ def trained(tmp_path_factory):
 
 def test_up_trains_with_no_env_file_and_the_output_is_the_host_users(trained):
     project, output = trained
-    assert ("Training on the CPU" in output, "use-gpu" in output) == (True, True)
-    assert (project.summary()["status"], project.summary()["metrics"]["test/count"]) == ("finished", 20)
+    assert "Training on the CPU" in output
+    assert "use-gpu" in output
+    assert project.summary()["status"] == "finished"
+    assert project.summary()["metrics"]["test/count"] == 20
     if USER:
         assert {path.stat().st_uid for path in project.folder.rglob("*")} == {USER}
     cached = project.compose("run", "--rm", "train", "sh", "-c", "ls ~/.cache/crosstrain/*/")
@@ -98,7 +100,8 @@ def test_an_edit_and_a_new_dependency_are_used_without_installing_torch(project)
     console.write_text(console.read_text() + "\nimport trustme\nprint('edited, with', trustme.__name__)\n")
     output = project.up()
     installed = next(line for line in output.splitlines() if "Successfully installed" in line)
-    assert ("edited, with trustme" in output, " torch-" in installed) == (True, False)
+    assert "edited, with trustme" in output
+    assert " torch-" not in installed
 
 
 def test_crlf_line_ends_other_folders_read_only_data_and_a_cpu_quota(project, tmp_path):
@@ -126,7 +129,8 @@ def test_a_quota_of_one_cpu_starts_no_worker(project):
 def test_an_id_with_no_account_is_told_that_it_cannot_write(trained):
     project, _ = trained
     refusal = project.compose("run", "--rm", "--user", "54321", "train", status=2)
-    assert ("runs: can't be written" in refusal, "Traceback" in refusal) == (True, False)
+    assert "runs: can't be written" in refusal
+    assert "Traceback" not in refusal
 
 
 @pytest.mark.full
@@ -144,7 +148,8 @@ def test_an_id_with_no_account_trains(project):
 @pytest.mark.full
 def test_overrides_start_two_processes(project):
     project.compose("run", "--rm", "train", "training.max_steps=2", "run.processes=2")
-    assert (project.summary()["steps"], project.summary()["platform"]["processes"]) == (2, 2)
+    assert project.summary()["steps"] == 2
+    assert project.summary()["platform"]["processes"] == 2
 
 
 def test_overrides_and_other_commands(trained):
@@ -190,7 +195,9 @@ def test_up_continues_a_stopped_run_unless_the_settings_have_changed(project):
     wait_for((project.folder / "listening-7").exists)
     project.compose("stop")
     stopped = project.summary()
-    assert (stopped["status"], stopped["steps"], stopped["platform"]["workers"]) == ("interrupted", 7, 2)
+    assert stopped["status"] == "interrupted"
+    assert stopped["steps"] == 7
+    assert stopped["platform"]["workers"] == 2
     assert "Exited (143)" in project.compose("ps", "--all")
 
     fragile_config(project, [7, 0, "await_sigterm"], **same, seed=1)
@@ -199,7 +206,9 @@ def test_up_continues_a_stopped_run_unless_the_settings_have_changed(project):
     assert "Resuming after step 7" in project.up()
     folder = project.folder / stopped["run_dir"]
     summary = read_json(folder / "summary.json")
-    assert (summary["status"], summary["steps"], len(list(folder.parent.iterdir()))) == ("finished", 22, 2)
+    assert summary["status"] == "finished"
+    assert summary["steps"] == 22
+    assert len(list(folder.parent.iterdir())) == 2
     base = read_json(folder / "run.json")["starts"][0]["environment"]["base_image"]
     assert f"ARG BASE_IMAGE={base}\n" in (project.folder / "Dockerfile").read_text()
 
@@ -209,7 +218,9 @@ def test_two_containers_train_together(project):
     output = project.compose("up", "node-a", "node-b")
     assert output.count("exited with code 0") == 2, output
     summary = project.summary()
-    assert (summary["status"], summary["steps"], summary["platform"]["processes"]) == ("finished", 26, 2)
+    assert summary["status"] == "finished"
+    assert summary["steps"] == 26
+    assert summary["platform"]["processes"] == 2
 
 
 @pytest.mark.full
@@ -227,7 +238,9 @@ def test_each_of_two_containers_is_killed_and_comes_back(project):
     assert sorted(states.splitlines()) == ["node-a 0", "node-b 0"], project.compose("logs", *nodes)
     (folder,) = (project.folder / "runs").iterdir()
     summary = project.summary()
-    assert (summary["status"], summary["steps"], summary["platform"]["processes"]) == ("finished", 26, 2)
+    assert summary["status"] == "finished"
+    assert summary["steps"] == 26
+    assert summary["platform"]["processes"] == 2
     assert [start["step"] for start in read_json(folder / "run.json")["starts"]] == [0, 5, 10]
     assert project.compose("logs", *nodes).count("A rank on another machine failed") == 2
 
@@ -257,7 +270,8 @@ def test_train_on_gives_train_the_gpus_and_gpus_chooses_them(project):
     before = project.services(*everything)
     assert [name for name, service in before.items() if "deploy" in service] == ["train-gpu", "use-gpu"]
     (reserved,) = before["train-gpu"]["deploy"]["resources"]["reservations"]["devices"]
-    assert (reserved["driver"], reserved["capabilities"]) == ("nvidia", ["gpu"])
+    assert reserved["driver"] == "nvidia"
+    assert reserved["capabilities"] == ["gpu"]
     told = [before[name]["environment"]["TRAIN_ON"] for name in ("train", "train-gpu", "node-a", "node-b")]
     assert told == ["cpu", "gpu", "cpu", "cpu"]
 
@@ -344,10 +358,8 @@ def test_compose_reads_a_generated_project_and_its_switch(generated):
 def test_a_generated_project_trains_and_passes_its_tests(generated):
     project, folder = generated, generated.folder
     project.up()
-    assert (project.summary()["status"], project.summary()["metrics"]["test/accuracy"] > 0.9) == (
-        "finished",
-        True,
-    )
+    assert project.summary()["status"] == "finished"
+    assert project.summary()["metrics"]["test/accuracy"] > 0.9
     assert " passed" in project.compose("run", "--rm", "test")
     project.compose("run", "--rm", "train", "export", project.summary()["run_dir"], "--format", "onnx")
     assert list(folder.rglob("*.onnx"))
@@ -379,7 +391,9 @@ time.sleep(120)
         finally:
             subprocess.run(["docker", "rm", "--force", project.name], check=False)
     token, tracker, proxy, unusable = said.splitlines()[-1].split()
-    assert (token, tracker, "localhost" in tracker) == ("made-up", proxy, False)
+    assert token == "made-up"
+    assert tracker == proxy
+    assert "localhost" not in tracker
     # Docker Desktop does reach the loopback.
     assert (unusable == "None") == ("HTTP_PROXY is on the host's loopback" in said)
 
@@ -399,5 +413,6 @@ def test_a_plain_build_holds_the_code_and_no_key_or_data(project):
         )
     finally:
         subprocess.run(["docker", "rmi", image], check=True)
-    assert (done.returncode, b"test/accuracy" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert b"test/accuracy" in done.stdout
     assert sorted(found.split()) == [b"experiments/a.yaml", b"lib/net.py"]

@@ -35,12 +35,18 @@ def test_these_need_no_torch(arguments):
     assert not imported & {"torch", "numpy"}
 
 
+def test_help_imports_none_of_the_slower_dependencies():
+    done = python("-X", "importtime", "-m", "framework", "--help")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"filelock", "jinja2", "multiprocessing", "psutil", "pydantic", "rich", "yaml"}
+
+
 def test_the_schema_is_json():
     assert "training" in json.loads(crosstrain("check", "--schema").stdout)["properties"]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "hint"),
     [
         (["train"], "configs/config.yaml: there is no such config file"),
         (["train", "quickstrat"], "Did you mean quickstart?"),
@@ -49,9 +55,11 @@ def test_the_schema_is_json():
         (["trian"], "train"),
     ],
 )
-def test_wrong_arguments_exit_2(arguments, cure):
+def test_wrong_arguments_exit_2(arguments, hint):
     done = crosstrain(*arguments)
-    assert (done.returncode, cure in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert done.returncode == 2
+    assert hint in done.stderr
+    assert "Traceback" not in done.stderr
     assert not Path("runs").exists()
 
 
@@ -74,7 +82,8 @@ def test_a_name_that_needs_torch_is_refused_with_its_line_and_leaves_nothing():
 def test_train_py_prints_plain_lines_to_a_narrow_pipe():
     environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
     done = python(ROOT / "train.py", quick_config(), "run.dir=训练", env=environment)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     for expected in "cpu in fp32", "epoch 2/2", "images/s", "test/accuracy":
         assert expected in done.stdout
     assert "\x1b" not in done.stdout
@@ -95,7 +104,8 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
 def test_an_exit_in_user_code_is_no_success():
     write("script.py", "import sys\ndef load(): ...\nsys.exit()")
     done = crosstrain("train", quick_config(), "data.source=script.py:load")
-    assert (done.returncode, 'script.py", line 3' in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert 'script.py", line 3' in done.stderr
 
 
 def test_a_fault_in_user_code_shows_its_traceback_and_exits_1():
@@ -104,7 +114,8 @@ def test_a_fault_in_user_code_shows_its_traceback_and_exits_1():
     assert done.returncode == 1
     assert "own.py" in done.stderr.splitlines()[1]
     summary = read_json("out/summary.json")
-    assert (summary["status"], summary["steps"]) == ("failed", 15)
+    assert summary["status"] == "failed"
+    assert summary["steps"] == 15
     assert "the user's own fault" in summary["error"]
 
 

@@ -36,8 +36,10 @@ def test_train_called_from_a_script_writes_to_a_strict_pipe(page):
 def test_commands_name_any_file_and_key(page):
     good = crosstrain("check", write(f"{NAME}.yaml", "# 注释\nseed: 1"), **in_code_page(page))
     bad = crosstrain("check", write("c.yaml", f"{NAME}: 1"), **in_code_page(page))
-    assert (good.returncode, good.stdout.startswith(f"{as_shown(page)}.yaml: no faults")) == (0, True)
-    assert (bad.returncode, bad.stderr.startswith(f"c.yaml:1: {as_shown(page)} is not")) == (2, True)
+    assert good.returncode == 0
+    assert good.stdout.startswith(f"{as_shown(page)}.yaml: no faults")
+    assert bad.returncode == 2
+    assert bad.stderr.startswith(f"c.yaml:1: {as_shown(page)} is not")
 
 
 @pytest.mark.full
@@ -63,7 +65,8 @@ def test_a_print_in_a_rank_or_a_worker_does_not_end_the_run():
     ]
     launched = "data.source=chatty.py:load", "run.max_restarts=1", *workers
     done = crosstrain("train", quick_config(), *launched, **in_code_page("gbk"))
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert all(f"{word} {as_shown('gbk')}" in done.stdout for word in ("source", "sample"))
 
 
@@ -104,4 +107,5 @@ def test_a_windows_console_gets_a_bar_and_no_escape_codes():
     assert subprocess.call(command, **ON_ITS_OWN) == 0
     shown = Path("screens.txt").read_text("utf-8")
     assert all(text in shown for text in (" left", "images/s", "Results are in café")), shown
-    assert ("\x1b" in shown, read_json("café/summary.json")["status"]) == (False, "finished")
+    assert "\x1b" not in shown
+    assert read_json("café/summary.json")["status"] == "finished"

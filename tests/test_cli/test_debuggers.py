@@ -66,8 +66,10 @@ def test_pdb(data_file):
 def test_a_call_to_breakpoint_in_a_worker_needs_no_debugger_beforehand():
     write("mine.py", DATA.replace("pass", "breakpoint()"))
     done = python(*TRAIN, input="p 'stopped at', index\nquit\n", timeout=SECONDS)
-    assert ("('stopped at', 13)" in done.stdout, "has a breakpoint" in done.stderr) == (True, True)
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "Stopped from the debugger.")
+    assert "('stopped at', 13)" in done.stdout
+    assert "has a breakpoint" in done.stderr
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1] == "Stopped from the debugger."
 
 
 @contextmanager
@@ -120,7 +122,9 @@ def test_debugpy(data_file):
         send("configurationDone")
         stop = wait_for("stopped")
         frame = ask("stackTrace", threadId=stop["threadId"])["stackFrames"][0]
-        assert (stop["reason"], frame["name"], frame["line"]) == ("breakpoint", "__getitem__", LINE)
+        assert stop["reason"] == "breakpoint"
+        assert frame["name"] == "__getitem__"
+        assert frame["line"] == LINE
         assert ask("evaluate", expression="index", frameId=frame["id"])["result"] == "13"
         ask("setBreakpoints", source={"path": str(data_file)}, breakpoints=[])
         send("continue", threadId=stop["threadId"])
@@ -152,7 +156,8 @@ def test_pydevd(data_file):
         send(set_break, 1, "python-line", data_file, LINE, "None", "None", "None")
         send(run_, "")
         stop = wait_for(suspended)
-        assert (f'stop_reason="{set_break}"' in stop, 'name="__getitem__"' in stop) == (True, True)
+        assert f'stop_reason="{set_break}"' in stop
+        assert 'name="__getitem__"' in stop
         thread = attribute(stop, "thread")
         send(evaluate, thread, attribute(stop, "frame"), "LOCAL", "'stopped at %d' % index", 1)
         assert "stopped at 13" in unquote(wait_for(evaluate))
@@ -163,7 +168,7 @@ def test_pydevd(data_file):
 
 def test_under_a_debugger_several_gpus_do_not_mean_several_processes(monkeypatch, caplog):
     monkeypatch.setattr("framework.engine.devices.choose_processes", lambda run: 4)
-    monkeypatch.setattr("framework.host.system.debugger_attached", lambda: True)
+    monkeypatch.setattr("framework.runs.train.debugger_attached", lambda: True)
     with caplog.at_level(logging.WARNING):
         assert run("run.processes=auto")["platform"]["processes"] == 1
     assert "the run stays in this process" in caplog.text

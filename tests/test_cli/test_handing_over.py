@@ -33,11 +33,9 @@ def test_an_export_holds_nothing_of_the_source():
     assert command("export", "out", "--format", "pt2").status == 0
     with zipfile.ZipFile("out/export/model.pt2") as archive:
         content = b"".join(map(archive.read, archive.namelist()))
-    assert (b"project/jobs.py" in content, b"inputs.nan_to_num()" in content, b"nan_to_num" in content) == (
-        False,
-        False,
-        True,
-    )
+    assert b"project/jobs.py" not in content
+    assert b"inputs.nan_to_num()" not in content
+    assert b"nan_to_num" in content
 
 
 def test_aliases_that_multiply_a_long_text_are_refused():

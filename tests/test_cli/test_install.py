@@ -8,11 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (
-    copy_checkout,
-    python,
-    read_json,
-)
+from support import copy_checkout, python, read_json
 
 # The dependencies are borrowed from this environment, so nothing is downloaded.
 OFFLINE = "--quiet", "--no-deps", "--no-build-isolation", "--no-index"
@@ -59,7 +55,8 @@ def test_the_quickstart_reaches_97_percent_when_installed(tmp_path, monkeypatch,
     Path("work").mkdir()
     subprocess.run([programs / "crosstrain", "train", "quickstart"], cwd="work", check=True)
     metrics = read_json(next(Path("work").glob("runs/*/summary.json")))["metrics"]
-    assert (metrics["test/count"], metrics["test/accuracy"] >= 0.97) == (360, True)
+    assert metrics["test/count"] == 360
+    assert metrics["test/accuracy"] >= 0.97
     assert (library / "framework" / "shipped_configs" / "quickstart.yaml").exists()
 
     subprocess.run([programs / "crosstrain", "new", "birds", "--no-input"], check=True)

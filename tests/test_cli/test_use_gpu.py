@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from framework.cli import use_gpu as command
-from framework.cli.common import reporting_errors
+from framework.cli.common import report_errors
 from framework.host.container import set_variable
 from framework.host.errors import RunError
 from support import ON_WINDOWS, ROOT, python, write
@@ -35,8 +35,10 @@ needs_posix = pytest.mark.skipif(ON_WINDOWS, reason="needs Unix owners, modes an
 )
 def test_only_the_variable_changes(before, after):
     ENV.write_bytes(before)
-    assert (set_variable(ENV, "TRAIN_ON", "gpu"), ENV.read_bytes()) == (True, after)
-    assert (set_variable(ENV, "TRAIN_ON", "gpu"), ENV.read_bytes()) == (False, after)
+    assert set_variable(ENV, "TRAIN_ON", "gpu")
+    assert ENV.read_bytes() == after
+    assert not set_variable(ENV, "TRAIN_ON", "gpu")
+    assert ENV.read_bytes() == after
 
 
 @needs_posix
@@ -48,7 +50,8 @@ def test_the_owner_the_mode_and_a_link_are_kept():
     ENV.symlink_to(real)
     set_variable(ENV, "TRAIN_ON", "gpu")
     kept = ENV.is_symlink(), real.stat().st_uid, real.stat().st_mode & 0o777
-    assert (real.read_text(), kept) == ("TRAIN_ON=gpu\n", (True, owner, 0o640))
+    assert real.read_text() == "TRAIN_ON=gpu\n"
+    assert kept == (True, owner, 0o640)
 
 
 @needs_posix
@@ -103,7 +106,7 @@ def test_it_says_what_it_did_and_how_to_go_back(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("cards", "options", "cause", "cure"),
+    ("cards", "options", "cause", "hint"),
     [
         ([], {}, "finds no GPU", "train-gpu doctor"),
         ([], {"visible": "7"}, "finds no GPU", "GPUS is 7"),
@@ -113,17 +116,21 @@ def test_it_says_what_it_did_and_how_to_go_back(monkeypatch, capsys):
         ([None, "no kernel image"], {"visible": "1,3"}, "GPU 3 (Card B) fails", "such as GPUS="),
     ],
 )
-def test_a_card_that_fails_is_explained_and_nothing_changes(cards, options, cause, cure, monkeypatch, capsys):
+def test_a_card_that_fails_is_explained_and_nothing_changes(cards, options, cause, hint, monkeypatch, capsys):
     pretend(monkeypatch, *cards, **options)
     with pytest.raises(SystemExit, match="1"):
-        reporting_errors(command.use_gpu)()
+        report_errors(command.use_gpu)()
     said = capsys.readouterr().err
-    assert (cause in said, cure in said, "For debugging" in said) == (True, True, False), said
-    assert (said.endswith(".env was not changed.\n"), ENV.exists()) == (True, False)
+    assert cause in said, said
+    assert hint in said, said
+    assert "For debugging" not in said, said
+    assert said.endswith(".env was not changed.\n")
+    assert not ENV.exists()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_it_runs_kernels_on_each_card_and_makes_the_file():
     done = python("-m", "framework.cli.use_gpu")
-    assert (done.returncode, done.stdout.count(" works with ")) == (0, torch.cuda.device_count()), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(" works with ") == torch.cuda.device_count(), done.stderr
     assert ENV.read_bytes() == b"TRAIN_ON=gpu\n"

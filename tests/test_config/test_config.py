@@ -71,7 +71,7 @@ def test_all_faults_are_reported_at_once_in_order():
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "hint"),
     [
         ("epochs: 3", "Did you mean training.epochs?"),
         ("training: {lr: 0.1}", "Did you mean training.optimizer.lr?"),
@@ -127,12 +127,12 @@ def test_all_faults_are_reported_at_once_in_order():
     ],
     ids=lambda value: repr(value[:40]),
 )
-def test_a_fault_has_its_line_and_cure(text, cure):
-    assert any(fault.startswith("c.yaml:1: ") and cure in fault for fault in faults(text))
+def test_a_fault_has_its_line_and_cure(text, hint):
+    assert any(fault.startswith("c.yaml:1: ") and hint in fault for fault in faults(text))
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "hint"),
     [
         ("seed:\xa00\n\n# data\ndata:\n  root: x", "the no-break space on line 1"),
         ("data:\n  source:\xa0digits", "the no-break space"),
@@ -141,8 +141,8 @@ def test_a_fault_has_its_line_and_cure(text, cure):
         ("```yaml\nseed: 1\n```", "Remove the ``` on line 1"),
     ],
 )
-def test_what_pasting_leaves_is_named(text, cure):
-    assert cure in faults(text)[0]
+def test_what_pasting_leaves_is_named(text, hint):
+    assert hint in faults(text)[0]
 
 
 def test_an_alias_bomb_is_refused():
@@ -158,10 +158,12 @@ def test_scalars_follow_yaml_1_2():
         run: {deterministic: yes, dir: 007}
         """
     )
-    assert (config.seed, config.training.optimizer.lr) == (10, 0.001)
+    assert config.seed == 10
+    assert config.training.optimizer.lr == 0.001
     expected = {"eps": 1e-8, "list": [500.0], "quoted": "1e-3", "land": "no", "at": "1:30"}
     assert config.training.optimizer.args == expected
-    assert (config.run.deterministic, config.run.dir) == (True, "007")
+    assert config.run.deterministic
+    assert config.run.dir == "007"
 
 
 def test_tabs_as_indentation_name_every_line():
@@ -174,7 +176,8 @@ def test_tabs_as_indentation_name_every_line():
 def test_tabs_elsewhere_are_white_space():
     path = Path("c.yaml")
     path.write_bytes(b"seed:\t3\t# three\n\t\n\t# note\ntraining:\t\n  epochs: 4\t\n")
-    assert (load_config(path).seed, load_config(path).training.epochs) == (3, 4)
+    assert load_config(path).seed == 3
+    assert load_config(path).training.epochs == 4
 
 
 @pytest.mark.parametrize("path", [r"C:\train\new", r"C:\Users\me", r"data\new", "D:\\data\\", r"\\nas\train"])
@@ -232,15 +235,19 @@ def test_anchors_and_merge_keys():
             windows: {num_workers: 1, <<: *usual}
         """
     ).training.platform_settings
-    assert (systems.windows.num_workers, systems.windows.pin_memory) == (1, True)
+    assert systems.windows.num_workers == 1
+    assert systems.windows.pin_memory
 
 
 def test_a_file_extends_another_and_overrides_come_last():
     write("shared/grandparent.yaml", "seed: 1\ntraining: {epochs: 1, batch_size: 1, early_stopping: {}}")
     write("shared/parent.yaml", "extends: grandparent.yaml\ntraining: {epochs: 2}\nrun: {threads: 2}")
     config = load("extends: shared/parent.yaml\nrun:\ntraining: {early_stopping: null}", "seed=4")
-    assert (config.seed, config.training.epochs, config.training.batch_size) == (4, 2, 1)
-    assert (config.run.threads, config.training.early_stopping) == (2, None)
+    assert config.seed == 4
+    assert config.training.epochs == 2
+    assert config.training.batch_size == 1
+    assert config.run.threads == 2
+    assert config.training.early_stopping is None
 
 
 def test_a_fault_in_an_extended_file_names_that_file():
@@ -259,7 +266,8 @@ def test_args_are_not_inherited_by_another_name():
 
 def test_the_recipes_augmentation_and_momentum_go_with_their_names():
     config = load_config("config", "data.source=digits", "training.optimizer.name=adamw")
-    assert (config.data.augment.flip, config.training.optimizer.momentum) == (None, None)
+    assert config.data.augment.flip is None
+    assert config.training.optimizer.momentum is None
     for names in [], ["training.optimizer.name=sgd"]:
         assert (
             load_config("config", "training.optimizer.momentum=0.9", *names).training.optimizer.momentum
@@ -269,7 +277,8 @@ def test_the_recipes_augmentation_and_momentum_go_with_their_names():
 
 def test_a_file_may_extend_the_shipped_one_of_its_own_name():
     own = load_config(write("quickstart.yaml", "extends: quickstart\nseed: 5"))
-    assert (own.seed, own.data.source) == (5, "digits")
+    assert own.seed == 5
+    assert own.data.source == "digits"
 
 
 def test_an_override_reaches_into_a_list_that_another_one_gave():
@@ -289,7 +298,8 @@ def test_overrides():
     assert config.training.optimizer.lr == 0.0003
     assert config.training.optimizer.args == {"betas": [0.9, 0.99]}
     assert config.callbacks[0].args == {"a": 1, "b": None}
-    assert (config.model.weights, config.data.root) == ("out #1: a=b", "1.10")
+    assert config.model.weights == "out #1: a=b"
+    assert config.data.root == "1.10"
 
 
 @pytest.mark.parametrize(
@@ -309,7 +319,8 @@ def test_of_two_files_of_one_name_the_choice_is_never_silent(caplog):
     config = write("exp/c.yaml", "model: {name: nets.py:small}")
     write("exp/nets.py", "def small(): ...")
     write("nets.py", "print(small)")
-    assert (load_config(config.absolute()).model.name, caplog.text) == ("exp/nets.py:small", "")
+    assert load_config(config.absolute()).model.name == "exp/nets.py:small"
+    assert caplog.text == ""
     write("nets.py", "def small(): ...")
     assert load_config(config).model.name == "nets.py:small"
     assert f"write {Path('exp/nets.py')}" in caplog.text
@@ -324,6 +335,13 @@ def test_a_config_survives_pickling():
 def test_shipped_configs_load_by_name_and_fit_the_schema(path):
     assert load_config(path.stem) == load_config(path)
     jsonschema.validate(yaml.safe_load(path.read_bytes()), json_schema())
+
+
+def test_a_section_knows_whether_it_names_a_callable():
+    config = Config(data={"source": "own.py:load"}, model={"name": "timm/resnet18"})
+    assert config.data.is_callable
+    assert not config.model.is_callable
+    assert not config.training.optimizer.is_callable
 
 
 def test_the_schema_refuses_what_the_reader_refuses():
@@ -362,4 +380,5 @@ plain_values = st.recursive(
 def test_what_is_written_reads_back_the_same(value):
     found = []
     read = Document(to_yaml({"value": value}), Origin(), found).data
-    assert (json.dumps(read), found) == (json.dumps({"value": value}), [])
+    assert json.dumps(read) == json.dumps({"value": value})
+    assert found == []

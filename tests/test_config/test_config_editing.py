@@ -98,12 +98,10 @@ def test_what_a_file_extends_stays_and_still_counts():
     before = base.read_bytes()
     write_settings(write("c.yaml", "extends: base.yaml\n"), BLOCK, {"num_workers": 3, "preload": True})
     linux = load_config("c.yaml").training.platform_settings.linux
-    assert (linux.num_workers, linux.preload, linux.prefetch_factor, base.read_bytes()) == (
-        3,
-        True,
-        5,
-        before,
-    )
+    assert linux.num_workers == 3
+    assert linux.preload
+    assert linux.prefetch_factor == 5
+    assert base.read_bytes() == before
 
 
 def test_an_edit_that_would_change_more_is_refused(monkeypatch):
@@ -111,7 +109,8 @@ def test_an_edit_that_would_change_more_is_refused(monkeypatch):
     monkeypatch.setattr(edit, "_set", lambda *given: real(*given).replace("seed: 1", "seed: true"))
     with pytest.raises(InputError, match="left as it is"):
         write_settings(file, BLOCK, {"num_workers": 3})
-    assert (file.read_text(), list(Path().iterdir())) == ("seed: 1\n", [file])
+    assert file.read_text() == "seed: 1\n"
+    assert list(Path().iterdir()) == [file]
 
 
 @pytest.mark.skipif(ON_WINDOWS, reason="links need a privilege there, and files have no such modes")
@@ -120,7 +119,8 @@ def test_a_link_and_the_mode_stay():
     file.chmod(0o640)
     Path("link.yaml").symlink_to(file)
     write_settings(Path("link.yaml"), BLOCK, {"num_workers": 3})
-    assert (file.read_text(), file.stat().st_mode & 0o777) == (LINES, 0o640)
+    assert file.read_text() == LINES
+    assert file.stat().st_mode & 0o777 == 0o640
 
 
 class Author:

@@ -23,7 +23,8 @@ def test_nan_inputs_stop_the_run_and_name_the_sample_and_the_steps_are_kept(spli
 def test_under_skip_they_are_left_out_at_the_cost_of_one_step(on_two):
     chosen = *settings(nan={"train": [7, 8, 30], "val": [7, 8]}), SKIP, "training.epochs=12"
     summary = run(*chosen)
-    assert (summary["skipped_steps"], summary["metrics"]["val/count"]) == (1, 17)
+    assert summary["skipped_steps"] == 1
+    assert summary["metrics"]["val/count"] == 17
     assert summary["skipped_samples"]["count"] == 5
     assert_close_runs(summary, run(*chosen, "training.accumulation_steps=4"))
     assert_close_runs(summary, on_two(*chosen))
@@ -32,7 +33,8 @@ def test_under_skip_they_are_left_out_at_the_cost_of_one_step(on_two):
 def test_a_model_that_masks_nan_trains():
     for more in [], [SKIP]:
         summary = run(*settings("Masking", nan={"train": [7], "val": [7]}), *more)
-        assert (summary["skipped_steps"], summary["metrics"]["val/count"]) == (0, 19)
+        assert summary["skipped_steps"] == 0
+        assert summary["metrics"]["val/count"] == 19
 
 
 def test_weights_that_hardly_fit_are_refused_unless_asked_for():

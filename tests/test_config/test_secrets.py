@@ -47,7 +47,9 @@ def files_that_hold(*texts):
     ],
 )
 def test_these_are_secrets_unless_they_are_switches(key):
-    assert (is_secret(key, "abc"), is_secret(key, True), is_secret(key, None)) == (True, False, False)
+    assert is_secret(key, "abc")
+    assert not is_secret(key, True)
+    assert not is_secret(key, None)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,9 @@ def test_a_variable_is_a_value_like_any_other(monkeypatch):
         "training: {optimizer: {lr: '${env:RATE}'}}\ndata:\n  root: ${env:TOP}/data\nrun:\n  dir: ${env:TOP}"
     )
     config = load_config(write("a.yaml", text))
-    assert (config.training.optimizer.lr, config.data.root, config.run.dir) == (0.001, "007/data", "007")
+    assert config.training.optimizer.lr == 0.001
+    assert config.data.root == "007/data"
+    assert config.run.dir == "007"
     again = "train", quick_config(), "run.dir=out", "training.epochs=${env:EPOCHS}", "seed=${env:EPOCHS}"
     assert command(*again).status == 0
     assert read_json("out/run.json")["settings"]["seed"] == 1
@@ -147,14 +151,16 @@ def test_a_runs_config_can_name_no_other_variable(monkeypatch):
 def test_the_file_that_carries_a_job_to_its_ranks_does_not_show_it():
     with new_mailbox() as mailbox:
         mailbox.post("job", KEY)
-        assert (mailbox.read("job"), KEY.encode() in (mailbox.path / "job").read_bytes()) == (KEY, False)
+        assert mailbox.read("job") == KEY
+        assert KEY.encode() not in (mailbox.path / "job").read_bytes()
 
 
 @pytest.mark.full
 def test_it_reaches_the_ranks_of_a_sweeps_trials():
     chosen = *JOB, f"data.args.api_key={KEY}", "run.processes=2", "training.optimizer.lr=0.1,0.2"
     assert command("sweep", quick_config(), *chosen, "--dir", "swept").status == 0
-    assert (Path("swept/best.yaml").exists(), files_that_hold(KEY)) == (True, [])
+    assert Path("swept/best.yaml").exists()
+    assert files_that_hold(KEY) == []
 
 
 @pytest.mark.parametrize(
@@ -172,7 +178,8 @@ def test_it_reaches_the_ranks_of_a_sweeps_trials():
 def test_the_usual_forms_are_not_stored_and_are_no_change(args):
     stored = as_variables(args, {})
     assert not re.search("47.?11", str(stored))
-    assert (as_variables(stored, {}), without_secrets(stored)) == (stored, without_secrets(args))
+    assert as_variables(stored, {}) == stored
+    assert without_secrets(stored) == without_secrets(args)
 
 
 def test_ordinary_values_under_doubtful_names_are_kept():

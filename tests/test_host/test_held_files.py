@@ -13,7 +13,6 @@ from test_download import NAME, fetch, server  # noqa: F401
 from file_rules import ON_WINDOWS, held, refuse, ruled_by
 from framework.engine.checkpoint import Checkpoints
 from framework.host import files
-from framework.host import files as successors
 from framework.host.errors import InputError
 from framework.host.processes import OUTCOME, new_mailbox
 from framework.runs.build import source_of
@@ -98,7 +97,8 @@ def test_a_best_that_was_held_gets_its_name_with_no_better_one(free_again):
     else:
         checkpoints.take_usual_names()
     steps = [torch.load(f"checkpoints/{name}.pt")["step"] for name in ("best", "last")]
-    assert (steps, "best-000000002.pt" in names("checkpoints")) == ([2, 2 + ("save" in free_again)], False)
+    assert steps == [2, 2 + ("save" in free_again)]
+    assert "best-000000002.pt" not in names("checkpoints")
 
 
 def test_a_viewer_leaves_the_results_under_their_usual_names():
@@ -115,7 +115,9 @@ def test_a_run_that_finishes_in_an_editors_grip_stays_finished(caplog):
         summary = run(*OUT)
     assert "summary.json is held by another program, so it goes on as summary.new.json" in caplog.text
     before = contents("out")
-    assert (run(*OUT), read_json("out/summary.new.json"), contents("out")) == (summary, summary, before)
+    assert run(*OUT) == summary
+    assert read_json("out/summary.new.json") == summary
+    assert contents("out") == before
 
 
 @pytest.mark.full_after_first
@@ -144,7 +146,8 @@ def test_a_resume_that_cannot_read_a_file_names_it_and_changes_nothing(name):
     with held("backup", f"out/{name}"), pytest.raises(InputError) as refusal:
         run(*OUT)
     assert str(refusal.value).startswith(f"{Path('out', name)}: can't be read")
-    assert ("close the program that holds it" in str(refusal.value), contents("out")) == (True, before)
+    assert "close the program that holds it" in str(refusal.value)
+    assert contents("out") == before
 
 
 def test_a_held_checkpoint_is_resumed_from_and_a_damaged_one_passed_over(caplog):
@@ -172,7 +175,8 @@ def test_a_start_that_failed_is_made_again_while_its_files_are_held():
     halted("step 1 crash")
     with held("editor", *files_in("out")):
         summary = run(*OUT)
-    assert (summary["status"], RunFolder(Path("out")).is_finished) == ("finished", True)
+    assert summary["status"] == "finished"
+    assert RunFolder(Path("out")).is_finished
 
 
 def test_no_folder_is_renamed_and_no_lock_is_read():
@@ -188,15 +192,18 @@ def test_no_folder_is_renamed_and_no_lock_is_read():
     with ruled_by(watch):
         halted("step 4 SIGTERM", *cifar)
         run(*OUT, *cifar)
-    assert (set(moved), [path for path in read if path.endswith(".lock")]) == ({False}, [])
+    assert set(moved) == {False}
+    assert [path for path in read if path.endswith(".lock")] == []
 
 
 @pytest.mark.skipif(not ON_WINDOWS, reason="only Windows makes one process wait for another's open file")
 def test_a_brief_hold_is_waited_for(monkeypatch, caplog):
     monkeypatch.setattr(files, "PAUSES", USUAL_PAUSES)
     with held("backup", write("summary.json", "old"), seconds=0.2):
-        successors.write_latest(Path("summary.json"), b"new")
-    assert (names("."), Path("summary.json").read_text(), caplog.text) == (["summary.json"], "new", "")
+        files.write_latest(Path("summary.json"), b"new")
+    assert names(".") == ["summary.json"]
+    assert Path("summary.json").read_text() == "new"
+    assert caplog.text == ""
     with new_mailbox() as mailbox:
         mailbox.post(f"{OUTCOME}.0", "done")
         with held("backup", mailbox.path / f"{OUTCOME}.0", seconds=0.2):
@@ -214,7 +221,8 @@ def test_a_damaged_cache_that_another_job_has_mapped_is_made_again_beside_it():
     with held("map", index.with_name("train-pixels.npy")):
         assert np.array_equal(cifar_pixels(), pixels)
     before = contents("cache")
-    assert (np.array_equal(cifar_pixels(), pixels), contents("cache")) == (True, before)
+    assert np.array_equal(cifar_pixels(), pixels)
+    assert contents("cache") == before
 
 
 def test_an_archive_that_cannot_be_read_is_not_taken_for_damaged():
@@ -230,7 +238,8 @@ def test_half_an_archive_that_is_held_is_downloaded_to_the_cache(server):  # noq
     with held("viewer", half):
         for _ in range(2):
             assert len(fetch(server, "good").splits["train"]) == 100
-    assert (server.asked, Path("cache", NAME).read_bytes()) == (["good"], server.archive)
+    assert server.asked == ["good"]
+    assert Path("cache", NAME).read_bytes() == server.archive
 
 
 def test_a_download_that_a_scanner_keeps_is_not_lost(server):  # noqa: F811
@@ -240,4 +249,5 @@ def test_a_download_that_a_scanner_keeps_is_not_lost(server):  # noqa: F811
 
     with ruled_by(scanner):
         fetch(server, "good", "down")
-    assert (server.asked, Path("data", NAME).read_bytes()) == (["good"], server.archive)
+    assert server.asked == ["good"]
+    assert Path("data", NAME).read_bytes() == server.archive

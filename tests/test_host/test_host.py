@@ -64,7 +64,8 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_litter():
 
     with pytest.raises(RunError, match="No space left"):
         fill_the_disk()
-    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
+    assert path.read_text() == "old"
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_more_pipes_than_windows_waits_for_at_once():
@@ -77,11 +78,11 @@ def test_more_pipes_than_windows_waits_for_at_once():
 
 @pytest.mark.skipif(os_name() != "windows", reason="only Windows refuses memory for lack of a page file")
 def test_free_memory_is_within_what_the_page_file_can_promise(monkeypatch):
-    from framework.host import windows as windows_api
+    from framework.host import windows
 
     most = psutil.virtual_memory().total + 2**40
-    assert 2**26 < windows_api.commit_left() < most
-    monkeypatch.setattr(windows_api, "commit_left", lambda: 1455)
+    assert 2**26 < windows.commit_left() < most
+    monkeypatch.setattr(windows, "commit_left", lambda: 1455)
     assert available_memory() == 1455
 
 

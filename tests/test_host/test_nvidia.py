@@ -9,7 +9,7 @@ import torch
 
 from framework.config.schema import RunConfig
 from framework.engine import devices
-from framework.host import gpu as nvidia
+from framework.host import gpu
 from framework.host.errors import SettingError
 from framework.host.gpu import Card, Driver, TorchBuild
 from framework.host.processes import ProbeResult
@@ -65,27 +65,29 @@ def nvml(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(nvidia, "PCI_DEVICES", Path("pci"))
-    monkeypatch.setattr(nvidia, "KERNEL_DRIVER", Path("gpus"))
+    monkeypatch.setattr(gpu, "PCI_DEVICES", Path("pci"))
+    monkeypatch.setattr(gpu, "KERNEL_DRIVER", Path("gpus"))
     devices._warn_once.cache_clear()
     return library
 
 
 def advice(cuda, *cards, version="2.14.1+cpu", built=None, kernels=()):
-    return nvidia.gpu_install_advice(
+    return gpu.gpu_install_advice(
         Driver(cuda, cards), TorchBuild(version, "0.29.1+cpu", built, kernels), bool(kernels)
     )
 
 
 def test_the_driver_is_read_and_closed(nvml):
     nvml.cards = [PASCAL, ADA]
-    assert (nvidia.find_driver(), nvml.open) == (Driver((12, 8), (PASCAL, ADA)), 0)
+    assert gpu.find_driver() == Driver((12, 8), (PASCAL, ADA))
+    assert nvml.open == 0
 
 
 @pytest.mark.parametrize("failing", ["nvmlInitWithFlags", "nvmlDeviceGetCount_v2", "nvmlDeviceGetName"])
 def test_a_broken_driver_is_no_driver(nvml, failing):
     nvml.failing = failing
-    assert (nvidia.find_driver(), nvml.open) == (None, 0)
+    assert gpu.find_driver() is None
+    assert nvml.open == 0
 
 
 def test_a_missing_library_is_no_driver(monkeypatch):
@@ -94,7 +96,8 @@ def test_a_missing_library_is_no_driver(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "CDLL", missing)
-    assert (nvidia.find_driver(), nvidia.read_driver()) == (None, None)
+    assert gpu.find_driver() is None
+    assert gpu.read_driver() is None
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,8 @@ def test_the_command_keeps_the_version_and_names_a_build_that_fits(version, cuda
 )
 def test_a_version_that_no_fitting_index_has_is_removed_first(version, cuda, card, label):
     remove, install = advice(cuda, card, version=version).split("; ")
-    assert ("uninstall" in remove, remove.endswith(" torch torchvision")) == (True, True)
+    assert "uninstall" in remove
+    assert remove.endswith(" torch torchvision")
     assert install.endswith(f" torch torchvision {INDEX}{label}")
 
 
@@ -152,7 +156,8 @@ def test_an_old_driver_gets_its_own_cure():
 )
 def test_no_command_is_given_where_none_would_help(cuda, card, built, words):
     line = advice(cuda, card, built=built)
-    assert (words in line, INDEX in line) == (True, False)
+    assert words in line
+    assert INDEX not in line
 
 
 def test_a_build_without_kernels_for_the_card_is_replaced():
@@ -162,7 +167,7 @@ def test_a_build_without_kernels_for_the_card_is_replaced():
     assert advice((13, 0), BLACKWELL, kernels=[*CU126_KERNELS, "compute_90"], **build) is None
 
 
-def test_in_the_image_the_cure_is_another_base(monkeypatch):
+def test_in_the_image_the_hint_is_another_base(monkeypatch):
     monkeypatch.setenv("CROSSTRAIN_CONTAINER", "1")
     assert advice((13, 0), BLACKWELL).endswith("BASE_IMAGE in .env to a pytorch/pytorch image for CUDA 13.0.")
 
@@ -170,14 +175,14 @@ def test_in_the_image_the_cure_is_another_base(monkeypatch):
 def test_the_command_reaches_this_python(monkeypatch):
     python = str(Path("it's mine", "python").absolute())
     monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr(nvidia, "find_spec", lambda name: True)
+    monkeypatch.setattr(gpu, "find_spec", lambda name: True)
     # PowerShell runs a quoted path only after &.
     windows = sys.platform == "win32"
     quoted = "'" + python.replace("'", "''" if windows else "'\"'\"'") + "'"
     assert f"Run: {'& ' * windows}{quoted} -m pip install torch" in advice((13, 0), ADA)
-    monkeypatch.setattr(nvidia.shutil, "which", lambda name: python)
+    monkeypatch.setattr(gpu.shutil, "which", lambda name: python)
     assert "Run: python -m pip install torch" in advice((13, 0), ADA)
-    monkeypatch.setattr(nvidia, "find_spec", lambda name: None)
+    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
     assert f"Run: uv pip install --python {quoted} torch" in advice((13, 0), ADA)
 
 
@@ -200,7 +205,8 @@ def test_the_line_comes_once_unless_the_cpu_was_asked_for(monkeypatch, caplog, d
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     run = RunConfig(device=device)
-    assert (devices.choose_processes(run), devices.choose_device(run)) == (1, "cpu")
+    assert devices.choose_processes(run) == 1
+    assert devices.choose_device(run) == "cpu"
     assert ["can't use the RTX 4090" in line for line in caplog.messages] == [True] * lines
 
 
@@ -228,9 +234,9 @@ def test_the_error_for_cuda_holds_the_command():
 )
 def test_a_run_on_the_cpu_gives_the_true_cause_once(monkeypatch, nvml, machine, said, is_warning):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(nvidia, "os_name", lambda: "linux")
+    monkeypatch.setattr(gpu, "os_name", lambda: "linux")
     if "driver" not in machine:
-        monkeypatch.setattr(nvidia, "read_driver", lambda: None)
+        monkeypatch.setattr(gpu, "read_driver", lambda: None)
     if "card" in machine or "audio" in machine:
         write("pci/1/vendor", "0x10de\n")
         write("pci/1/class", "0x030200\n" if "card" in machine else "0x040300\n")
@@ -242,8 +248,11 @@ def test_a_run_on_the_cpu_gives_the_true_cause_once(monkeypatch, nvml, machine, 
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     nvml.failing = "nvmlInitWithFlags" if "broken" in machine else None
     done = command("train", quick_config(), "run.device=auto", "training.max_steps=1")
-    assert (done.status, "Training on the CPU." in done.out, "CUDA build" in done.out) == (0, True, False)
-    assert (done.err.count(said), done.out.count(said)) == (is_warning, not is_warning), done.err + done.out
+    assert done.status == 0
+    assert "Training on the CPU." in done.out
+    assert "CUDA build" not in done.out
+    assert done.err.count(said) == is_warning, done.err + done.out
+    assert done.out.count(said) == (not is_warning), done.err + done.out
 
 
 def doctors_finding(failure=None, **facts):
@@ -253,7 +262,7 @@ def doctors_finding(failure=None, **facts):
 
 
 @pytest.mark.parametrize(
-    ("cards", "facts", "status", "finding", "cure"),
+    ("cards", "facts", "status", "finding", "hint"),
     [
         ([ADA, ADA], {}, "ok", "2 x RTX 4090 (compute capability 8.9), on a driver for CUDA 12.8", ""),
         ([ADA], {"cuda": None, "started": False}, "problem", "built without CUDA", f"{INDEX}cu126"),
@@ -264,16 +273,19 @@ def doctors_finding(failure=None, **facts):
         ([], {"started": False}, "note", "Runs use the CPU", "install its driver"),
     ],
 )
-def test_doctor_holds_the_build_against_each_card(nvml, cards, facts, status, finding, cure):
+def test_doctor_holds_the_build_against_each_card(nvml, cards, facts, status, finding, hint):
     nvml.cards = cards
     found = doctors_finding(**facts)
-    assert (found.status, finding in found.finding, cure in (found.cure or "")) == (status, True, True), found
+    assert found.status == status, found
+    assert finding in found.finding, found
+    assert hint in (found.cure or ""), found
 
 
 def test_doctor_tells_hidden_cards_from_none(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     found = doctors_finding(started=False)
-    assert (found.status, "CUDA_VISIBLE_DEVICES=-1 hides every card" in found.finding) == ("note", True)
+    assert found.status == "note"
+    assert "CUDA_VISIBLE_DEVICES=-1 hides every card" in found.finding
 
 
 def test_doctor_tells_a_broken_driver_from_none(nvml):
@@ -281,4 +293,6 @@ def test_doctor_tells_a_broken_driver_from_none(nvml):
     with pytest.raises(pynvml.NVMLError) as raised:
         next(doctor.ask_driver())
     found = doctor.judge_gpus(ProbeResult({}, str(raised.value)), ProbeResult({}))
-    assert (found.status, "GPU is lost" in found.finding, "restart" in found.cure) == ("problem", True, True)
+    assert found.status == "problem"
+    assert "GPU is lost" in found.finding
+    assert "restart" in found.cure

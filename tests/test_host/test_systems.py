@@ -90,8 +90,7 @@ TRAVELLING = """
 """
 THERE = """
     import sys
-    from framework import load_config
-    from framework import train
+    from framework import load_config, train
     assert sys.platform == "win32"
     train(load_config("travelling.yaml", "run.dir=from linux 训练"))
     train(load_config("travelling.yaml", "run.dir=runs\\\\from windows"))
@@ -119,7 +118,8 @@ def test_a_run_stopped_on_linux_finishes_on_windows_and_the_reverse():
         here("from linux 训练")
     with_line_ends(b"\r\n")
     done = python(ROOT / "tools/wine.py", write("there.py", THERE), env={**os.environ, **REAL_CACHE})
-    assert ("Stopped by SIGBREAK" in done.stdout, "has changed" in done.stdout) == (True, False), done
+    assert "Stopped by SIGBREAK" in done.stdout, done
+    assert "has changed" not in done.stdout, done
     with_line_ends(b"\n")
     here("runs/from windows")
 
@@ -129,6 +129,7 @@ def test_a_run_stopped_on_linux_finishes_on_windows_and_the_reverse():
     ):
         starts = [(one["step"], one["platform"]["os"]) for one in read_json(f"{folder}/run.json")["starts"]]
         moved = {**read_json(f"{folder}/summary.json"), "run_dir": folder}
-        assert (starts, moved["status"]) == (list(zip([0, 8], systems, strict=True)), "finished")
+        assert starts == list(zip([0, 8], systems, strict=True))
+        assert moved["status"] == "finished"
         assert moved["metrics"] == pytest.approx(unbroken["metrics"], abs=1e-4)
         assert logged(moved, "train/loss") == pytest.approx(logged(unbroken, "train/loss"), abs=1e-4)

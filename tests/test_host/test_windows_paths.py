@@ -170,7 +170,8 @@ def stop_and_resume(config, *overrides, resumed_as=None):
 
 def assert_resumed(out):
     summary, record = (host_path(out / name).read_text() for name in ("summary.json", "run.json"))
-    assert ('"status": "finished"' in summary, '"step": 4' in record) == (True, True)
+    assert '"status": "finished"' in summary
+    assert '"step": 4' in record
     kept = {path.name for path in host_path(out).glob("source/**/*.py")}
     assert {"my_net.py", "layers_beside.py"} <= kept
     for path in host_path(out).glob("**/*"):
@@ -234,7 +235,8 @@ def test_long_paths_work_and_are_shown_plain(size, tmp_path, monkeypatch, capsys
     assert read_json(shutil.copy(folder / "out/summary.json", "."))["run_dir"] == (folder / "out").as_posix()
     stored = [(folder / "out" / name).read_text() for name in ("config.yaml", "run.json")]
     for text in *stored, capsys.readouterr().out, caplog.text, str(refusal.value):
-        assert (folder.name in text, "?" in text) == (True, False)
+        assert folder.name in text
+        assert "?" not in text
 
 
 @on_windows
@@ -243,18 +245,17 @@ def test_a_long_path_may_be_relative_on_a_share_or_typed_with_the_prefix(tmp_pat
         far, near = padded(root.rstrip("\\"), 300), padded("out", 230)
         for typed, meant in (long_path(far), far), (f"{near}/x/..", near / "x/.."):
             assert run(f"run.dir={typed}", "training.max_steps=1")["run_dir"] == meant.as_posix()
-    assert (too_long, without_long_prefix(os.fspath(far)), os.fspath(far)[:8]) == (
-        [],
-        str(far),
-        "\\\\?\\UNC\\",
-    )
+    assert too_long == []
+    assert without_long_prefix(os.fspath(far)) == str(far)
+    assert os.fspath(far)[:8] == "\\\\?\\UNC\\"
 
 
 def test_a_download_to_a_long_path(server, tmp_path, monkeypatch):  # noqa: F811
     root = padded(tmp_path / ODD, 230)
     with path_limit(monkeypatch) as too_long:
         assert len(fetch(server, "good", root=root).splits["train"]) == 100
-    assert (too_long, [path.name for path in root.iterdir()]) == ([], ["cifar-10-python.tar.gz"])
+    assert too_long == []
+    assert [path.name for path in root.iterdir()] == ["cifar-10-python.tar.gz"]
 
 
 @pytest.mark.parametrize("size", [150, 300])
@@ -269,7 +270,8 @@ def test_mapped_files_under_odd_and_long_names(size, tmp_path, monkeypatch):
         dataset = MappedDataset(
             *(str(folder / name) for name in ("a.npy", "b.pt", "c.bin")), dtype=rows.dtype
         )
-    assert (dataset[3], too_long) == ((3, 3, 3), [])
+    assert dataset[3] == (3, 3, 3)
+    assert too_long == []
 
 
 @on_windows

@@ -30,7 +30,7 @@ AWKWARD = 'It\'s "鸟": C:\\new {{ x }} {% if %} {# """ \'\'\' $HOME \\g<1> 🐦
 
 def cookiecutter(*arguments, **options):
     """Where our dependencies can't be imported, as under pipx."""
-    for name in "platformdirs", "pydantic", "typer", "torch", "filelock", "merge3":
+    for name in "platformdirs", "pydantic", "typer", "torch", "filelock", "psutil":
         write(f"absent/{name}.py", "raise ImportError")
     settings = write("cookiecutter.yaml", "replay_dir: replay")
     words = "--config-file", settings, "-o", "out", ROOT, *arguments
@@ -54,13 +54,16 @@ def test_cookiecutter_asks_has_the_same_defaults_and_never_overwrites():
     assert tree("out/my-project") == tree(new("my-project"))
     write("out/my-project/train.py", "mine")
     before, done = tree("out"), cookiecutter("--no-input", "--overwrite-if-exists")
-    assert (done.returncode, "is not empty" in done.stderr, tree("out") == before) == (1, True, True)
+    assert done.returncode == 1
+    assert "is not empty" in done.stderr
+    assert tree("out") == before
 
 
 def test_new_asks_what_no_flag_answers_and_again_after_a_wrong_answer(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n3\nNo Image\nour/image:2\n"))
     output = command("new", "birds", "--license", "Apache-2.0")
-    assert ("Docker takes no such name" in output, "Licence" in output) == (True, False)
+    assert "Docker takes no such name" in output
+    assert "Licence" not in output
     flags = "--name", "birds", "--data", "arrays", "--base-image", "our/image:2", "--license", "Apache-2.0"
     assert tree("birds") == tree(new("other", *flags))
     assert "--no-input" in command("new", "unanswered", status=2)
@@ -93,8 +96,10 @@ def test_any_name_gives_valid_files(name, package):
         parse(data if file.endswith(".png") else data.decode())
     configparser.ConfigParser().read_string(files["tox.ini"].decode())
     project = tomllib.loads(files["pyproject.toml"].decode())["project"]
-    assert (project["name"], project["description"]) == (package.replace("_", "-"), answers.project_name)
-    assert (f"{package}/data.py" in files, find_spec(package)) == (True, None)
+    assert project["name"] == package.replace("_", "-")
+    assert project["description"] == answers.project_name
+    assert f"{package}/data.py" in files
+    assert find_spec(package) is None
     for_compose = yaml.safe_load(files["docker-compose.yml"]).get("name", answers.project_name)
     assert re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", for_compose)
 
@@ -113,17 +118,18 @@ def test_each_kind_has_valid_configs_sound_links_and_clean_code(kind, monkeypatc
             assert done.returncode == 0, done.stdout
 
 
-def test_a_project_has_our_files_and_dependencies_but_none_for_making_projects():
+def test_a_project_has_our_files_and_dependencies():
     files = tree(new("birds"))
     for_docker = "Dockerfile", "docker-compose.yml", "docker-compose.devices.yml"
     for name in *for_docker, "train.py", "framework/data/sources/digits.csv.gz":
         assert files[name] == (ROOT / name).read_bytes()
-    assert (files["framework/LICENSE"], "LICENSE" in files) == ((ROOT / "LICENSE").read_bytes(), False)
+    assert files["framework/LICENSE"] == (ROOT / "LICENSE").read_bytes()
+    assert "LICENSE" not in files
     ours, theirs = (
         set(tomllib.loads(text.decode())["project"]["dependencies"])
         for text in ((ROOT / "pyproject.toml").read_bytes(), files["pyproject.toml"])
     )
-    assert {line.split(">")[0] for line in ours - theirs} == {"cookiecutter", "merge3"}
+    assert ours <= theirs
     assert {line.split(">")[0] for line in theirs - ours} == {"onnx", "onnxruntime", "onnxscript", "timm"}
 
 
@@ -158,10 +164,12 @@ def test_a_wheel_built_from_the_sdist_gives_the_same_project_without_git():
             Path("sdist", member.name).write_bytes(sdist.extractfile(member).read())
     with zipfile.ZipFile(build("wheel", next(Path("sdist").iterdir()))) as wheel:
         wheel.extractall("site")
+    write("site/cookiecutter.py", "raise ImportError")
     environment = with_path(Path("site").absolute()) | {"PATH": ""}
     done = crosstrain("new", "a/birds", "--no-input", "--license", "Apache-2.0", env=environment)
     assert done.returncode == 0, done.stderr
     assert tree("a/birds") == tree(new("b/birds", "--license", "Apache-2.0"))
+    assert Path("site/framework/shipped_files/template/moved.json").exists()
 
 
 @pytest.mark.windows
@@ -176,7 +184,7 @@ def test_an_empty_folder_and_the_working_folder_will_do(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "hint"),
     [
         (["taken"], "is not empty (it holds .notes)"),
         (["taken/.notes"], "is not a folder"),
@@ -188,9 +196,9 @@ def test_an_empty_folder_and_the_working_folder_will_do(monkeypatch):
         (["--force"], "No such option"),
     ],
 )
-def test_a_refusal_comes_before_any_question_and_changes_nothing(arguments, cure):
+def test_a_refusal_comes_before_any_question_and_changes_nothing(arguments, hint):
     write("taken/.notes", "mine")
-    assert cure in command("new", *arguments, status=2)
+    assert hint in command("new", *arguments, status=2)
     assert [path.as_posix() for path in Path().rglob("*")] == ["taken", "taken/.notes"]
 
 
@@ -220,10 +228,10 @@ def test_a_failure_leaves_nothing_half_made(monkeypatch, folder, step, failure):
 @pytest.mark.full
 def test_a_project_passes_its_own_tests_alone():
     project = new("birds")
-    for name in "cookiecutter", "merge3":
-        write(f"absent/{name}.py", "raise ImportError")
+    write("absent/cookiecutter.py", "raise ImportError")
     done = python("-m", "pytest", "-q", cwd=project, env=with_path(Path("absent").absolute()))
-    assert (done.returncode, "10 passed" in done.stdout) == (0, True), done.stdout
+    assert done.returncode == 0, done.stdout
+    assert "10 passed" in done.stdout, done.stdout
 
 
 def test_inside_a_project_its_own_copy_trains_and_the_installed_one_updates():
@@ -237,11 +245,13 @@ def test_inside_a_project_its_own_copy_trains_and_the_installed_one_updates():
     done = crosstrain(
         "train", "config", "run.dir=out", "run.threads=1", "training.epochs=2", cwd=project / "tests"
     )
-    assert (done.returncode, done.stdout.startswith("the own copy")) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("the own copy"), done.stderr
     assert read_json(project / "tests/out/summary.json")["metrics"]["test/accuracy"] > 0.8
     assert "is up to date" in crosstrain("update", cwd=project / "tests").stdout
     done = crosstrain("update", cwd=project, env=with_path())
-    assert (done.returncode, "has no template. Install Crosstrain" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "has no template. Install Crosstrain" in done.stderr
 
 
 @pytest.mark.skipif(not hasattr(os, "getuid") or os.getuid() != 0, reason="only root can give a file away")
@@ -249,7 +259,8 @@ def test_another_users_project_above_the_working_folder_is_not_run():
     project = new("shared")
     os.chown(project / "framework", 54321, 54321)
     done = crosstrain("--version", cwd=project / "tests")
-    assert (done.returncode, "another user's" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "another user's" in done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
@@ -263,6 +274,6 @@ def test_git_keeps_every_file_intact_under_autocrlf():
     assert {name: data for name, data in tree("clone").items() if not name.startswith(".git/")} == expected
 
 
-def test_a_folder_that_compose_can_make_no_name_of_gets_the_cure():
+def test_a_folder_that_compose_can_make_no_name_of_gets_the_hint():
     assert "COMPOSE_PROJECT_NAME=birds-project" in command("new", "鸟", "--name", "birds", "--no-input")
     assert "COMPOSE" not in command("new", "owls", "--no-input")

@@ -14,8 +14,9 @@ from framework.host.files import try_lock
 from framework.scaffold import create, update
 from framework.scaffold.update import change_for
 from scaffolding import command, edit, new, tree, with_path
-from support import ON_WINDOWS, copy_checkout, crosstrain, write
+from support import ON_WINDOWS, ROOT, copy_checkout, crosstrain, read_json, write
 
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 NOTE, PRISTINE = "framework/note.py", ".crosstrain/pristine.zip"
 TEXT = "a = 1\nb = 2\nc = 3\nd = 4\ne = 5\n"
 
@@ -39,6 +40,7 @@ def fresh():
     return tree(new("fresh", "--name", "鸟: birds", "--data", "table", "--license", "MIT"))
 
 
+@needs_git
 def test_a_newer_version_arrives_and_the_users_edits_stay(ours, project):
     edit(ours / "framework/__init__.py", '__version__ = "', '__version__ = "9')
     edit(ours / "framework/cli/common.py", "is not an option.", "is no option in this version.")
@@ -50,7 +52,8 @@ def test_a_newer_version_arrives_and_the_users_edits_stay(ours, project):
     )
     edit(project / "pyproject.toml", "go here.\n", 'go here.\n    "pandas",\n')
     done = crosstrain("update", project, env=with_path(ours))
-    assert (done.returncode, "merged   framework/cli/common.py" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "merged   framework/cli/common.py" in done.stdout, done.stderr
     assert "pip install ." in done.stdout
     refusal = crosstrain("check", "-x", cwd=project, env=with_path()).stderr
     assert refusal.startswith("Mine: argument -x: is no option in this version.")
@@ -78,9 +81,11 @@ def test_an_unedited_project_becomes_a_new_one_and_a_dry_run_says_the_same(ours,
     ]
     write(project / "framework/old/__pycache__/part.pyc")
     assert command("update", project).splitlines()[:-1] == planned[:-1]
-    assert (tree(project) == fresh(), (project / "framework/old").exists()) == (True, False)
+    assert tree(project) == fresh()
+    assert not (project / "framework/old").exists()
 
 
+@needs_git
 def test_a_conflict_is_shown_until_it_is_resolved_and_is_never_merged_into(ours, project):
     edit(ours / NOTE, "b = 2", "b = 'ours'")
     edit(ours / NOTE, "e = 5", "e = 50")
@@ -100,6 +105,70 @@ def test_a_conflict_is_shown_until_it_is_resolved_and_is_never_merged_into(ours,
     assert (project / NOTE).read_text() == "a = 1\nb = 'both'\nc = 3\nd = 4\ne = 500\n"
 
 
+@needs_git
+def test_a_project_of_the_old_layout_learns_where_its_edited_code_went(ours):
+    # The last is a name that other code has taken since.
+    old_files = "framework/workflows/train.py", "framework/engine/loop.py", "framework/data/cache.py"
+    for name in old_files:
+        write(ours / name, TEXT)
+    project = new("birds")
+    for name in old_files:
+        (ours / name).unlink()
+    shutil.copy(ROOT / "framework/data/cache.py", ours / "framework/data")
+    for name in old_files[1:]:
+        edit(project / name, "b = 2", "b = 'mine'")
+
+    output = command("update", project, status=1)
+    assert "removed  framework/workflows/train.py" in output
+    assert "engine/loop.py: you edited it, and its code has moved to framework/engine/trainer.py" in output
+    assert "the old has moved to framework/data/sources/cifar.py" in output
+    assert not (project / "framework/workflows").exists()
+    assert (project / "framework/engine/loop.py").read_text() == TEXT.replace("b = 2", "b = 'mine'")
+    assert b"b = 'mine'" in (project / "framework/data/cache.py").read_bytes()
+
+
+@needs_git
+def test_a_project_of_the_new_layout_is_told_of_no_moves(ours, project):
+    for side, text in (ours, "ours"), (project, "mine"):
+        edit(side / "framework/data/cache.py", '"""', f'"""{text}')
+    assert "data/cache.py: both changed it at line 1.\n" in command("update", project, status=1)
+
+
+def test_all_code_has_moved_to_files_that_exist():
+    targets = read_json(ROOT / "template/moved.json")
+    assert [name for name in targets if not (ROOT / "framework" / name).is_file()] == []
+
+
+def test_only_a_merge_needs_git(ours, project, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path("nothing").absolute()))
+    edit(ours / NOTE, "a = 1", "a = 10")
+    command("update", project)
+    edit(ours / NOTE, "a = 10", "a = 100")
+    edit(project / NOTE, "e = 5", "e = 50")
+    before = tree(project)
+    assert "Nothing was changed. Install git" in command("update", project, status=2)
+    assert tree(project) == before
+
+
+@pytest.mark.skipif(ON_WINDOWS, reason="the stand-in for git is a shell script")
+def test_a_git_that_only_fails_empties_no_file(ours, project, monkeypatch):
+    write("bin/git", "#!/bin/sh\necho no developer tools >&2\nexit 1\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    edit(ours / NOTE, "a = 1", "a = 10")
+    edit(project / NOTE, "e = 5", "e = 50")
+    before = tree(project)
+    assert "(no developer tools)" in command("update", project, status=2)
+    assert tree(project) == before
+
+
+@needs_git
+def test_the_users_git_config_does_not_change_the_markers(monkeypatch):
+    config = write("gitconfig", "[merge]\nconflictStyle = diff3\n[core]\nautocrlf = true\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config.absolute()))
+    merged = change_for("file", b"a\n", b"b\n", b"c\n").content
+    assert merged == b"<<<<<<< yours\nb\n=======\nc\n>>>>>>> crosstrain\n"
+
+
 def test_what_cannot_be_merged_stays_as_the_user_has_it(ours, project):
     for side, text in (ours, b"ours"), (project, b"mine"):
         (side / "framework/blob.bin").write_bytes(b"\0" + text)
@@ -110,13 +179,15 @@ def test_what_cannot_be_merged_stays_as_the_user_has_it(ours, project):
     (project / NOTE).unlink()
     write(project / "framework/mine.py", TEXT)
     before, output = tree(project), command("update", project, status=1)
-    assert (f"skipped  {NOTE}" in output, "3 files have conflicts" in output) == (True, True)
+    assert f"skipped  {NOTE}" in output
+    assert "3 files have conflicts" in output
     beside = {"framework/blob.bin.crosstrain-new": b"\0ours", "framework/twin.py.crosstrain-new": b"ours"}
     assert tree(project) == before | beside | {PRISTINE: fresh()[PRISTINE]}
     assert "2 files have conflicts" in command("update", project, status=1)
 
 
 @pytest.mark.windows
+@needs_git
 def test_crlf_and_a_byte_order_mark_are_no_edits_and_are_kept(ours, project):
     edit(project / NOTE, "a = 1", "a = 0")
     for name, data in tree(project).items():
@@ -141,6 +212,7 @@ def test_crlf_and_a_byte_order_mark_are_no_edits_and_are_kept(ours, project):
     ],
     ids=["no last line end", "emptied", "not UTF-8", "was empty"],
 )
+@needs_git
 def test_odd_texts_merge(base, yours, new, merged):
     assert change_for("file", base, yours, new).content == merged
 
@@ -153,13 +225,15 @@ def test_nothing_is_written_through_a_link_and_a_mode_is_kept(ours, project):
     for name in NOTE, "framework/old/part.py":
         edit(ours / name, "a = 1", "a = 0")
     assert "framework/old is a link" in command("update", project, status=1)
-    assert (Path("elsewhere/part.py").read_text(), (project / NOTE).stat().st_mode & 0o777) == (TEXT, 0o750)
+    assert Path("elsewhere/part.py").read_text() == TEXT
+    assert (project / NOTE).stat().st_mode & 0o777 == 0o750
     (project / "framework/old").unlink()
     Path("elsewhere").rename(project / "framework/old")
     command("update", project)
     assert tree(project) == fresh()
 
 
+@needs_git
 def test_an_update_cut_at_any_step_goes_on_to_the_same_end(ours, project, monkeypatch):
     for name in NOTE, "framework/other.py":
         edit(ours / name, "c = 3", "c = 'ours'")
@@ -208,9 +282,9 @@ def test_a_wrong_archive_is_refused(project, monkeypatch):
         replace(good, files={"../outside": b"mine"}).packed(): "is no file of a project",
         newer: "has format 2",
     }
-    for content, cure in faults.items():
+    for content, hint in faults.items():
         (project / PRISTINE).write_bytes(content)
-        assert cure in command("update", project, status=2)
+        assert hint in command("update", project, status=2)
     assert outside.exists()
     assert "is in no project" in command("update", status=2)
 
