@@ -106,10 +106,8 @@ def _translate_loopback(address: str) -> tuple[str, bool]:
     """The address as this container must write it, and False if it is a loopback one that is down."""
     try:
         parts = urlsplit(address if "//" in address else f"//{address}")
-        name, port = (
-            parts.hostname or "",
-            parts.port or _DEFAULT_PORTS.get(parts.scheme.partition("+")[0], 80),
-        )
+        name = parts.hostname or ""
+        port = parts.port or _DEFAULT_PORTS.get(parts.scheme.partition("+")[0], 80)
         is_loopback = name in ("localhost", "0.0.0.0") or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return address, True

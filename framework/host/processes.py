@@ -60,7 +60,7 @@ Facts = dict[str, Any]
 
 # Shared memory and pipes
 ALIGNMENT = 64
-# Opening a mapping whose name is gone gives a blank one on Windows, not an error. A real one starts so.
+# Starts every segment. For a name that is gone, Windows opens a blank mapping instead of failing.
 _MAGIC = b"crosstrain"
 _MFD_CLOEXEC = 1
 _MAX_WINDOWS_WAIT_HANDLES = 60
@@ -145,7 +145,7 @@ def _hide_main_module(method: str) -> Iterator[None]:
 
 @contextmanager
 def _ignore_ctrl_c_in_children() -> Iterator[None]:
-    """On Windows, Ctrl+C is fatal to a Python that is still starting, so it must be off from the outset."""
+    """On Windows, Ctrl+C is fatal to a Python that is still starting, so turn it off beforehand."""
     if sys.platform == "win32":
         from framework.host.windows import spawning_in_new_groups
 

@@ -269,10 +269,8 @@ def test_the_recipes_augmentation_and_momentum_go_with_their_names():
     assert config.data.augment.flip is None
     assert config.training.optimizer.momentum is None
     for names in [], ["training.optimizer.name=sgd"]:
-        assert (
-            load_config("config", "training.optimizer.momentum=0.9", *names).training.optimizer.momentum
-            == 0.9
-        )
+        config = load_config("config", "training.optimizer.momentum=0.9", *names)
+        assert config.training.optimizer.momentum == 0.9
 
 
 def test_a_file_may_extend_the_shipped_one_of_its_own_name():

@@ -118,9 +118,8 @@ def test_a_secret_is_in_no_file_or_message_and_a_new_one_is_no_change(monkeypatc
 
 def test_a_later_command_asks_for_it_only_if_it_needs_it(monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
-    assert (
-        command("train", quick_config(), *JOB, "data.args.api_key=${env:MY_KEY}", "run.dir=out").status == 0
-    )
+    done = command("train", quick_config(), *JOB, "data.args.api_key=${env:MY_KEY}", "run.dir=out")
+    assert done.status == 0
     assert command("evaluate", "out").status == 0
     monkeypatch.delenv("MY_KEY")
     assert command("export", "out", "--format", "safetensors").status == 0
