@@ -94,12 +94,12 @@ def _diff_section(section: type[Section], path: KeyPath, before: Any, now: Any) 
 def _diff_value(path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
     if path == ("callbacks",):
         reporting = {one["name"] for one in (*before, *now) if not one.get("changes_result", True)}
-        old, own = (
-            _result_changing(callbacks, {*BUILT_IN_CALLBACKS, *reporting}) for callbacks in (before, now)
-        )
-        before, now = list(old.values()), list(own.values())
+        reporting |= BUILT_IN_CALLBACKS.keys()
+        old, new = _result_changing(before, reporting), _result_changing(now, reporting)
+        before, now = list(old.values()), list(new.values())
+        # Compare equally many one by one, under their present indices.
         if len(before) == len(now):
-            before, now = dict(zip(own, before, strict=True)), own
+            before, now = dict(zip(new, before, strict=True)), new
     if isinstance(before, dict) and isinstance(now, dict):
         for name in {**before, **now}:
             yield from _diff_value((*path, name), before.get(name, _NOT_SET), now.get(name, _NOT_SET))
