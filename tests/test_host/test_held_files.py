@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-from test_download import NAME, fetch, server  # noqa: F401
 
+from data_support import NAME, fetch, server  # noqa: F401
 from file_rules import ON_WINDOWS, held, refuse, ruled_by
 from framework.engine.checkpoint import Checkpoints
 from framework.host import files

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_download import fetch, server  # noqa: F401
 
+from data_support import fetch, server  # noqa: F401
 from file_rules import ON_WINDOWS, ruled_by
 from framework import load_config, train
 from framework.cli.train import train as train_command
