@@ -1,1 +1,1 @@
-"""Listeners that write down what a run does."""
+"""What a run tells its user: console output, JSON logs, TensorBoard, MLflow and the HTML report."""

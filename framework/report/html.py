@@ -1,4 +1,7 @@
-"""The HTML report of one run or several."""
+"""The HTML report of one run, or the comparison of several: one file, with no scripts and no links.
+
+It is built from the runs' folders alone, and imports no torch.
+"""
 
 import json
 import logging
@@ -19,36 +22,45 @@ from framework.host.errors import InputError
 from framework.host.files import host_path, local_path, why_path_refused, why_unwritable, write_atomically
 from framework.host.resources import format_bytes
 from framework.report.run_files import (
-    OPENING,
+    CLASS_NOUNS,
     RECORD,
     REPORT,
+    REPORT_START,
     SWEEP_RECORD,
     Curve,
     StoredRun,
+    confused_pairs,
     is_number,
     is_run,
     is_someone_elses,
     read_runs,
+    redact,
     section,
     shown_settings,
-    without_logins,
-    without_secrets,
+    weakest_classes,
 )
 
 log = logging.getLogger("crosstrain")
 
-ABSENT = "\N{EN DASH}"
+_HEAD = """<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+_STATUS_CLASSES = {"finished": "good", "failed": "bad"}
+_PICTURE_URI = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
+# Shown for a value that is missing.
+_ABSENT = "\N{EN DASH}"
+_MAX_METRICS, _MAX_CHARTS, _MAX_CLASSES = 12, 12, 16
 
-# One size, which fits a phone and a third of a desktop's width.
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 210, 46, 342, 8, 176
-MOST_CHARTS, MOST_POINTS, MOST_DOTTED, COLOURS = 12, 400, 16, 8
+# A chart's size, which fits a phone and a third of a desktop's width, and the edges of its plot area.
+_WIDTH, _HEIGHT = 360, 210
+_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 342, 8, 176
+# A curve is thinned to the first number of points, and gets a dot on each if it has no more than the second.
+_MAX_POINTS, _MAX_DOTS = 400, 16
+# style.css has this many colours. Further curves repeat them with dashes.
+_COLOURS = 8
 _DASHES = (None, "6 3", "1 4", "8 4 1 4")
 
-MOST_CLASSES = 16
-_PICTURE = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
-_NOUNS = {"classification": "class", "multilabel": "label", "regression": "target"}
-
-# The key in summary.json, its name here, and its colour.
+# Each phase of a run: its key in summary.json, its name here, and its colour.
 _PHASES = [
     ("startup", "start-up", 4),
     ("data_wait", "waiting for data", 1),
@@ -58,601 +70,13 @@ _PHASES = [
     ("other", "other", 7),
 ]
 
-MOST_METRICS = 12
-_HEAD = """<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
-_STATES = {"finished": "good", "failed": "bad"}
-
 
 class Html(str):
-    """Markup, as against text."""
-
-
-def joined(*parts: Any) -> Html:
-    """Lists are unpacked, and None is left out."""
-    return Html("".join(_markup(part) for part in parts if part is not None))
-
-
-def _markup(part: Any) -> str:
-    if isinstance(part, list):
-        return joined(*part)
-    return part if isinstance(part, Html) else escape(without_logins(str(part)))
-
-
-def tag(name: str, kind: str = "", /, *children: Any, **attributes: Any) -> Html:
-    """`kind` is its CSS class."""
-    given = {"class": kind or None, **attributes}.items()
-    listed = "".join(f' {key.replace("_", "-")}="{_markup(str(v))}"' for key, v in given if v is not None)
-    return Html(f"<{name}{listed}>" + ("" if name == "img" else f"{joined(*children)}</{name}>"))
-
-
-def note(text: str) -> Html:
-    return tag("p", "note", text)
-
-
-def folded(title: str, *content: Any) -> Html:
-    return tag("details", "", tag("summary", "", title), *content)
-
-
-def table(heads: Sequence[Any], rows: Iterable[Sequence[Any]], kind: str = "") -> Html:
-    head = tag("thead", "", tag("tr", "", [tag("th", "", one) for one in heads])) if heads else None
-    body = [tag("tr", "", tag("th", "", name), [tag("td", "", one) for one in rest]) for name, *rest in rows]
-    return tag("div", "scrolls", tag("table", kind, head, tag("tbody", "", body)))
-
-
-def tiles(figures: Iterable[tuple[str, str]]) -> Html:
-    each = [tag("div", "", tag("dt", "", name), tag("dd", "", value)) for name, value in figures]
-    return tag("dl", "tiles", each)
-
-
-def figure(value: Any) -> str:
-    if not is_number(value):
-        return ABSENT
-    if abs(value) < 1e12 and (isinstance(value, int) or abs(value) >= 1000):
-        return f"{value:,.0f}"
-    return f"{value:.4f}" if 0.001 <= abs(value) < 10 or not value else f"{value:.4g}"
-
-
-def duration(seconds: Any) -> str:
-    if not is_number(seconds):
-        return ABSENT
-    if seconds < 1:
-        return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def percent(share: Any) -> str:
-    return f"{share:.0%}" if is_number(share) else ABSENT
-
-
-class Line(NamedTuple):
-    name: str
-    style: int
-    curve: Curve
-
-
-def swatch(style: int) -> Html:
-    return tag("svg", "swatch", _stroke("M1 5H21", style), viewBox="0 0 22 10")
-
-
-def curves(runs: Sequence[StoredRun]) -> Html:
-    """One run has its splits in one chart. Several have a chart for each split."""
-    charts: dict[str, list[Line]] = defaultdict(list)
-    for number, run in enumerate(runs):
-        for key, curve in run.curves.items():
-            split, _, metric = key.partition("/")
-            if split != "test" and len(runs) > 1:
-                charts[key].append(Line(run.name, number, curve))
-            elif split != "test":
-                charts[metric].append(Line(split, int(split == "val"), curve))
-    if not charts:
-        return note("Nothing has been logged yet.")
-
-    def place(title: str) -> tuple[bool, bool, bool]:
-        is_of_one_class = title.count("/") > (len(runs) > 1)
-        return is_of_one_class, title.split("/")[-1] == "lr", title.startswith("train/")
-
-    titles = sorted(charts, key=place)
-    shown = [_card(title, charts[title], len(runs) == 1) for title in titles[:MOST_CHARTS]]
-    rest = len(titles) - len(shown)
-    return joined(
-        _legend([Line(run.name, number, []) for number, run in enumerate(runs)]) if len(runs) > 1 else None,
-        tag("div", "charts", shown),
-        note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
-    )
-
-
-def _legend(lines: Sequence[Line]) -> Html:
-    return tag("span", "legend", [tag("span", "", swatch(line.style), line.name) for line in lines])
-
-
-def _card(title: str, lines: list[Line], has_legend: bool) -> Html:
-    title = "learning rate" if title in ("lr", "train/lr") else title
-    faults = sum(value is None for line in lines for _, value in line.curve)
-    most = max(40, min(MOST_POINTS, 8 * MOST_POINTS // len(lines)))
-    chart = _chart(title, [line._replace(curve=_thinned(line.curve, most)) for line in lines])
-    caption = tag("figcaption", "", tag("b", "", title), _legend(lines) if has_legend else None)
-    return tag("figure", "card", caption, chart, note(f"{faults:,} value(s) not finite.") if faults else None)
-
-
-def _thinned(curve: Curve, most: int) -> Curve:
-    """The lowest and highest point of each stretch stay, so that no spike is lost."""
-    if len(curve) <= most:
-        return curve
-    kept, length = [curve[0]], math.ceil(2 * len(curve) / most)
-    for start in range(0, len(curve), length):
-        finite = [(value, step) for step, value in curve[start : start + length] if value is not None]
-        extremes = sorted((step, value) for value, step in {min(finite), max(finite)}) if finite else None
-        kept += extremes or [curve[start]]
-    return [*kept, curve[-1]]
-
-
-def _chart(title: str, lines: list[Line]) -> Html | None:
-    values = [value for line in lines for _, value in line.curve if value is not None]
-    if not values:
-        return None
-    # A learning rate is meant to end near zero.
-    is_log = min(values) > 0 and max(values) > 200 * min(values) and title != "learning rate"
-
-    def level(value: float) -> float:
-        return math.log10(value) if is_log else max(-1e300, min(value, 1e300))
-
-    levels = _ticks(level(min(values)), level(max(values)), whole=is_log)
-    last = max(1, *(step for line in lines for step, _ in line.curve))
-
-    def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / last, 1)
-
-    def y(level: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * ((level - levels[0]) / (levels[-1] - levels[0])), 1)
-
-    parts = [tag("path", "rule", d="".join(f"M{LEFT} {y(one)}H{RIGHT}" for one in levels))]
-    for one in levels:
-        label = _short(float(f"1e{one:.0f}") if is_log else one)
-        parts.append(tag("text", "end", label, x=LEFT - 6, y=y(one) + 4))
-    for step in (one for one in _ticks(0, last, whole=True) if one <= last):
-        parts.append(tag("text", "", _short(step), x=x(step), y=BOTTOM + 16))
-    parts.append(tag("text", "", "step" + " (values on a log scale)" * is_log, x=x(last / 2), y=HEIGHT - 3))
-    for line in lines:
-        path, dots = "", ""
-        for _, stretch in groupby(line.curve, lambda point: point[1] is None):
-            points = [f"{x(step)} {y(level(value))}" for step, value in stretch if value is not None]
-            path += f"M{'L'.join(points)}" if points else ""
-            if len(points) == 1 or (len(line.curve) <= MOST_DOTTED and len(lines) <= COLOURS):
-                dots += "".join(f"M{point}h0" for point in points)
-        dotted = tag("path", f"line dots c{line.style % COLOURS}", d=dots) if dots else None
-        parts.append(tag("g", "", tag("title", "", line.name), _stroke(path, line.style), dotted))
-    return tag("svg", "chart", parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
-
-
-def _stroke(path: str, style: int) -> Html:
-    dashes = _DASHES[style // COLOURS % len(_DASHES)]
-    return tag("path", f"line c{style % COLOURS}", d=path, stroke_dasharray=dashes)
-
-
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """Round numbers, from `low` or below to `high` or above."""
-    if high - low <= max(1e-4 * abs(high), 1e-300):
-        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
-        low, high = low - margin, high + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = max(next(power * one for one in (1, 2, 5, 10, 20) if 5 * power * one >= high - low), whole)
-    return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
-
-
-def _short(value: float) -> str:
-    for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
-        if size <= abs(value) < 1e12:
-            return f"{value / size:.6g}{suffix}"
-    return f"{value:.6g}".replace("e-0", "e-").replace("e+", "e")
-
-
-def batch(run: StoredRun) -> Html:
-    if not (seen := section(run.exhibits, "batch")):
-        return note("No batch is stored. A run that has taken a step stores one as it ends.")
-    columns = "name", "shape", "dtype", "range", "values"
-    rows = [[str(field[name]) for name in columns] for field in seen["fields"]]
-    fields = table(["part", "shape", "type", "range", "first sample"], rows, "values")
-    if not seen["samples"]:
-        return fields
-    pictures = [_picture(one, tag("span", "", str(one["label"]))) for one in seen["samples"]]
-    how = "stretched from black to white" if seen["is_stretched"] else "with the normalisation undone"
-    caption = note(f"The first {len(pictures)} samples of a training batch, after augmentation, {how}.")
-    return joined(tag("div", "gallery", pictures), caption, folded("Shapes and values", fields))
-
-
-def classes(run: StoredRun) -> Html | None:
-    if run.has_own_task:
-        return None
-    if run.status != "finished":
-        return note("These, and the worst mistakes, come when the run has finished.")
-    return _by_split(run, run.scores, _classes) or note("No figures are stored for a val or test set.")
-
-
-def mistakes(run: StoredRun) -> Html | None:
-    return _by_split(run, section(run.exhibits, "mistakes"), _mistakes)
-
-
-def _by_split(run: StoredRun, stored: dict[str, Any], show: Any) -> Html | None:
-    """The test set is in view, and the val set is folded away below it."""
-    splits = [split for split in run.splits[::-1] if split in stored]
-    if not splits:
-        return None
-    first, *others = (show(stored[split], split) for split in splits)
-    return joined(first, [folded("On the val set", other) for other in others])
-
-
-def _classes(details: dict[str, Any], split: str) -> Html:
-    figures, columns, noun = details["classes"], [*details["mean"], "count"], _NOUNS[details["task"]]
-    names, title = list(figures), f"Each {noun} of the {split} set"
-    if len(names) > MOST_CLASSES:
-        key = "r2" if noun == "target" else "f1"
-        scored = [name for name in names if figures[name][key] is not None]
-        names = sorted(scored, key=lambda name: figures[name][key])[:MOST_CLASSES]
-        title = f"The weakest {len(names)} of {len(figures):,}, on the {split} set"
-    rows = [[name, *(figure(figures[name][column]) for column in columns)] for name in names]
-    rows += [[tag("b", "", "mean"), *map(figure, details["mean"].values()), ""]] * (len(figures) > 1)
-    listed = tag("figure", "card", _caption(title), table([noun, *columns], rows, "numbers"))
-    return tag("div", "pair", _confusion(details, split) if "confusion" in details else None, listed)
-
-
-def _caption(title: str) -> Html:
-    return tag("figcaption", "", tag("b", "", title))
-
-
-def _confusion(details: dict[str, Any], split: str) -> Html | None:
-    confusion, names = details["confusion"], list(details["classes"])
-    legend = "A row is the true class, and a column the model's answer."
-    if len(names) > MOST_CLASSES:
-        pairs = [(true, name) for true, row in confusion.items() for name in row if name != true]
-        pairs.sort(key=lambda pair: -confusion[pair[0]][pair[1]])
-        names = list(dict.fromkeys(name for pair in pairs for name in pair))[:MOST_CLASSES]
-        legend += f" Of {len(details['classes']):,} classes, these are in the commonest mistakes."
-    if not names:
-        return None
-    rows = []
-    for true in names:
-        row = confusion.get(true, {})
-        cells = [_cell(row.get(name, 0), sum(row.values()), true, name) for name in names]
-        rows.append(tag("tr", "", tag("th", "", tag("span", "", true), title=true), cells))
-    upright = "" if max(map(len, names)) <= 3 else "turned"
-    heads = tag("tr", upright, tag("th"), [tag("th", "", tag("span", "", one), title=one) for one in names])
-    matrix = tag("div", "scrolls", tag("table", "matrix", tag("thead", "", heads), tag("tbody", "", rows)))
-    return tag("figure", "card", _caption(f"Confusion matrix of the {split} set"), matrix, note(legend))
-
-
-def _cell(count: int, total: int, true: str, answer: str) -> Html:
-    if not count:
-        return tag("td")
-    # The root keeps a rare mistake in view.
-    shade = f"--shade:{0.08 + 0.52 * (count / total) ** 0.5:.2f}"
-    kind = "right" if true == answer else "wrong"
-    return tag("td", kind, figure(count), style=shade, title=f"{true} taken for {answer}: {count:,}")
-
-
-def _mistakes(found: list[dict[str, Any]], split: str) -> Html:
-    if not found:
-        return note(f"The model made no mistake on the {split} set.")
-    caption = note(f"The wrong answers with the highest loss on the {split} set. Look for wrong labels here.")
-    if all(one["picture"] for one in found):
-        return joined(tag("div", "gallery wide", [_pictured_mistake(one) for one in found]), caption)
-    heads = {"name": "sample", "truth": "truth", "answer": "answer", "confidence": "confidence"}
-    heads |= {"loss": "loss", "input": "input, as the model got it"}
-    if all(one["confidence"] is None for one in found):
-        del heads["confidence"]
-    shown: dict[str, Any] = {"confidence": percent, "loss": figure}
-    rows = [[shown.get(key, str)(one[key]) for key in heads] for one in found]
-    return joined(table(list(heads.values()), rows, "values"), caption)
-
-
-def _pictured_mistake(one: dict[str, Any]) -> Html:
-    sure = "" if one["confidence"] is None else f" ({percent(one['confidence'])})"
-    return _picture(
-        one,
-        tag("span", "", tag("small", "", "truth "), tag("b", "", str(one["truth"]))),
-        tag("span", "", tag("small", "", "answer "), tag("b", "bad", str(one["answer"])), sure),
-        tag("small", "", str(one["name"]), title=f"loss {figure(one['loss'])}"),
-    )
-
-
-def _picture(sample: dict[str, Any], *caption: Html) -> Html:
-    if not _PICTURE.fullmatch(source := sample["picture"]):
-        raise ValueError("a picture is not one")
-    image = tag("img", "coarse" if source.startswith("data:image/png") else "", src=source, alt="")
-    return tag("figure", "", image, tag("figcaption", "", *caption))
-
-
-def settings_of_one(run: StoredRun) -> Html:
-    if not run.settings:
-        return note("No settings are stored.")
-    settings = _settings(run)
-    chosen = {key: value for key, value in settings.items() if value != _defaults().get(key)}
-    facts = {name: value for name, value in _facts(run).items() if value is not None}
-    made = _facts_card("Code and machine", _listed(facts), _starts(run), _packages(run))
-    every = folded(f"All {len(settings)} settings", _listed(settings))
-    return tag("div", "pair", _facts_card("Settings that are not the default", _listed(chosen), every), made)
-
-
-def settings_of_several(runs: Sequence[StoredRun]) -> Html:
-    known = [run for run in runs if run.settings]
-    return _differences(known, [_settings(run) for run in known]) or note("The runs have the same settings.")
-
-
-def machines_of_several(runs: Sequence[StoredRun]) -> Html:
-    known = [run for run in runs if run.environment]
-    if not known:
-        return note("No run has recorded them.")
-    imported = {str(name) for run in known for name in run.environment.get("imported", ())}
-    facts = [
-        _facts(run) | {name: one for name, one in _versions(run).items() if name in imported} for run in known
-    ]
-    own = "weights sha256", "parameters"
-    facts = [{name: one for name, one in each.items() if name not in own} for each in facts]
-    first = {name: one for name, one in _facts(known[0]).items() if one is not None}
-    shared = {name: one for name, one in first.items() if all(each.get(name) == one for each in facts)}
-    return joined(_differences(known, facts), folded("What the runs share", _listed(shared)))
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    return shown_settings(settings_of(Config()))
-
-
-def _settings(run: StoredRun) -> dict[str, Any]:
-    """A setting that is newer than the run had its default."""
-    own = shown_settings(run.settings)
-    return own | {key: one for key, one in _defaults().items() if key not in own and one is not None}
-
-
-def _differences(runs: Sequence[StoredRun], values: list[dict[str, Any]]) -> Html | None:
-    keys = dict.fromkeys(key for each in values for key in each)
-    differing = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
-    if not differing:
-        return None
-    grid = [["", *(run.name for run in runs)]]
-    grid += [[_breakable(key), *(_text(each.get(key, ABSENT)) for each in values)] for key in differing]
-    # The longer side runs down the page.
-    heads, *rows = grid if len(differing) >= len(runs) else list(map(list, zip(*grid, strict=True)))
-    return table(heads, rows)
-
-
-def _facts(run: StoredRun) -> dict[str, Any]:
-    environment, platform, data = run.environment, run.platform, section(run.summary, "data")
-    commit = environment.get("commit")
-    sizes, machine = section(data, "sizes"), section(run.exhibits, "machine")
-    return {
-        "commit": commit and f"{commit[:12]}{', with changes' if environment.get('uncommitted') else ''}",
-        **{name: platform.get(name) for name in ("crosstrain", "torch", "python", "os", "device")},
-        **{name: platform.get(name) for name in ("precision", "processes", "threads", "workers")},
-        "usable CPUs": machine.get("usable_cpus"),
-        "host's memory": machine.get("memory_bytes") and format_bytes(machine["memory_bytes"]),
-        "base image": environment.get("base_image"),
-        "samples": ", ".join(f"{figure(sizes[one])} {one}" for one in run.splits if one in sizes) or None,
-        "data fingerprint": str(data.get("fingerprint", ""))[:12] or None,
-        "parameters": run.summary.get("parameters") and figure(run.summary["parameters"]),
-        "weights sha256": run.summary.get("weights_sha256"),
-    }
-
-
-def _starts(run: StoredRun) -> Html:
-    rows = []
-    for start in run.starts:
-        # The keys alone: an earlier value may be a secret.
-        changed = ", ".join(str(change).partition(":")[0] for change in start.get("changes", ()))
-        rows.append([str(start.get("time")), figure(start.get("step")), changed or ABSENT])
-    return folded(f"{len(rows)} start{'s' * (len(rows) != 1)}", table(["time", "step", "changed"], rows))
-
-
-def _versions(run: StoredRun) -> dict[str, Any]:
-    return section(run.environment, "packages")
-
-
-def _packages(run: StoredRun) -> Html:
-    versions = [tag("li", "", tag("b", "", name), f" {one}") for name, one in _versions(run).items()]
-    return folded(f"{len(versions)} packages", tag("ul", "packages", versions))
-
-
-def _facts_card(title: str, *content: Html) -> Html:
-    return tag("figure", "card", tag("figcaption", "", tag("b", "", title)), *content)
-
-
-def _listed(values: dict[str, Any]) -> Html:
-    return table([], ([_breakable(key), _text(value)] for key, value in values.items()), "keys")
-
-
-def _breakable(key: str) -> Html:
-    return Html(joined(key).replace(".", ".<wbr>"))
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def time_of_one(run: StoredRun) -> Html:
-    if not (measured := section(run.summary, "measured")):
-        return note("This run has no measurements. A run stores them as it ends.")
-    seconds, steps = _seconds(run), section(measured, "step_seconds")
-    usual = f"{duration(steps.get('p10'))} to {duration(steps.get('p90'))}"
-    figures = {
-        "samples a second": figure(measured.get("samples_per_second")),
-        "data wait in training": percent(run.summary.get("data_wait_share")),
-        "median step": duration(steps.get("median")),
-        "80% of steps": usual,
-        "slowest step": duration(steps.get("max")),
-        "CPU use": percent(measured.get("cpu_share")),
-        "disk wait": percent(measured.get("disk_wait_share")),
-        "memory": _size(measured.get("memory_bytes")),
-        "shared memory": _size(measured.get("shared_memory_bytes")),
-        "GPU use": percent(measured.get("gpu_use")),
-        "GPU memory": _size(measured.get("gpu_memory_bytes")),
-    }
-    known = tiles((name, value) for name, value in figures.items() if ABSENT not in value)
-    amounts = {key: f" {duration(one)}" for key, one in seconds.items()}
-    card = tag("div", "card timing", _bar(seconds, sum(seconds.values())), _time_legend(amounts), known)
-    scope = note("These figures are of the run's latest start.") if len(run.starts) > 1 else None
-    is_debug = section(run.settings, "run").get("debug")
-    quiet = "Under run.debug, speed is not judged." if is_debug else "The measurements call for no change."
-    return joined(card, _advice(run, "") or note(quiet), scope)
-
-
-def time_of_several(runs: Sequence[StoredRun]) -> Html:
-    if not (longest := max(sum(_seconds(run).values()) for run in runs)):
-        return note("These runs have no measurements. A run stores them as it ends.")
-    rows = [
-        [
-            run.name,
-            _bar(_seconds(run), longest),
-            figure(section(run.summary, "measured").get("samples_per_second")),
-            percent(run.summary.get("data_wait_share")),
-        ]
-        for run in runs
-    ]
-    bars = table(["run", "", "samples/s", "data wait"], rows, "numbers bars")
-    legend = _time_legend({key: "" for run in runs for key in _seconds(run)})
-    return joined(legend, bars, [_advice(run, f"{run.name}: ") for run in runs])
-
-
-def _seconds(run: StoredRun) -> dict[str, float]:
-    given = section(run.summary, "measured", "seconds")
-    return {key: given[key] for key, _, _ in _PHASES if is_number(given.get(key)) and given[key] > 0}
-
-
-def _bar(seconds: dict[str, float], whole: float) -> Html:
-    parts, start = [], 0.0
-    for key, name, colour in (phase for phase in _PHASES if phase[0] in seconds):
-        width, title = 100 * seconds[key] / whole, tag("title", "", f"{name}: {duration(seconds[key])}")
-        parts.append(
-            tag("rect", f"c{colour}", title, x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%")
-        )
-        start += width
-    return tag("svg", "bar", parts, role="img", aria_label="where the time went")
-
-
-def _time_legend(amounts: dict[str, str]) -> Html:
-    entries = [
-        tag("span", "", tag("i", f"c{colour}"), name, tag("b", "", amounts[key]))
-        for key, name, colour in _PHASES
-        if key in amounts
-    ]
-    return tag("span", "legend", entries)
-
-
-def _advice(run: StoredRun, prefix: str) -> list[Html]:
-    return [tag("p", "advice", prefix, str(sentence)) for sentence in run.summary.get("advice") or []]
-
-
-def _size(count: Any) -> str:
-    return format_bytes(count) if is_number(count) else ABSENT
-
-
-def page(runs: Sequence[StoredRun]) -> str:
-    if len(runs) == 1:
-        (run,) = runs
-        title, parts = run.name, [_part("", _overview, run), _part("Curves", curves, runs)]
-        parts += [
-            _part("Where the time went", time_of_one, run),
-            _part("A batch, as the model saw it", batch, run),
-            _part("Scores in detail", classes, run),
-            _part("The worst mistakes", mistakes, run),
-            _part("How it was made", settings_of_one, run),
-        ]
-    else:
-        title, parts = f"{len(runs)} runs compared", [_part("", _results, runs)]
-        parts += [
-            _part("Settings that differ", settings_of_several, runs),
-            _part("Curves", curves, runs),
-            _part("Where the time went", time_of_several, runs),
-            _part("Code, machine and packages", machines_of_several, runs),
-        ]
-    style = Html(host_path(__file__).with_name("style.css").read_text("utf-8"))
-    head = joined(Html(_HEAD), tag("title", "", title), tag("style", "", style))
-    body = tag("main", "", tag("p", "maker", "Crosstrain report"), tag("h1", "", title), parts)
-    return f"{OPENING}{head}</head>\n<body>{body}</body></html>\n"
-
-
-def _part(title: str, make: Callable[[Any], Html | None], subject: Any) -> Html | None:
-    try:
-        content = make(subject)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        content = _warning(f"This part is left out, as its data is damaged ({type(error).__name__}).")
-    return content and tag("section", "", tag("h2", "", title) if title else None, content, Html("\n"))
-
-
-def _overview(run: StoredRun) -> Html:
-    model, data = section(run.settings, "model").get("name"), section(run.settings, "data").get("source")
-    facts = [f"{model} on {data}"] * bool(model) + [f"{figure(run.steps)} steps"]
-    if is_number(seconds := run.summary.get("seconds")):
-        facts.append(duration(seconds))
-    if run.starts:
-        facts.append(f"started {run.starts[0]['time'][:16].replace('T', ' ')} UTC")
-    remarks = []
-    if not run.summary:
-        remarks.append("It is still running, or it was killed. These are the latest values that it logged.")
-    if reason := run.summary.get("stopped_early"):
-        remarks.append(f"It stopped early: {reason}.")
-    if run.summary.get("final_checkpoint") == "best":
-        remarks.append(f"It went back to its best weights, from step {run.summary['monitor']['step']}.")
-    if skipped := run.summary.get("skipped_steps"):
-        remarks.append(f"It skipped {skipped} step(s), whose numbers were not finite.")
-    if "test" in run.splits and (skipped := section(run.summary, "skipped_samples").get("count")):
-        remarks.append(f"It skipped {skipped} sample(s) that could not be read.")
-    metrics = run.metrics
-    figures = tiles((name, figure(metrics[name])) for name in _metric_names([run]))
-    facts_line = tag("p", "facts", _status(run), " \N{MIDDLE DOT} ".join(facts))
-    return joined(facts_line, _troubles(run, ""), figures, note(" ".join(remarks)) if remarks else None)
-
-
-def _results(runs: Sequence[StoredRun]) -> Html:
-    names, rows = _metric_names(runs), []
-    for number, run in enumerate(runs):
-        metrics, lasted = run.metrics, duration(run.summary.get("seconds"))
-        figures = [figure(metrics.get(name)) for name in names]
-        rows.append([joined(swatch(number), run.name), *figures, figure(run.steps), lasted, _status(run)])
-    results = table(["run", *names, "steps", "time", "status"], rows, "numbers")
-    return joined(results, [_troubles(run, f"{run.name}: ") for run in runs])
-
-
-def _metric_names(runs: Sequence[StoredRun]) -> list[str]:
-    """The monitored metric leads each split, and a value for each class comes last."""
-    monitored = {str(section(run.summary, "monitor").get("name")).partition("/")[2] for run in runs}
-    # A comparison is for choosing, which is done on val.
-    order = ["val", "train", "test"] if len(runs) > 1 else ["test", "val", "train"]
-
-    def place(name: str) -> tuple[bool, int, bool]:
-        split, _, metric = name.partition("/")
-        return "/" in metric, order.index(split) if split in order else 3, metric not in monitored
-
-    return sorted(dict.fromkeys(name for run in runs for name in run.metrics), key=place)[:MOST_METRICS]
-
-
-def _status(run: StoredRun) -> Html:
-    return tag("span", f"status {_STATES.get(run.status, '')}", run.status)
-
-
-def _troubles(run: StoredRun, prefix: str) -> list[Html]:
-    error = run.summary.get("error")
-    errors = [tag("pre", "error", prefix, without_secrets(str(error), run.settings)[:2000])] if error else []
-    return errors + [_warning(prefix + text) for text in run.notes]
-
-
-def _warning(text: str) -> Html:
-    return tag("p", "advice", text)
-
-
-def write_report(runs: Sequence[Path], output: Path, *, hide_test: bool = False) -> None:
-    """What a folder lacks is noted in the page. `hide_test` leaves out all about the test split."""
-    # A file's name need not be valid text.
-    content = page(read_runs(runs, hide_test)).encode(errors="backslashreplace")
-    with write_atomically(output) as file:
-        file.write(content)
+    """Text that is markup already. Any other text is redacted and escaped on its way into the page."""
 
 
 def report_on(names: Sequence[str], named_output: str | None = None) -> Path:
-    """For the command: it checks what the user has typed. Returns the file that it wrote."""
+    """The `report` command: check what the user typed, write the report, and return its path."""
     runs = [_run_folder(name) for name in _without_sweeps(names)]
     if named_output is None:
         output = runs[0] / REPORT if len(runs) == 1 else local_path(REPORT)
@@ -664,8 +88,57 @@ def report_on(names: Sequence[str], named_output: str | None = None) -> Path:
     return output
 
 
+def write_report(runs: Sequence[Path], output: Path, *, hide_test: bool = False) -> None:
+    """Write the report on these run folders. `hide_test` leaves out everything about the test split."""
+    # A file's name need not be valid Unicode.
+    content = page(read_runs(runs, hide_test)).encode(errors="backslashreplace")
+    with write_atomically(output) as file:
+        file.write(content)
+
+
+def page(runs: Sequence[StoredRun]) -> str:
+    """The whole page, as text."""
+    if len(runs) == 1:
+        (run,) = runs
+        title = run.name
+        parts = [
+            _page_section("", _overview, run),
+            _page_section("Curves", _curves, runs),
+            _page_section("Where the time went", _time_of_one, run),
+            _page_section("A batch, as the model saw it", _sample_batch, run),
+            _page_section("Scores in detail", _class_scores, run),
+            _page_section("The worst mistakes", _worst_mistakes, run),
+            _page_section("How it was made", _settings_of_one, run),
+        ]
+    else:
+        title = f"{len(runs)} runs compared"
+        parts = [
+            _page_section("", _results_table, runs),
+            _page_section("Settings that differ", _settings_of_several, runs),
+            _page_section("Curves", _curves, runs),
+            _page_section("Where the time went", _time_of_several, runs),
+            _page_section("Code, machine and packages", _machines_of_several, runs),
+        ]
+    style = Html(host_path(__file__).with_name("style.css").read_text("utf-8"))
+    head = _join(Html(_HEAD), _tag("title", "", title), _tag("style", "", style))
+    body = _tag("main", "", _tag("p", "maker", "Crosstrain report"), _tag("h1", "", title), parts)
+    return f"{REPORT_START}{head}</head>\n<body>{body}</body></html>\n"
+
+
+def _page_section(title: str, make: Callable[[Any], Html | None], subject: Any) -> Html | None:
+    """One section of the page. Damaged data costs that section, not the report."""
+    try:
+        content = make(subject)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        content = _warning(f"This part is left out, as its data is damaged ({type(error).__name__}).")
+    return content and _tag("section", "", _tag("h2", "", title) if title else None, content, Html("\n"))
+
+
+# Checking the command's arguments
+
+
 def _without_sweeps(names: Sequence[str]) -> list[str]:
-    """`runs/*` names those too. Each has a report of its own, which keeps its trials' test scores hidden."""
+    """Drop the sweeps that `runs/*` matches. Each has its own report, which hides the test scores."""
     sweeps = [name for name in names if os.path.isfile(local_path(name) / SWEEP_RECORD)]  # noqa: PTH113
     if len(sweeps) == len(names):
         return list(names)
@@ -683,8 +156,8 @@ def _run_folder(name: str) -> Path:
     inner = min(
         (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{RECORD}")), default=None
     )
-    cure = f"Name the runs inside it, such as {inner}." if inner else "Name a folder that `train` has made."
-    raise InputError(f"{folder}: is not a run, as it has no {RECORD}. {cure}")
+    hint = f"Name the runs inside it, such as {inner}." if inner else "Name a folder that `train` has made."
+    raise InputError(f"{folder}: is not a run, as it has no {RECORD}. {hint}")
 
 
 def _why_refused(output: Path, is_named: bool) -> str | None:
@@ -697,3 +170,586 @@ def _why_refused(output: Path, is_named: bool) -> str | None:
     if reason := why_path_refused(output) or why_unwritable(output.parent):
         return f"can't be written ({reason})"
     return None
+
+
+# The overview
+
+
+def _overview(run: StoredRun) -> Html:
+    model, data = section(run.settings, "model").get("name"), section(run.settings, "data").get("source")
+    facts = [f"{model} on {data}"] if model else []
+    facts.append(f"{_format_number(run.steps)} steps")
+    if is_number(seconds := run.summary.get("seconds")):
+        facts.append(_format_seconds(seconds))
+    if run.starts:
+        facts.append(f"started {run.starts[0]['time'][:16].replace('T', ' ')} UTC")
+    remarks = []
+    if not run.summary:
+        remarks.append("It is still running, or it was killed. These are the latest values that it logged.")
+    if reason := run.summary.get("stopped_early"):
+        remarks.append(f"It stopped early: {reason}.")
+    if run.summary.get("final_checkpoint") == "best":
+        remarks.append(f"It went back to its best weights, from step {run.summary['monitor']['step']}.")
+    if skipped := run.summary.get("skipped_steps"):
+        remarks.append(f"It skipped {skipped} step(s) with NaN or Inf.")
+    if "test" in run.splits and (skipped := section(run.summary, "skipped_samples").get("count")):
+        remarks.append(f"It skipped {skipped} sample(s) that could not be read.")
+    metrics = run.metrics
+    figures = _tiles((name, _format_number(metrics[name])) for name in _metric_names([run]))
+    facts_line = _tag("p", "facts", _status(run), " \N{MIDDLE DOT} ".join(facts))
+    return _join(facts_line, _problems(run, ""), figures, _note(" ".join(remarks)) if remarks else None)
+
+
+def _results_table(runs: Sequence[StoredRun]) -> Html:
+    names, rows = _metric_names(runs), []
+    for number, run in enumerate(runs):
+        metrics, duration = run.metrics, _format_seconds(run.summary.get("seconds"))
+        figures = [_format_number(metrics.get(name)) for name in names]
+        rows.append(
+            [_join(_swatch(number), run.name), *figures, _format_number(run.steps), duration, _status(run)]
+        )
+    results = _table(["run", *names, "steps", "time", "status"], rows, "numbers")
+    return _join(results, [_problems(run, f"{run.name}: ") for run in runs])
+
+
+def _metric_names(runs: Sequence[StoredRun]) -> list[str]:
+    """The metrics to show. The monitored one comes first in each split, and per-class metrics last."""
+    monitored = {str(section(run.summary, "monitor").get("name")).partition("/")[2] for run in runs}
+    # Runs are compared to choose one, and that is done on val.
+    order = ["val", "train", "test"] if len(runs) > 1 else ["test", "val", "train"]
+
+    def sort_key(name: str) -> tuple[bool, int, bool]:
+        split, _, metric = name.partition("/")
+        return "/" in metric, order.index(split) if split in order else 3, metric not in monitored
+
+    return sorted(dict.fromkeys(name for run in runs for name in run.metrics), key=sort_key)[:_MAX_METRICS]
+
+
+def _status(run: StoredRun) -> Html:
+    return _tag("span", f"status {_STATUS_CLASSES.get(run.status, '')}", run.status)
+
+
+def _problems(run: StoredRun, prefix: str) -> list[Html]:
+    errors = [_tag("pre", "error", prefix, run.error[:2000])] if run.error else []
+    return errors + [_warning(prefix + text) for text in run.notes]
+
+
+# Curves
+
+
+class _Line(NamedTuple):
+    name: str
+    style: int
+    curve: Curve
+
+
+def _curves(runs: Sequence[StoredRun]) -> Html:
+    """A chart for each metric. One run's splits share a chart; several runs share one for each split."""
+    charts: dict[str, list[_Line]] = defaultdict(list)
+    for number, run in enumerate(runs):
+        for key, curve in run.curves.items():
+            split, _, metric = key.partition("/")
+            if split == "test":
+                continue
+            if len(runs) > 1:
+                charts[key].append(_Line(run.name, number, curve))
+            else:
+                charts[metric].append(_Line(split, int(split == "val"), curve))
+    if not charts:
+        return _note("Nothing has been logged yet.")
+
+    def sort_key(title: str) -> tuple[bool, bool, bool]:
+        is_of_one_class = title.count("/") > (len(runs) > 1)
+        return is_of_one_class, title.split("/")[-1] == "lr", title.startswith("train/")
+
+    titles = sorted(charts, key=sort_key)
+    shown = [_chart_card(title, charts[title], len(runs) == 1) for title in titles[:_MAX_CHARTS]]
+    rest = len(titles) - len(shown)
+    return _join(
+        _legend([_Line(run.name, number, []) for number, run in enumerate(runs)]) if len(runs) > 1 else None,
+        _tag("div", "charts", shown),
+        _note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
+    )
+
+
+def _chart_card(title: str, lines: list[_Line], has_legend: bool) -> Html:
+    title = "learning rate" if title in ("lr", "train/lr") else title
+    not_finite = sum(value is None for line in lines for _, value in line.curve)
+    max_points = max(40, min(_MAX_POINTS, 8 * _MAX_POINTS // len(lines)))
+    chart = _chart(title, [line._replace(curve=_thinned(line.curve, max_points)) for line in lines])
+    caption = _tag("figcaption", "", _tag("b", "", title), _legend(lines) if has_legend else None)
+    return _tag(
+        "figure",
+        "card",
+        caption,
+        chart,
+        _note(f"{not_finite:,} value(s) not finite.") if not_finite else None,
+    )
+
+
+def _thinned(curve: Curve, max_points: int) -> Curve:
+    """Downsample a curve. The lowest and highest point of each stretch stay, so that no spike is lost."""
+    if len(curve) <= max_points:
+        return curve
+    kept, length = [curve[0]], math.ceil(2 * len(curve) / max_points)
+    for start in range(0, len(curve), length):
+        finite = [(value, step) for step, value in curve[start : start + length] if value is not None]
+        extremes = sorted((step, value) for value, step in {min(finite), max(finite)}) if finite else None
+        kept += extremes or [curve[start]]
+    return [*kept, curve[-1]]
+
+
+def _chart(title: str, lines: list[_Line]) -> Html | None:
+    values = [value for line in lines for _, value in line.curve if value is not None]
+    if not values:
+        return None
+    # A learning rate is meant to end near zero, which is no reason for a log scale.
+    is_log = min(values) > 0 and max(values) > 200 * min(values) and title != "learning rate"
+
+    def level(value: float) -> float:
+        return math.log10(value) if is_log else max(-1e300, min(value, 1e300))
+
+    levels = _ticks(level(min(values)), level(max(values)), whole=is_log)
+    last = max(1, *(step for line in lines for step, _ in line.curve))
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / last, 1)
+
+    def y(level: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * ((level - levels[0]) / (levels[-1] - levels[0])), 1)
+
+    parts = [_tag("path", "rule", d="".join(f"M{_LEFT} {y(one)}H{_RIGHT}" for one in levels))]
+    for one in levels:
+        label = _format_tick(float(f"1e{one:.0f}") if is_log else one)
+        parts.append(_tag("text", "end", label, x=_LEFT - 6, y=y(one) + 4))
+    for step in (one for one in _ticks(0, last, whole=True) if one <= last):
+        parts.append(_tag("text", "", _format_tick(step), x=x(step), y=_BOTTOM + 16))
+    axis_label = "step (values on a log scale)" if is_log else "step"
+    parts.append(_tag("text", "", axis_label, x=x(last / 2), y=_HEIGHT - 3))
+    for line in lines:
+        path, dots = "", ""
+        # The line has a gap wherever the values were not finite.
+        for _, stretch in groupby(line.curve, lambda point: point[1] is None):
+            points = [f"{x(step)} {y(level(value))}" for step, value in stretch if value is not None]
+            path += f"M{'L'.join(points)}" if points else ""
+            if len(points) == 1 or (len(line.curve) <= _MAX_DOTS and len(lines) <= _COLOURS):
+                dots += "".join(f"M{point}h0" for point in points)
+        dotted = _tag("path", f"line dots c{line.style % _COLOURS}", d=dots) if dots else None
+        parts.append(_tag("g", "", _tag("title", "", line.name), _stroke(path, line.style), dotted))
+    return _tag("svg", "chart", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+
+
+def _ticks(low: float, high: float, whole: bool) -> list[float]:
+    """Round numbers for an axis, from `low` or below to `high` or above."""
+    if high - low <= max(1e-4 * abs(high), 1e-300):
+        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
+        low, high = low - margin, high + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = max(next(power * one for one in (1, 2, 5, 10, 20) if 5 * power * one >= high - low), whole)
+    return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+
+
+def _legend(lines: Sequence[_Line]) -> Html:
+    return _tag("span", "legend", [_tag("span", "", _swatch(line.style), line.name) for line in lines])
+
+
+def _swatch(style: int) -> Html:
+    return _tag("svg", "swatch", _stroke("M1 5H21", style), viewBox="0 0 22 10")
+
+
+def _stroke(path: str, style: int) -> Html:
+    dashes = _DASHES[style // _COLOURS % len(_DASHES)]
+    return _tag("path", f"line c{style % _COLOURS}", d=path, stroke_dasharray=dashes)
+
+
+# Where the time went
+
+
+def _time_of_one(run: StoredRun) -> Html:
+    if not (measured := section(run.summary, "measured")):
+        return _note("This run has no measurements. A run stores them as it ends.")
+    seconds, steps = _phase_seconds(run), section(measured, "step_seconds")
+    usual = f"{_format_seconds(steps.get('p10'))} to {_format_seconds(steps.get('p90'))}"
+    figures = {
+        "samples a second": _format_number(measured.get("samples_per_second")),
+        "data wait in training": _format_percent(run.summary.get("data_wait_share")),
+        "median step": _format_seconds(steps.get("median")),
+        "80% of steps": usual,
+        "slowest step": _format_seconds(steps.get("max")),
+        "CPU use": _format_percent(measured.get("cpu_share")),
+        "disk wait": _format_percent(measured.get("disk_wait_share")),
+        "memory": _format_size(measured.get("memory_bytes")),
+        "shared memory": _format_size(measured.get("shared_memory_bytes")),
+        "GPU use": _format_percent(measured.get("gpu_use")),
+        "GPU memory": _format_size(measured.get("gpu_memory_bytes")),
+    }
+    known = _tiles((name, value) for name, value in figures.items() if _ABSENT not in value)
+    amounts = {key: f" {_format_seconds(one)}" for key, one in seconds.items()}
+    card = _tag("div", "card timing", _time_bar(seconds, sum(seconds.values())), _time_legend(amounts), known)
+    scope = _note("These figures are of the run's latest start.") if len(run.starts) > 1 else None
+    is_debug = section(run.settings, "run").get("debug")
+    quiet = "Under run.debug, speed is not judged." if is_debug else "The measurements call for no change."
+    return _join(card, _advice(run, "") or _note(quiet), scope)
+
+
+def _time_of_several(runs: Sequence[StoredRun]) -> Html:
+    if not (longest := max(sum(_phase_seconds(run).values()) for run in runs)):
+        return _note("These runs have no measurements. A run stores them as it ends.")
+    rows = []
+    for run in runs:
+        speed = _format_number(section(run.summary, "measured").get("samples_per_second"))
+        waited = _format_percent(run.summary.get("data_wait_share"))
+        rows.append([run.name, _time_bar(_phase_seconds(run), longest), speed, waited])
+    bars = _table(["run", "", "samples/s", "data wait"], rows, "numbers bars")
+    legend = _time_legend({key: "" for run in runs for key in _phase_seconds(run)})
+    return _join(legend, bars, [_advice(run, f"{run.name}: ") for run in runs])
+
+
+def _phase_seconds(run: StoredRun) -> dict[str, float]:
+    given = section(run.summary, "measured", "seconds")
+    return {key: given[key] for key, _, _ in _PHASES if is_number(given.get(key)) and given[key] > 0}
+
+
+def _time_bar(seconds: dict[str, float], whole: float) -> Html:
+    parts, start = [], 0.0
+    for key, name, colour in (phase for phase in _PHASES if phase[0] in seconds):
+        width, title = (
+            100 * seconds[key] / whole,
+            _tag("title", "", f"{name}: {_format_seconds(seconds[key])}"),
+        )
+        box = {"x": f"{start:.2f}%", "width": f"{width:.2f}%", "height": "100%"}
+        parts.append(_tag("rect", f"c{colour}", title, **box))
+        start += width
+    return _tag("svg", "bar", parts, role="img", aria_label="where the time went")
+
+
+def _time_legend(amounts: dict[str, str]) -> Html:
+    entries = [
+        _tag("span", "", _tag("i", f"c{colour}"), name, _tag("b", "", amounts[key]))
+        for key, name, colour in _PHASES
+        if key in amounts
+    ]
+    return _tag("span", "legend", entries)
+
+
+def _advice(run: StoredRun, prefix: str) -> list[Html]:
+    return [_tag("p", "advice", prefix, str(sentence)) for sentence in run.summary.get("advice") or []]
+
+
+# Samples, scores and mistakes
+
+
+def _sample_batch(run: StoredRun) -> Html:
+    if not (seen := section(run.exhibits, "batch")):
+        return _note("No batch is stored. A run that has taken a step stores one as it ends.")
+    columns = "name", "shape", "dtype", "range", "values"
+    rows = [[str(field[name]) for name in columns] for field in seen["fields"]]
+    fields = _table(["part", "shape", "type", "range", "first sample"], rows, "values")
+    if not seen["samples"]:
+        return fields
+    pictures = [_picture(one, _tag("span", "", str(one["label"]))) for one in seen["samples"]]
+    how = "stretched from black to white" if seen["is_stretched"] else "with the normalisation undone"
+    caption = _note(f"The first {len(pictures)} samples of a training batch, after augmentation, {how}.")
+    return _join(_tag("div", "gallery", pictures), caption, _collapsed("Shapes and values", fields))
+
+
+def _class_scores(run: StoredRun) -> Html | None:
+    if run.has_own_task:
+        return None
+    if run.status != "finished":
+        return _note("These, and the worst mistakes, come when the run has finished.")
+    return _by_split(run, run.scores, _class_table) or _note("No figures are stored for a val or test set.")
+
+
+def _worst_mistakes(run: StoredRun) -> Html | None:
+    return _by_split(run, section(run.exhibits, "mistakes"), _mistakes_of_split)
+
+
+def _by_split(run: StoredRun, stored: dict[str, Any], show: Callable[[Any, str], Html]) -> Html | None:
+    """Show the test split, with the val split collapsed below it."""
+    splits = [split for split in run.splits[::-1] if split in stored]
+    if not splits:
+        return None
+    first, *others = (show(stored[split], split) for split in splits)
+    return _join(first, [_collapsed("On the val set", other) for other in others])
+
+
+def _class_table(details: dict[str, Any], split: str) -> Html:
+    figures, columns, noun = details["classes"], [*details["mean"], "count"], CLASS_NOUNS[details["task"]]
+    names, title = list(figures), f"Each {noun} of the {split} set"
+    if len(names) > _MAX_CLASSES:
+        names = weakest_classes(details, _MAX_CLASSES)
+        title = f"The weakest {len(names)} of {len(figures):,}, on the {split} set"
+    rows = [[name, *(_format_number(figures[name][column]) for column in columns)] for name in names]
+    if len(figures) > 1:
+        rows.append([_tag("b", "", "mean"), *map(_format_number, details["mean"].values()), ""])
+    listed = _card(title, _table([noun, *columns], rows, "numbers"))
+    return _tag("div", "pair", _confusion_matrix(details, split) if "confusion" in details else None, listed)
+
+
+def _confusion_matrix(details: dict[str, Any], split: str) -> Html | None:
+    confusion, names = details["confusion"], list(details["classes"])
+    legend = "A row is the true class, and a column the model's answer."
+    if len(names) > _MAX_CLASSES:
+        confused = (name for pair in confused_pairs(confusion) for name in pair)
+        names = list(dict.fromkeys(confused))[:_MAX_CLASSES]
+        legend += f" Of {len(details['classes']):,} classes, these are in the commonest mistakes."
+    if not names:
+        return None
+    rows = []
+    for true in names:
+        row = confusion.get(true, {})
+        cells = [_confusion_cell(row.get(name, 0), sum(row.values()), true, name) for name in names]
+        rows.append(_tag("tr", "", _tag("th", "", _tag("span", "", true), title=true), cells))
+    upright = "" if max(map(len, names)) <= 3 else "turned"
+    headings = _tag(
+        "tr", upright, _tag("th"), [_tag("th", "", _tag("span", "", one), title=one) for one in names]
+    )
+    matrix = _tag(
+        "div", "scrolls", _tag("table", "matrix", _tag("thead", "", headings), _tag("tbody", "", rows))
+    )
+    return _card(f"Confusion matrix of the {split} set", matrix, _note(legend))
+
+
+def _confusion_cell(count: int, total: int, true: str, answer: str) -> Html:
+    if not count:
+        return _tag("td")
+    # The square root keeps a rare mistake visible.
+    shade = f"--shade:{0.08 + 0.52 * (count / total) ** 0.5:.2f}"
+    css_class = "right" if true == answer else "wrong"
+    return _tag(
+        "td", css_class, _format_number(count), style=shade, title=f"{true} taken for {answer}: {count:,}"
+    )
+
+
+def _mistakes_of_split(found: list[dict[str, Any]], split: str) -> Html:
+    if not found:
+        return _note(f"The model made no mistake on the {split} set.")
+    caption = _note(
+        f"The wrong answers with the highest loss on the {split} set. Look for wrong labels here."
+    )
+    if all(one["picture"] for one in found):
+        return _join(_tag("div", "gallery wide", [_pictured_mistake(one) for one in found]), caption)
+    headings = {"name": "sample", "truth": "truth", "answer": "answer", "confidence": "confidence"}
+    headings |= {"loss": "loss", "input": "input, as the model got it"}
+    if all(one["confidence"] is None for one in found):
+        del headings["confidence"]
+    shown: dict[str, Any] = {"confidence": _format_percent, "loss": _format_number}
+    rows = [[shown.get(key, str)(one[key]) for key in headings] for one in found]
+    return _join(_table(list(headings.values()), rows, "values"), caption)
+
+
+def _pictured_mistake(one: dict[str, Any]) -> Html:
+    confidence = "" if one["confidence"] is None else f" ({_format_percent(one['confidence'])})"
+    return _picture(
+        one,
+        _tag("span", "", _tag("small", "", "truth "), _tag("b", "", str(one["truth"]))),
+        _tag("span", "", _tag("small", "", "answer "), _tag("b", "bad", str(one["answer"])), confidence),
+        _tag("small", "", str(one["name"]), title=f"loss {_format_number(one['loss'])}"),
+    )
+
+
+def _picture(sample: dict[str, Any], *caption: Html) -> Html:
+    if not _PICTURE_URI.fullmatch(source := sample["picture"]):
+        raise ValueError("not the data: URI of a picture")
+    image = _tag("img", "coarse" if source.startswith("data:image/png") else "", src=source, alt="")
+    return _tag("figure", "", image, _tag("figcaption", "", *caption))
+
+
+# Settings and machines
+
+
+def _settings_of_one(run: StoredRun) -> Html:
+    if not run.settings:
+        return _note("No settings are stored.")
+    settings = _all_settings(run)
+    chosen = {key: value for key, value in settings.items() if value != _defaults().get(key)}
+    facts = {name: value for name, value in _facts(run).items() if value is not None}
+    made = _card("Code and machine", _key_table(facts), _starts(run), _packages(run))
+    every = _collapsed(f"All {len(settings)} settings", _key_table(settings))
+    return _tag("div", "pair", _card("Settings that are not the default", _key_table(chosen), every), made)
+
+
+def _settings_of_several(runs: Sequence[StoredRun]) -> Html:
+    known = [run for run in runs if run.settings]
+    return _differences_table(known, [_all_settings(run) for run in known]) or _note(
+        "The runs have the same settings."
+    )
+
+
+def _machines_of_several(runs: Sequence[StoredRun]) -> Html:
+    known = [run for run in runs if run.environment]
+    if not known:
+        return _note("No run has recorded them.")
+    imported = {str(name) for run in known for name in run.environment.get("imported", ())}
+    facts = []
+    for run in known:
+        own = {name: one for name, one in _facts(run).items() if name not in ("weights sha256", "parameters")}
+        facts.append(own | {name: one for name, one in _versions(run).items() if name in imported})
+    first = {name: one for name, one in _facts(known[0]).items() if one is not None}
+    shared = {name: one for name, one in first.items() if all(each.get(name) == one for each in facts)}
+    return _join(_differences_table(known, facts), _collapsed("What the runs share", _key_table(shared)))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return shown_settings(settings_of(Config()))
+
+
+def _all_settings(run: StoredRun) -> dict[str, Any]:
+    """The run's settings, with the defaults of those that were added after it was made."""
+    own = shown_settings(run.settings)
+    return own | {key: one for key, one in _defaults().items() if key not in own and one is not None}
+
+
+def _differences_table(runs: Sequence[StoredRun], values: list[dict[str, Any]]) -> Html | None:
+    """A table of the keys whose values differ between the runs, or None if there are none."""
+    keys = dict.fromkeys(key for each in values for key in each)
+    differing = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
+    if not differing:
+        return None
+    grid = [["", *(run.name for run in runs)]]
+    grid += [
+        [_breakable(key), *(_format_value(each.get(key, _ABSENT)) for each in values)] for key in differing
+    ]
+    # The longer side runs down the page.
+    headings, *rows = grid if len(differing) >= len(runs) else list(map(list, zip(*grid, strict=True)))
+    return _table(headings, rows)
+
+
+def _facts(run: StoredRun) -> dict[str, Any]:
+    environment, platform, data = run.environment, run.platform, section(run.summary, "data")
+    commit = environment.get("commit")
+    sizes, machine = section(data, "sizes"), section(run.exhibits, "machine")
+    return {
+        "commit": commit and f"{commit[:12]}{', with changes' if environment.get('uncommitted') else ''}",
+        **{name: platform.get(name) for name in ("crosstrain", "torch", "python", "os", "device")},
+        **{name: platform.get(name) for name in ("precision", "processes", "threads", "workers")},
+        "usable CPUs": machine.get("usable_cpus"),
+        "host's memory": machine.get("memory_bytes") and format_bytes(machine["memory_bytes"]),
+        "base image": environment.get("base_image"),
+        "samples": ", ".join(f"{_format_number(sizes[one])} {one}" for one in run.splits if one in sizes)
+        or None,
+        "data fingerprint": str(data.get("fingerprint", ""))[:12] or None,
+        "parameters": run.summary.get("parameters") and _format_number(run.summary["parameters"]),
+        "weights sha256": run.summary.get("weights_sha256"),
+    }
+
+
+def _starts(run: StoredRun) -> Html:
+    rows = []
+    for start in run.starts:
+        # Only the keys: an earlier value may be a secret.
+        changed = ", ".join(str(change).partition(":")[0] for change in start.get("changes", ()))
+        rows.append([str(start.get("time")), _format_number(start.get("step")), changed or _ABSENT])
+    return _collapsed(f"{len(rows)} start{'s' * (len(rows) != 1)}", _table(["time", "step", "changed"], rows))
+
+
+def _versions(run: StoredRun) -> dict[str, Any]:
+    return section(run.environment, "packages")
+
+
+def _packages(run: StoredRun) -> Html:
+    versions = [_tag("li", "", _tag("b", "", name), f" {one}") for name, one in _versions(run).items()]
+    return _collapsed(f"{len(versions)} packages", _tag("ul", "packages", versions))
+
+
+# HTML elements
+
+
+def _tag(name: str, css_class: str = "", /, *children: Any, **attributes: Any) -> Html:
+    """An HTML or SVG element. An underscore in an attribute's name becomes a hyphen."""
+    given = {"class": css_class or None, **attributes}.items()
+    listed = "".join(f' {key.replace("_", "-")}="{_markup(str(v))}"' for key, v in given if v is not None)
+    return Html(f"<{name}{listed}>" + ("" if name == "img" else f"{_join(*children)}</{name}>"))
+
+
+def _join(*parts: Any) -> Html:
+    """Concatenate markup and text. Lists are unpacked, and None is left out."""
+    return Html("".join(_markup(part) for part in parts if part is not None))
+
+
+def _markup(part: Any) -> str:
+    if isinstance(part, list):
+        return _join(*part)
+    return part if isinstance(part, Html) else escape(redact(str(part)))
+
+
+def _note(text: str) -> Html:
+    return _tag("p", "note", text)
+
+
+def _warning(text: str) -> Html:
+    return _tag("p", "advice", text)
+
+
+def _collapsed(title: str, *content: Any) -> Html:
+    return _tag("details", "", _tag("summary", "", title), *content)
+
+
+def _card(title: str, *content: Html) -> Html:
+    return _tag("figure", "card", _tag("figcaption", "", _tag("b", "", title)), *content)
+
+
+def _tiles(figures: Iterable[tuple[str, str]]) -> Html:
+    each = [_tag("div", "", _tag("dt", "", name), _tag("dd", "", value)) for name, value in figures]
+    return _tag("dl", "tiles", each)
+
+
+def _table(headings: Sequence[Any], rows: Iterable[Sequence[Any]], css_class: str = "") -> Html:
+    """A table whose rows each start with their own heading."""
+    head = _tag("thead", "", _tag("tr", "", [_tag("th", "", one) for one in headings])) if headings else None
+    body = [
+        _tag("tr", "", _tag("th", "", name), [_tag("td", "", one) for one in rest]) for name, *rest in rows
+    ]
+    return _tag("div", "scrolls", _tag("table", css_class, head, _tag("tbody", "", body)))
+
+
+def _key_table(values: dict[str, Any]) -> Html:
+    return _table([], ([_breakable(key), _format_value(value)] for key, value in values.items()), "keys")
+
+
+def _breakable(key: str) -> Html:
+    """Let a dotted key wrap after each dot."""
+    return Html(_join(key).replace(".", ".<wbr>"))
+
+
+# Numbers as text
+
+
+def _format_number(value: Any) -> str:
+    if not is_number(value):
+        return _ABSENT
+    if abs(value) < 1e12 and (isinstance(value, int) or abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 0.001 <= abs(value) < 10 or not value else f"{value:.4g}"
+
+
+def _format_seconds(seconds: Any) -> str:
+    if not is_number(seconds):
+        return _ABSENT
+    if seconds < 1:
+        return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def _format_percent(share: Any) -> str:
+    return f"{share:.0%}" if is_number(share) else _ABSENT
+
+
+def _format_size(count: Any) -> str:
+    return format_bytes(count) if is_number(count) else _ABSENT
+
+
+def _format_tick(value: float) -> str:
+    for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
+        if size <= abs(value) < 1e12:
+            return f"{value / size:.6g}{suffix}"
+    return f"{value:.6g}".replace("e-0", "e-").replace("e+", "e")
+
+
+def _format_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

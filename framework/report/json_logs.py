@@ -1,4 +1,4 @@
-"""Writes metrics.jsonl and summary.json, in strict JSON."""
+"""Writes metrics.jsonl and summary.json, in strict JSON. It imports no torch."""
 
 import json
 import math
@@ -6,9 +6,8 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from framework.engine.callbacks import Event
 from framework.host.errors import RunError
 from framework.host.files import (
     latest_version,
@@ -20,39 +19,42 @@ from framework.host.files import (
     write_latest,
 )
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from framework.engine.callbacks import Event
+
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
+_FORMAT = 1
 
 
 class MetricsFile:
-    """One line for each logged step. It holds no timings, so equal runs write equal files."""
+    """Callback that appends a line per logged step. With no timings in it, equal runs write equal files."""
 
     def __init__(self, logged_step: int) -> None:
         self._logged_step = logged_step
         self._path = Path()
-        # All that the file should hold: a program that locks it keeps us from reading it too.
+        # The whole file is kept in memory: while another program locks it, it can't be read either.
         self._lines: list[bytes] = []
 
-    def on_start(self, event: Event) -> None:
-        """What came after the checkpoint is about to be logged again."""
+    def on_start(self, event: "Event") -> None:
+        """On a resume, drop the test scores and the steps after the checkpoint: they are logged again."""
         self._path = event.run.dir / METRICS
-        kept = [line for line in self._stored() if line["step"] <= self._logged_step]
+        kept = [line for line in self._read_lines() if line["step"] <= self._logged_step]
         untested = ({name: line[name] for name in line if not name.startswith("test/")} for line in kept)
-        self._lines = list(map(_encoded, untested))
+        self._lines = list(map(_encode_line, untested))
         self._rewrite()
 
-    def on_log(self, event: Event) -> None:
-        line = {"format": FORMAT, "step": event.step, "epoch": event.epoch, **event.metrics}
+    def on_log(self, event: "Event") -> None:
+        line = {"format": _FORMAT, "step": event.step, "epoch": event.epoch, **event.metrics}
         if event.step == self._logged_step:
             # The test scores join the last step's line.
             if self._lines and json.loads(self._lines[-1])["step"] == event.step:
                 line = {**json.loads(self._lines.pop()), **line}
-            self._lines.append(_encoded(line))
+            self._lines.append(_encode_line(line))
             self._rewrite()
             return
         self._logged_step = event.step
-        self._lines.append(_encoded(line))
+        self._lines.append(_encode_line(line))
         try:
             with retry_if_locked(lambda: latest_version(self._path).open("ab")) as file:
                 file.write(self._lines[-1])
@@ -61,14 +63,15 @@ class MetricsFile:
         except OSError as error:
             raise write_failure(self._path, error) from None
 
-    def on_end(self, event: Event) -> None:
+    def on_end(self, event: "Event") -> None:
         restore_usual_name(event.run.dir / METRICS)
 
     def sync(self) -> None:
+        """Flush the file to disk."""
         with suppress(OSError), latest_version(self._path).open("ab") as file:
             os.fsync(file.fileno())
 
-    def _stored(self) -> list[dict[str, Any]]:
+    def _read_lines(self) -> list[dict[str, Any]]:
         try:
             content = read_latest(self._path)
         except FileNotFoundError:
@@ -77,7 +80,7 @@ class MetricsFile:
             raise RunError(f"{self._path}: {why_unreadable(error)}") from None
         lines = []
         for text in content.splitlines():
-            # A kill or a full disk may have cut one short.
+            # A kill or a full disk may have cut a line short.
             with suppress(ValueError, LookupError, TypeError):
                 if isinstance((line := json.loads(text))["step"], int):
                     lines.append(line)
@@ -87,27 +90,27 @@ class MetricsFile:
         write_latest(self._path, b"".join(self._lines))
 
 
-def _encoded(line: Mapping[str, Any]) -> bytes:
-    return json.dumps(_strict(line)).encode() + b"\n"
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the content as a reader of the file will find it."""
-    text = json.dumps(_strict(content), indent=2, default=str)
-    write_latest(path, text.encode() + b"\n")
-    return dict(json.loads(text))
-
-
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
-    return write_json(folder / SUMMARY, {"format": FORMAT, **summary})
+    return write_json(folder / SUMMARY, {"format": _FORMAT, **summary})
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
     return dict(json.loads(read_latest(folder / SUMMARY)))
 
 
-def _strict(value: Any) -> Any:
+def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Write `content` atomically, and return it as it would be read back."""
+    text = json.dumps(_nan_to_none(content), indent=2, default=str)
+    write_latest(path, text.encode() + b"\n")
+    return dict(json.loads(text))
+
+
+def _encode_line(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(_nan_to_none(line)).encode() + b"\n"
+
+
+def _nan_to_none(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, Mapping):
-        return {name: _strict(item) for name, item in value.items()}
+        return {name: _nan_to_none(item) for name, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""Reads a run folder's logs and settings for a report. It imports no torch."""
+"""Reads a run's folder for a report, and hides secrets from what gets shared. It imports no torch."""
 
 import json
 import math
@@ -6,118 +6,67 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from framework.config.secrets import is_secret, names_a_secret
+from framework.config.secrets import is_secret, names_a_secret, replaced, secrets_in
 from framework.host.errors import HIDDEN, newer_format_message
 from framework.host.files import read_latest, remove_all_versions, remove_file, why_unreadable
+from framework.report.json_logs import METRICS, SUMMARY
 
-# A password may itself hold an @ or a slash.
-_LOGIN = re.compile(r"://(?:[^\s/:]*:(?!\d+/|[/\\])\S*|[^\s/]*)@")
-_QUERY = re.compile(r"(://[^\s?]{1,2000}\?)[^\s\"']+")
-
-REPORT, EXHIBITS = "report.html", "exhibits.json"
-OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="Crosstrain">'
-
-FORMAT = 1
-# The modules that write these import torch.
-RECORD, SUMMARY, METRICS, SCORES = "run.json", "summary.json", "metrics.jsonl", "scores.json"
+RECORD = "run.json"
+SCORES = "scores.json"
+# The sample batch and the worst predictions that the report shows.
+EXHIBITS = "exhibits.json"
+REPORT = "report.html"
 SWEEP_RECORD = "sweep.json"
-# Steps and values. None stands for a value that was not finite.
+# The newest format of those files that can be read.
+_FORMAT = 1
+
+# Every report starts like this, which tells it from a user's file of the same name.
+REPORT_START = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="Crosstrain">'
+# What a row of scores.json stands for, by task.
+CLASS_NOUNS = {"classification": "class", "multilabel": "label", "regression": "target"}
+
+# Group 1 of each is hidden. They match more than config/secrets.py does, whose output must still be usable.
+_CREDENTIALS = (
+    # A URL's user and password, which may contain an @ or a slash. host:80/@scope is a port and a path.
+    re.compile(r"://([^\s/:]*:(?!\d+/@)\S*|[^\s/]*)@"),
+    # A URL's whole query, which may be a signature. An escaped quote stays, to keep JSON valid.
+    re.compile(r"""://[^\s?]{1,2000}\?((?:\\[^\s"]|\\(?!")|[^\s"'\\])+)"""),
+    # A field of a connection string.
+    re.compile(r"""(?i)[?&;][\w-]*(?:password|pwd|token|secret|signature)=((?:[^\s"'<>&\\]|\\[^"])+)"""),
+)
+
+# (step, value) pairs. None stands for NaN or Inf.
 Curve = list[tuple[int, float | None]]
 
 
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < math.inf
-
-
-def without_logins(text: str) -> str:
-    """A URL loses its user and password, and its query, which may be a signature."""
-    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"://{HIDDEN}@", text)) if "://" in text else text
-
-
-def shown_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value is a number, a flag, None or text."""
-    leaves = ((key, value) for key, value in _leaves("", settings) if key not in ("format", "run.dir"))
-    return {key: HIDDEN if _is_secret(key, value) else _plain(value) for key, value in leaves}
-
-
-def without_secrets(text: str, settings: Mapping[str, Any]) -> str:
-    """An error may quote a setting."""
-    for key, value in _leaves("", settings):
-        if _is_secret(key, value) and len(str(value)) > 3:
-            text = text.replace(str(value), HIDDEN)
-    return text
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    *above, own = key.split(".")
-    return is_secret(own, value) or any(map(names_a_secret, above))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return json.dumps([_plain(one) if isinstance(one, str) else one for one in value], ensure_ascii=False)
-    return without_logins(value) if isinstance(value, str) else value
-
-
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and any(isinstance(one, Mapping | list) for one in value):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _leaves(f"{key}.{name}" if key else str(name), inner)
-    else:
-        yield key, value
-
-
-def is_someone_elses(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(OPENING)) != OPENING.encode()
-    except OSError:
-        return os.path.lexists(path)
-
-
-def discard_report(folder: Path) -> bool:
-    """Whether ours are gone."""
-    is_gone = is_someone_elses(folder / REPORT) or remove_file(folder / REPORT)
-    return remove_all_versions(folder / EXHIBITS) and is_gone
-
-
-def is_run(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (RECORD, SUMMARY, METRICS))  # noqa: PTH110
-
-
-def section(holder: Any, *names: str) -> dict[str, Any]:
-    """The mapping under these names, or an empty one."""
-    for name in names:
-        holder = holder.get(name) if isinstance(holder, dict) else None
-    return holder if isinstance(holder, dict) else {}
-
-
 class StoredRun:
+    """What a run's folder holds. A missing or damaged file gives a note, never an exception."""
+
     def __init__(self, folder: Path, name: str, hide_test: bool) -> None:
         self.name, self._folder = name, folder
         self.splits = ("train", "val") if hide_test else ("train", "val", "test")
-        self._hidden = ("test/",) if hide_test else ()
+        self._hidden_prefixes = ("test/",) if hide_test else ()
+        # Warnings about missing or damaged files.
         self.notes: list[str] = []
-        record = self._json(RECORD, is_expected=True)
+        record = self._read_json(RECORD, is_expected=True)
         self.settings = section(record, "settings")
         starts = record.get("starts")
         self.starts = [section(one) for one in starts] if isinstance(starts, list) else []
-        self.summary = self._of_latest_start(SUMMARY)
-        self.exhibits = self._of_latest_start(EXHIBITS)
+        self.summary = self._read_if_current(SUMMARY)
+        self.exhibits = self._read_if_current(EXHIBITS)
         self.status = str(self.summary.get("status", "not ended"))
-        # Under a user's task, a file of that name is the user's.
+        # Only built-in tasks write scores.json. Under a user's task, a file of that name is the user's.
         self.has_own_task = ":" in str(section(self.settings, "task").get("name"))
-        self.scores = self._json(SCORES) if self.status == "finished" and not self.has_own_task else {}
-        self.curves = self._curves()
+        self.scores = self._read_json(SCORES) if self.status == "finished" and not self.has_own_task else {}
+        self.curves = self._read_curves()
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The final ones, or else the latest."""
+        """The final metrics, or the latest logged ones if the run has not ended."""
         latest = {name: curve[-1][1] for name, curve in self.curves.items() if name != "train/lr"}
         given = section(self.summary, "metrics") or latest
         return {name: value for name, value in given.items() if self._is_shown(name)}
@@ -132,46 +81,59 @@ class StoredRun:
 
     @property
     def environment(self) -> dict[str, Any]:
-        """A start records it only if it has changed."""
+        """The latest recorded environment. A start records one only if it has changed."""
         return next(filter(None, (section(start, "environment") for start in self.starts[::-1])), {})
 
-    def _is_shown(self, metric: str) -> bool:
-        return "/" in metric and not metric.startswith(self._hidden) and not metric.endswith("/count")
+    @property
+    def error(self) -> str:
+        """The error that ended the run, without any secret setting that it quotes."""
+        text = str(self.summary.get("error") or "")
+        secrets = [value for key, value in flatten_settings(self.settings) if _is_secret_setting(key, value)]
+        for secret in map(str, [*secrets, *secrets_in(self.settings).values()]):
+            if len(secret) > 3:
+                text = text.replace(secret, HIDDEN)
+        return redact(text)
 
-    def _bytes(self, name: str, is_expected: bool = False) -> bytes | None:
+    def _is_shown(self, metric: str) -> bool:
+        return (
+            "/" in metric and not metric.startswith(self._hidden_prefixes) and not metric.endswith("/count")
+        )
+
+    def _read_bytes(self, name: str, is_expected: bool = False) -> bytes | None:
         try:
             return read_latest(self._folder / name)
         except (FileNotFoundError, NotADirectoryError):
-            self.notes += [f"{name} is missing."] * is_expected
+            if is_expected:
+                self.notes.append(f"{name} is missing.")
         except OSError as error:
             self.notes.append(f"{name} {why_unreadable(error)}")
         return None
 
-    def _json(self, name: str, is_expected: bool = False) -> dict[str, Any]:
-        if (content := self._bytes(name, is_expected)) is None:
+    def _read_json(self, name: str, is_expected: bool = False) -> dict[str, Any]:
+        if (content := self._read_bytes(name, is_expected)) is None:
             return {}
         try:
-            if (found := json.loads(content))["format"] <= FORMAT:
+            if (found := json.loads(content))["format"] <= _FORMAT:
                 return dict(found)
-            self.notes.append(f"{name} {newer_format_message(found['format'], FORMAT)}")
+            self.notes.append(f"{name} {newer_format_message(found['format'], _FORMAT)}")
         except (ValueError, LookupError, TypeError, RecursionError):
-            self.notes.append(f"{name} is damaged, so what it holds is left out.")
+            self.notes.append(f"{name} is damaged, so its content is left out.")
         return {}
 
-    def _of_latest_start(self, name: str) -> dict[str, Any]:
-        """A file that was held when the run resumed is still there."""
-        found = self._json(name)
+    def _read_if_current(self, name: str) -> dict[str, Any]:
+        """Ignore a file from an earlier start, which stays if it was locked when the run resumed."""
+        found = self._read_json(name)
         return found if not self.starts or found.get("starts") == len(self.starts) else {}
 
-    def _curves(self) -> dict[str, Curve]:
+    def _read_curves(self) -> dict[str, Curve]:
         curves: dict[str, Curve] = defaultdict(list)
-        content, damaged = self._bytes(METRICS, is_expected=bool(self.summary.get("steps"))) or b"", 0
+        content, damaged = self._read_bytes(METRICS, is_expected=bool(self.summary.get("steps"))) or b"", 0
         # What follows the last line break is still being written, or was cut short by a kill.
         for text in content.decode(errors="replace").split("\n")[:-1]:
             try:
                 line = json.loads(text)
                 step = int(line.pop("step"))
-                if line.pop("format") > FORMAT:
+                if line.pop("format") > _FORMAT:
                     raise ValueError
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
                 damaged += 1
@@ -184,7 +146,7 @@ class StoredRun:
 
 
 def read_runs(folders: Sequence[Path], hide_test: bool) -> list[StoredRun]:
-    """Each once, named by as much of its path as tells it from the others."""
+    """Read each distinct folder, and name it by the shortest end of its path that is unique."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
 
     def name(path: Path) -> str:
@@ -193,3 +155,94 @@ def read_runs(folders: Sequence[Path], hide_test: bool) -> list[StoredRun]:
         return Path(*next(end for end in ends if all(end != one[-len(end) :] for one in others))).as_posix()
 
     return [StoredRun(path, name(path), hide_test) for path in paths]
+
+
+def is_run(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (RECORD, SUMMARY, METRICS))  # noqa: PTH110
+
+
+def is_someone_elses(path: Path) -> bool:
+    """Whether `path` exists, and is not a report that Crosstrain wrote."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(REPORT_START)) != REPORT_START.encode()
+    except OSError:
+        return os.path.lexists(path)
+
+
+def discard_report(folder: Path) -> bool:
+    """Delete a run's report and its exhibits, but never a user's file. Return whether they are gone."""
+    is_gone = is_someone_elses(folder / REPORT) or remove_file(folder / REPORT)
+    return remove_all_versions(folder / EXHIBITS) and is_gone
+
+
+def section(data: Any, *names: str) -> dict[str, Any]:
+    """The nested dict under these keys, or an empty one if it is missing or no dict."""
+    for name in names:
+        data = data.get(name) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a finite int or float, and not a bool."""
+    return type(value) in (int, float) and abs(value) < math.inf
+
+
+def weakest_classes(scores: Mapping[str, Any], count: int) -> list[str]:
+    """The `count` classes with the lowest F1 (for regression, R2) in one split of scores.json."""
+    classes, key = scores["classes"], "r2" if scores["task"] == "regression" else "f1"
+    scored = [name for name in classes if classes[name][key] is not None]
+    return sorted(scored, key=lambda name: classes[name][key])[:count]
+
+
+def confused_pairs(confusion: Mapping[str, Mapping[str, int]]) -> list[tuple[str, str]]:
+    """The (true, predicted) pairs off the confusion matrix's diagonal, the most frequent first."""
+    pairs = [(true, predicted) for true, row in confusion.items() for predicted in row if predicted != true]
+    return sorted(pairs, key=lambda pair: -confusion[pair[0]][pair[1]])
+
+
+# Settings and secrets
+
+
+def shown_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten settings for display. Secrets are hidden here too, as older releases stored them as typed."""
+    return {
+        key: HIDDEN if _is_secret_setting(key, value) else _shown_value(value)
+        for key, value in flatten_settings(settings)
+        if key not in ("format", "run.dir")
+    }
+
+
+def flatten_settings(settings: Mapping[Any, Any], split_lists: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield each setting under its dotted key. With `split_lists`, nested lists give callbacks.0.name."""
+    for name, value in settings.items():
+        if split_lists and isinstance(value, list) and any(isinstance(one, Mapping | list) for one in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", leaf) for key, leaf in flatten_settings(value, split_lists))
+        else:
+            yield str(name), value
+
+
+def redact(text: str) -> str:
+    """Replace the logins and queries of URLs, and the passwords of connection strings, with ***."""
+    # Matches may overlap, so all are found before any is replaced.
+    matches = (match for pattern in _CREDENTIALS for match in pattern.finditer(text))
+    hidden = {index for match in matches for index in range(*match.span(1))}
+    if not hidden:
+        return text
+    pieces = groupby(range(len(text)), hidden.__contains__)
+    result = "".join(HIDDEN if hides else "".join(text[i] for i in piece) for hides, piece in pieces)
+    # A password with a ? in it can keep the real query from matching the first time.
+    return result if result == text else redact(result)
+
+
+def _is_secret_setting(key: str, value: Any) -> bool:
+    *parents, name = key.split(".")
+    return is_secret(name, value) or any(map(names_a_secret, parents))
+
+
+def _shown_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return json.dumps(list(map(_shown_value, value)), ensure_ascii=False)
+    return replaced(redact(value), lambda *_: HIDDEN) if isinstance(value, str) else value

@@ -1,4 +1,8 @@
-"""`crosstrain doctor`: checks this machine."""
+"""`crosstrain doctor`: checks torch, GPUs, CPUs, memory, disks and Docker on this machine.
+
+Whatever may hang or crash runs in a child process, a `Probe`. An `ask_` function yields facts there, and a
+`judge_` function turns them into findings here.
+"""
 
 import os
 import re
@@ -37,28 +41,27 @@ from framework.host.resources import (
 )
 from framework.host.system import ensure_user_name, in_container, os_name
 
-TOOLKIT = "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, and restart Docker."
+_PROBE_SECONDS, _TORCH_PROBE_SECONDS = 20, 60
 
-LEAST_ROOM = 1e9
+_MIN_DISK_BYTES = 1e9
+# Enough for torch, a small model and a few workers.
+_MIN_MEMORY_BYTES = 2e9
+_SHARED_MEMORY, _MIN_SHARED_MEMORY_BYTES = "/dev/shm", 1e9
 
-NAME = "gpu"
-
-# For torch, a small model and a few workers.
-LEAST_MEMORY = 2e9
-LEAST_SHARED_MEMORY = 1e9
-SHARED_MEMORY = "/dev/shm"
-
-OLDEST_TORCH = 2, 6
+_OLDEST_TORCH = 2, 6
 # torch 2.6 goes with torchvision 0.21.
-VISION_AHEAD = 15
-SLOW_IMPORT = "A first import can take that long, on a slow disk or under a virus scanner: try again."
+_TORCHVISION_MINOR_OFFSET = 15
 
-SECONDS_FOR_TORCH = 60
-SECONDS = 20
+_SLOW_IMPORT_HINT = "A first import can take that long, on a slow disk or under a virus scanner: try again."
+_TOOLKIT_HINT = (
+    "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, and restart Docker."
+)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check. `doctor --json` prints these fields under their names."""
+
     name: str
     # A note matters only to those who use that part, such as Docker.
     status: Literal["ok", "note", "problem"]
@@ -66,75 +69,243 @@ class Finding:
     cure: str | None = None
 
 
-def fine(name: str, finding: str) -> Finding:
+def examine(config: Config) -> list[Finding]:
+    """Run every check. The config gives the folders, the threads and the workers' start method."""
+    ensure_user_name()
+    # Before the probes take their share of the memory.
+    memory = check_memory()
+    chosen = config.training.platform_settings.here.start_method
+    method = default_start_method() if chosen == "auto" else chosen
+    # First and alone, so that a forked child inherits no other probe's pipe.
+    worker = Probe(_ask_nothing, _PROBE_SECONDS, method).answer()
+    torch, driver = Probe(ask_torch, _TORCH_PROBE_SECONDS), Probe(ask_driver, _PROBE_SECONDS)
+    disks = Probe(partial(ask_disks, folders_of(config)), _PROBE_SECONDS)
+    docker = [] if in_container() else [Probe(ask_engine, _PROBE_SECONDS), Probe(ask_compose, _PROBE_SECONDS)]
+
+    build, cards = torch.answer(), driver.answer()
+    gpus = len(found.cards) if (found := cards.facts.get("driver")) else 0
+    findings = [*judge_packages(build), judge_gpus(cards, build)]
+    findings += [check_cpus(config), memory, check_shared_memory(gpus)]
+    findings += [*judge_disks(disks.answer(), config), _judge_start_method(method, worker)]
+    if docker:
+        return findings + judge_docker(docker[0].answer(), docker[1].answer(), gpus)
+    return [*findings, _ok("docker", "This is the project's container. To check Docker, ask on the host.")]
+
+
+def _ok(name: str, finding: str) -> Finding:
     return Finding(name, "ok", finding)
 
 
-def note(name: str, finding: str, cure: str) -> Finding:
-    return Finding(name, "note", finding, cure)
+def _note(name: str, finding: str, hint: str) -> Finding:
+    return Finding(name, "note", finding, hint)
 
 
-def problem(name: str, finding: str, cure: str) -> Finding:
-    return Finding(name, "problem", finding, cure)
+def problem(name: str, finding: str, hint: str) -> Finding:
+    return Finding(name, "problem", finding, hint)
 
 
-def judge_docker(engine: ProbeResult, compose: ProbeResult, gpus: int) -> list[Finding]:
-    if engine.failure and compose.facts == {"command": None}:
-        found = "Docker is not installed. Only `docker compose up` needs it."
-        return [note("docker", found, "Install it: https://docs.docker.com/get-docker")]
-    findings = [_engine(engine), _compose(compose)]
-    return findings if engine.failure else [*findings, _runtime(engine.facts["nvidia"], gpus)]
+# torch and torchvision
 
 
-def _engine(answer: ProbeResult) -> Finding:
-    facts, failure = answer.facts, answer.failure
-    if failure and "address" not in facts:
-        cure = "Choose one of `docker context ls` with `docker context use`, or correct DOCKER_HOST."
-        if "No module named" in failure:
-            cure = f"Run: {installer()[0]} docker"
-        return note("docker", f"The engine can't be asked: {failure}.", cure)
-    # Such output is pasted into bug reports.
-    address = re.sub(r"(?<=://)[^/]*@", "", facts["address"])
-    if failure:
-        return note("docker", f"No engine answers at {address}: {failure}.", _how_to_reach(answer))
-    found = f"Engine {facts['version']} at {address}"
-    if facts["containers"] == "windows":
-        cure = 'In Docker Desktop\'s menu, choose "Switch to Linux containers".'
-        return note("docker", f"{found} runs Windows containers, but the image is a Linux one.", cure)
-    if facts["cpus"] and facts["memory_bytes"]:
-        found += f", with {facts['cpus']} CPU(s) and {format_bytes(facts['memory_bytes'])}"
-    return fine("docker", f"{found}.")
+def ask_torch() -> Iterator[Facts]:
+    """Yield facts step by step, so that after a crash the last one shows which step failed."""
+    import torch
+
+    yield {"version": str(torch.__version__), "cuda": torch.version.cuda, "hip": torch.version.hip}
+    installed = (one.version for one in metadata.distributions(name="torchvision"))
+    yield {"vision_installed": next(installed, None)}
+    started, kernels = torch.cuda.is_available(), torch.cuda.get_arch_list()
+    yield {"started": started, "kernels": kernels, "mps": torch.backends.mps.is_available()}
+    import torchvision
+
+    yield {"vision": str(torchvision.__version__)}
+    if started:
+        (torch.ones(1, device="cuda") + 1).item()
 
 
-def _how_to_reach(answer: ProbeResult) -> str:
-    failure, is_linux = answer.failure or "", os_name() == "linux"
-    if "PermissionError" in failure and is_linux:
-        return "Run `sudo usermod -aG docker $USER`, and log in again."
-    if "paramiko" in failure:
-        return f"To check an engine over SSH, run: {installer()[0]} paramiko"
-    verb = "restart" if answer.hung or "Timeout" in failure else "start"
-    action = f"Run `sudo systemctl {verb} docker`" if is_linux else f"{verb.title()} Docker Desktop"
-    return f"{action}. If that is the wrong engine, change DOCKER_HOST or the `docker context`."
+def judge_packages(answer: ProbeResult) -> list[Finding]:
+    facts = answer.facts
+    if "version" not in facts:
+        return [problem("torch", f"torch can't be imported: {answer.failure}.", _torch_hint(answer))]
+    kind = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else None
+    found = f"torch {facts['version']}, built {f'for {kind}' if kind else 'without CUDA'}."
+    torch = _ok("torch", found)
+    if _major_minor(facts["version"]) < _OLDEST_TORCH:
+        needs = f"Crosstrain needs {format_version(_OLDEST_TORCH)} or later."
+        return [problem("torch", f"{found} {needs}", _install_hint("--upgrade torch torchvision"))]
+    if "vision" in facts:
+        return [torch, _ok("torchvision", f"torchvision {facts['vision']}.")]
+    if "started" not in facts:
+        # The probe failed before it reached torchvision. `judge_gpus` reports that.
+        return [torch]
+    name = f"torchvision {facts['vision_installed'] or ''}".strip()
+    failure = f"{name} can't be imported beside torch {facts['version']}: {answer.failure}."
+    hint = _torchvision_hint(facts["version"])
+    return [torch, problem("torchvision", failure, f"{_SLOW_IMPORT_HINT} {hint}" if answer.hung else hint)]
 
 
-def _compose(answer: ProbeResult) -> Finding:
-    if version := answer.facts.get("version"):
-        return fine("compose", f"Compose {version}.")
-    found = f"`docker compose` does not work: {answer.failure or 'it is not installed'}."
-    return note("compose", found, "Install Compose v2 or later: https://docs.docker.com/compose/install")
+def _torch_hint(answer: ProbeResult) -> str:
+    failure = answer.failure or ""
+    retry = f'Run `{sys.executable} -X faulthandler -c "import torch"` to see where it stops.'
+    if answer.hung:
+        return f"{_SLOW_IMPORT_HINT} {retry}"
+    if "No module named 'torch'" in failure:
+        return f"It is not installed for {sys.executable}. {_install_hint('torch torchvision')}"
+    if os_name() == "windows" and re.search(r"WinError 126|DLL load failed", failure):
+        url = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
+        return f"Install Microsoft's Visual C++ Redistributable ({url})."
+    shadow = "Rename any torch.py or torch/ of your own, or else install it again."
+    return f"{shadow} {_install_hint('--force-reinstall torch torchvision')}"
 
 
-def _runtime(is_there: bool, gpus: int) -> Finding:
-    if is_there:
-        return fine("nvidia_runtime", "The engine has it.")
-    if not gpus:
-        return fine("nvidia_runtime", "The engine has none, and with no GPU needs none.")
-    cure = TOOLKIT if os_name() == "linux" else "Turn on the WSL 2 backend in Docker Desktop's settings."
-    return note("nvidia_runtime", "The engine has none, so use-gpu and train-gpu can't start.", cure)
+def _torchvision_hint(version: str) -> str:
+    major, minor = _major_minor(version)
+    if major != 2 or not re.fullmatch(r"[\d.]+(\+\w+)?", version):
+        return "Install torch and torchvision together, from one source: https://pytorch.org/get-started"
+    label = re.search(r"\+(cpu|cu\d+)$", version)
+    source = f" --index-url https://download.pytorch.org/whl/{label[1]}" if label else ""
+    # With torch named too, the installer picks the release that goes with it, and leaves torch alone.
+    both = f'"torch=={version}" "torchvision==0.{minor + _TORCHVISION_MINOR_OFFSET}.*"{source}'
+    return _install_hint(both, remove="torchvision")
+
+
+def _install_hint(what: str, remove: str = "") -> str:
+    if in_container():
+        return "Set BASE_IMAGE in .env to a pytorch/pytorch image, and run: docker compose build --no-cache"
+    install, uninstall = installer()
+    return f"Run: {f'{uninstall} {remove}; ' if remove else ''}{install} {what}"
+
+
+def _major_minor(version: str) -> tuple[int, int]:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+# GPUs
+
+
+def ask_driver() -> Iterator[Facts]:
+    yield {"driver": read_driver()}
+
+
+def judge_gpus(cards: ProbeResult, build: ProbeResult) -> Finding:
+    facts, driver = build.facts, cards.facts.get("driver")
+    if "version" in facts and "started" not in facts:
+        hint = "Restart the machine. To train on the CPU meanwhile, set CUDA_VISIBLE_DEVICES to -1."
+        return problem("gpu", f"torch fails as it looks for a GPU: {build.failure}.", hint)
+    if driver and driver.cards and not facts.get("hip"):
+        return _judge_nvidia_gpus(driver, build)
+    if facts.get("started"):
+        return _failed_gpu_op(build) or _ok("gpu", "torch can use a GPU.")
+    if facts.get("mps"):
+        return _ok("gpu", "torch can use Apple's GPU (mps).")
+    if "No module named 'pynvml'" in (cards.failure or ""):
+        hint = f"Run: {installer()[0]} nvidia-ml-py"
+        return _note(
+            "gpu", "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why.", hint
+        )
+    why = broken_driver(cards.failure) if cards.failure else without_card()
+    return (problem if why.has_card else _note)("gpu", f"{why.cause} Runs use the CPU.", why.cure)
+
+
+def _judge_nvidia_gpus(driver: Driver, build: ProbeResult) -> Finding:
+    facts = build.facts
+    names = [f"{card.name} (compute capability {format_version(card.capability)})" for card in driver.cards]
+    counted = [f"{names.count(name)} x {name}".removeprefix("1 x ") for name in dict.fromkeys(names)]
+    found = f"{', '.join(counted)}, on a driver for CUDA {format_version(driver.cuda)}."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if is_hidden(driver):
+        why = hidden_cards()
+        return _note("gpu", f"{found} {why.cause}", why.cure)
+    if "version" not in facts:
+        return _note("gpu", f"{found} It can't be compared with torch.", "Fix torch, and ask again.")
+    torch = TorchBuild(facts["version"], facts["vision_installed"], facts["cuda"], facts["kernels"])
+    best, *others = sorted(driver.cards, reverse=True)
+    if diagnosis := gpu_diagnosis(driver, torch, facts["started"], best):
+        return problem("gpu", *diagnosis)
+    # Not under CUDA_VISIBLE_DEVICES: CUDA and the driver number the cards differently.
+    for card in others if visible is None else ():
+        if diagnosis := gpu_diagnosis(driver, torch, facts["started"], card):
+            hint = "A run takes every card: name the others in CUDA_VISIBLE_DEVICES (in Compose, in GPUS)."
+            return problem("gpu", diagnosis[0], hint)
+    return _failed_gpu_op(build) or _ok("gpu", found)
+
+
+def _failed_gpu_op(build: ProbeResult) -> Finding | None:
+    """A finding if `ask_torch` failed in its last step, a sum on the GPU."""
+    if not (build.failure and "vision" in build.facts):
+        return None
+    hint = "End any program that fills or holds the card (`nvidia-smi` lists them), or restart the machine."
+    return problem("gpu", f"A sum on the GPU fails: {build.failure}.", hint)
+
+
+# CPUs, memory and worker processes
+
+
+def check_cpus(config: Config) -> Finding:
+    usable, cores, quota = usable_cpus(), physical_cores(), cpu_quota()
+    found = f"A run uses {usable} of {cores} core(s)"
+    found += f", under a quota of {quota:.3g} CPU(s)." if quota else ", with no quota."
+    if (threads := config.run.threads) != "auto" and threads > usable:
+        found += f" The {threads} of run.threads would wait for each other."
+        return problem("cpu", found, "Set it to auto.")
+    if usable > 1:
+        return _ok("cpu", found)
+    hint = "Give it more cores: in a batch job, ask for them; in a virtual machine, see its settings."
+    if quota and quota < 2 <= cores:
+        places = "`cpus` in docker-compose.override.yml, `docker run --cpus`, or the job's limit"
+        hint = f"Raise the quota: {places}."
+    return _note("cpu", f"{found} `num_workers: auto` starts no worker, so training waits for loading.", hint)
+
+
+def check_memory() -> Finding:
+    free = available_memory()
+    if free >= _MIN_MEMORY_BYTES:
+        return _ok("memory", f"{format_bytes(free)} is free.")
+    hint = "Close other programs, or raise the limit of the container, the job or WSL 2 (.wslconfig)."
+    if os_name() == "windows":
+        hint = "Close other programs, or enlarge the page file."
+    found = f"Only {format_bytes(free)} is free: fewer workers start, and a run may be killed."
+    return problem("memory", found, hint)
+
+
+def check_shared_memory(gpus: int) -> Finding:
+    name = "shared_memory"
+    if os_name() != "linux":
+        return _ok(name, "This system has no limit of its own on it.")
+    free = shutil.disk_usage(_SHARED_MEMORY).free if os.path.isdir(_SHARED_MEMORY) else 0  # noqa: PTH112
+    found = f"{_SHARED_MEMORY} has {format_bytes(free)} free."
+    if free >= _MIN_SHARED_MEMORY_BYTES:
+        return _ok(name, found)
+    found += " Crosstrain's loader does not use it, but torch's DataLoader does, and NCCL between GPUs."
+    hint = "Use `docker run --shm-size 8g`, or the project's Compose services, which set shm_size."
+    if not in_container():
+        hint += f" Outside a container: sudo mount -o remount,size=8G {_SHARED_MEMORY}"
+    return (problem if gpus > 1 else _note)(name, found, hint)
+
+
+def _ask_nothing() -> Iterator[Facts]:
+    """Only shows that a process can be started."""
+    yield {}
+
+
+def _judge_start_method(method: str, trial: ProbeResult) -> Finding:
+    name, key = "start_method", f"training.platform_settings.{os_name()}"
+    if trial.failure:
+        other = "num_workers to 0" if method == "spawn" else "start_method to spawn"
+        hint = f"Raise any limit on processes, or set {key}.{other}."
+        return problem(name, f"A worker can't be started by {method}: {trial.failure}.", hint)
+    if method == "fork" and os_name() == "macos":
+        found = "Workers start by fork, after which macOS's own libraries may crash."
+        return problem(name, found, f"Set {key}.start_method to auto.")
+    return _ok(name, f"Workers start by {method}.")
+
+
+# Disks
 
 
 def folders_of(config: Config) -> dict[str, tuple[str | None, str]]:
-    """Each one's path, and how to name another."""
+    """For each folder that a run uses, its path and the setting that changes it."""
     own_root = config.training.platform_settings.here.data_root
     root_key = f"training.platform_settings.{os_name()}.data_root" if own_root else "data.root"
     mounted = in_container()
@@ -149,7 +320,7 @@ def ask_disks(folders: dict[str, tuple[str | None, str]]) -> Iterator[Facts]:
     for name, (text, key) in folders.items():
         path = local_path(text) if text else default_cache()
         try:
-            yield {name: _check(name, path, f"set {key} to another folder.")}
+            yield {name: _check_folder(name, path, f"set {key} to another folder.")}
         except OSError as error:
             found = f"{path} can't be read ({error.strerror or error})."
             yield {name: problem(name, found, f"Let this user read it, or set {key} to another folder.")}
@@ -157,247 +328,93 @@ def ask_disks(folders: dict[str, tuple[str | None, str]]) -> Iterator[Facts]:
 
 def judge_disks(answer: ProbeResult, config: Config) -> list[Finding]:
     findings = list(answer.facts.values())
-    for name, (text, key) in list(folders_of(config).items())[len(findings) :][:1]:
-        cure = f"If it is on a share that is down, mount that again. Or set {key} to another folder."
-        findings.append(problem(name, f"{text or 'The cache'} can't be checked: {answer.failure}.", cure))
+    # The probe takes the folders in order, so the first with no finding is the one where it hung or crashed.
+    if unanswered := list(folders_of(config).items())[len(findings) :]:
+        name, (path, key) = unanswered[0]
+        hint = f"If it is on a share that is down, mount that again. Or set {key} to another folder."
+        findings.append(problem(name, f"{path or 'The cache'} can't be checked: {answer.failure}.", hint))
     return findings
 
 
-def _check(name: str, path: Path, move: str) -> Finding:
-    # A folder that a run would make is judged by the one above it, and is not made here.
-    whole, is_data = path.absolute(), name == "data_folder"
-    nearest = next(filter(os.path.lexists, (whole, *whole.parents)), whole)
-    if is_data and nearest == whole:
+def _check_folder(name: str, path: Path, move_hint: str) -> Finding:
+    # A folder that does not exist yet is not made here, but judged by its nearest parent.
+    absolute, is_data = path.absolute(), name == "data_folder"
+    nearest = next(filter(os.path.lexists, (absolute, *absolute.parents)), absolute)
+    if is_data and nearest == absolute:
         # It may be a single table, and need not be writable.
         with os.scandir(path) if path.is_dir() else path.open("rb"):
             pass
     elif not is_data and (reason := why_unwritable(nearest)):
-        return problem(name, f"{path} can't be written ({reason}).", f"Let this user write there, or {move}")
-    free = shutil.disk_usage(nearest).free
-    has = "has" if nearest == whole else "does not exist yet. Its disk has"
-    found = f"{path} {has} {format_bytes(free)} free."
-    if free < LEAST_ROOM and not is_data:
-        return problem(name, f"{found} A run may fill that.", f"Make room, or {move}")
-    if slow := slow_mount(path):
-        where, _, cure = slow.rpartition(". ")
-        # Whether it holds a run back depends on the data, and shows in that run's verdict.
-        return note(name, f"{where}.", cure if is_data else f"If runs are slow to save or load, {move}")
-    return fine(name, found)
-
-
-def ask_driver() -> Iterator[Facts]:
-    yield {"driver": read_driver()}
-
-
-def judge_gpus(cards: ProbeResult, build: ProbeResult) -> Finding:
-    facts, driver = build.facts, cards.facts.get("driver")
-    if "version" in facts and "started" not in facts:
-        cure = "Restart the machine. To train on the CPU meanwhile, set CUDA_VISIBLE_DEVICES to -1."
-        return problem(NAME, f"torch fails as it looks for a GPU: {build.failure}.", cure)
-    if driver and driver.cards and not facts.get("hip"):
-        return _against_torch(driver, build)
-    if facts.get("started"):
-        return _first_sum(build) or fine(NAME, "torch can use a GPU.")
-    if facts.get("mps"):
-        return fine(NAME, "torch can use Apple's GPU (mps).")
-    if "No module named 'pynvml'" in (cards.failure or ""):
-        cure = f"Run: {installer()[0]} nvidia-ml-py"
-        return note(NAME, "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why.", cure)
-    why = broken_driver(cards.failure) if cards.failure else without_card()
-    return (problem if why.has_card else note)(NAME, f"{why.cause} Runs use the CPU.", why.cure)
-
-
-def _against_torch(driver: Driver, build: ProbeResult) -> Finding:
-    facts = build.facts
-    names = [f"{card.name} (compute capability {format_version(card.capability)})" for card in driver.cards]
-    counted = [f"{names.count(name)} x {name}".removeprefix("1 x ") for name in dict.fromkeys(names)]
-    found = f"{', '.join(counted)}, on a driver for CUDA {format_version(driver.cuda)}."
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if is_hidden(driver):
-        why = hidden_cards()
-        return note(NAME, f"{found} {why.cause}", why.cure)
-    if "version" not in facts:
-        return note(NAME, f"{found} It can't be compared with torch.", "Mend torch, and ask again.")
-    torch = TorchBuild(facts["version"], facts["vision_installed"], facts["cuda"], facts["kernels"])
-    best, *others = sorted(driver.cards, reverse=True)
-    if fault := gpu_diagnosis(driver, torch, facts["started"], best):
-        return problem(NAME, *fault)
-    # Which cards that variable leaves can't be told, as CUDA and the driver number them differently.
-    for card in others if visible is None else ():
-        if fault := gpu_diagnosis(driver, torch, facts["started"], card):
-            cure = "A run takes every card: name the others in CUDA_VISIBLE_DEVICES (in Compose, in GPUS)."
-            return problem(NAME, fault[0], cure)
-    return _first_sum(build) or fine(NAME, found)
-
-
-def _first_sum(build: ProbeResult) -> Finding | None:
-    if not (build.failure and "vision" in build.facts):
-        return None
-    cure = "End any program that fills or holds the card (`nvidia-smi` lists them), or restart the machine."
-    return problem(NAME, f"A sum on the GPU fails: {build.failure}.", cure)
-
-
-def cpu(config: Config) -> Finding:
-    usable, cores, quota = usable_cpus(), physical_cores(), cpu_quota()
-    found = f"A run uses {usable} of {cores} core(s)"
-    found += f", under a quota of {quota:.3g} CPU(s)." if quota else ", with no quota."
-    if (threads := config.run.threads) != "auto" and threads > usable:
         return problem(
-            "cpu", f"{found} The {threads} of run.threads would wait for each other.", "Set it to auto."
+            name, f"{path} can't be written ({reason}).", f"Let this user write there, or {move_hint}"
         )
-    if usable > 1:
-        return fine("cpu", found)
-    cure = "Give it more cores: in a batch job, ask for them; in a virtual machine, see its settings."
-    if quota and quota < 2 <= cores:
-        cure = (
-            "Raise the quota: `cpus` in docker-compose.override.yml, `docker run --cpus`, or the job's limit."
-        )
-    return note("cpu", f"{found} `num_workers: auto` starts no worker, so training waits for loading.", cure)
+    free = shutil.disk_usage(nearest).free
+    has = "has" if nearest == absolute else "does not exist yet. Its disk has"
+    found = f"{path} {has} {format_bytes(free)} free."
+    if free < _MIN_DISK_BYTES and not is_data:
+        return problem(name, f"{found} A run may fill that.", f"Make room, or {move_hint}")
+    if slow := slow_mount(path):
+        where, _, hint = slow.rpartition(". ")
+        # Only a note: whether it slows a run depends on the data, and that run's advice will say so.
+        return _note(name, f"{where}.", hint if is_data else f"If runs are slow to save or load, {move_hint}")
+    return _ok(name, found)
 
 
-def check_memory() -> Finding:
-    free = available_memory()
-    if free >= LEAST_MEMORY:
-        return fine("memory", f"{format_bytes(free)} is free.")
-    cure = "Close other programs, or raise the limit of the container, the job or WSL 2 (.wslconfig)."
-    if os_name() == "windows":
-        cure = "Close other programs, or enlarge the page file."
-    return problem(
-        "memory", f"Only {format_bytes(free)} is free: fewer workers start, and a run may be killed.", cure
+# Docker
+
+
+def judge_docker(engine: ProbeResult, compose: ProbeResult, gpus: int) -> list[Finding]:
+    if engine.failure and compose.facts == {"command": None}:
+        found = "Docker is not installed. Only `docker compose up` needs it."
+        return [_note("docker", found, "Install it: https://docs.docker.com/get-docker")]
+    findings = [_judge_engine(engine), _judge_compose(compose)]
+    return findings if engine.failure else [*findings, _judge_nvidia_runtime(engine.facts["nvidia"], gpus)]
+
+
+def _judge_engine(answer: ProbeResult) -> Finding:
+    facts, failure = answer.facts, answer.failure
+    if failure and "address" not in facts:
+        hint = "Choose one of `docker context ls` with `docker context use`, or correct DOCKER_HOST."
+        if "No module named" in failure:
+            hint = f"Run: {installer()[0]} docker"
+        return _note("docker", f"The engine can't be asked: {failure}.", hint)
+    # Without the login, as this output gets pasted into bug reports.
+    address = re.sub(r"(?<=://)[^/]*@", "", facts["address"])
+    if failure:
+        return _note("docker", f"No engine answers at {address}: {failure}.", _engine_hint(answer))
+    found = f"Engine {facts['version']} at {address}"
+    if facts["containers"] == "windows":
+        hint = 'In Docker Desktop\'s menu, choose "Switch to Linux containers".'
+        return _note("docker", f"{found} runs Windows containers, but the image is a Linux one.", hint)
+    if facts["cpus"] and facts["memory_bytes"]:
+        found += f", with {facts['cpus']} CPU(s) and {format_bytes(facts['memory_bytes'])}"
+    return _ok("docker", f"{found}.")
+
+
+def _engine_hint(answer: ProbeResult) -> str:
+    failure, is_linux = answer.failure or "", os_name() == "linux"
+    if "PermissionError" in failure and is_linux:
+        return "Run `sudo usermod -aG docker $USER`, and log in again."
+    if "paramiko" in failure:
+        return f"To check an engine over SSH, run: {installer()[0]} paramiko"
+    verb = "restart" if answer.hung or "Timeout" in failure else "start"
+    action = f"Run `sudo systemctl {verb} docker`" if is_linux else f"{verb.title()} Docker Desktop"
+    return f"{action}. If that is the wrong engine, change DOCKER_HOST or the `docker context`."
+
+
+def _judge_compose(answer: ProbeResult) -> Finding:
+    if version := answer.facts.get("version"):
+        return _ok("compose", f"Compose {version}.")
+    found = f"`docker compose` does not work: {answer.failure or 'it is not installed'}."
+    return _note("compose", found, "Install Compose v2 or later: https://docs.docker.com/compose/install")
+
+
+def _judge_nvidia_runtime(is_installed: bool, gpus: int) -> Finding:
+    if is_installed:
+        return _ok("nvidia_runtime", "The engine has it.")
+    if not gpus:
+        return _ok("nvidia_runtime", "The engine has none, and with no GPU needs none.")
+    hint = (
+        _TOOLKIT_HINT if os_name() == "linux" else "Turn on the WSL 2 backend in Docker Desktop's settings."
     )
-
-
-def shared_memory(gpus: int) -> Finding:
-    name = "shared_memory"
-    if os_name() != "linux":
-        return fine(name, "This system has no limit of its own on it.")
-    free = shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else 0  # noqa: PTH112
-    found = f"{SHARED_MEMORY} has {format_bytes(free)} free."
-    if free >= LEAST_SHARED_MEMORY:
-        return fine(name, found)
-    found += " Crosstrain's loader does not use it, but torch's DataLoader does, and NCCL between GPUs."
-    cure = "Use `docker run --shm-size 8g`, or the project's Compose services, which set shm_size."
-    if not in_container():
-        cure += f" Outside a container: sudo mount -o remount,size=8G {SHARED_MEMORY}"
-    return (problem if gpus > 1 else note)(name, found, cure)
-
-
-def ask_nothing() -> Iterator[Facts]:
-    yield {}
-
-
-def start_method(method: str, trial: ProbeResult) -> Finding:
-    name, key = "start_method", f"training.platform_settings.{os_name()}"
-    if trial.failure:
-        other = "num_workers to 0" if method == "spawn" else "start_method to spawn"
-        cure = f"Raise any limit on processes, or set {key}.{other}."
-        return problem(name, f"A worker can't be started by {method}: {trial.failure}.", cure)
-    if method == "fork" and os_name() == "macos":
-        found = "Workers start by fork, after which macOS's own libraries may crash."
-        return problem(name, found, f"Set {key}.start_method to auto.")
-    return fine(name, f"Workers start by {method}.")
-
-
-def ask_torch() -> Iterator[Facts]:
-    """In steps, so that a crash is put down to the right one."""
-    import torch
-
-    yield {"version": str(torch.__version__), "cuda": torch.version.cuda, "hip": torch.version.hip}
-    yield {
-        "vision_installed": next((one.version for one in metadata.distributions(name="torchvision")), None)
-    }
-    started = torch.cuda.is_available()
-    yield {
-        "started": started,
-        "kernels": torch.cuda.get_arch_list(),
-        "mps": torch.backends.mps.is_available(),
-    }
-    import torchvision
-
-    yield {"vision": str(torchvision.__version__)}
-    if started:
-        (torch.ones(1, device="cuda") + 1).item()
-
-
-def judge_packages(answer: ProbeResult) -> list[Finding]:
-    facts = answer.facts
-    if "version" not in facts:
-        return [problem("torch", f"torch can't be imported: {answer.failure}.", _cure_for_torch(answer))]
-    kind = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else None
-    found = f"torch {facts['version']}, built {f'for {kind}' if kind else 'without CUDA'}."
-    torch = fine("torch", found)
-    if _release(facts["version"]) < OLDEST_TORCH:
-        needs = f"Crosstrain needs {format_version(OLDEST_TORCH)} or later."
-        return [problem("torch", f"{found} {needs}", _install("--upgrade torch torchvision"))]
-    if "vision" in facts:
-        return [torch, fine("torchvision", f"torchvision {facts['vision']}.")]
-    if "started" not in facts:
-        # The GPU's check tells of it. torchvision was never reached.
-        return [torch]
-    name = f"torchvision {facts['vision_installed'] or ''}".strip()
-    failure = f"{name} can't be imported beside torch {facts['version']}: {answer.failure}."
-    cure = _cure_for_vision(facts["version"])
-    return [torch, problem("torchvision", failure, f"{SLOW_IMPORT} {cure}" if answer.hung else cure)]
-
-
-def _cure_for_torch(answer: ProbeResult) -> str:
-    failure = answer.failure or ""
-    retry = f'Run `{sys.executable} -X faulthandler -c "import torch"` to see where it stops.'
-    if answer.hung:
-        return f"{SLOW_IMPORT} {retry}"
-    if "No module named 'torch'" in failure:
-        return f"It is not installed for {sys.executable}. {_install('torch torchvision')}"
-    if os_name() == "windows" and re.search(r"WinError 126|DLL load failed", failure):
-        return (
-            "Install Microsoft's Visual C++ Redistributable (https://aka.ms/vs/17/release/vc_redist.x64.exe)."
-        )
-    shadow = "Rename any torch.py or torch/ of your own, or else install it again."
-    return f"{shadow} {_install('--force-reinstall torch torchvision')}"
-
-
-def _cure_for_vision(version: str) -> str:
-    major, minor = _release(version)
-    if major != 2 or not re.fullmatch(r"[\d.]+(\+\w+)?", version):
-        return "Install torch and torchvision together, from one source: https://pytorch.org/get-started"
-    label = re.search(r"\+(cpu|cu\d+)$", version)
-    source = f" --index-url https://download.pytorch.org/whl/{label[1]}" if label else ""
-    # With torch named too, the installer picks the release that goes with it, and leaves torch alone.
-    both = f'"torch=={version}" "torchvision==0.{minor + VISION_AHEAD}.*"{source}'
-    return _install(both, remove="torchvision")
-
-
-def _install(what: str, remove: str = "") -> str:
-    if in_container():
-        return "Set BASE_IMAGE in .env to a pytorch/pytorch image, and run: docker compose build --no-cache"
-    install, uninstall = installer()
-    return f"Run: {f'{uninstall} {remove}; ' if remove else ''}{install} {what}"
-
-
-def _release(version: str) -> tuple[int, int]:
-    found = re.match(r"(\d+)\.(\d+)", version)
-    return (int(found[1]), int(found[2])) if found else (0, 0)
-
-
-def examine(config: Config) -> list[Finding]:
-    ensure_user_name()
-    # Before the probes take their share of it.
-    memory = check_memory()
-    chosen = config.training.platform_settings.here.start_method
-    method = default_start_method() if chosen == "auto" else chosen
-    # First, so that a fork holds no other probe's pipe.
-    worker = Probe(ask_nothing, SECONDS, method).answer()
-    torch, driver = Probe(ask_torch, SECONDS_FOR_TORCH), Probe(ask_driver, SECONDS)
-    folders = Probe(partial(ask_disks, folders_of(config)), SECONDS)
-    docker = [] if in_container() else [Probe(ask_engine, SECONDS), Probe(ask_compose, SECONDS)]
-
-    build, cards = torch.answer(), driver.answer()
-    count = len(found.cards) if (found := cards.facts.get("driver")) else 0
-    findings = [*judge_packages(build), judge_gpus(cards, build), cpu(config), memory]
-    findings += [shared_memory(count), *judge_disks(folders.answer(), config)]
-    findings.append(start_method(method, worker))
-    if not docker:
-        return [
-            *findings,
-            fine("docker", "This is the project's container. To check Docker, ask on the host."),
-        ]
-    return findings + judge_docker(docker[0].answer(), docker[1].answer(), count)
+    return _note("nvidia_runtime", "The engine has none, so use-gpu and train-gpu can't start.", hint)

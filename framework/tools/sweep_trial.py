@@ -35,12 +35,15 @@ class TrialResult(NamedTuple):
 
 
 def trial_main(folder: str, parent: str) -> None:
+    """Train each job that the sweep posts to the mailbox in `folder`. `parent` is the sweep's process id."""
     die_with_parent()
     leave_console_keys_to_parent()
     mailbox = Mailbox(Path(folder))
     try:
         with StopSignals():
-            threading.Thread(target=_obey, args=[psutil.Process(int(parent)), mailbox], daemon=True).start()
+            threading.Thread(
+                target=_watch_parent, args=[psutil.Process(int(parent)), mailbox], daemon=True
+            ).start()
             _serve(mailbox)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
@@ -55,17 +58,18 @@ def _serve(mailbox: Mailbox) -> None:
     while not (mailbox.has(LEAVE) or mailbox.has(STOP)):
         if mailbox.has(f"{JOB}.{number}"):
             mailbox.post(f"{OUTCOME}.{number}", _train(mailbox, number))
-            # A run's parts refer to each other, so its model and data would stay beside the next one's.
+            # A run has reference cycles, which would keep its model and data in memory during the next.
             gc.collect()
             number += 1
         time.sleep(POLL_INTERVAL / 5)
 
 
 def _train(mailbox: Mailbox, number: int) -> TrialResult:
+    # On use, so that torch is first imported under `lasting_imports`, with the signals handled.
     from framework.runs.train import train
 
     config, log = mailbox.read(f"{JOB}.{number}")
-    # The descriptors, so that workers, ranks and native code write there too.
+    # Redirect the file descriptors, so that workers, ranks and native code write to the log too.
     with Path(log).open("ab") as file:
         for stream in sys.stdout, sys.stderr:
             os.dup2(file.fileno(), stream.fileno())
@@ -79,12 +83,15 @@ def _train(mailbox: Mailbox, number: int) -> TrialResult:
     return TrialResult(0)
 
 
-def _obey(parent: psutil.Process, mailbox: Mailbox) -> None:
-    """Windows can't signal one process, and only Linux ends a child with its parent."""
-    is_told = False
+def _watch_parent(parent: psutil.Process, mailbox: Mailbox) -> None:
+    """Turn the sweep's STOP into a SIGTERM, and exit if the sweep dies.
+
+    Windows can't signal a single process, and only Linux ends a child with its parent.
+    """
+    has_signalled = False
     while is_alive(parent):
-        if not is_told and mailbox.has(STOP):
-            is_told = True
+        if not has_signalled and mailbox.has(STOP):
+            has_signalled = True
             signal_main_thread(signal.SIGTERM)
         time.sleep(POLL_INTERVAL)
     os._exit(1)

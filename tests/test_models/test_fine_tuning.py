@@ -21,7 +21,7 @@ from framework.config.schema import ModelConfig
 from framework.data.dataset import Examples
 from framework.host.errors import InputError
 from framework.host.files import retry_if_locked
-from framework.models import pretrained as vision
+from framework.models import pretrained
 from framework.models.build import build_model
 from framework.models.pretrained import input_format
 from framework.models.weights import head_of
@@ -123,7 +123,8 @@ def test_a_frozen_backbone_stays_as_published_and_a_resume_downloads_nothing(pub
     assert "pretrained; all but fc is frozen" in capsys.readouterr().out
     assert "less the mean [0.485, 0.456, 0.406]" in caplog.text
     weights = checkpoint(whole)["model"]
-    assert (differing(weights, published), len(weights["fc.bias"])) == (["fc.weight", "fc.bias"], 10)
+    assert (differing(weights, published)) == (["fc.weight", "fc.bias"])
+    assert (len(weights["fc.bias"])) == (10)
     halted("step 2 crash", *settings)
     for file in *Path().glob("served/*"), *Path().glob("torch/hub/checkpoints/*"):
         file.unlink()
@@ -155,7 +156,7 @@ def test_the_models_own_format_reaches_the_data_with_no_download():
     assert images.amin((0, 2, 3)).tolist() == pytest.approx([-0.485 / 0.229, -0.456 / 0.224, -0.406 / 0.225])
 
 
-def test_a_download_that_fails_or_is_damaged_gives_the_cure(published):
+def test_a_download_that_fails_or_is_damaged_gives_the_fix(published):
     (file,) = Path("served").iterdir()
     attempt = partial(built, (3, 16, 16), name=SMALL, pretrained=True)
     file.write_bytes(b"<html>Log in to the hotel's network")
@@ -184,7 +185,7 @@ def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(published):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("failure", "words"),
     [
         ("refused", "Check the network"),
         ("no such file", r"404.*Check that the address"),
@@ -194,26 +195,26 @@ def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(published):
         ("no client", "huggingface_hub can't be imported"),
     ],
 )
-def test_a_failure_at_the_hub_blames_the_network_only_if_it_is_at_fault(fault, words, host, monkeypatch):
+def test_a_failure_at_the_hub_blames_the_network_only_if_it_is_at_fault(failure, words, host, monkeypatch):
     hub, client = pytest.importorskip("timm.models._hub"), pytest.importorskip("huggingface_hub")
     # The client waits between attempts, and would ask the real Hub what to put in its telemetry.
     monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setattr(client.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(client.constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
-    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", fault == "offline")
+    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", failure == "offline")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        place = f"http://127.0.0.1:{deaf.getsockname()[1]}" if fault == "refused" else host
+        place = f"http://127.0.0.1:{deaf.getsockname()[1]}" if failure == "refused" else host
         monkeypatch.setattr(hub, "hf_hub_download", partial(hub.hf_hub_download, endpoint=place, token=False))
-        if fault == "damaged":
+        if failure == "damaged":
             monkeypatch.setattr(hub, "hf_hub_download", lambda **_: write("model.safetensors", "cut short"))
         # What timm notes when any of its imports from the client fails.
-        monkeypatch.setattr(hub, "_has_hf_hub", "client" not in fault)
-        if fault == "no client":
+        monkeypatch.setattr(hub, "_has_hf_hub", "client" not in failure)
+        if failure == "no client":
             monkeypatch.setitem(sys.modules, "huggingface_hub", None)
         with pytest.raises(InputError, match=words) as refusal:
             built((3, 32, 32), name="timm/test_resnet")
-    assert ("Check the network" in str(refusal.value)) == (fault == "refused")
+    assert ("Check the network" in str(refusal.value)) == (failure == "refused")
 
 
 def test_a_file_stands_in_for_the_download_and_grey_images_look_like_rgb(caplog):
@@ -234,7 +235,7 @@ def test_torchvisions_old_names_and_other_sizes_are_adapted():
         return torchvision.models.VisionTransformer(size, 8, 1, 1, 8, 8)
 
     tensors, model = {**vit(32).state_dict(), "features.denselayer1.norm.2.bias": torch.ones(1)}, vit(48)
-    vision._adapt(tensors, model, "conv_proj.weight")
+    pretrained._adapt_tensors(tensors, model, "conv_proj.weight")
     assert model.load_state_dict(tensors, strict=False) == ([], ["features.denselayer1.norm2.bias"])
     with pytest.raises(
         InputError, match=r"30 x 30 pixels \(Input shape indivisible.*image_size: \[224, 224\]"
@@ -301,7 +302,7 @@ def test_timm_trains_from_a_file_and_needs_no_server_once_there_is_a_checkpoint(
         ),
     ],
 )
-def test_wrong_settings_name_the_cure(settings, words):
+def test_wrong_settings_name_the_fix(settings, words):
     if "timm/" in settings:
         pytest.importorskip("timm")
     with pytest.raises(InputError, match=words):

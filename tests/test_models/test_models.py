@@ -1,13 +1,11 @@
 import pytest
 import torch
 
+from framework import load_config, train
 from framework.config.schema import ModelConfig
 from framework.data.dataset import Examples
 from framework.models.build import build_model
-from support import (
-    fake_cifar,
-    run,
-)
+from support import fake_cifar, run
 
 
 def fitted(name, inputs):
@@ -39,12 +37,11 @@ def test_built_in_models_fit_the_data(name, shape):
 
 def test_only_small_images_get_the_cifar_stem():
     small, large = built("resnet18", (3, 32, 32)), built("resnet18", (3, 224, 224))
-    assert (small.conv1.kernel_size, small.conv1.stride, type(small.maxpool)) == (
-        (3, 3),
-        (1, 1),
-        torch.nn.Identity,
-    )
-    assert (large.conv1.kernel_size, type(large.maxpool)) == ((7, 7), torch.nn.MaxPool2d)
+    assert (small.conv1.kernel_size) == ((3, 3))
+    assert (small.conv1.stride) == ((1, 1))
+    assert (type(small.maxpool)) == (torch.nn.Identity)
+    assert (large.conv1.kernel_size) == ((7, 7))
+    assert (type(large.maxpool)) == (torch.nn.MaxPool2d)
 
 
 def test_the_first_layer_whitens_and_is_frozen():
@@ -57,8 +54,6 @@ def test_the_first_layer_whitens_and_is_frozen():
 
 @pytest.mark.full
 def test_the_shipped_cifar_recipe_learns():
-    from framework import load_config, train
-
     fake_cifar("data", per_file=60)
     small = "data.mirrors=[]", "data.cache_dir=cache", "model.args.widths=[24, 24]", "training.batch_size=32"
     assert train(load_config("config", *small, "run.processes=1"))["metrics"]["test/accuracy"] > 0.5
@@ -67,4 +62,5 @@ def test_the_shipped_cifar_recipe_learns():
 def test_cifar_100_trains_the_default_model():
     fake_cifar("data", classes=100)
     summary = run("data.source=cifar100", "model.name=resnet18", "training.max_steps=1")
-    assert (summary["parameters"], summary["metrics"]["test/count"]) == (11_220_132, 20)
+    assert (summary["parameters"]) == (11_220_132)
+    assert (summary["metrics"]["test/count"]) == (20)

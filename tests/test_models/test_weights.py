@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework.host.errors import SettingError
-from framework.models.weights import load_stored, read_weights, tell_left_out, without_wrappers
+from framework.models.weights import load_stored, read_weights, warn_of_skipped, without_wrappers
 from support import write
 
 
@@ -45,7 +45,7 @@ def same(one, other):
 
 
 def load_weights(model, path):
-    tell_left_out(model, load_stored(model, read_weights(path)))
+    warn_of_skipped(model, load_stored(model, read_weights(path)))
 
 
 def refusal(path, model=None):
@@ -63,7 +63,9 @@ def test_wrapped_weights_load_with_their_versions(holder, wrappers, caplog):
     trained["body"] = inside(trained["body"], "_orig_mod")
     weights = inside(trained, *wrappers.split()).state_dict()
     load_weights(model, saved({holder: weights, "epoch": 3} if holder else weights))
-    assert (same(model, trained), model.version_seen, caplog.messages) == (True, 6, [])
+    assert same(model, trained)
+    assert (model.version_seen) == (6)
+    assert (caplog.messages) == ([])
 
 
 def test_lightning_may_hold_more_than_the_model(caplog):
@@ -122,7 +124,8 @@ def test_pickled_code_is_refused_and_does_not_run(zipped):
     path = saved({"model": net().state_dict(), "args": Trap()}, _use_new_zipfile_serialization=zipped)
     problem = refusal(path)
     why = "holds code" if zipped or torch.__version__ < "2.16" else "format of torch before 1.6"
-    assert (why in problem, "model.state_dict()" in problem) == (True, True)
+    assert why in problem
+    assert "model.state_dict()" in problem
     assert not Path("ran").exists()
 
 
@@ -147,7 +150,8 @@ def test_safetensors_load(caplog):
     trained["tied"], model["tied"] = trained["head"], model["head"]
     Path("权重.safetensors").write_bytes(data)
     load_weights(model, Path("权重.safetensors"))
-    assert (same(model, trained), caplog.messages) == (True, [])
+    assert same(model, trained)
+    assert (caplog.messages) == ([])
     Path("cut.safetensors").write_bytes(data[:-9])
     assert "cut short" in refusal("cut.safetensors")
 

@@ -1,4 +1,4 @@
-"""Each fault is planted in a real run, and the verdict must name that one alone."""
+"""Each problem is planted in a real run, and the advice must name that one alone."""
 
 import json
 import os
@@ -47,13 +47,16 @@ def findings(summary):
 def test_a_healthy_run_has_its_figures_and_stays_quiet(capsys):
     summary = run("run.dir=out")
     measured, steps = summary["measured"], summary["measured"]["step_seconds"]
-    assert (findings(summary), measured["steps"], read_json("out/summary.json")) == ([], 25, summary)
+    assert (findings(summary)) == ([])
+    assert (measured["steps"]) == (25)
+    assert (read_json("out/summary.json")) == (summary)
     assert 0 <= measured["disk_wait_share"] <= summary["data_wait_share"] < 1
     assert 0 < steps["p10"] <= steps["median"] <= steps["p90"] <= steps["max"]
     assert min(measured["seconds"].values()) > 0
     assert sum(measured["seconds"].values()) == pytest.approx(summary["seconds"], rel=0.25, abs=0.5)
     assert measured["memory_bytes"] > 5e7
-    assert (measured["gpu_use"], measured["gpu_memory_bytes"]) == (None, None)
+    assert measured["gpu_use"] is None
+    assert measured["gpu_memory_bytes"] is None
     lines = capsys.readouterr().out.splitlines()
     assert lines[-3].startswith("Verdict healthy: ")
     assert lines[-2] == f"Report  {Path('out', 'report.html')}"
@@ -70,13 +73,13 @@ def test_a_slow_disk(workers, capsys):
 
 
 @pytest.mark.full_after_first
-@pytest.mark.parametrize(("workers", "cure"), [(0, "num_workers=2"), (2, "num_workers won't help")])
-def test_a_heavy_transform(workers, cure, monkeypatch):
+@pytest.mark.parametrize(("workers", "hint"), [(0, "num_workers=2"), (2, "num_workers won't help")])
+def test_a_heavy_transform(workers, hint, monkeypatch):
     monkeypatch.setattr(bottlenecks, "cpus_per_rank", lambda: 2)
     monkeypatch.setattr(timing, "usable_cpus", lambda: 2)
     summary = run(*planted(workers=workers, steps=14 + 8 * workers, fault="burn", amount=0.02))
     assert findings(summary) == ["heavy_preprocessing"]
-    assert cure in summary["advice"][0]
+    assert hint in summary["advice"][0]
     assert summary["measured"]["cpu_share"] > 0.01
 
 
@@ -91,10 +94,10 @@ def test_uneven_batches(fault, place):
 
 
 def test_short_last_batches_are_not_uneven(monkeypatch):
-    monkeypatch.setattr(bottlenecks, "MOST_WAITING", 0.99)
+    monkeypatch.setattr(bottlenecks, "MAX_WAIT_SHARE", 0.99)
     chosen = "training.batch_size=13", "training.epochs=8"
     summary = run(*planted(steps=7, fault="sleep", amount=0.005), *chosen)
-    assert summary["measured"]["seconds"]["data_wait"] > bottlenecks.LEAST_LOST
+    assert summary["measured"]["seconds"]["data_wait"] > bottlenecks._MIN_LOST_SECONDS
     assert "uneven_batches" not in findings(summary)
 
 
@@ -105,7 +108,7 @@ def test_short_last_batches_are_not_uneven(monkeypatch):
     ids=["leak", "plateau", "mapped file"],
 )
 def test_a_leak(args, found, monkeypatch):
-    # Where a reading is dear, as under Wine, so short a run would get too few.
+    # Where a reading is slow, as under Wine, so short a run would get too few.
     monkeypatch.setattr(timing, "REST", 0)
     Path("pages").write_bytes(bytes(8_000_000))
     summary = run(*planted(steps=40), f"callbacks={json.dumps([{'name': own('Hoarder'), 'args': args}])}")
@@ -119,7 +122,8 @@ def test_a_leak_in_a_worker_counts_in_the_memory_of_the_tree(monkeypatch):
     chosen = planted(workers=1, steps=40, fault="leak", amount=2_000_000)
     before = resources.memory_with([])[0]
     summary = run(*chosen, "model.args.seconds=0.05")
-    assert (findings(summary), "workers' memory" in summary["advice"][0]) == (["memory_growth"], True)
+    assert (findings(summary)) == (["memory_growth"])
+    assert "workers' memory" in summary["advice"][0]
     assert summary["measured"]["memory_bytes"] > before + 2e8
 
 
@@ -146,12 +150,13 @@ def test_a_survey_finds_a_child_that_is_no_worker(monkeypatch):
 def test_a_nan_at_a_known_sample(args, more, name, caplog):
     try:
         run(*planted("spoilt", **args), "training.batch_size=12", "run.dir=out", *more)
-        said = caplog.text
+        output = caplog.text
     except InputError as error:
-        said = str(error)
-    summary, blame = read_json("out/summary.json"), f"There is NaN or infinity in sample {name}."
-    assert (findings(summary)[0], summary["advice"][0].startswith(blame)) == ("not_finite", True)
-    assert blame in said
+        output = str(error)
+    summary, message = read_json("out/summary.json"), f"There is NaN or infinity in sample {name}."
+    assert (findings(summary)[0]) == ("not_finite")
+    assert summary["advice"][0].startswith(message)
+    assert message in output
 
 
 def test_a_sample_whose_loss_is_not_finite_is_found_without_a_trace_in_the_result(monkeypatch):
@@ -169,39 +174,41 @@ def test_a_resumed_run_measures_its_own_steps_and_remembers_the_sample():
     chosen += ("training.max_steps=6",)
     halted("step 4 SIGTERM", *chosen)
     summary = run(HALT, "run.dir=out", *chosen)
-    assert (summary["measured"]["steps"], "sample 13 of the stream." in summary["advice"][0]) == (1, True)
+    assert (summary["measured"]["steps"]) == (1)
+    assert "sample 13 of the stream." in summary["advice"][0]
 
 
 def test_the_start_of_workers_and_evaluation_are_no_waiting():
     started, scored = run(*planted("slow_to_start", workers=2)), run(*planted(steps=8, val=12))
     for summary, phase, least in (started, "startup", 2), (scored, "evaluation", 1.2):
         seconds = summary["measured"]["seconds"]
-        assert (findings(summary), seconds[phase] >= least > 2 * seconds["data_wait"]) == ([], True)
+        assert (findings(summary)) == ([])
+        assert seconds[phase] >= least > 2 * seconds["data_wait"]
 
 
-def test_a_slow_stream_in_shards_is_not_uneven():
+def test_a_slow_stream_in_micro_batches_is_not_uneven():
     chosen = planted(steps=30, fault="sleep", amount=0.015, stream=True)
     assert findings(run(*chosen, "training.accumulation_steps=2")) == ["slow_disk"]
 
 
-def test_waits_for_later_shards_count():
+def test_waits_for_later_micro_batches_count():
     summary = run(*planted(steps=16, fault="sleep", amount=0.015), "training.accumulation_steps=2")
-    assert (findings(summary), summary["measured"]["seconds"]["data_wait"] >= 15 * 0.06) == (
-        ["slow_disk"],
-        True,
-    )
+    assert (findings(summary)) == (["slow_disk"])
+    assert summary["measured"]["seconds"]["data_wait"] >= 15 * 0.06
 
 
 @pytest.mark.full
 def test_a_starved_rank_shows_though_it_is_not_the_main_one():
     chosen = planted(steps=16, fault="sleep", amount=0.08, rank=1)
     summary = run(*chosen, "run.processes=2")
-    assert (findings(summary), "on rank 1" in summary["advice"][0]) == (["slow_disk"], True)
+    assert (findings(summary)) == (["slow_disk"])
+    assert "on rank 1" in summary["advice"][0]
 
 
 def test_a_stream_is_not_told_to_add_workers():
     summary = run(*planted(workers=1, steps=20, fault="sleep", amount=0.015, stream=True))
-    assert (findings(summary), "A stream has one reader" in summary["advice"][0]) == (["slow_disk"], True)
+    assert (findings(summary)) == (["slow_disk"])
+    assert "A stream has one reader" in summary["advice"][0]
 
 
 @on_linux
@@ -231,7 +238,7 @@ def mounted(monkeypatch, *mounts):
 
 
 @on_linux
-def test_the_verdict_names_a_windows_drive_under_docker_desktop_and_the_cure(monkeypatch):
+def test_the_verdict_names_a_windows_drive_under_docker_desktop_and_the_fix(monkeypatch):
     coloured_folders("my data/train", per_class=16)
     place = str(Path("my data").resolve()).replace(" ", r"\040")
     mounted(monkeypatch, rf"C:\134 {place} 9p rw,noatime,aname=drvfs;path=C:\;uid=0,trans=fd")
@@ -294,7 +301,9 @@ def test_gpu_use_is_read_from_the_card_in_use(use, found, monkeypatch):
         monkeypatch.setattr(timing, name, 0)
     summary = run(*planted(steps=12), "model.args.seconds=0.02")
     measured = summary["measured"]
-    assert (findings(summary), measured["gpu_memory_bytes"], library.open) == (found, 2 * 10**9, 0)
+    assert (findings(summary)) == (found)
+    assert (measured["gpu_memory_bytes"]) == (2 * 10**9)
+    assert (library.open) == (0)
     assert measured["gpu_use"] == (use and use / 100)
 
 
@@ -305,16 +314,15 @@ def test_broken_gauges_cost_only_their_figures(monkeypatch):
     for name in "own_memory", "memory_with":
         monkeypatch.setattr(resources, name, broken)
     summary = run()
-    assert (summary["status"], summary["measured"]["memory_bytes"], findings(summary)) == (
-        "finished",
-        None,
-        [],
-    )
+    assert (summary["status"]) == ("finished")
+    assert summary["measured"]["memory_bytes"] is None
+    assert (findings(summary)) == ([])
 
 
 def test_a_run_of_one_step_has_no_share_but_its_memory():
     summary = run("training.max_steps=1")
-    assert (summary["data_wait_share"], findings(summary)) == (None, [])
+    assert summary["data_wait_share"] is None
+    assert (findings(summary)) == ([])
     assert summary["measured"]["memory_bytes"] > 0
 
 
@@ -324,7 +332,8 @@ def test_waiting_for_a_core_is_no_jump():
         cost = ThreadTime(0.01 + 0.1 * (number % 2), 0.01, 0.1 * (number % 2))
         costs.add(cost)
         costs.compare(cost)
-    assert (costs.jumps, costs.blocked) == (0, pytest.approx(0))
+    assert (costs.jumps) == (0)
+    assert (costs.blocked) == (pytest.approx(0))
 
 
 def test_quick_spans_are_split_seldom_but_fairly(monkeypatch):
@@ -349,5 +358,7 @@ def test_long_runs_keep_their_figures_in_little_memory():
     assert spread.figures() == pytest.approx(
         {"median": 0.025, "p10": 0.005, "p90": 0.045, "max": 0.05}, rel=0.01
     )
-    assert (leak.per_step(), noise.per_step()) == (pytest.approx(3000, rel=0.1), 0)
-    assert (len(leak._points) <= 40, spread.pending) == (True, [])
+    assert (leak.per_step()) == (pytest.approx(3000, rel=0.1))
+    assert (noise.per_step()) == (0)
+    assert len(leak._points) <= 40
+    assert (spread.pending) == ([])

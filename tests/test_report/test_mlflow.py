@@ -15,10 +15,20 @@ import pytest
 
 from framework.cli import main
 from framework.config.edit import diff_settings, settings_of
-from framework.report import mlflow as mlflow_sync
 from framework.report import mlflow as report
-from framework.report.mlflow import MlflowSync, SyncSettings, without_secrets
-from support import UNDER_WINE, assert_same_run, config_of, halt, lasting, read_json, read_lines, run, write
+from framework.report.mlflow import MlflowSync, SyncJob
+from support import (
+    UNDER_WINE,
+    assert_same_run,
+    config_of,
+    halt,
+    lasting,
+    python,
+    read_json,
+    read_lines,
+    run,
+    write,
+)
 
 # Its loss draws from every global generator.
 MOODY = f"task.name={lasting('Moody')}", "run.log_every_steps=2"
@@ -36,7 +46,7 @@ def _contacts_nothing():
             # Wine 8 lacks a socket option that this sets.
             patch.setenv("MLFLOW_HTTP_TCP_KEEPALIVE", "false")
         # For a loaded machine.
-        patch.setattr(report, "PATIENCE", 400)
+        patch.setattr(report, "_TIMEOUT_SECONDS", 400)
         yield
 
 
@@ -87,7 +97,8 @@ def test_two_ranks_log_one_run_with_its_files_and_no_password(client):
     listed.append({"name": "mine.py:notifier", "args": {"url": "http://me:hunter2@127.0.0.1:1/files"}})
     summary = run(f"callbacks={json.dumps(listed)}", "run.processes=2", "run.dir=训练")
     (logged,) = runs_in(client)
-    assert (logged.info.status, logged.info.run_name) == ("FINISHED", "训练")
+    assert (logged.info.status) == ("FINISHED")
+    assert (logged.info.run_name) == ("训练")
     assert logged.data.metrics["test/accuracy"] == summary["metrics"]["test/accuracy"]
     assert [logged.data.params[name] for name in ("training.epochs", "model.args.hidden")] == ["2", "[32]"]
     assert_has_every_point_once(client, "训练")
@@ -95,7 +106,8 @@ def test_two_ranks_log_one_run_with_its_files_and_no_password(client):
     assert files.keys() == {"summary.json", "config.yaml", "report.html"}
     assert read_json(files["summary.json"]) == summary
     texts = [str(logged.data.params), *(file.read_text("utf-8") for file in files.values())]
-    assert (["hunter2" in text for text in texts], "127.0.0.1:1/files" in texts[0]) == ([False] * 4, True)
+    assert not any("hunter2" in text for text in texts)
+    assert "127.0.0.1:1/files" in texts[0]
 
 
 def test_a_resume_goes_on_in_the_same_run_and_evaluate_starts_none(client):
@@ -104,13 +116,15 @@ def test_a_resume_goes_on_in_the_same_run_and_evaluate_starts_none(client):
     with pytest.raises(KeyError):
         run(*settings)
     # The resume will repeat the steps after the first epoch's checkpoint.
-    assert (runs_in(client)[0].info.status, history(client, "train/loss")[-1][0]) == ("FAILED", 20)
+    assert (runs_in(client)[0].info.status) == ("FAILED")
+    assert (history(client, "train/loss")[-1][0]) == (20)
     assert_same_run(run(*settings, "run.keep_checkpoints=2"), run(*MOODY))
     assert_has_every_point_once(client, "out")
     with pytest.raises(SystemExit, match="0"):
         main(["evaluate", "out"])
     (logged,) = runs_in(client)
-    assert (logged.info.status, logged.data.tags["changed.run.keep_checkpoints"]) == ("FINISHED", "2")
+    assert (logged.info.status) == ("FINISHED")
+    assert (logged.data.tags["changed.run.keep_checkpoints"]) == ("2")
 
 
 class Overloaded(BaseHTTPRequestHandler):
@@ -129,15 +143,17 @@ def test_a_failing_server_changes_nothing_and_its_password_is_not_shown(caplog, 
         summary = run(*MOODY, "callbacks=[{name: mlflow}]")
         server.shutdown()
     assert_same_run(summary, run(*MOODY))
-    assert ("503" in caplog.text, "It may lack part of this run" in caplog.text) == (True, True), caplog.text
+    assert "503" in caplog.text, caplog.text
+    assert "It may lack part of this run" in caplog.text, caplog.text
     assert "hunter2" not in caplog.text + "".join(capfd.readouterr())
 
 
 def test_a_server_that_hangs_is_given_up(caplog, monkeypatch):
-    monkeypatch.setattr(report, "PATIENCE", 0.5)
+    monkeypatch.setattr(report, "_TIMEOUT_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         summary = run(logging_to(f"http://127.0.0.1:{silent.getsockname()[1]}"))
-    assert (summary["status"], "nothing was heard for 0.5 seconds" in caplog.text) == ("finished", True)
+    assert (summary["status"]) == ("finished")
+    assert "nothing was heard for 0.5 seconds" in caplog.text
 
 
 @pytest.mark.full_after_first
@@ -148,7 +164,8 @@ def test_no_secret_is_uploaded_and_samples_only_if_asked(client, samples):
     listed.append({"name": "mine.py:notifier", "args": {"api_key": "planted-4711"}})
     run(f"callbacks={json.dumps(listed)}", "run.dir=out")
     (page,) = (file.read_bytes() for file in Path("mlruns").rglob("report.html"))
-    assert (b"data:image" in page, b"test/accuracy" in page) == (samples, True)
+    assert (b"data:image" in page) == (samples)
+    assert b"test/accuracy" in page
     assert b"data:image" in Path("out/report.html").read_bytes()
     assert not [file for file in Path().rglob("*") if file.is_file() and b"planted-4711" in file.read_bytes()]
 
@@ -161,11 +178,12 @@ def test_the_variables_choose_the_experiment_and_the_run_as_they_do_for_mlflow(c
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number := client.create_experiment("by number"))
     assert logged().info.experiment_id == number
     monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run("0").info.run_id)
-    assert (logged().info.run_id, logged(resumes=True).info.run_id) == (given, given)
+    assert (logged().info.run_id) == (given)
+    assert (logged(resumes=True).info.run_id) == (given)
     assert logged().data.tags["mlflow.parentRunId"] == given
 
 
-def test_a_deleted_experiment_is_named_with_the_cure_and_gets_all_once_it_is_restored(client):
+def test_a_deleted_experiment_is_named_with_the_fix_and_gets_all_once_it_is_restored(client):
     client.delete_experiment(number := client.create_experiment("pets"))
     mirror = mirror_of(client, {"step": 1, "loss": 2.0})
     with pytest.raises(ValueError, match=f"pets has been deleted.*mlflow experiments restore -x {number}"):
@@ -177,21 +195,19 @@ def test_a_deleted_experiment_is_named_with_the_cure_and_gets_all_once_it_is_res
 
 def test_the_clients_telemetry_is_off(monkeypatch):
     monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
-    monkeypatch.setattr(mlflow_sync, "silence_output", bool)
+    monkeypatch.setattr(report, "silence_output", bool)
     monkeypatch.setattr(MlflowSync, "finish", lambda *_: os.environ["MLFLOW_DISABLE_TELEMETRY"])
     monkeypatch.setattr(os, "environ", dict(os.environ))
     ours, theirs = Pipe()
     ours.send("finished")
-    mlflow_sync.follow(SyncSettings(None, None, "out", "", [], {}, False), theirs)
+    report._sync_until_finished(SyncJob(None, None, "out", {}), theirs)
     assert ours.recv() == ("done", "true")
 
 
 def mirror_of(client, *lines, resumes=False, experiment="pets"):
     write("out/metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines) + '{"step": 9, "hal')
     settings = {"args": {f"n{number}": number for number in range(150)}, "a@b": "x" * 7000}
-    return MlflowSync(
-        SyncSettings(client.tracking_uri, experiment, "out", "metrics.jsonl", [], settings, resumes)
-    )
+    return MlflowSync(SyncJob(client.tracking_uri, experiment, "out", settings, resumes))
 
 
 def test_what_an_outage_missed_is_sent_once(client, monkeypatch):
@@ -217,7 +233,8 @@ def test_names_and_values_that_mlflow_would_refuse(client):
     for resumes in False, True:
         mirror_of(client, line, resumes=resumes).catch_up(bool)
     ((_, loss),) = history(client, "train/loss")
-    assert (math.isnan(loss), history(client, "val/mAP_50")) == (True, [(1, 0.5)])
+    assert math.isnan(loss)
+    assert (history(client, "val/mAP_50")) == ([(1, 0.5)])
     assert len(runs_in(client)[0].data.params) == 151
 
 
@@ -231,20 +248,23 @@ def test_a_run_that_cannot_be_continued_is_sent_anew(client, why):
         write("out/mlflow.json", json.dumps({"format": 1, "run_id": "0" * 32}))
     mirror_of(client, {"step": 1, "loss": 2.0}, resumes=why != "a new run in the folder").catch_up(bool)
     second = client.get_run(read_json("out/mlflow.json")["run_id"])
-    assert (second.info.run_id == first, second.data.metrics) == (False, {"loss": 2.0})
+    assert second.info.run_id != first
+    assert (second.data.metrics) == ({"loss": 2.0})
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("postgresql://me:p@ss/w@db:5432/x", "postgresql://db:5432/x"),
-        ("'https://token@host/a' me@host", "'https://host/a' me@host"),
-        ("mysql://db/x?user=me&password=hunter2&ssl=1", "mysql://db/x?user=me&password=...&ssl=1"),
-        ("sqlite:///C:/me@home/mlflow.db", "sqlite:///C:/me@home/mlflow.db"),
-    ],
-)
-def test_logins_are_taken_out_of_addresses(text, shown):
-    assert without_secrets(text) == shown
+def test_artifacts_are_uploaded_without_logins_and_stay_valid(client):
+    error = 'GET "https://me:hunter2@host/a?sig=hunter3" failed'
+    write("out/summary.json", json.dumps({"error": error, "steps": 1}))
+    write("out/config.yaml", "db: Server=x;Pwd=hunter4\nseed: 0\n")
+    mirror_of(client, {"step": 1, "loss": 2.0}).finish("failed", bool)
+    files = {file.name: file for file in Path("mlruns").glob("*/*/artifacts/*")}
+    assert read_json(files["summary.json"]) == {"error": 'GET "https://***@host/a?***" failed', "steps": 1}
+    assert files["config.yaml"].read_text() == "db: Server=x;Pwd=***\nseed: 0\n"
+
+
+def test_the_child_process_needs_no_torch():
+    done = python("-c", "import sys, framework.report.mlflow; print('torch' in sys.modules)")
+    assert done.stdout.strip() == "False", done.stderr
 
 
 def test_a_missing_package_is_told_before_training(monkeypatch):

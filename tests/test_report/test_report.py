@@ -22,7 +22,7 @@ from framework.engine.debug import BatchPreview
 from framework.host.errors import InputError
 from framework.host.resources import usable_cpus
 from framework.report.html import write_report
-from framework.report.run_files import shown_settings
+from framework.report.run_files import redact, shown_settings
 from support import (
     GAN,
     HALT,
@@ -160,15 +160,18 @@ def test_a_run_leaves_one_file_that_the_command_makes_again_from_the_folder_alon
     assert f"test/accuracy {summary['metrics']['test/accuracy']:.4f}" in page.text
     assert [len(stretch) for (stretch,) in page.lines] == [4, 2, 4, 2, 4]
     assert page.row("3") == [str(scores["3"].get(str(digit), "")) for digit in range(10)]
-    assert (page.row("training.batch_size"), page.row("torch")) == (["100"], [torch.__version__])
-    assert ("computing" in page.text, page.row("usable CPUs")) == (True, [str(usable_cpus())])
+    assert (page.row("training.batch_size")) == (["100"])
+    assert (page.row("torch")) == ([torch.__version__])
+    assert "computing" in page.text
+    assert (page.row("usable CPUs")) == ([str(usable_cpus())])
     assert f"numpy  {np.__version__}" in page.text
     assert [pixels(uri).shape for uri in page.all("img", "src")] == [(8, 8)] * (16 + 12 + 12)
     assert not re.search(r"<script|<link|href=|url\(|@import", page.source)
     Path("out/report.html").unlink()
     shutil.rmtree("out/checkpoints")
     done = python("-X", "importtime", "-m", "framework", "report", "out")
-    assert (done.stdout.strip(), Page().source) == (f"Wrote {Path('out/report.html')}", page.source)
+    assert (done.stdout.strip()) == (f"Wrote {Path('out/report.html')}")
+    assert (Page().source) == (page.source)
     assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
 
 
@@ -185,7 +188,8 @@ def test_the_pictures_are_the_files_with_their_labels():
     assert [files[pixels(one["picture"]).tobytes()].parent.name for one in shown] == [
         o["label"] for o in shown
     ]
-    assert (len(shown), len(mistakes()) > 0) == (16, True)
+    assert (len(shown)) == (16)
+    assert len(mistakes()) > 0
     for one in mistakes():
         assert files[pixels(one["picture"]).tobytes()] == Path("photos", one["name"])
         assert one["answer"] != one["truth"] == one["name"].partition("/")[0]
@@ -203,7 +207,7 @@ def test_a_mixed_sample_names_both_of_its_classes():
 
 @pytest.mark.full_after_first
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_worst_mistakes_are_named_rightly_among_shards_and_skipped_samples(ranks):
+def test_the_worst_mistakes_are_named_rightly_among_micro_batches_and_skipped_samples(ranks):
     write("known.py", KNOWN)
     chosen = *ON_KNOWN, "training.accumulation_steps=2", "training.epochs=1"
     if ranks == 1:
@@ -212,9 +216,14 @@ def test_the_worst_mistakes_are_named_rightly_among_shards_and_skipped_samples(r
         two_ranks("-m", "framework", "train", quick_config(), "run.dir=out", *chosen)
     worst = [index for index in BY_LOSS if index not in (4, 5, 22, 36)][:12]
     assert [one["name"] for one in mistakes()] == [f"sample {index}" for index in worst]
-    sure = torch.tensor(((worst[0] * 7) % 41 - 20.5) / 4).sigmoid().item()
-    assert mistakes()[0]["confidence"] == pytest.approx(sure)
-    assert Page().row(f"sample {worst[0]}")[:4] == ["cat", "dog", f"{sure:.0%}", f"{-np.log(1 - sure):.4f}"]
+    confidence = torch.tensor(((worst[0] * 7) % 41 - 20.5) / 4).sigmoid().item()
+    assert mistakes()[0]["confidence"] == pytest.approx(confidence)
+    assert Page().row(f"sample {worst[0]}")[:4] == [
+        "cat",
+        "dog",
+        f"{confidence:.0%}",
+        f"{-np.log(1 - confidence):.4f}",
+    ]
 
 
 def test_a_stream_gives_positions_and_a_collate_function_only_the_batch():
@@ -223,25 +232,26 @@ def test_a_stream_gives_positions_and_a_collate_function_only_the_batch():
     assert [one["name"] for one in mistakes()] == [f"sample {index}" for index in BY_LOSS[:12]]
     shutil.rmtree("out")
     trained(*ON_KNOWN, "data.collate=known.py:backwards")
-    assert (BY_LOSS[0], mistakes()[0]["name"]) == (35, "one of test samples 24 to 35")
+    assert (BY_LOSS[0]) == (35)
+    assert (mistakes()[0]["name"]) == ("one of test samples 24 to 35")
 
 
 def test_a_regression_shows_the_rows_that_it_misses_most():
     on_houses("training.epochs=1")
     lines = Path("houses.csv").read_text().splitlines()
     errors = [abs(float(one["answer"]) - float(one["truth"])) for one in mistakes()]
-    assert (len(errors), errors) == (6, sorted(errors, reverse=True))
+    assert (len(errors)) == (6)
+    assert (errors) == (sorted(errors, reverse=True))
     for one in mistakes():
         assert lines[int(one["name"].removeprefix("houses.csv:")) - 1].endswith(f",{one['truth']}")
-    assert (Page().row("batch[0]")[:2], Page().row("target")) == (
-        ["[8, 2]", "float32"],
-        ["mae", "rmse", "r2", "count"],
-    )
+    assert (Page().row("batch[0]")[:2]) == (["[8, 2]", "float32"])
+    assert (Page().row("target")) == (["mae", "rmse", "r2", "count"])
 
 
 def test_a_multilabel_task_lists_only_wrong_answers():
     on_tags()
-    assert (mistakes(), "made no mistake on the test set" in Page().text) == ([], True)
+    assert (mistakes()) == ([])
+    assert "made no mistake on the test set" in Page().text
     shutil.rmtree("out")
     trained("data.source=table", "data.root=tags.csv", "task.name=multilabel", "task.args.threshold=0.999")
     assert {one["answer"] for one in mistakes()} == {"none"}
@@ -250,31 +260,32 @@ def test_a_multilabel_task_lists_only_wrong_answers():
 
 def test_a_task_of_ones_own_has_curves_and_a_batch():
     trained(*GAN, "training.epochs=1")
-    assert ("critic_loss" in Page().text, "mistakes" in Page().text) == (True, False)
+    assert "critic_loss" in Page().text
+    assert "mistakes" not in Page().text
     assert Page().row("part") == ["shape", "type", "range", "first sample"]
 
 
 def test_any_batch_is_described_once_and_none_of_it_is_held():
     ids, image = torch.tensor([[50256, 7, 9], [1, 2, 3]]), torch.rand(2, 12, 10, 3)
     batch = {"ids": ids, "text": ["a b", "c"], "more": {"image": image, "odd": object()}}
-    glimpse, parts = (
+    preview, parts = (
         BatchPreview(),
         [MicroBatch(None, MicroBatchInfo(0, 2, False)), MicroBatch(batch, MicroBatchInfo(2, 2, True))],
     )
-    assert list(glimpse.watch(iter(parts))) == parts
-    assert glimpse.fields[0] == ("batch['ids']", "[2, 3]", "int64", "1 to 50256", "50256, 7, 9")
-    assert [field.dtype for field in glimpse.fields] == ["int64", "str", "float32", "object"]
+    assert list(preview.watch(iter(parts))) == parts
+    assert preview.fields[0] == ("batch['ids']", "[2, 3]", "int64", "1 to 50256", "50256, 7, 9")
+    assert [field.dtype for field in preview.fields] == ["int64", "str", "float32", "object"]
     second = image[1].clone()
     image.zero_()
-    assert torch.equal(glimpse.looks[1].planes, second.permute(2, 0, 1))
-    assert glimpse.watch(later := iter(parts)) is later
+    assert torch.equal(preview.looks[1].planes, second.permute(2, 0, 1))
+    assert preview.watch(later := iter(parts)) is later
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.bfloat16])
 def test_tensors_of_any_type_are_described(dtype):
-    glimpse = BatchPreview()
-    list(glimpse.watch(iter([MicroBatch(torch.eye(2).to(dtype), MicroBatchInfo(2, 2, True))])))
-    assert glimpse.fields[0][3:] == ("0 to 1", "1, 0")
+    preview = BatchPreview()
+    list(preview.watch(iter([MicroBatch(torch.eye(2).to(dtype), MicroBatchInfo(2, 2, True))])))
+    assert preview.fields[0][3:] == ("0 to 1", "1, 0")
 
 
 def test_a_long_log_is_thinned_but_keeps_its_spike_and_gaps():
@@ -284,7 +295,8 @@ def test_a_long_log_is_thinned_but_keeps_its_spike_and_gaps():
     )
     page = reported("out")
     ((before, after),) = page.lines
-    assert (len(before + after) <= 402, len(page.source) < 60_000) == (True, True)
+    assert len(before + after) <= 402
+    assert len(page.source) < 60_000
     assert sum(y < 100 for _, y in before + after) == 1
     assert "4,999 value(s) not finite" in page.text
 
@@ -297,7 +309,8 @@ def test_odd_values_stay_inside_their_chart(values):
     log_losses(values)
     page = reported("out")
     points = [point for line in page.lines for stretch in line for point in stretch]
-    assert ("damaged" in page.text, len(points)) == (False, sum(one is not None for one in values))
+    assert "damaged" not in page.text
+    assert (len(points)) == (sum(one is not None for one in values))
     assert all(0 <= x <= 360 and 0 <= y <= 210 for x, y in points)
 
 
@@ -309,12 +322,11 @@ def test_of_many_classes_the_matrix_keeps_the_commonest_mistakes():
     details = {"task": "classification", "classes": classes, "mean": {"f1": 0.9}, "confusion": confusion}
     write("out/scores.json", json.dumps({"format": 1, "val": details}))
     page = reported("out")
-    assert (page.row("")[:2], page.row("c700")[:2], len(page.row("c700"))) == (
-        ["c700", "c699"],
-        ["50", "31"],
-        16,
-    )
-    assert ("The weakest 16 of 1,000" in page.text, len(page.source) < 60_000) == (True, True)
+    assert (page.row("")[:2]) == (["c700", "c699"])
+    assert (page.row("c700")[:2]) == (["50", "31"])
+    assert (len(page.row("c700"))) == (16)
+    assert "The weakest 16 of 1,000" in page.text
+    assert len(page.source) < 60_000
 
 
 def test_the_time_and_the_advice_are_shown_with_whatever_is_known():
@@ -336,17 +348,16 @@ def test_several_runs_are_overlaid_and_only_their_differences_listed():
     page = Page("report.html")
     start = page.rows.index(["", "training.optimizer.lr"])
     assert page.rows[start + 1 : start + 4] == [["first/out", "null"], ["second/out", "0.02"], []]
-    assert (len(page.lines), "test/accuracy" in page.text) == (10, True)
+    assert (len(page.lines)) == (10)
+    assert "test/accuracy" in page.text
     accuracy = read_json("second/out/summary.json")["metrics"]["val/accuracy"]
     assert page.row("second/out")[0] == f"{accuracy:.4f}"
     # A setting that the older release did not have is no difference.
     assert "data.on_error" not in reported("first/out", old_run("old")).source.replace("<wbr>", "")
     for runs in ["first/out"], ["first/out", "second/out"]:
         write_report(list(map(Path, runs)), Path("hidden.html"), hide_test=True)
-        assert ("val/accuracy" in (text := Page("hidden.html").text), re.findall(r"\btest\b", text)) == (
-            True,
-            [],
-        )
+        assert "val/accuracy" in (text := Page("hidden.html").text)
+        assert (re.findall(r"\btest\b", text)) == ([])
 
 
 def test_text_stays_text():
@@ -356,7 +367,8 @@ def test_text_stays_text():
     edit("out/summary.json", lambda summary: summary.update(error=odd, advice=[odd], status=odd))
     for page in Page(), reported("out"), reported("out", old_run("a&b")):
         assert {name for name, _ in page.tags}.isdisjoint({"script", "img"})
-        assert ('"><script>alert(1)</script>\\ud800' in page.texts, "a&lt;b" in page.texts) == (True, True)
+        assert '"><script>alert(1)</script>\\ud800' in page.texts
+        assert "a&lt;b" in page.texts
 
 
 def test_secrets_are_hidden():
@@ -370,9 +382,37 @@ def test_secrets_are_hidden():
     )
     for page in reported("out"), reported("out", old_run("other")):
         assert not re.search("hun|ter@", page.source)
-        assert (page.row("data.args.tokenizer")[0], page.row("data.args.max_tokens")[0]) == ("gpt2", "4096")
+        assert (page.row("data.args.tokenizer")[0]) == ("gpt2")
+        assert (page.row("data.args.max_tokens")[0]) == ("4096")
         assert page.row("data.mirrors")[0] == '["https://***@host/x", "https://***@host:8080/y"]'
     assert shown_settings({"url": "http://host:80/@scope/a"}) == {"url": "http://host:80/@scope/a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgresql://me:p@ss/w@db:5432/x", "postgresql://***@db:5432/x"),
+        ("postgresql://me:123/w@db/x", "postgresql://***@db/x"),
+        ("'https://token@host/a' me@host", "'https://***@host/a' me@host"),
+        ("mysql://db/x?user=me&password=hunter2&ssl=1", "mysql://db/x?***"),
+        ("http://host:80/x?user=a@b&sig=hunter2", "http://***"),
+        ("https://me:a?b'c@host/x?sig=hunter2", "https://***@host/x?***"),
+        ("Server=db;Pwd=hunter2 was refused", "Server=db;Pwd=*** was refused"),
+        ("sqlite:///C:/me@home/mlflow.db", "sqlite:///C:/me@home/mlflow.db"),
+    ],
+)
+def test_logins_are_taken_out_of_addresses(text, shown):
+    assert redact(text) == shown
+
+
+def test_plain_secrets_of_an_older_release_are_hidden_wherever_they_are():
+    args = {"credentials": {"pin": 4711}, "headers": ["Authorization: Bearer hunter2"]}
+    old_run(error="KeyError: 4711, with hunter2")
+    edit("out/run.json", lambda record: record["settings"]["data"].update(args=args))
+    page = reported("out")
+    assert "KeyError: ***, with ***" in page.texts
+    assert page.row("data.args.credentials.pin") == ["***"]
+    assert "hunter2" not in page.source
 
 
 def test_a_run_that_has_not_ended_shows_what_it_has_logged():
@@ -381,7 +421,8 @@ def test_a_run_that_has_not_ended_shows_what_it_has_logged():
     with Path("out/metrics.jsonl").open("a") as log:
         log.write('{"format": 1, "step": 2')
     text = reported("out").text
-    assert ("still running, or it was killed" in text, "train/loss 1.2948" in text) == (True, True)
+    assert "still running, or it was killed" in text
+    assert "train/loss 1.2948" in text
     assert "damaged" not in text
 
 
@@ -403,7 +444,9 @@ def test_values_of_the_wrong_kind_cost_only_their_part():
     seen = {"fields": [], "samples": [{"picture": "https://host/x.png", "label": ""}], "is_stretched": False}
     write("out/exhibits.json", json.dumps({"format": 1, "starts": 1, "batch": seen}))
     page = reported("out")
-    assert (page.text.count("This part is left out"), len(page.lines), page.all("img", "src")) == (2, 5, [])
+    assert (page.text.count("This part is left out")) == (2)
+    assert (len(page.lines)) == (5)
+    assert (page.all("img", "src")) == ([])
 
 
 @pytest.mark.windows
@@ -424,10 +467,12 @@ def test_wrong_arguments_are_refused_and_nothing_is_lost():
 
 def test_a_report_that_fails_costs_one_warning(monkeypatch, caplog):
     write("out/report.html", "mine")
-    monkeypatch.setattr("framework.report.tensorboard.contact_sheet", lambda *_: 1 / 0)
+    monkeypatch.setattr("framework.report.tensorboard.TensorBoardReport.show", lambda *_: 1 / 0)
     monkeypatch.setattr("framework.tasks.builtin.Classification.faults", lambda *_: 1 / 0)
-    assert (trained()["status"], Path("out/report.html").read_text()) == ("finished", "mine")
-    assert (caplog.text.count("report is missing"), "was left alone" in caplog.text) == (1, True)
+    assert (trained()["status"]) == ("finished")
+    assert (Path("out/report.html").read_text()) == ("mine")
+    assert (caplog.text.count("report is missing")) == (1)
+    assert "was left alone" in caplog.text
 
 
 def test_bad_input_leaves_no_report_and_a_crash_leaves_one():
@@ -439,13 +484,15 @@ def test_bad_input_leaves_no_report_and_a_crash_leaves_one():
         )
     assert not Path("out").exists()
     halted("step 1 crash")
-    assert ("KeyError: 'a crash'" in Page().texts, len(Page().all("img", "src"))) == (True, 16)
+    assert "KeyError: 'a crash'" in Page().texts
+    assert (len(Page().all("img", "src"))) == (16)
     assert not Path("out/tensorboard").exists()
 
 
 def test_a_failure_after_the_report_is_written_gets_into_it():
     halted("end 26 crash")
-    assert ("failed" in Page().texts, "finished" in Page().texts) == (True, False)
+    assert "failed" in Page().texts
+    assert "finished" not in Page().texts
 
 
 def test_a_resumed_run_shows_nothing_stale_here_or_in_tensorboard(monkeypatch):
@@ -458,7 +505,8 @@ def test_a_resumed_run_shows_nothing_stale_here_or_in_tensorboard(monkeypatch):
         on_step = "framework.report.console.ConsoleReport.on_step"
         patch.setattr(on_step, lambda *_: left.append(any(file.exists() for file in files)))
         trained(HALT, "training.epochs=3")
-    assert (left, len(Page().all("img", "src")) > 16) == ([False] * 13, True)
+    assert (left) == ([False] * 13)
+    assert len(Page().all("img", "src")) > 16
     Path("out/exhibits.json").write_bytes(earlier)
     assert reported("out").all("img", "src") == []
 
@@ -466,18 +514,20 @@ def test_a_resumed_run_shows_nothing_stale_here_or_in_tensorboard(monkeypatch):
     board = EventMultiplexer(tensor_size_guidance={"images": 0}).AddRunsFromDirectory("out").Reload()
     for tag in "batch", "mistakes/val", "mistakes/test":
         (image,) = board.Tensors("tensorboard", tag)
-        assert (image.step, Image.open(io.BytesIO(image.tensor_proto.string_val[2])).format) == (39, "PNG")
+        assert (image.step) == (39)
+        assert (Image.open(io.BytesIO(image.tensor_proto.string_val[2])).format) == ("PNG")
     plugin = backend_context.Context(SimpleNamespace(data_provider=MultiplexerDataProvider(board, "out")))
     stored = plugin.hparams_metadata(RequestContext(), "")["tensorboard"][metadata.SESSION_START_INFO_TAG]
     settings = metadata.parse_session_start_info_plugin_data(stored).hparams
-    assert (settings["training.epochs"].number_value, settings["model.name"].string_value) == (3, "mlp")
+    assert (settings["training.epochs"].number_value) == (3)
+    assert (settings["model.name"].string_value) == ("mlp")
     assert [one.step for one in board.Tensors("tensorboard", "val/loss")] == [13, 26, 39]
 
 
 def test_a_mistake_whose_loss_is_not_finite_is_stored_as_strict_json():
-    spoilt = KNOWN.replace("inputs + 0 * self.weight", "inputs + 0 * self.weight + self.spoil()")
+    broken = KNOWN.replace("inputs + 0 * self.weight", "inputs + 0 * self.weight + self.spoil()")
     spoil = "def spoil(self):\n            return torch.tensor([0, 0 if self.training else torch.inf])"
-    write("known.py", spoilt.replace("def forward", f"{spoil}\n\n        def forward"))
+    write("known.py", broken.replace("def forward", f"{spoil}\n\n        def forward"))
     trained(*ON_KNOWN, "training.epochs=1")
     assert {(one["loss"], one["confidence"]) for one in mistakes()} == {(None, None)}
     assert "damaged" not in Page().text

@@ -64,8 +64,8 @@ def three_splits():
 def test_clean_data_gives_counts_and_the_fingerprint_of_a_run():
     three_splits()
     status, text = check(*FOLDER)
-    assert (status, text.splitlines()) == (
-        0,
+    assert (status) == (0)
+    assert (text.splitlines()) == (
         [
             "class train val test",
             "cat 3 1 1",
@@ -74,14 +74,14 @@ def test_clean_data_gives_counts_and_the_fingerprint_of_a_run():
             f"Fingerprint: {source_of(config_of(*FOLDER)).facts['fingerprint']}",
             "Note: val has no sample of dog.",
             "quick.yaml: no faults in the data. Read 9 samples.",
-        ],
+        ]
     )
     assert not Path("runs").exists()
 
 
 @pytest.mark.parametrize("seconds", [0, 1e9], ids=["threads", "alone"])
 def test_unreadable_files_are_a_fault_unless_they_are_skipped(seconds, monkeypatch):
-    monkeypatch.setattr(check_data, "SECONDS_WORTH_A_THREAD", seconds)
+    monkeypatch.setattr(check_data, "_MIN_SECONDS_FOR_THREADS", seconds)
     monkeypatch.setattr(check_data, "usable_cpus", lambda: 3)
     three_splits()
     cut_in_half(saved("data/train/dog/half.jpg", noise(0, 64, 64)))
@@ -89,15 +89,14 @@ def test_unreadable_files_are_a_fault_unless_they_are_skipped(seconds, monkeypat
         write(f"data/{split}/cat/empty.png")
     for setting, wanted, start in ("raise", 2, ""), ("skip", 0, "Note: "):
         status, text = check(*FOLDER, f"data.on_error={setting}")
-        assert (status, f"\n{start}3 samples can't be read." in text, "shares" in text) == (
-            wanted,
-            True,
-            False,
-        )
+        assert (status) == (wanted)
+        assert f"\n{start}3 samples can't be read." in text
+        assert "shares" not in text
         assert "\n data/train/dog/half.jpg: is damaged" in text
     write("data/val/cat/v.png")
     status, text = check(*FOLDER, "data.on_error=skip")
-    assert (status, "That is all of val." in text) == (2, True)
+    assert (status) == (2)
+    assert "That is all of val." in text
 
 
 def test_leaks_are_found_by_bytes_and_by_pixels():
@@ -121,7 +120,8 @@ def test_copies_within_a_split_are_only_noted():
     three_splits()
     shutil.copy("data/train/cat/001.png", "data/train/cat/copy.png")
     status, text = check(*FOLDER)
-    assert (status, "Note: Found 1 sample repeated within a split." in text) == (0, True)
+    assert (status) == (0)
+    assert "Note: Found 1 sample repeated within a split." in text
     assert "another label" not in text
 
 
@@ -131,7 +131,8 @@ def test_the_report_is_bounded_and_gives_totals():
             write(f"data/{split}/{number}/a.pgm", f"P5 2 2 255\n{number:04}")
         write(f"data/train/{number}/empty.png")
     status, text = check(*FOLDER)
-    assert (status, len(text.splitlines()) < 65) == (2, True)
+    assert (status) == (2)
+    assert len(text.splitlines()) < 65
     for part in (
         "(40 others) 80 40",
         "60 samples can't",
@@ -150,14 +151,16 @@ def test_progress_is_shown(monkeypatch):
 
 def test_the_digits_have_no_faults():
     status, text = check()
-    assert (status, text.splitlines()[-1]) == (0, "quick.yaml: no faults in the data. Read 1,797 samples.")
+    assert (status) == (0)
+    assert (text.splitlines()[-1]) == ("quick.yaml: no faults in the data. Read 1,797 samples.")
 
 
 def test_a_table_of_numbers_gives_its_targets_range_and_the_lines_that_leak():
     write("data/train.csv", "a,b,target\n1,2,10\n3,4,20\n5,0,60\n")
     write("data/val.csv", "a,b,target\n7,8,1\n5,-0.0,60\n")
     status, text = check("data.source=table", "task.name=regression")
-    assert (status, "target, least 10 1\ntarget, mean 30 30.5\ntarget, most 60 60\n" in text) == (2, True)
+    assert (status) == (2)
+    assert "target, least 10 1\ntarget, mean 30 30.5\ntarget, most 60 60\n" in text
     assert re.search(r"val\.csv\D+3 \(val\) is the same as \S*train\.csv\D+4 \(train\)", text), text
 
 
@@ -172,31 +175,39 @@ def test_arrays_with_several_labels_are_counted_by_label():
 def test_a_source_of_ones_own_is_read_as_far_as_it_can_be():
     write("mine.py", OWN)
     status, text = check("data.source=mine.py:faulty")
-    assert (status, text.splitlines()[:3]) == (2, ["class train val", "even 3 2", "odd 3 1"])
+    assert (status) == (2)
+    assert (text.splitlines()[:3]) == (["class train val", "even 3 2", "odd 3 1"])
     assert "train sample 0: ZeroDivisionError" in text
     assert "sample 0 (val) is the same as sample 6 (train)" in text
     assert "Note: Did not read test: a stream may have no end." in text
     assert check("data.source=mine.py:made_up")[0] == 0
     status, text = check("data.source=mine.py:opaque")
-    assert (status, "Did not compare 10 samples" in text) == (0, True)
+    assert (status) == (0)
+    assert "Did not compare 10 samples" in text
 
 
 def test_a_missing_folder_is_one_line_with_status_2():
     status, text = check(*FOLDER)
-    assert (status, text.count("\n"), text.startswith("data: there is no such folder.")) == (2, 1, True)
+    assert (status) == (2)
+    assert (text.count("\n")) == (1)
+    assert text.startswith("data: there is no such folder.")
 
 
 def test_it_combines_with_a_rehearsal():
     three_splits()
     shutil.copy("data/train/cat/001.png", "data/val/cat/copy.png")
     status, text = check(*FOLDER, "--as", "windows")
-    assert (status, text.startswith("Windows would use"), "Fingerprint" in text) == (2, True, True), text
+    assert (status) == (2), text
+    assert text.startswith("Windows would use"), text
+    assert "Fingerprint" in text, text
     assert re.search("no faults as Windows.*\n.*1 fault in the data.*\n$", text), text
 
 
 def test_a_rehearsals_findings_outlive_data_that_cannot_be_opened():
     status, text = check(*FOLDER, "--as", "windows")
-    assert (status, text.count("there is no such folder"), "as Windows" in text) == (2, 1, True), text
+    assert (status) == (2), text
+    assert (text.count("there is no such folder")) == (1), text
+    assert "as Windows" in text, text
 
 
 def test_rows_that_are_not_finite_are_all_named_and_can_be_skipped():
@@ -205,4 +216,5 @@ def test_rows_that_are_not_finite_are_all_named_and_can_be_skipped():
     np.savez("all.npz", x_train=inputs[:2], y_train=[0, 1], x_val=inputs[2:], y_val=np.arange(4998) % 2)
     for on_error, expected in ("raise", 2), ("skip", 0):
         status, text = check("data.source=arrays", "data.root=all.npz", f"data.on_error={on_error}")
-        assert (status, re.findall(r"row (\d+): holds nan", text)) == (expected, ["1", "2"]), text
+        assert (status) == (expected), text
+        assert (re.findall(r"row (\d+): holds nan", text)) == (["1", "2"]), text

@@ -18,11 +18,7 @@ from framework.cli import main
 from framework.host import container
 from framework.host.processes import Probe, ProbeResult
 from framework.host.system import os_name
-from framework.tools import doctor as containers
-from framework.tools import doctor as disks
-from framework.tools import doctor as examine
-from framework.tools import doctor as machine
-from framework.tools import doctor as packages
+from framework.tools import doctor
 from support import ON_WINDOWS, ROOT, config_of, python, wait_for, write
 
 COMPOSE = ProbeResult({"command": "docker", "version": "2.40.3"})
@@ -59,8 +55,8 @@ def engine(monkeypatch, tmp_path):
         for name in "DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH":
             monkeypatch.delenv(name, raising=False)
         # For a loaded machine.
-        monkeypatch.setattr(examine, "SECONDS", 300)
-        monkeypatch.setattr(examine, "SECONDS_FOR_TORCH", 300)
+        monkeypatch.setattr(doctor, "_PROBE_SECONDS", 300)
+        monkeypatch.setattr(doctor, "_TORCH_PROBE_SECONDS", 300)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -72,7 +68,7 @@ def plant(monkeypatch, **modules):
     monkeypatch.syspath_prepend(Path("planted").absolute())
 
 
-def doctor(capfd, *arguments, status=0):
+def run_doctor(capfd, *arguments, status=0):
     with pytest.raises(SystemExit) as stop:
         main(["doctor", *arguments])
     assert stop.value.code == status
@@ -90,7 +86,7 @@ def by_name(output):
 def test_it_checks_the_real_torch_and_the_engine_and_makes_no_folder(capfd, engine):
     import torch
 
-    output = doctor(capfd, "--json").out
+    output = run_doctor(capfd, "--json").out
     checks = by_name(output)
     assert json.loads(output)["format"] == 1
     assert list(checks) == [
@@ -119,12 +115,14 @@ def test_it_answers_with_no_package_working_in_a_cp1252_pipe():
         write(f"planted/{name}.py", f"raise ModuleNotFoundError(\"No module named '{name}'\")")
     path = os.pathsep.join(["planted", str(ROOT)])
     script = (
-        "from framework.tools import doctor; doctor.SECONDS = doctor.SECONDS_FOR_TORCH = 300\n"
+        "from framework.tools import doctor; doctor._PROBE_SECONDS = doctor._TORCH_PROBE_SECONDS = 300\n"
         "from framework.cli import main; main()"
     )
     variables = {**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "cp1252"}
     done = python("-c", script, "doctor", env=variables)
-    assert (done.returncode, done.stderr, "noise" in done.stdout) == (0, "", False)
+    assert (done.returncode) == (0)
+    assert (done.stderr) == ("")
+    assert "noise" not in done.stdout
     assert "torch can't be imported: OSError: libcudart \\u8bad is gone." in done.stdout
     assert "without nvidia-ml-py" in done.stdout
 
@@ -138,29 +136,30 @@ def test_it_answers_with_no_package_working_in_a_cp1252_pipe():
 )
 def test_a_torch_that_ends_its_process_is_a_finding(monkeypatch, code, finding):
     plant(monkeypatch, torch=code)
-    (found,) = packages.judge_packages(Probe(packages.ask_torch, 300).answer())
-    assert (found.status, finding in found.finding, "torch torchvision" in found.cure) == (
-        "problem",
-        True,
-        True,
-    )
+    (found,) = doctor.judge_packages(Probe(doctor.ask_torch, 300).answer())
+    assert (found.status) == ("problem")
+    assert finding in found.finding
+    assert "torch torchvision" in found.cure
 
 
 def test_a_torch_that_hangs_is_ended(monkeypatch):
     plant(monkeypatch, torch="import os, time\nos.mkdir(f'hung-{os.getpid()}')\ntime.sleep(600)")
-    probe = Probe(packages.ask_torch, 1)
+    probe = Probe(doctor.ask_torch, 1)
     wait_for(lambda: any(Path().glob("hung-*")))
     child = psutil.Process(int(next(Path().glob("hung-*")).name[5:]))
-    (found,) = packages.judge_packages(probe.answer())
-    assert (found.status, "did not answer within 1 seconds" in found.finding) == ("problem", True)
+    (found,) = doctor.judge_packages(probe.answer())
+    assert (found.status) == ("problem")
+    assert "did not answer within 1 seconds" in found.finding
     wait_for(lambda: not child.is_running())
 
 
 def test_a_torchvision_of_another_torch_gets_the_one_that_fits(monkeypatch):
     mismatch = "raise RuntimeError('operator torchvision::nms does not exist')"
     plant(monkeypatch, torch=SMALL_TORCH, torchvision=mismatch)
-    torch, vision = packages.judge_packages(Probe(packages.ask_torch, 300).answer())
-    assert (torch.status, vision.status, "torchvision::nms" in vision.finding) == ("ok", "problem", True)
+    torch, vision = doctor.judge_packages(Probe(doctor.ask_torch, 300).answer())
+    assert (torch.status) == ("ok")
+    assert (vision.status) == ("problem")
+    assert "torchvision::nms" in vision.finding
     assert vision.cure.endswith('"torchvision==0.24.*" --index-url https://download.pytorch.org/whl/cpu')
 
 
@@ -171,15 +170,19 @@ def test_in_the_container_docker_is_not_asked_and_a_broken_default_config_is_a_f
     monkeypatch.setenv("CROSSTRAIN_CONTAINER", "1")
     write("configs/config.yaml", "sed: 1")
     write("runs", "a file")
-    checks = by_name(doctor(capfd, "--json").out)
-    assert (checks["docker"].status, engine.asked) == ("ok", [])
-    assert (checks["config"].status, "Did you mean seed?" in checks["config"].finding) == ("problem", True)
-    assert (checks["runs_folder"].status, "RUNS_DIR" in checks["runs_folder"].cure) == ("problem", True)
+    checks = by_name(run_doctor(capfd, "--json").out)
+    assert (checks["docker"].status) == ("ok")
+    assert (engine.asked) == ([])
+    assert (checks["config"].status) == ("problem")
+    assert "Did you mean seed?" in checks["config"].finding
+    assert (checks["runs_folder"].status) == ("problem")
+    assert "RUNS_DIR" in checks["runs_folder"].cure
 
 
 def test_a_config_that_is_named_must_be_right(capfd):
-    output = doctor(capfd, "missing.yaml", "--json", status=2)
-    assert (output.out, "missing.yaml" in output.err) == ("", True)
+    output = run_doctor(capfd, "missing.yaml", "--json", status=2)
+    assert (output.out) == ("")
+    assert "missing.yaml" in output.err
 
 
 @pytest.mark.parametrize(("listens", "words"), [(False, "ConnectionRefusedError"), (True, "timed out")])
@@ -194,10 +197,10 @@ def test_an_engine_that_is_down_or_hangs_is_a_note(monkeypatch, listens, words):
         facts = next(asking := container.ask_engine())
         with pytest.raises(OSError, match=r".") as raised:
             next(asking)
-    found, _ = containers.judge_docker(
-        ProbeResult(facts, f"{raised.typename}: {raised.value}"), COMPOSE, gpus=0
-    )
-    assert (found.status, words in found.finding, "restart" in found.cure.lower()) == ("note", True, listens)
+    found, _ = doctor.judge_docker(ProbeResult(facts, f"{raised.typename}: {raised.value}"), COMPOSE, gpus=0)
+    assert (found.status) == ("note")
+    assert words in found.finding
+    assert ("restart" in found.cure.lower()) == (listens)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +217,7 @@ def test_the_nvidia_runtime_is_missed_only_beside_a_card(engine, info, gpus, sta
     engine.info |= info
     where, what = container.ask_engine()
     assert [
-        found.status for found in containers.judge_docker(ProbeResult(where | what), COMPOSE, gpus)
+        found.status for found in doctor.judge_docker(ProbeResult(where | what), COMPOSE, gpus)
     ] == statuses
 
 
@@ -241,21 +244,23 @@ def test_compose_is_asked_through_the_docker_command(monkeypatch, line, finding)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
     command, version = container.ask_compose()
     down = ProbeResult({"address": "ssh://me:secret@127.0.0.1"}, "refused")
-    engine, compose = containers.judge_docker(down, ProbeResult(command | version), gpus=0)
-    assert (finding in compose.finding, "secret" in engine.finding) == (True, False)
+    engine, compose = doctor.judge_docker(down, ProbeResult(command | version), gpus=0)
+    assert finding in compose.finding
+    assert "secret" not in engine.finding
 
 
 def test_no_docker_at_all_is_one_note(monkeypatch):
     monkeypatch.setenv("PATH", "nowhere")
     (facts,) = container.ask_compose()
-    (found,) = containers.judge_docker(
+    (found,) = doctor.judge_docker(
         ProbeResult({"address": "tcp://127.0.0.1:1"}, "refused"), ProbeResult(facts), gpus=1
     )
-    assert (found.status, "not installed" in found.finding) == ("note", True)
+    assert (found.status) == ("note")
+    assert "not installed" in found.finding
 
 
 def folders(*overrides):
-    found = disks.ask_disks(disks.folders_of(config_of(*overrides)))
+    found = doctor.ask_disks(doctor.folders_of(config_of(*overrides)))
     return {name: finding for facts in found for name, finding in facts.items()}
 
 
@@ -263,39 +268,46 @@ def test_a_full_disk_matters_only_where_a_run_writes(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=20e6))
     found = folders("run.dir=out/one", f"data.root={write('table.csv')}")
     assert [one.status for one in found.values()] == ["problem", "ok", "problem"]
-    assert ("20 MB" in found["runs_folder"].finding, "run.dir" in found["runs_folder"].cure) == (True, True)
+    assert "20 MB" in found["runs_folder"].finding
+    assert "run.dir" in found["runs_folder"].cure
 
 
 @pytest.mark.skipif(ON_WINDOWS, reason="Windows has no such mounts")
-def test_data_on_a_windows_drive_is_named_with_its_cure(monkeypatch):
+def test_data_on_a_windows_drive_is_named_with_its_fix(monkeypatch):
     drive = write("c/pets/a.jpg").resolve().parent.parent
     mount = SimpleNamespace(device="C:\\", mountpoint=str(drive), fstype="9p", opts="rw,aname=drvfs")
     monkeypatch.setattr(psutil, "disk_partitions", lambda **_: [mount])
     found = folders(f"training.platform_settings.{os_name()}.data_root=c/pets")["data_folder"]
-    assert (found.status, "a Windows drive" in found.finding, "WSL" in found.cure) == ("note", True, True)
+    assert (found.status) == ("note")
+    assert "a Windows drive" in found.finding
+    assert "WSL" in found.cure
 
 
 def test_a_folder_that_hangs_is_named():
     answer = ProbeResult({"runs_folder": folders()["runs_folder"]}, "it did not answer", hung=True)
-    _, found = disks.judge_disks(answer, config_of("data.root=share"))
-    assert (found.name, found.status, found.finding[:5]) == ("data_folder", "problem", "share")
+    _, found = doctor.judge_disks(answer, config_of("data.root=share"))
+    assert (found.name) == ("data_folder")
+    assert (found.status) == ("problem")
+    assert (found.finding[:5]) == ("share")
 
 
 def test_a_quota_and_too_many_threads(monkeypatch):
     for name, value in ("usable_cpus", 1), ("physical_cores", 16), ("cpu_quota", 1.5):
-        monkeypatch.setattr(machine, name, lambda value=value: value)
-    found = machine.cpu(Config())
-    assert (found.status, "quota of 1.5" in found.finding, "--cpus" in found.cure) == ("note", True, True)
-    assert machine.cpu(config_of("run.threads=16")).status == "problem"
+        monkeypatch.setattr(doctor, name, lambda value=value: value)
+    found = doctor.check_cpus(Config())
+    assert (found.status) == ("note")
+    assert "quota of 1.5" in found.finding
+    assert "--cpus" in found.cure
+    assert doctor.check_cpus(config_of("run.threads=16")).status == "problem"
 
 
 @pytest.mark.parametrize(("free", "status"), [(5e8, "problem"), (8e9, "ok")])
 def test_little_memory(monkeypatch, free, status):
-    monkeypatch.setattr(machine, "available_memory", lambda: free)
-    assert machine.check_memory().status == status
+    monkeypatch.setattr(doctor, "available_memory", lambda: free)
+    assert doctor.check_memory().status == status
 
 
 @pytest.mark.skipif(os_name() != "linux", reason="only Linux has /dev/shm")
 def test_a_small_dev_shm_is_a_problem_only_for_several_gpus(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64e6))
-    assert [machine.shared_memory(gpus).status for gpus in (0, 1, 2)] == ["note", "note", "problem"]
+    assert [doctor.check_shared_memory(gpus).status for gpus in (0, 1, 2)] == ["note", "note", "problem"]

@@ -19,9 +19,8 @@ from framework.host.errors import InputError
 from framework.host.processes import JOB, LEAVE, Mailbox, is_alive
 from framework.runs.run_dir import unfinished_runs
 from framework.tools import sweep as scheduling
-from framework.tools import sweep as slots
 from framework.tools import sweep_plan, sweep_trial
-from framework.tools.sweep import find_goal
+from framework.tools.sweep import find_goal, slot_environments
 from framework.tools.sweep_plan import Goal, Plan, Range, Space, Sweep, Trial, propose
 from support import (
     NOISY,
@@ -41,6 +40,7 @@ from support import (
     write,
 )
 
+GPUS = "CUDA_VISIBLE_DEVICES"
 LR = "training.optimizer.lr"
 RATES = f"{LR}=0.01,0.1"
 WATCH = """
@@ -164,10 +164,11 @@ def test_choices_and_ranges_are_told_from_plain_overrides(text, axis):
     ids=lambda text: text[:60],
 )
 def test_a_mistake_is_refused_before_anything_trains(sweep, arguments, words):
-    status, said = sweep(
+    status, output = sweep(
         *(word.replace("POINTS", own("points")).expandtabs() for word in arguments.split(" "))
     )
-    assert (status, words in said) == (2, True), said
+    assert (status) == (2), output
+    assert words in output, output
     assert not Path("runs").exists()
 
 
@@ -209,17 +210,19 @@ def test_editing_the_file_does_not_change_a_sweep_that_is_running():
 
 def test_a_grid_keeps_the_best_and_goes_on_past_a_failure(sweep):
     grid = f"{LR}=1e30,0.01,0.3", "training.monitor=val/loss", "run.max_skipped_steps=0"
-    status, said = sweep(*grid, "--dir", "runs/grid")
-    assert status == 0, said
+    status, output = sweep(*grid, "--dir", "runs/grid")
+    assert status == 0, output
     failed, slow, best = trials("runs/grid")
-    assert (failed["status"], failed["score"], "not finite" in failed["error"]) == ("failed", None, True)
+    assert (failed["status"]) == ("failed")
+    assert failed["score"] is None
+    assert "not finite" in failed["error"]
     assert best["score"] == summary_of("runs/grid", 3)["metrics"]["val/loss"] < slow["score"]
-    table = said[said.index("rank") :].splitlines()[1:4]
+    table = output[output.index("rank") :].splitlines()[1:4]
     assert [row.split()[1::2] for row in table] == [["3", "0.3"], ["2", "0.01"], ["1", "1e30"]]
     assert "epoch 2/2" in Path("runs/grid/trials/003/output.log").read_text("utf-8")
     report = Path("runs/grid/report.html").read_text("utf-8")
     assert "val/loss" in report
-    assert "test/" not in said + report + Path("runs/grid/sweep.json").read_text("utf-8")
+    assert "test/" not in output + report + Path("runs/grid/sweep.json").read_text("utf-8")
     assert not list(unfinished_runs())
     # Trial 3 had the process of trial 2.
     assert_same_run(summary_of("runs/grid", 3), run(f"{LR}=0.3", *grid[1:]))
@@ -227,8 +230,10 @@ def test_a_grid_keeps_the_best_and_goes_on_past_a_failure(sweep):
 
     before = contents("runs/grid")
     for other, words in [("seed=1", "seed: 0 before, 1 now"), ("seed=0,1", "seed: not varied before")]:
-        status, said = sweep(*grid, other, "--dir", "runs/grid")
-        assert (status, words in said, contents("runs/grid")) == (2, True, before), said
+        status, output = sweep(*grid, other, "--dir", "runs/grid")
+        assert (status) == (2), output
+        assert words in output, output
+        assert (contents("runs/grid")) == (before), output
 
 
 def test_a_trial_leaves_its_memory_to_the_next(monkeypatch, request):
@@ -260,8 +265,9 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
         assert job.poll() is None, job.stdout.read()
         family = psutil.Process(job.pid).children(recursive=True)
         assert read_lines("starts-002.jsonl")[0]["pid"] in [one.pid for one in family]
-        status, said = sweep(RATES, config=config)
-        assert (status, "another sweep is running there" in said) == (2, True), said
+        status, output = sweep(RATES, config=config)
+        assert (status) == (2), output
+        assert "another sweep is running there" in output, output
     finally:
         job.kill()
         job.communicate()
@@ -274,18 +280,24 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
     stored.save()
 
     write("die-002-21")
-    status, said = sweep(RATES, "run.checkpoint_every_steps=2", config=config)
-    assert (status, "was cut short" in said) == (0, True), said
-    assert (len(read_lines("starts-001.jsonl")), contents(folder / "trials" / "001")) == (1, first)
+    status, output = sweep(RATES, "run.checkpoint_every_steps=2", config=config)
+    assert (status) == (0), output
+    assert "was cut short" in output, output
+    assert (len(read_lines("starts-001.jsonl"))) == (1)
+    assert (contents(folder / "trials" / "001")) == (first)
     steps = [start["step"] for start in read_lines("starts-002.jsonl")]
-    assert (len(steps), steps[0], 10 < steps[1] < 15 < steps[2] < 21) == (3, 0, True), steps
+    assert (len(steps)) == (3), steps
+    assert (steps[0]) == (0), steps
+    assert 10 < steps[1] < 15 < steps[2] < 21, steps
     assert [trial["status"] for trial in trials(folder)] == ["finished"] * 2
     # best.yaml is trial 2's, and still finds the callback beside the base config.
     assert_same_run(summary_of(folder, 2), train(load_config(folder / "best.yaml")))
 
     shutil.rmtree(folder / "trials" / "002")
-    status, said = sweep(RATES, config=config)
-    assert (status, "nothing is trained" in said, len(read_lines("starts-002.jsonl"))) == (0, True, 3), said
+    status, output = sweep(RATES, config=config)
+    assert (status) == (0), output
+    assert "nothing is trained" in output, output
+    assert (len(read_lines("starts-002.jsonl"))) == (3), output
     assert load_config(folder / "best.yaml").training.optimizer.lr == 0.1
 
 
@@ -297,25 +309,27 @@ def test_a_signal_saves_the_trial_and_stops_the_sweep():
     try:
         wait_for(lambda: Path("out/trials/001/checkpoints/last.pt").exists() or job.poll() is not None, 400)
         signal_group(job, number)
-        said = job.communicate(timeout=180)[0]
+        output = job.communicate(timeout=180)[0]
     finally:
         job.kill()
-    assert (job.returncode, "run this again" in said, "seed varies" in said) == (128 + number, True, True), (
-        said
-    )
+    assert (job.returncode) == (128 + number), output
+    assert "run this again" in output, output
+    assert "seed varies" in output, output
     assert summary_of("out", 1)["status"] == "interrupted"
     assert [trial["status"] for trial in trials("out")] == ["started"]
 
 
 @pytest.mark.full
 def test_a_sweep_with_no_score_says_why_and_tries_again(sweep, monkeypatch):
-    monkeypatch.setattr(scheduling, "MOST_RESTARTS", 0)
+    monkeypatch.setattr(scheduling, "_MAX_RESTARTS", 0)
     config, arguments = watched_config(), (RATES, "--trials", "1", "--dir", "out")
     write("die-001-3")
-    status, said = sweep(*arguments, config=config)
-    assert (status, "No trial gave a score. Trial 1: Its process" in said) == (1, True), said
+    status, output = sweep(*arguments, config=config)
+    assert (status) == (1), output
+    assert "No trial gave a score. Trial 1: Its process" in output, output
     assert not Path("out/best.yaml").exists()
-    assert (sweep(*arguments, config=config)[0], trials("out")[0]["status"]) == (0, "finished")
+    assert (sweep(*arguments, config=config)[0]) == (0)
+    assert (trials("out")[0]["status"]) == ("finished")
 
 
 def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
@@ -323,7 +337,7 @@ def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
     losses = {1: (0.1, 0.9), 2: (0.2, None), 3: (0.5, 0.5)}
     arguments = ["seed=1,2,3", "training.monitor=val/loss"]
     plan = Plan(str(quick_config()), arguments, None)
-    with sweep_plan.claimed(Sweep.of(plan, *find_goal(plan)), plan, "out"):
+    with sweep_plan.open_sweep(Sweep.of(plan, *find_goal(plan)), plan, "out"):
         for seed, (best, last) in losses.items():
             summary = run(f"seed={seed}", arguments[1], f"run.dir=out/trials/00{seed}")
             summary["monitor"]["best"] = best
@@ -339,8 +353,10 @@ def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
 )
 def test_a_record_that_cannot_be_read_is_left_alone(sweep, text, words):
     file = write("out/sweep.json", text)
-    status, said = sweep(RATES, "--dir", "out")
-    assert (status, words in said, file.read_text()) == (2, True, text)
+    status, output = sweep(RATES, "--dir", "out")
+    assert (status) == (2)
+    assert words in output
+    assert (file.read_text()) == (text)
 
 
 def test_a_search_that_is_cut_short_and_extended_proposes_the_same_trials(sweep):
@@ -352,7 +368,8 @@ def test_a_search_that_is_cut_short_and_extended_proposes_the_same_trials(sweep)
     stored.trials[10:] = [Trial(11, stored.trials[10].values)]
     stored.save()
     assert sweep(*space, "--trials", "14", "--dir", "cut")[0] == 0
-    assert (trials("cut")[:13], len(trials("cut"))) == (trials("whole"), 14)
+    assert (trials("cut")[:13]) == (trials("whole"))
+    assert (len(trials("cut"))) == (14)
 
 
 def searched(argument, count, mode, score):
@@ -378,13 +395,13 @@ def test_a_search_never_repeats_a_point(outcome):
 
 def pretend_gpus(patch, count, visible=None):
     """In this process alone, so that trials train on the CPU."""
-    patch.setattr(slots, "choose_device", lambda run, _: "cpu" if run.device == "cpu" else "cuda")
+    patch.setattr(scheduling, "choose_device", lambda run, _: "cpu" if run.device == "cpu" else "cuda")
     patch.setattr(torch.cuda, "device_count", lambda: count)
-    patch.setattr(slots, "usable_cpus", lambda: 8)
-    patch.setattr(slots, "choose_threads", lambda _: 8)
-    patch.delenv(slots.GPUS, raising=False)
+    patch.setattr(scheduling, "usable_cpus", lambda: 8)
+    patch.setattr(scheduling, "choose_threads", lambda _: 8)
+    patch.delenv(GPUS, raising=False)
     if visible:
-        patch.setenv(slots.GPUS, visible)
+        patch.setenv(GPUS, visible)
 
 
 @pytest.mark.parametrize(
@@ -400,10 +417,8 @@ def pretend_gpus(patch, count, visible=None):
 )
 def test_slots_share_out_gpus_and_cores(monkeypatch, override, parallel, gpus, threads):
     pretend_gpus(monkeypatch, 4)
-    found = slots.environments([config_of(override)], parallel, 5)
-    assert [(one.get(slots.GPUS), one.get("OMP_NUM_THREADS")) for one in found] == [
-        (g, threads) for g in gpus
-    ]
+    found = slot_environments([config_of(override)], parallel, 5)
+    assert [(one.get(GPUS), one.get("OMP_NUM_THREADS")) for one in found] == [(g, threads) for g in gpus]
 
 
 @pytest.mark.full
@@ -411,7 +426,9 @@ def test_trials_run_side_by_side_on_the_visible_gpus(sweep, monkeypatch):
     pretend_gpus(monkeypatch, 2, visible="96, 97")
     # Trial 1 waits until trial 2 has started.
     write("meet-001-1")
-    status, said = sweep(RATES, "run.device=auto", config=watched_config())
-    assert (status, "on GPU 97" in said, os.environ[slots.GPUS]) == (0, True, "96, 97"), said
+    status, output = sweep(RATES, "run.device=auto", config=watched_config())
+    assert (status) == (0), output
+    assert "on GPU 97" in output, output
+    assert (os.environ[GPUS]) == ("96, 97"), output
     seen = [read_lines(f"starts-00{number}.jsonl")[0] for number in (1, 2)]
-    assert [(one[slots.GPUS], one["OMP_NUM_THREADS"]) for one in seen] == [("96", "4"), ("97", "4")]
+    assert [(one[GPUS], one["OMP_NUM_THREADS"]) for one in seen] == [("96", "4"), ("97", "4")]
