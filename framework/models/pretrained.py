@@ -108,9 +108,8 @@ def torchvision_model(settings: ModelConfig, outputs: int, images: Tensor, fresh
         raise SettingError("model.args", f"does not fit {name}: {error}. See torchvision's docs.") from None
     if fresh:
         _reject_unused_args(model, settings, build)
-    stem = _adapt_stem(
-        model, channels, small=max(height, width) <= _SMALL_IMAGE_SIDE and not settings.is_pretrained
-    )
+    is_small = max(height, width) <= _SMALL_IMAGE_SIDE
+    stem = _adapt_stem(model, channels, small=is_small and not settings.is_pretrained)
     _check_forward(model, settings, images, native_size)
     if fresh and (settings.weights or settings.is_pretrained):
         _load_torchvision(model, settings, stem)

@@ -92,9 +92,8 @@ def load_stored(model: nn.Module, stored: WeightsFile) -> SkippedTensors:
     try:
         model.load_state_dict(loadable, strict=False)
     except RuntimeError as error:
-        raise SettingError(
-            _SETTING, f"names {path}, which the model refuses: {error} {_RESAVE_HINT}"
-        ) from None
+        problem = f"names {path}, which the model refuses: {error}"
+        raise SettingError(_SETTING, f"{problem} {_RESAVE_HINT}") from None
     # Tied parameters may be stored under one of their names.
     found = {id(own[name]) for name in names.values()}
     return SkippedTensors(

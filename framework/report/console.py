@@ -81,9 +81,8 @@ class ConsoleReport:
         self._loss = event.metrics.get("train/loss", self._loss)
 
     def on_epoch_end(self, event: Event) -> None:
-        self._line.say(
-            f"{_epoch_label(event)}  {_format_metrics(event.metrics)}  {self._speed(event)}".rstrip()
-        )
+        metrics = _format_metrics(event.metrics)
+        self._line.say(f"{_epoch_label(event)}  {metrics}  {self._speed(event)}".rstrip())
         self._epoch_started, self._epoch_start_samples = time.perf_counter(), event.samples
 
     def on_end(self, event: Event) -> None:

@@ -54,8 +54,9 @@ _MAX_METRICS, _MAX_CHARTS, _MAX_CLASSES = 12, 12, 16
 # A chart's size, which fits a phone and a third of a desktop's width, and the edges of its plot area.
 _WIDTH, _HEIGHT = 360, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 342, 8, 176
-# A curve is thinned to the first number of points, and gets a dot on each if it has no more than the second.
-_MAX_POINTS, _MAX_DOTS = 400, 16
+_MAX_POINTS = 400
+# A curve with no more points than this gets a dot on each.
+_MAX_DOTS = 16
 # style.css has this many colours. Further curves repeat them with dashes.
 _COLOURS = 8
 _DASHES = (None, "6 3", "1 4", "8 4 1 4")
@@ -153,9 +154,8 @@ def _run_folder(name: str) -> Path:
         return folder
     if not os.path.isdir(folder):  # noqa: PTH112 - never raises
         raise InputError(f"{folder}: is not a folder. Name a run's folder, such as runs/NAME.")
-    inner = min(
-        (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{RECORD}")), default=None
-    )
+    records = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/*/{RECORD}")]
+    inner = min((file.parent for file in records), default=None)
     hint = f"Name the runs inside it, such as {inner}." if inner else "Name a folder that `train` has made."
     raise InputError(f"{folder}: is not a run, as it has no {RECORD}. {hint}")
 
@@ -205,9 +205,8 @@ def _results_table(runs: Sequence[StoredRun]) -> Html:
     for number, run in enumerate(runs):
         metrics, duration = run.metrics, _format_seconds(run.summary.get("seconds"))
         figures = [_format_number(metrics.get(name)) for name in names]
-        rows.append(
-            [_join(_swatch(number), run.name), *figures, _format_number(run.steps), duration, _status(run)]
-        )
+        label = _join(_swatch(number), run.name)
+        rows.append([label, *figures, _format_number(run.steps), duration, _status(run)])
     results = _table(["run", *names, "steps", "time", "status"], rows, "numbers")
     return _join(results, [_problems(run, f"{run.name}: ") for run in runs])
 
@@ -278,13 +277,8 @@ def _chart_card(title: str, lines: list[_Line], has_legend: bool) -> Html:
     max_points = max(40, min(_MAX_POINTS, 8 * _MAX_POINTS // len(lines)))
     chart = _chart(title, [line._replace(curve=_thinned(line.curve, max_points)) for line in lines])
     caption = _tag("figcaption", "", _tag("b", "", title), _legend(lines) if has_legend else None)
-    return _tag(
-        "figure",
-        "card",
-        caption,
-        chart,
-        _note(f"{not_finite:,} value(s) not finite.") if not_finite else None,
-    )
+    remark = _note(f"{not_finite:,} value(s) not finite.") if not_finite else None
+    return _tag("figure", "card", caption, chart, remark)
 
 
 def _thinned(curve: Curve, max_points: int) -> Curve:
@@ -300,6 +294,7 @@ def _thinned(curve: Curve, max_points: int) -> Curve:
 
 
 def _chart(title: str, lines: list[_Line]) -> Html | None:
+    """An SVG line chart. A `level` is a value as the y axis has it: on a log scale, its logarithm."""
     values = [value for line in lines for _, value in line.curve if value is not None]
     if not values:
         return None
@@ -413,10 +408,8 @@ def _phase_seconds(run: StoredRun) -> dict[str, float]:
 def _time_bar(seconds: dict[str, float], whole: float) -> Html:
     parts, start = [], 0.0
     for key, name, colour in (phase for phase in _PHASES if phase[0] in seconds):
-        width, title = (
-            100 * seconds[key] / whole,
-            _tag("title", "", f"{name}: {_format_seconds(seconds[key])}"),
-        )
+        width = 100 * seconds[key] / whole
+        title = _tag("title", "", f"{name}: {_format_seconds(seconds[key])}")
         box = {"x": f"{start:.2f}%", "width": f"{width:.2f}%", "height": "100%"}
         parts.append(_tag("rect", f"c{colour}", title, **box))
         start += width
@@ -501,13 +494,9 @@ def _confusion_matrix(details: dict[str, Any], split: str) -> Html | None:
         row = confusion.get(true, {})
         cells = [_confusion_cell(row.get(name, 0), sum(row.values()), true, name) for name in names]
         rows.append(_tag("tr", "", _tag("th", "", _tag("span", "", true), title=true), cells))
-    upright = "" if max(map(len, names)) <= 3 else "turned"
-    headings = _tag(
-        "tr", upright, _tag("th"), [_tag("th", "", _tag("span", "", one), title=one) for one in names]
-    )
-    matrix = _tag(
-        "div", "scrolls", _tag("table", "matrix", _tag("thead", "", headings), _tag("tbody", "", rows))
-    )
+    headings = [_tag("th", "", _tag("span", "", name), title=name) for name in names]
+    head = _tag("tr", "turned" if max(map(len, names)) > 3 else "", _tag("th"), headings)
+    matrix = _tag("div", "scrolls", _tag("table", "matrix", _tag("thead", "", head), _tag("tbody", "", rows)))
     return _card(f"Confusion matrix of the {split} set", matrix, _note(legend))
 
 
@@ -517,17 +506,14 @@ def _confusion_cell(count: int, total: int, true: str, answer: str) -> Html:
     # The square root keeps a rare mistake visible.
     shade = f"--shade:{0.08 + 0.52 * (count / total) ** 0.5:.2f}"
     css_class = "right" if true == answer else "wrong"
-    return _tag(
-        "td", css_class, _format_number(count), style=shade, title=f"{true} taken for {answer}: {count:,}"
-    )
+    title = f"{true} taken for {answer}: {count:,}"
+    return _tag("td", css_class, _format_number(count), style=shade, title=title)
 
 
 def _mistakes_of_split(found: list[dict[str, Any]], split: str) -> Html:
     if not found:
         return _note(f"The model made no mistake on the {split} set.")
-    caption = _note(
-        f"The wrong answers with the highest loss on the {split} set. Look for wrong labels here."
-    )
+    caption = _note(f"The mistakes with the highest loss on the {split} set. Look for wrong labels here.")
     if all(one["picture"] for one in found):
         return _join(_tag("div", "gallery wide", [_pictured_mistake(one) for one in found]), caption)
     headings = {"name": "sample", "truth": "truth", "answer": "answer", "confidence": "confidence"}
@@ -572,9 +558,8 @@ def _settings_of_one(run: StoredRun) -> Html:
 
 def _settings_of_several(runs: Sequence[StoredRun]) -> Html:
     known = [run for run in runs if run.settings]
-    return _differences_table(known, [_all_settings(run) for run in known]) or _note(
-        "The runs have the same settings."
-    )
+    differences = _differences_table(known, [_all_settings(run) for run in known])
+    return differences or _note("The runs have the same settings.")
 
 
 def _machines_of_several(runs: Sequence[StoredRun]) -> Html:
@@ -609,9 +594,8 @@ def _differences_table(runs: Sequence[StoredRun], values: list[dict[str, Any]]) 
     if not differing:
         return None
     grid = [["", *(run.name for run in runs)]]
-    grid += [
-        [_breakable(key), *(_format_value(each.get(key, _ABSENT)) for each in values)] for key in differing
-    ]
+    for key in differing:
+        grid.append([_breakable(key), *(_format_value(each.get(key, _ABSENT)) for each in values)])
     # The longer side runs down the page.
     headings, *rows = grid if len(differing) >= len(runs) else list(map(list, zip(*grid, strict=True)))
     return _table(headings, rows)
@@ -621,6 +605,7 @@ def _facts(run: StoredRun) -> dict[str, Any]:
     environment, platform, data = run.environment, run.platform, section(run.summary, "data")
     commit = environment.get("commit")
     sizes, machine = section(data, "sizes"), section(run.exhibits, "machine")
+    counts = [f"{_format_number(sizes[split])} {split}" for split in run.splits if split in sizes]
     return {
         "commit": commit and f"{commit[:12]}{', with changes' if environment.get('uncommitted') else ''}",
         **{name: platform.get(name) for name in ("crosstrain", "torch", "python", "os", "device")},
@@ -628,8 +613,7 @@ def _facts(run: StoredRun) -> dict[str, Any]:
         "usable CPUs": machine.get("usable_cpus"),
         "host's memory": machine.get("memory_bytes") and format_bytes(machine["memory_bytes"]),
         "base image": environment.get("base_image"),
-        "samples": ", ".join(f"{_format_number(sizes[one])} {one}" for one in run.splits if one in sizes)
-        or None,
+        "samples": ", ".join(counts) or None,
         "data fingerprint": str(data.get("fingerprint", ""))[:12] or None,
         "parameters": run.summary.get("parameters") and _format_number(run.summary["parameters"]),
         "weights sha256": run.summary.get("weights_sha256"),
@@ -699,9 +683,9 @@ def _tiles(figures: Iterable[tuple[str, str]]) -> Html:
 def _table(headings: Sequence[Any], rows: Iterable[Sequence[Any]], css_class: str = "") -> Html:
     """A table whose rows each start with their own heading."""
     head = _tag("thead", "", _tag("tr", "", [_tag("th", "", one) for one in headings])) if headings else None
-    body = [
-        _tag("tr", "", _tag("th", "", name), [_tag("td", "", one) for one in rest]) for name, *rest in rows
-    ]
+    body = []
+    for name, *cells in rows:
+        body.append(_tag("tr", "", _tag("th", "", name), [_tag("td", "", cell) for cell in cells]))
     return _tag("div", "scrolls", _tag("table", css_class, head, _tag("tbody", "", body)))
 
 

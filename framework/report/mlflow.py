@@ -53,7 +53,7 @@ _TIMEOUT_SECONDS = 60.0
 
 
 class MlflowReport:
-    """Callback that mirrors a run in MLflow. Training never waits for the server, and never fails with it."""
+    """Callback that mirrors a run in MLflow. A slow or failing server never holds up training."""
 
     def __init__(
         self, experiment: str | None = None, tracking_uri: str | None = None, samples: bool = False
@@ -229,9 +229,8 @@ class MlflowSync:
         if run.info.run_id != self._run_id:
             self._sent_lines.clear()
         self._run_id = run.info.run_id
-        write_latest(
-            self._folder / _ID_FILE, json.dumps({"format": _FORMAT, "run_id": self._run_id}).encode()
-        )
+        record = {"format": _FORMAT, "run_id": self._run_id}
+        write_latest(self._folder / _ID_FILE, json.dumps(record).encode())
         client.set_tag(self._run_id, _FOLDER_TAG, self._folder.name, synchronous=True)
         self._log_settings(run.data)
         self._sent_points = set()
@@ -266,11 +265,10 @@ class MlflowSync:
         experiment_id = given.info.experiment_id if given else None
         if not (name or experiment_id):
             name, experiment_id = (os.environ.get(f"MLFLOW_EXPERIMENT_{part}") for part in ("NAME", "ID"))
-        experiment = (
-            client.get_experiment(experiment_id)
-            if experiment_id
-            else self._get_or_create_experiment(name or _DEFAULT_EXPERIMENT)
-        )
+        if experiment_id:
+            experiment = client.get_experiment(experiment_id)
+        else:
+            experiment = self._get_or_create_experiment(name or _DEFAULT_EXPERIMENT)
         if name and experiment.name != name:
             variable = "MLFLOW_RUN_ID" if given else "MLFLOW_EXPERIMENT_ID"
             raise ValueError(f"{variable} is in the experiment {experiment.name}, not in {name}. Unset one")
@@ -318,9 +316,8 @@ class MlflowSync:
             elif value != stored.tags.get(f"changed.{name}", stored.params[name]):
                 self._client.set_tag(self._run_id, f"changed.{name}", value, synchronous=True)
         for start in range(0, len(params), _MAX_PARAMS_PER_REQUEST):
-            self._client.log_batch(
-                self._run_id, params=params[start : start + _MAX_PARAMS_PER_REQUEST], synchronous=True
-            )
+            batch = params[start : start + _MAX_PARAMS_PER_REQUEST]
+            self._client.log_batch(self._run_id, params=batch, synchronous=True)
 
 
 def _points_of(line: dict[str, Any]) -> Iterator[tuple[str, int, str]]:

@@ -49,7 +49,6 @@ class StoredRun:
     def __init__(self, folder: Path, name: str, hide_test: bool) -> None:
         self.name, self._folder = name, folder
         self.splits = ("train", "val") if hide_test else ("train", "val", "test")
-        self._hidden_prefixes = ("test/",) if hide_test else ()
         # Warnings about missing or damaged files.
         self.notes: list[str] = []
         record = self._read_json(RECORD, is_expected=True)
@@ -95,9 +94,8 @@ class StoredRun:
         return redact(text)
 
     def _is_shown(self, metric: str) -> bool:
-        return (
-            "/" in metric and not metric.startswith(self._hidden_prefixes) and not metric.endswith("/count")
-        )
+        is_hidden = metric.startswith("test/") and "test" not in self.splits
+        return "/" in metric and not is_hidden and not metric.endswith("/count")
 
     def _read_bytes(self, name: str, is_expected: bool = False) -> bytes | None:
         try:

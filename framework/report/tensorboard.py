@@ -28,8 +28,9 @@ _VERSION_EVENT = {"file_version": "brain.Event:2"}
 # A record is its length in 8 bytes, a checksum of 4, the event, and another checksum.
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
-# In pixels. A picture above the second size is stored as a JPEG.
-_MAX_SIDE, _MAX_PNG_SIDE = 192, 64
+_MAX_SIDE = 192
+# A picture with a longer side, in pixels, is stored as a JPEG.
+_MAX_PNG_SIDE = 64
 # A contact sheet's layout.
 _TILE_SIDE, _LINE_HEIGHT, _GAP, _COLUMNS, _CAPTION_LENGTH = 96, 13, 6, 6, 16
 

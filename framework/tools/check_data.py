@@ -140,11 +140,10 @@ def _scan_split(dataset: Any, split: str, on_sample: Callable[[], None]) -> _Spl
     scan = _SplitScan(dataset, np.full(len(dataset), _NO_DIGEST, np.uint64))
     if isinstance(dataset, BuiltInDataset):
         scan.labels, store = dataset.labels[dataset.rows], dataset.inputs
-        outcomes = (
-            _image_digests(store, dataset)
-            if isinstance(store, ImageStore)
-            else _array_digests(store, dataset)
-        )
+        if isinstance(store, ImageStore):
+            outcomes = _image_digests(store, dataset)
+        else:
+            outcomes = _array_digests(store, dataset)
     else:
         outcomes = _user_sample_digests(scan, split)
     for index, outcome in enumerate(outcomes):
@@ -357,9 +356,8 @@ def _describe_pair(scans: Mapping[str, _SplitScan], pair: Sequence[tuple[str, in
 def _report_limits(scans: Mapping[str, _SplitScan], result: Audit) -> None:
     """Say what could not be checked in a user's source."""
     if uncompared := sum(int((one.digests == _NO_DIGEST).sum()) - one.unreadable for one in scans.values()):
-        result.notes.append(
-            f"Did not compare {counted(uncompared, 'sample')} made of more than numbers and text."
-        )
+        samples = counted(uncompared, "sample")
+        result.notes.append(f"Did not compare {samples} made of more than numbers and text.")
     result.notes.append("Samples were compared as the source gives them, so a random transform hides copies.")
 
 

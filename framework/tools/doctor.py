@@ -53,9 +53,6 @@ _OLDEST_TORCH = 2, 6
 _TORCHVISION_MINOR_OFFSET = 15
 
 _SLOW_IMPORT_HINT = "A first import can take that long, on a slow disk or under a virus scanner: try again."
-_TOOLKIT_HINT = (
-    "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, and restart Docker."
-)
 
 
 @dataclass(frozen=True)
@@ -201,9 +198,8 @@ def judge_gpus(cards: ProbeResult, build: ProbeResult) -> Finding:
         return _ok("gpu", "torch can use Apple's GPU (mps).")
     if "No module named 'pynvml'" in (cards.failure or ""):
         hint = f"Run: {installer()[0]} nvidia-ml-py"
-        return _note(
-            "gpu", "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why.", hint
-        )
+        found = "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why."
+        return _note("gpu", found, hint)
     why = broken_driver(cards.failure) if cards.failure else without_card()
     return (problem if why.has_card else _note)("gpu", f"{why.cause} Runs use the CPU.", why.cure)
 
@@ -345,9 +341,8 @@ def _check_folder(name: str, path: Path, move_hint: str) -> Finding:
         with os.scandir(path) if path.is_dir() else path.open("rb"):
             pass
     elif not is_data and (reason := why_unwritable(nearest)):
-        return problem(
-            name, f"{path} can't be written ({reason}).", f"Let this user write there, or {move_hint}"
-        )
+        hint = f"Let this user write there, or {move_hint}"
+        return problem(name, f"{path} can't be written ({reason}).", hint)
     free = shutil.disk_usage(nearest).free
     has = "has" if nearest == absolute else "does not exist yet. Its disk has"
     found = f"{path} {has} {format_bytes(free)} free."
@@ -414,7 +409,8 @@ def _judge_nvidia_runtime(is_installed: bool, gpus: int) -> Finding:
         return _ok("nvidia_runtime", "The engine has it.")
     if not gpus:
         return _ok("nvidia_runtime", "The engine has none, and with no GPU needs none.")
-    hint = (
-        _TOOLKIT_HINT if os_name() == "linux" else "Turn on the WSL 2 backend in Docker Desktop's settings."
-    )
+    hint = "Turn on the WSL 2 backend in Docker Desktop's settings."
+    if os_name() == "linux":
+        hint = "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`,"
+        hint += " and restart Docker."
     return _note("nvidia_runtime", "The engine has none, so use-gpu and train-gpu can't start.", hint)

@@ -206,17 +206,10 @@ class _Slot:
 
     def _spawn(self, log: Path) -> None:
         self._mailbox, self._jobs = self._cleanup.enter_context(new_mailbox()), 0
+        arguments = [str(self._mailbox.path), str(os.getpid()), *sys.path]
         with log.open("ab") as file:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-c",
-                    _CHILD_PROGRAM,
-                    str(self._mailbox.path),
-                    str(os.getpid()),
-                    *sys.path,
-                ],
+                [sys.executable, "-u", "-c", _CHILD_PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -355,9 +348,8 @@ class _Scheduler:
         trial.exit_status, trial.error, trial.score = *result, metrics.get(metric)
         trial.status = "failed" if result.exit_status else "diverged" if trial.score is None else "finished"
         self._sweep.save()
-        outcome = (
-            f"{metric} {trial.score:.5g}" if trial.status == "finished" else _why_unscored(trial, metric)
-        )
+        has_score = trial.status == "finished"
+        outcome = f"{metric} {trial.score:.5g}" if has_score else _why_unscored(trial, metric)
         _say(f"{self._label(trial)} {trial.status}: {outcome}")
 
     def _label(self, trial: Trial) -> str:

@@ -200,7 +200,7 @@ def _parse_range(argument: str, text: str) -> Range:
 
 
 class Plan:
-    """A config file and a space, validated. With a number of `trials` it is a search, and otherwise a grid."""
+    """A config file and a space, validated. With a number of `trials` it is a search, or else a grid."""
 
     def __init__(self, file: str, arguments: Sequence[str], trials: int | None) -> None:
         self.space, self.method = Space(arguments), "grid" if trials is None else "search"
@@ -345,10 +345,8 @@ class Sweep:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            problem = f"can't be read ({error_line(error)})"
-            raise ResumeError(
-                f"{path / SWEEP_RECORD}: {problem}. Restore it, or {_NEW_FOLDER_HINT}."
-            ) from None
+            problem = f"{path / SWEEP_RECORD}: can't be read ({error_line(error)})"
+            raise ResumeError(f"{problem}. Restore it, or {_NEW_FOLDER_HINT}.") from None
         raise ResumeError(f"{path / SWEEP_RECORD}: {newer_format_message(version, _FORMAT)}")
 
     def save(self) -> None:

@@ -123,8 +123,8 @@ def test_a_frozen_backbone_stays_as_published_and_a_resume_downloads_nothing(pub
     assert "pretrained; all but fc is frozen" in capsys.readouterr().out
     assert "less the mean [0.485, 0.456, 0.406]" in caplog.text
     weights = checkpoint(whole)["model"]
-    assert (differing(weights, published)) == (["fc.weight", "fc.bias"])
-    assert (len(weights["fc.bias"])) == (10)
+    assert differing(weights, published) == ["fc.weight", "fc.bias"]
+    assert len(weights["fc.bias"]) == 10
     halted("step 2 crash", *settings)
     for file in *Path().glob("served/*"), *Path().glob("torch/hub/checkpoints/*"):
         file.unlink()

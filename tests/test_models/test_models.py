@@ -37,11 +37,11 @@ def test_built_in_models_fit_the_data(name, shape):
 
 def test_only_small_images_get_the_cifar_stem():
     small, large = built("resnet18", (3, 32, 32)), built("resnet18", (3, 224, 224))
-    assert (small.conv1.kernel_size) == ((3, 3))
-    assert (small.conv1.stride) == ((1, 1))
-    assert (type(small.maxpool)) == (torch.nn.Identity)
-    assert (large.conv1.kernel_size) == ((7, 7))
-    assert (type(large.maxpool)) == (torch.nn.MaxPool2d)
+    assert small.conv1.kernel_size == (3, 3)
+    assert small.conv1.stride == (1, 1)
+    assert type(small.maxpool) is torch.nn.Identity
+    assert large.conv1.kernel_size == (7, 7)
+    assert type(large.maxpool) is torch.nn.MaxPool2d
 
 
 def test_the_first_layer_whitens_and_is_frozen():
@@ -62,5 +62,5 @@ def test_the_shipped_cifar_recipe_learns():
 def test_cifar_100_trains_the_default_model():
     fake_cifar("data", classes=100)
     summary = run("data.source=cifar100", "model.name=resnet18", "training.max_steps=1")
-    assert (summary["parameters"]) == (11_220_132)
-    assert (summary["metrics"]["test/count"]) == (20)
+    assert summary["parameters"] == 11_220_132
+    assert summary["metrics"]["test/count"] == 20

@@ -64,8 +64,8 @@ def test_wrapped_weights_load_with_their_versions(holder, wrappers, caplog):
     weights = inside(trained, *wrappers.split()).state_dict()
     load_weights(model, saved({holder: weights, "epoch": 3} if holder else weights))
     assert same(model, trained)
-    assert (model.version_seen) == (6)
-    assert (caplog.messages) == ([])
+    assert model.version_seen == 6
+    assert caplog.messages == []
 
 
 def test_lightning_may_hold_more_than_the_model(caplog):
@@ -151,7 +151,7 @@ def test_safetensors_load(caplog):
     Path("权重.safetensors").write_bytes(data)
     load_weights(model, Path("权重.safetensors"))
     assert same(model, trained)
-    assert (caplog.messages) == ([])
+    assert caplog.messages == []
     Path("cut.safetensors").write_bytes(data[:-9])
     assert "cut short" in refusal("cut.safetensors")
 

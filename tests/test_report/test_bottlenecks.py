@@ -47,9 +47,9 @@ def findings(summary):
 def test_a_healthy_run_has_its_figures_and_stays_quiet(capsys):
     summary = run("run.dir=out")
     measured, steps = summary["measured"], summary["measured"]["step_seconds"]
-    assert (findings(summary)) == ([])
-    assert (measured["steps"]) == (25)
-    assert (read_json("out/summary.json")) == (summary)
+    assert findings(summary) == []
+    assert measured["steps"] == 25
+    assert read_json("out/summary.json") == summary
     assert 0 <= measured["disk_wait_share"] <= summary["data_wait_share"] < 1
     assert 0 < steps["p10"] <= steps["median"] <= steps["p90"] <= steps["max"]
     assert min(measured["seconds"].values()) > 0
@@ -122,7 +122,7 @@ def test_a_leak_in_a_worker_counts_in_the_memory_of_the_tree(monkeypatch):
     chosen = planted(workers=1, steps=40, fault="leak", amount=2_000_000)
     before = resources.memory_with([])[0]
     summary = run(*chosen, "model.args.seconds=0.05")
-    assert (findings(summary)) == (["memory_growth"])
+    assert findings(summary) == ["memory_growth"]
     assert "workers' memory" in summary["advice"][0]
     assert summary["measured"]["memory_bytes"] > before + 2e8
 
@@ -154,7 +154,7 @@ def test_a_nan_at_a_known_sample(args, more, name, caplog):
     except InputError as error:
         output = str(error)
     summary, message = read_json("out/summary.json"), f"There is NaN or infinity in sample {name}."
-    assert (findings(summary)[0]) == ("not_finite")
+    assert findings(summary)[0] == "not_finite"
     assert summary["advice"][0].startswith(message)
     assert message in output
 
@@ -174,7 +174,7 @@ def test_a_resumed_run_measures_its_own_steps_and_remembers_the_sample():
     chosen += ("training.max_steps=6",)
     halted("step 4 SIGTERM", *chosen)
     summary = run(HALT, "run.dir=out", *chosen)
-    assert (summary["measured"]["steps"]) == (1)
+    assert summary["measured"]["steps"] == 1
     assert "sample 13 of the stream." in summary["advice"][0]
 
 
@@ -182,7 +182,7 @@ def test_the_start_of_workers_and_evaluation_are_no_waiting():
     started, scored = run(*planted("slow_to_start", workers=2)), run(*planted(steps=8, val=12))
     for summary, phase, least in (started, "startup", 2), (scored, "evaluation", 1.2):
         seconds = summary["measured"]["seconds"]
-        assert (findings(summary)) == ([])
+        assert findings(summary) == []
         assert seconds[phase] >= least > 2 * seconds["data_wait"]
 
 
@@ -193,7 +193,7 @@ def test_a_slow_stream_in_micro_batches_is_not_uneven():
 
 def test_waits_for_later_micro_batches_count():
     summary = run(*planted(steps=16, fault="sleep", amount=0.015), "training.accumulation_steps=2")
-    assert (findings(summary)) == (["slow_disk"])
+    assert findings(summary) == ["slow_disk"]
     assert summary["measured"]["seconds"]["data_wait"] >= 15 * 0.06
 
 
@@ -201,13 +201,13 @@ def test_waits_for_later_micro_batches_count():
 def test_a_starved_rank_shows_though_it_is_not_the_main_one():
     chosen = planted(steps=16, fault="sleep", amount=0.08, rank=1)
     summary = run(*chosen, "run.processes=2")
-    assert (findings(summary)) == (["slow_disk"])
+    assert findings(summary) == ["slow_disk"]
     assert "on rank 1" in summary["advice"][0]
 
 
 def test_a_stream_is_not_told_to_add_workers():
     summary = run(*planted(workers=1, steps=20, fault="sleep", amount=0.015, stream=True))
-    assert (findings(summary)) == (["slow_disk"])
+    assert findings(summary) == ["slow_disk"]
     assert "A stream has one reader" in summary["advice"][0]
 
 
@@ -293,17 +293,16 @@ def test_gpu_use_is_read_from_the_card_in_use(use, found, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="second"))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 10**9)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 2 * 10**9)
-    monkeypatch.setattr(
-        timing, "ResourceMonitor", lambda crews, _: timing.ResourceMonitor(crews, torch.device("cuda", 0))
-    )
+    monitor, gpu = timing.ResourceMonitor, torch.device("cuda", 0)
+    monkeypatch.setattr(timing, "ResourceMonitor", lambda managers, _: monitor(managers, gpu))
     monkeypatch.setattr(timing, "SECONDS_BETWEEN_GPU_READINGS", 0)
     for name in "REST", "LONG_REST":
         monkeypatch.setattr(timing, name, 0)
     summary = run(*planted(steps=12), "model.args.seconds=0.02")
     measured = summary["measured"]
-    assert (findings(summary)) == (found)
-    assert (measured["gpu_memory_bytes"]) == (2 * 10**9)
-    assert (library.open) == (0)
+    assert findings(summary) == found
+    assert measured["gpu_memory_bytes"] == 2 * 10**9
+    assert library.open == 0
     assert measured["gpu_use"] == (use and use / 100)
 
 
@@ -312,17 +311,17 @@ def test_broken_gauges_cost_only_their_figures(monkeypatch):
         raise psutil.AccessDenied(os.getpid())
 
     for name in "own_memory", "memory_with":
-        monkeypatch.setattr(resources, name, broken)
+        monkeypatch.setattr(timing, name, broken)
     summary = run()
-    assert (summary["status"]) == ("finished")
+    assert summary["status"] == "finished"
     assert summary["measured"]["memory_bytes"] is None
-    assert (findings(summary)) == ([])
+    assert findings(summary) == []
 
 
 def test_a_run_of_one_step_has_no_share_but_its_memory():
     summary = run("training.max_steps=1")
     assert summary["data_wait_share"] is None
-    assert (findings(summary)) == ([])
+    assert findings(summary) == []
     assert summary["measured"]["memory_bytes"] > 0
 
 
@@ -332,8 +331,8 @@ def test_waiting_for_a_core_is_no_jump():
         cost = ThreadTime(0.01 + 0.1 * (number % 2), 0.01, 0.1 * (number % 2))
         costs.add(cost)
         costs.compare(cost)
-    assert (costs.jumps) == (0)
-    assert (costs.blocked) == (pytest.approx(0))
+    assert costs.jumps == 0
+    assert costs.blocked == pytest.approx(0)
 
 
 def test_quick_spans_are_split_seldom_but_fairly(monkeypatch):
@@ -358,7 +357,7 @@ def test_long_runs_keep_their_figures_in_little_memory():
     assert spread.figures() == pytest.approx(
         {"median": 0.025, "p10": 0.005, "p90": 0.045, "max": 0.05}, rel=0.01
     )
-    assert (leak.per_step()) == (pytest.approx(3000, rel=0.1))
-    assert (noise.per_step()) == (0)
+    assert leak.per_step() == pytest.approx(3000, rel=0.1)
+    assert noise.per_step() == 0
     assert len(leak._points) <= 40
-    assert (spread.pending) == ([])
+    assert spread.pending == []

@@ -97,8 +97,8 @@ def test_two_ranks_log_one_run_with_its_files_and_no_password(client):
     listed.append({"name": "mine.py:notifier", "args": {"url": "http://me:hunter2@127.0.0.1:1/files"}})
     summary = run(f"callbacks={json.dumps(listed)}", "run.processes=2", "run.dir=训练")
     (logged,) = runs_in(client)
-    assert (logged.info.status) == ("FINISHED")
-    assert (logged.info.run_name) == ("训练")
+    assert logged.info.status == "FINISHED"
+    assert logged.info.run_name == "训练"
     assert logged.data.metrics["test/accuracy"] == summary["metrics"]["test/accuracy"]
     assert [logged.data.params[name] for name in ("training.epochs", "model.args.hidden")] == ["2", "[32]"]
     assert_has_every_point_once(client, "训练")
@@ -116,15 +116,15 @@ def test_a_resume_goes_on_in_the_same_run_and_evaluate_starts_none(client):
     with pytest.raises(KeyError):
         run(*settings)
     # The resume will repeat the steps after the first epoch's checkpoint.
-    assert (runs_in(client)[0].info.status) == ("FAILED")
-    assert (history(client, "train/loss")[-1][0]) == (20)
+    assert runs_in(client)[0].info.status == "FAILED"
+    assert history(client, "train/loss")[-1][0] == 20
     assert_same_run(run(*settings, "run.keep_checkpoints=2"), run(*MOODY))
     assert_has_every_point_once(client, "out")
     with pytest.raises(SystemExit, match="0"):
         main(["evaluate", "out"])
     (logged,) = runs_in(client)
-    assert (logged.info.status) == ("FINISHED")
-    assert (logged.data.tags["changed.run.keep_checkpoints"]) == ("2")
+    assert logged.info.status == "FINISHED"
+    assert logged.data.tags["changed.run.keep_checkpoints"] == "2"
 
 
 class Overloaded(BaseHTTPRequestHandler):
@@ -152,7 +152,7 @@ def test_a_server_that_hangs_is_given_up(caplog, monkeypatch):
     monkeypatch.setattr(report, "_TIMEOUT_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         summary = run(logging_to(f"http://127.0.0.1:{silent.getsockname()[1]}"))
-    assert (summary["status"]) == ("finished")
+    assert summary["status"] == "finished"
     assert "nothing was heard for 0.5 seconds" in caplog.text
 
 
@@ -164,7 +164,7 @@ def test_no_secret_is_uploaded_and_samples_only_if_asked(client, samples):
     listed.append({"name": "mine.py:notifier", "args": {"api_key": "planted-4711"}})
     run(f"callbacks={json.dumps(listed)}", "run.dir=out")
     (page,) = (file.read_bytes() for file in Path("mlruns").rglob("report.html"))
-    assert (b"data:image" in page) == (samples)
+    assert (b"data:image" in page) == samples
     assert b"test/accuracy" in page
     assert b"data:image" in Path("out/report.html").read_bytes()
     assert not [file for file in Path().rglob("*") if file.is_file() and b"planted-4711" in file.read_bytes()]
@@ -178,8 +178,8 @@ def test_the_variables_choose_the_experiment_and_the_run_as_they_do_for_mlflow(c
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number := client.create_experiment("by number"))
     assert logged().info.experiment_id == number
     monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run("0").info.run_id)
-    assert (logged().info.run_id) == (given)
-    assert (logged(resumes=True).info.run_id) == (given)
+    assert logged().info.run_id == given
+    assert logged(resumes=True).info.run_id == given
     assert logged().data.tags["mlflow.parentRunId"] == given
 
 
@@ -234,7 +234,7 @@ def test_names_and_values_that_mlflow_would_refuse(client):
         mirror_of(client, line, resumes=resumes).catch_up(bool)
     ((_, loss),) = history(client, "train/loss")
     assert math.isnan(loss)
-    assert (history(client, "val/mAP_50")) == ([(1, 0.5)])
+    assert history(client, "val/mAP_50") == [(1, 0.5)]
     assert len(runs_in(client)[0].data.params) == 151
 
 
@@ -249,7 +249,7 @@ def test_a_run_that_cannot_be_continued_is_sent_anew(client, why):
     mirror_of(client, {"step": 1, "loss": 2.0}, resumes=why != "a new run in the folder").catch_up(bool)
     second = client.get_run(read_json("out/mlflow.json")["run_id"])
     assert second.info.run_id != first
-    assert (second.data.metrics) == ({"loss": 2.0})
+    assert second.data.metrics == {"loss": 2.0}
 
 
 def test_artifacts_are_uploaded_without_logins_and_stay_valid(client):

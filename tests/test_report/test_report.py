@@ -160,18 +160,18 @@ def test_a_run_leaves_one_file_that_the_command_makes_again_from_the_folder_alon
     assert f"test/accuracy {summary['metrics']['test/accuracy']:.4f}" in page.text
     assert [len(stretch) for (stretch,) in page.lines] == [4, 2, 4, 2, 4]
     assert page.row("3") == [str(scores["3"].get(str(digit), "")) for digit in range(10)]
-    assert (page.row("training.batch_size")) == (["100"])
-    assert (page.row("torch")) == ([torch.__version__])
+    assert page.row("training.batch_size") == ["100"]
+    assert page.row("torch") == [torch.__version__]
     assert "computing" in page.text
-    assert (page.row("usable CPUs")) == ([str(usable_cpus())])
+    assert page.row("usable CPUs") == [str(usable_cpus())]
     assert f"numpy  {np.__version__}" in page.text
     assert [pixels(uri).shape for uri in page.all("img", "src")] == [(8, 8)] * (16 + 12 + 12)
     assert not re.search(r"<script|<link|href=|url\(|@import", page.source)
     Path("out/report.html").unlink()
     shutil.rmtree("out/checkpoints")
     done = python("-X", "importtime", "-m", "framework", "report", "out")
-    assert (done.stdout.strip()) == (f"Wrote {Path('out/report.html')}")
-    assert (Page().source) == (page.source)
+    assert done.stdout.strip() == f"Wrote {Path('out/report.html')}"
+    assert Page().source == page.source
     assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
 
 
@@ -188,7 +188,7 @@ def test_the_pictures_are_the_files_with_their_labels():
     assert [files[pixels(one["picture"]).tobytes()].parent.name for one in shown] == [
         o["label"] for o in shown
     ]
-    assert (len(shown)) == (16)
+    assert len(shown) == 16
     assert len(mistakes()) > 0
     for one in mistakes():
         assert files[pixels(one["picture"]).tobytes()] == Path("photos", one["name"])
@@ -232,25 +232,25 @@ def test_a_stream_gives_positions_and_a_collate_function_only_the_batch():
     assert [one["name"] for one in mistakes()] == [f"sample {index}" for index in BY_LOSS[:12]]
     shutil.rmtree("out")
     trained(*ON_KNOWN, "data.collate=known.py:backwards")
-    assert (BY_LOSS[0]) == (35)
-    assert (mistakes()[0]["name"]) == ("one of test samples 24 to 35")
+    assert BY_LOSS[0] == 35
+    assert mistakes()[0]["name"] == "one of test samples 24 to 35"
 
 
 def test_a_regression_shows_the_rows_that_it_misses_most():
     on_houses("training.epochs=1")
     lines = Path("houses.csv").read_text().splitlines()
     errors = [abs(float(one["answer"]) - float(one["truth"])) for one in mistakes()]
-    assert (len(errors)) == (6)
-    assert (errors) == (sorted(errors, reverse=True))
+    assert len(errors) == 6
+    assert errors == sorted(errors, reverse=True)
     for one in mistakes():
         assert lines[int(one["name"].removeprefix("houses.csv:")) - 1].endswith(f",{one['truth']}")
-    assert (Page().row("batch[0]")[:2]) == (["[8, 2]", "float32"])
-    assert (Page().row("target")) == (["mae", "rmse", "r2", "count"])
+    assert Page().row("batch[0]")[:2] == ["[8, 2]", "float32"]
+    assert Page().row("target") == ["mae", "rmse", "r2", "count"]
 
 
 def test_a_multilabel_task_lists_only_wrong_answers():
     on_tags()
-    assert (mistakes()) == ([])
+    assert mistakes() == []
     assert "made no mistake on the test set" in Page().text
     shutil.rmtree("out")
     trained("data.source=table", "data.root=tags.csv", "task.name=multilabel", "task.args.threshold=0.999")
@@ -310,7 +310,7 @@ def test_odd_values_stay_inside_their_chart(values):
     page = reported("out")
     points = [point for line in page.lines for stretch in line for point in stretch]
     assert "damaged" not in page.text
-    assert (len(points)) == (sum(one is not None for one in values))
+    assert len(points) == sum(one is not None for one in values)
     assert all(0 <= x <= 360 and 0 <= y <= 210 for x, y in points)
 
 
@@ -322,9 +322,9 @@ def test_of_many_classes_the_matrix_keeps_the_commonest_mistakes():
     details = {"task": "classification", "classes": classes, "mean": {"f1": 0.9}, "confusion": confusion}
     write("out/scores.json", json.dumps({"format": 1, "val": details}))
     page = reported("out")
-    assert (page.row("")[:2]) == (["c700", "c699"])
-    assert (page.row("c700")[:2]) == (["50", "31"])
-    assert (len(page.row("c700"))) == (16)
+    assert page.row("")[:2] == ["c700", "c699"]
+    assert page.row("c700")[:2] == ["50", "31"]
+    assert len(page.row("c700")) == 16
     assert "The weakest 16 of 1,000" in page.text
     assert len(page.source) < 60_000
 
@@ -348,7 +348,7 @@ def test_several_runs_are_overlaid_and_only_their_differences_listed():
     page = Page("report.html")
     start = page.rows.index(["", "training.optimizer.lr"])
     assert page.rows[start + 1 : start + 4] == [["first/out", "null"], ["second/out", "0.02"], []]
-    assert (len(page.lines)) == (10)
+    assert len(page.lines) == 10
     assert "test/accuracy" in page.text
     accuracy = read_json("second/out/summary.json")["metrics"]["val/accuracy"]
     assert page.row("second/out")[0] == f"{accuracy:.4f}"
@@ -357,7 +357,7 @@ def test_several_runs_are_overlaid_and_only_their_differences_listed():
     for runs in ["first/out"], ["first/out", "second/out"]:
         write_report(list(map(Path, runs)), Path("hidden.html"), hide_test=True)
         assert "val/accuracy" in (text := Page("hidden.html").text)
-        assert (re.findall(r"\btest\b", text)) == ([])
+        assert re.findall(r"\btest\b", text) == []
 
 
 def test_text_stays_text():
@@ -382,8 +382,8 @@ def test_secrets_are_hidden():
     )
     for page in reported("out"), reported("out", old_run("other")):
         assert not re.search("hun|ter@", page.source)
-        assert (page.row("data.args.tokenizer")[0]) == ("gpt2")
-        assert (page.row("data.args.max_tokens")[0]) == ("4096")
+        assert page.row("data.args.tokenizer")[0] == "gpt2"
+        assert page.row("data.args.max_tokens")[0] == "4096"
         assert page.row("data.mirrors")[0] == '["https://***@host/x", "https://***@host:8080/y"]'
     assert shown_settings({"url": "http://host:80/@scope/a"}) == {"url": "http://host:80/@scope/a"}
 
@@ -444,9 +444,9 @@ def test_values_of_the_wrong_kind_cost_only_their_part():
     seen = {"fields": [], "samples": [{"picture": "https://host/x.png", "label": ""}], "is_stretched": False}
     write("out/exhibits.json", json.dumps({"format": 1, "starts": 1, "batch": seen}))
     page = reported("out")
-    assert (page.text.count("This part is left out")) == (2)
-    assert (len(page.lines)) == (5)
-    assert (page.all("img", "src")) == ([])
+    assert page.text.count("This part is left out") == 2
+    assert len(page.lines) == 5
+    assert page.all("img", "src") == []
 
 
 @pytest.mark.windows
@@ -469,9 +469,9 @@ def test_a_report_that_fails_costs_one_warning(monkeypatch, caplog):
     write("out/report.html", "mine")
     monkeypatch.setattr("framework.report.tensorboard.TensorBoardReport.show", lambda *_: 1 / 0)
     monkeypatch.setattr("framework.tasks.builtin.Classification.faults", lambda *_: 1 / 0)
-    assert (trained()["status"]) == ("finished")
-    assert (Path("out/report.html").read_text()) == ("mine")
-    assert (caplog.text.count("report is missing")) == (1)
+    assert trained()["status"] == "finished"
+    assert Path("out/report.html").read_text() == "mine"
+    assert caplog.text.count("report is missing") == 1
     assert "was left alone" in caplog.text
 
 
@@ -485,7 +485,7 @@ def test_bad_input_leaves_no_report_and_a_crash_leaves_one():
     assert not Path("out").exists()
     halted("step 1 crash")
     assert "KeyError: 'a crash'" in Page().texts
-    assert (len(Page().all("img", "src"))) == (16)
+    assert len(Page().all("img", "src")) == 16
     assert not Path("out/tensorboard").exists()
 
 
@@ -505,7 +505,7 @@ def test_a_resumed_run_shows_nothing_stale_here_or_in_tensorboard(monkeypatch):
         on_step = "framework.report.console.ConsoleReport.on_step"
         patch.setattr(on_step, lambda *_: left.append(any(file.exists() for file in files)))
         trained(HALT, "training.epochs=3")
-    assert (left) == ([False] * 13)
+    assert left == [False] * 13
     assert len(Page().all("img", "src")) > 16
     Path("out/exhibits.json").write_bytes(earlier)
     assert reported("out").all("img", "src") == []
@@ -514,13 +514,13 @@ def test_a_resumed_run_shows_nothing_stale_here_or_in_tensorboard(monkeypatch):
     board = EventMultiplexer(tensor_size_guidance={"images": 0}).AddRunsFromDirectory("out").Reload()
     for tag in "batch", "mistakes/val", "mistakes/test":
         (image,) = board.Tensors("tensorboard", tag)
-        assert (image.step) == (39)
-        assert (Image.open(io.BytesIO(image.tensor_proto.string_val[2])).format) == ("PNG")
+        assert image.step == 39
+        assert Image.open(io.BytesIO(image.tensor_proto.string_val[2])).format == "PNG"
     plugin = backend_context.Context(SimpleNamespace(data_provider=MultiplexerDataProvider(board, "out")))
     stored = plugin.hparams_metadata(RequestContext(), "")["tensorboard"][metadata.SESSION_START_INFO_TAG]
     settings = metadata.parse_session_start_info_plugin_data(stored).hparams
-    assert (settings["training.epochs"].number_value) == (3)
-    assert (settings["model.name"].string_value) == ("mlp")
+    assert settings["training.epochs"].number_value == 3
+    assert settings["model.name"].string_value == "mlp"
     assert [one.step for one in board.Tensors("tensorboard", "val/loss")] == [13, 26, 39]
 
 

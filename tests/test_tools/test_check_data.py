@@ -64,18 +64,16 @@ def three_splits():
 def test_clean_data_gives_counts_and_the_fingerprint_of_a_run():
     three_splits()
     status, text = check(*FOLDER)
-    assert (status) == (0)
-    assert (text.splitlines()) == (
-        [
-            "class train val test",
-            "cat 3 1 1",
-            "dog 3 0 1",
-            "all samples 6 1 2",
-            f"Fingerprint: {source_of(config_of(*FOLDER)).facts['fingerprint']}",
-            "Note: val has no sample of dog.",
-            "quick.yaml: no faults in the data. Read 9 samples.",
-        ]
-    )
+    assert status == 0
+    assert text.splitlines() == [
+        "class train val test",
+        "cat 3 1 1",
+        "dog 3 0 1",
+        "all samples 6 1 2",
+        f"Fingerprint: {source_of(config_of(*FOLDER)).facts['fingerprint']}",
+        "Note: val has no sample of dog.",
+        "quick.yaml: no faults in the data. Read 9 samples.",
+    ]
     assert not Path("runs").exists()
 
 
@@ -89,13 +87,13 @@ def test_unreadable_files_are_a_fault_unless_they_are_skipped(seconds, monkeypat
         write(f"data/{split}/cat/empty.png")
     for setting, wanted, start in ("raise", 2, ""), ("skip", 0, "Note: "):
         status, text = check(*FOLDER, f"data.on_error={setting}")
-        assert (status) == (wanted)
+        assert status == wanted
         assert f"\n{start}3 samples can't be read." in text
         assert "shares" not in text
         assert "\n data/train/dog/half.jpg: is damaged" in text
     write("data/val/cat/v.png")
     status, text = check(*FOLDER, "data.on_error=skip")
-    assert (status) == (2)
+    assert status == 2
     assert "That is all of val." in text
 
 
@@ -120,7 +118,7 @@ def test_copies_within_a_split_are_only_noted():
     three_splits()
     shutil.copy("data/train/cat/001.png", "data/train/cat/copy.png")
     status, text = check(*FOLDER)
-    assert (status) == (0)
+    assert status == 0
     assert "Note: Found 1 sample repeated within a split." in text
     assert "another label" not in text
 
@@ -131,7 +129,7 @@ def test_the_report_is_bounded_and_gives_totals():
             write(f"data/{split}/{number}/a.pgm", f"P5 2 2 255\n{number:04}")
         write(f"data/train/{number}/empty.png")
     status, text = check(*FOLDER)
-    assert (status) == (2)
+    assert status == 2
     assert len(text.splitlines()) < 65
     for part in (
         "(40 others) 80 40",
@@ -151,15 +149,15 @@ def test_progress_is_shown(monkeypatch):
 
 def test_the_digits_have_no_faults():
     status, text = check()
-    assert (status) == (0)
-    assert (text.splitlines()[-1]) == ("quick.yaml: no faults in the data. Read 1,797 samples.")
+    assert status == 0
+    assert text.splitlines()[-1] == "quick.yaml: no faults in the data. Read 1,797 samples."
 
 
 def test_a_table_of_numbers_gives_its_targets_range_and_the_lines_that_leak():
     write("data/train.csv", "a,b,target\n1,2,10\n3,4,20\n5,0,60\n")
     write("data/val.csv", "a,b,target\n7,8,1\n5,-0.0,60\n")
     status, text = check("data.source=table", "task.name=regression")
-    assert (status) == (2)
+    assert status == 2
     assert "target, least 10 1\ntarget, mean 30 30.5\ntarget, most 60 60\n" in text
     assert re.search(r"val\.csv\D+3 \(val\) is the same as \S*train\.csv\D+4 \(train\)", text), text
 
@@ -175,21 +173,21 @@ def test_arrays_with_several_labels_are_counted_by_label():
 def test_a_source_of_ones_own_is_read_as_far_as_it_can_be():
     write("mine.py", OWN)
     status, text = check("data.source=mine.py:faulty")
-    assert (status) == (2)
-    assert (text.splitlines()[:3]) == (["class train val", "even 3 2", "odd 3 1"])
+    assert status == 2
+    assert text.splitlines()[:3] == ["class train val", "even 3 2", "odd 3 1"]
     assert "train sample 0: ZeroDivisionError" in text
     assert "sample 0 (val) is the same as sample 6 (train)" in text
     assert "Note: Did not read test: a stream may have no end." in text
     assert check("data.source=mine.py:made_up")[0] == 0
     status, text = check("data.source=mine.py:opaque")
-    assert (status) == (0)
+    assert status == 0
     assert "Did not compare 10 samples" in text
 
 
 def test_a_missing_folder_is_one_line_with_status_2():
     status, text = check(*FOLDER)
-    assert (status) == (2)
-    assert (text.count("\n")) == (1)
+    assert status == 2
+    assert text.count("\n") == 1
     assert text.startswith("data: there is no such folder.")
 
 
@@ -197,7 +195,7 @@ def test_it_combines_with_a_rehearsal():
     three_splits()
     shutil.copy("data/train/cat/001.png", "data/val/cat/copy.png")
     status, text = check(*FOLDER, "--as", "windows")
-    assert (status) == (2), text
+    assert status == 2, text
     assert text.startswith("Windows would use"), text
     assert "Fingerprint" in text, text
     assert re.search("no faults as Windows.*\n.*1 fault in the data.*\n$", text), text
@@ -205,8 +203,8 @@ def test_it_combines_with_a_rehearsal():
 
 def test_a_rehearsals_findings_outlive_data_that_cannot_be_opened():
     status, text = check(*FOLDER, "--as", "windows")
-    assert (status) == (2), text
-    assert (text.count("there is no such folder")) == (1), text
+    assert status == 2, text
+    assert text.count("there is no such folder") == 1, text
     assert "as Windows" in text, text
 
 
@@ -216,5 +214,5 @@ def test_rows_that_are_not_finite_are_all_named_and_can_be_skipped():
     np.savez("all.npz", x_train=inputs[:2], y_train=[0, 1], x_val=inputs[2:], y_val=np.arange(4998) % 2)
     for on_error, expected in ("raise", 2), ("skip", 0):
         status, text = check("data.source=arrays", "data.root=all.npz", f"data.on_error={on_error}")
-        assert (status) == (expected), text
-        assert (re.findall(r"row (\d+): holds nan", text)) == (["1", "2"]), text
+        assert status == expected, text
+        assert re.findall(r"row (\d+): holds nan", text) == ["1", "2"], text

@@ -120,8 +120,8 @@ def test_it_answers_with_no_package_working_in_a_cp1252_pipe():
     )
     variables = {**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "cp1252"}
     done = python("-c", script, "doctor", env=variables)
-    assert (done.returncode) == (0)
-    assert (done.stderr) == ("")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert "noise" not in done.stdout
     assert "torch can't be imported: OSError: libcudart \\u8bad is gone." in done.stdout
     assert "without nvidia-ml-py" in done.stdout
@@ -137,7 +137,7 @@ def test_it_answers_with_no_package_working_in_a_cp1252_pipe():
 def test_a_torch_that_ends_its_process_is_a_finding(monkeypatch, code, finding):
     plant(monkeypatch, torch=code)
     (found,) = doctor.judge_packages(Probe(doctor.ask_torch, 300).answer())
-    assert (found.status) == ("problem")
+    assert found.status == "problem"
     assert finding in found.finding
     assert "torch torchvision" in found.cure
 
@@ -148,7 +148,7 @@ def test_a_torch_that_hangs_is_ended(monkeypatch):
     wait_for(lambda: any(Path().glob("hung-*")))
     child = psutil.Process(int(next(Path().glob("hung-*")).name[5:]))
     (found,) = doctor.judge_packages(probe.answer())
-    assert (found.status) == ("problem")
+    assert found.status == "problem"
     assert "did not answer within 1 seconds" in found.finding
     wait_for(lambda: not child.is_running())
 
@@ -157,8 +157,8 @@ def test_a_torchvision_of_another_torch_gets_the_one_that_fits(monkeypatch):
     mismatch = "raise RuntimeError('operator torchvision::nms does not exist')"
     plant(monkeypatch, torch=SMALL_TORCH, torchvision=mismatch)
     torch, vision = doctor.judge_packages(Probe(doctor.ask_torch, 300).answer())
-    assert (torch.status) == ("ok")
-    assert (vision.status) == ("problem")
+    assert torch.status == "ok"
+    assert vision.status == "problem"
     assert "torchvision::nms" in vision.finding
     assert vision.cure.endswith('"torchvision==0.24.*" --index-url https://download.pytorch.org/whl/cpu')
 
@@ -171,17 +171,17 @@ def test_in_the_container_docker_is_not_asked_and_a_broken_default_config_is_a_f
     write("configs/config.yaml", "sed: 1")
     write("runs", "a file")
     checks = by_name(run_doctor(capfd, "--json").out)
-    assert (checks["docker"].status) == ("ok")
-    assert (engine.asked) == ([])
-    assert (checks["config"].status) == ("problem")
+    assert checks["docker"].status == "ok"
+    assert engine.asked == []
+    assert checks["config"].status == "problem"
     assert "Did you mean seed?" in checks["config"].finding
-    assert (checks["runs_folder"].status) == ("problem")
+    assert checks["runs_folder"].status == "problem"
     assert "RUNS_DIR" in checks["runs_folder"].cure
 
 
 def test_a_config_that_is_named_must_be_right(capfd):
     output = run_doctor(capfd, "missing.yaml", "--json", status=2)
-    assert (output.out) == ("")
+    assert output.out == ""
     assert "missing.yaml" in output.err
 
 
@@ -198,9 +198,9 @@ def test_an_engine_that_is_down_or_hangs_is_a_note(monkeypatch, listens, words):
         with pytest.raises(OSError, match=r".") as raised:
             next(asking)
     found, _ = doctor.judge_docker(ProbeResult(facts, f"{raised.typename}: {raised.value}"), COMPOSE, gpus=0)
-    assert (found.status) == ("note")
+    assert found.status == "note"
     assert words in found.finding
-    assert ("restart" in found.cure.lower()) == (listens)
+    assert ("restart" in found.cure.lower()) == listens
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_no_docker_at_all_is_one_note(monkeypatch):
     (found,) = doctor.judge_docker(
         ProbeResult({"address": "tcp://127.0.0.1:1"}, "refused"), ProbeResult(facts), gpus=1
     )
-    assert (found.status) == ("note")
+    assert found.status == "note"
     assert "not installed" in found.finding
 
 
@@ -278,7 +278,7 @@ def test_data_on_a_windows_drive_is_named_with_its_fix(monkeypatch):
     mount = SimpleNamespace(device="C:\\", mountpoint=str(drive), fstype="9p", opts="rw,aname=drvfs")
     monkeypatch.setattr(psutil, "disk_partitions", lambda **_: [mount])
     found = folders(f"training.platform_settings.{os_name()}.data_root=c/pets")["data_folder"]
-    assert (found.status) == ("note")
+    assert found.status == "note"
     assert "a Windows drive" in found.finding
     assert "WSL" in found.cure
 
@@ -286,16 +286,16 @@ def test_data_on_a_windows_drive_is_named_with_its_fix(monkeypatch):
 def test_a_folder_that_hangs_is_named():
     answer = ProbeResult({"runs_folder": folders()["runs_folder"]}, "it did not answer", hung=True)
     _, found = doctor.judge_disks(answer, config_of("data.root=share"))
-    assert (found.name) == ("data_folder")
-    assert (found.status) == ("problem")
-    assert (found.finding[:5]) == ("share")
+    assert found.name == "data_folder"
+    assert found.status == "problem"
+    assert found.finding[:5] == "share"
 
 
 def test_a_quota_and_too_many_threads(monkeypatch):
     for name, value in ("usable_cpus", 1), ("physical_cores", 16), ("cpu_quota", 1.5):
         monkeypatch.setattr(doctor, name, lambda value=value: value)
     found = doctor.check_cpus(Config())
-    assert (found.status) == ("note")
+    assert found.status == "note"
     assert "quota of 1.5" in found.finding
     assert "--cpus" in found.cure
     assert doctor.check_cpus(config_of("run.threads=16")).status == "problem"

@@ -167,7 +167,7 @@ def test_a_mistake_is_refused_before_anything_trains(sweep, arguments, words):
     status, output = sweep(
         *(word.replace("POINTS", own("points")).expandtabs() for word in arguments.split(" "))
     )
-    assert (status) == (2), output
+    assert status == 2, output
     assert words in output, output
     assert not Path("runs").exists()
 
@@ -213,7 +213,7 @@ def test_a_grid_keeps_the_best_and_goes_on_past_a_failure(sweep):
     status, output = sweep(*grid, "--dir", "runs/grid")
     assert status == 0, output
     failed, slow, best = trials("runs/grid")
-    assert (failed["status"]) == ("failed")
+    assert failed["status"] == "failed"
     assert failed["score"] is None
     assert "not finite" in failed["error"]
     assert best["score"] == summary_of("runs/grid", 3)["metrics"]["val/loss"] < slow["score"]
@@ -231,9 +231,9 @@ def test_a_grid_keeps_the_best_and_goes_on_past_a_failure(sweep):
     before = contents("runs/grid")
     for other, words in [("seed=1", "seed: 0 before, 1 now"), ("seed=0,1", "seed: not varied before")]:
         status, output = sweep(*grid, other, "--dir", "runs/grid")
-        assert (status) == (2), output
+        assert status == 2, output
         assert words in output, output
-        assert (contents("runs/grid")) == (before), output
+        assert contents("runs/grid") == before, output
 
 
 def test_a_trial_leaves_its_memory_to_the_next(monkeypatch, request):
@@ -266,7 +266,7 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
         family = psutil.Process(job.pid).children(recursive=True)
         assert read_lines("starts-002.jsonl")[0]["pid"] in [one.pid for one in family]
         status, output = sweep(RATES, config=config)
-        assert (status) == (2), output
+        assert status == 2, output
         assert "another sweep is running there" in output, output
     finally:
         job.kill()
@@ -281,13 +281,13 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
 
     write("die-002-21")
     status, output = sweep(RATES, "run.checkpoint_every_steps=2", config=config)
-    assert (status) == (0), output
+    assert status == 0, output
     assert "was cut short" in output, output
-    assert (len(read_lines("starts-001.jsonl"))) == (1)
-    assert (contents(folder / "trials" / "001")) == (first)
+    assert len(read_lines("starts-001.jsonl")) == 1
+    assert contents(folder / "trials" / "001") == first
     steps = [start["step"] for start in read_lines("starts-002.jsonl")]
-    assert (len(steps)) == (3), steps
-    assert (steps[0]) == (0), steps
+    assert len(steps) == 3, steps
+    assert steps[0] == 0, steps
     assert 10 < steps[1] < 15 < steps[2] < 21, steps
     assert [trial["status"] for trial in trials(folder)] == ["finished"] * 2
     # best.yaml is trial 2's, and still finds the callback beside the base config.
@@ -295,9 +295,9 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkey
 
     shutil.rmtree(folder / "trials" / "002")
     status, output = sweep(RATES, config=config)
-    assert (status) == (0), output
+    assert status == 0, output
     assert "nothing is trained" in output, output
-    assert (len(read_lines("starts-002.jsonl"))) == (3), output
+    assert len(read_lines("starts-002.jsonl")) == 3, output
     assert load_config(folder / "best.yaml").training.optimizer.lr == 0.1
 
 
@@ -312,7 +312,7 @@ def test_a_signal_saves_the_trial_and_stops_the_sweep():
         output = job.communicate(timeout=180)[0]
     finally:
         job.kill()
-    assert (job.returncode) == (128 + number), output
+    assert job.returncode == 128 + number, output
     assert "run this again" in output, output
     assert "seed varies" in output, output
     assert summary_of("out", 1)["status"] == "interrupted"
@@ -325,11 +325,11 @@ def test_a_sweep_with_no_score_says_why_and_tries_again(sweep, monkeypatch):
     config, arguments = watched_config(), (RATES, "--trials", "1", "--dir", "out")
     write("die-001-3")
     status, output = sweep(*arguments, config=config)
-    assert (status) == (1), output
+    assert status == 1, output
     assert "No trial gave a score. Trial 1: Its process" in output, output
     assert not Path("out/best.yaml").exists()
-    assert (sweep(*arguments, config=config)[0]) == (0)
-    assert (trials("out")[0]["status"]) == ("finished")
+    assert sweep(*arguments, config=config)[0] == 0
+    assert trials("out")[0]["status"] == "finished"
 
 
 def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
@@ -354,9 +354,9 @@ def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
 def test_a_record_that_cannot_be_read_is_left_alone(sweep, text, words):
     file = write("out/sweep.json", text)
     status, output = sweep(RATES, "--dir", "out")
-    assert (status) == (2)
+    assert status == 2
     assert words in output
-    assert (file.read_text()) == (text)
+    assert file.read_text() == text
 
 
 def test_a_search_that_is_cut_short_and_extended_proposes_the_same_trials(sweep):
@@ -368,8 +368,8 @@ def test_a_search_that_is_cut_short_and_extended_proposes_the_same_trials(sweep)
     stored.trials[10:] = [Trial(11, stored.trials[10].values)]
     stored.save()
     assert sweep(*space, "--trials", "14", "--dir", "cut")[0] == 0
-    assert (trials("cut")[:13]) == (trials("whole"))
-    assert (len(trials("cut"))) == (14)
+    assert trials("cut")[:13] == trials("whole")
+    assert len(trials("cut")) == 14
 
 
 def searched(argument, count, mode, score):
@@ -427,8 +427,8 @@ def test_trials_run_side_by_side_on_the_visible_gpus(sweep, monkeypatch):
     # Trial 1 waits until trial 2 has started.
     write("meet-001-1")
     status, output = sweep(RATES, "run.device=auto", config=watched_config())
-    assert (status) == (0), output
+    assert status == 0, output
     assert "on GPU 97" in output, output
-    assert (os.environ[GPUS]) == ("96, 97"), output
+    assert os.environ[GPUS] == "96, 97", output
     seen = [read_lines(f"starts-00{number}.jsonl")[0] for number in (1, 2)]
     assert [(one[GPUS], one["OMP_NUM_THREADS"]) for one in seen] == [("96", "4"), ("97", "4")]
