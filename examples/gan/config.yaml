@@ -7,7 +7,7 @@ model:
   name: ring.py:networks
   args: {width: 64}
 
-# It brings its own optimisers, so training.optimizer is not used.
+# This task has its own optimisers, so training.optimizer is not used.
 task:
   name: ring.py:Gan
   args: {lr: 0.002}

@@ -20,7 +20,7 @@ CENTRES = 2 * on_circle(8)
 
 
 def points(size=8192):
-    """Crosstrain seeds torch before it calls this, alike on every rank."""
+    """Crosstrain seeds torch before it calls this, with the same seed on every rank."""
     drawn = CENTRES[torch.randint(len(CENTRES), (size,))] + SPREAD * torch.randn(size, 2)
     return {"train": TensorDataset(drawn)}
 
@@ -38,8 +38,8 @@ class Gan:
 
     def __init__(self, lr=0.002):
         self.lr = lr
-        # What the critic sees of a point. The callback below replaces it.
-        self.veil = lambda points: points
+        # Applied to the critic's inputs. FadingNoise replaces it.
+        self.add_noise = lambda points: points
 
     def optimizers(self, model):
         return {name: torch.optim.Adam(net.parameters(), self.lr, (0.5, 0.99)) for name, net in model.items()}
@@ -47,15 +47,16 @@ class Gan:
     def step(self, model, batch, update):
         (real,) = batch
         fake = self.draw(model, real)
-        real_scores, fake_scores = model.critic(self.veil(real)), model.critic(self.veil(fake.detach()))
+        real_scores = model.critic(self.add_noise(real))
+        fake_scores = model.critic(self.add_noise(fake.detach()))
         critic_loss = F.softplus(-real_scores).mean() + F.softplus(fake_scores).mean()
         update(critic_loss, "critic")
-        loss = F.softplus(-model.critic(self.veil(fake))).mean()
+        loss = F.softplus(-model.critic(self.add_noise(fake))).mean()
         update(loss, "generator")
         return {"loss": loss, "critic_loss": critic_loss}
 
     def loss(self, model, batch):
-        """For validation. The metric gets `outputs`."""
+        """Used for validation, where `outputs` is passed to the metric."""
         (real,) = batch
         fake = self.draw(model, real)
         return {"loss": F.softplus(-model.critic(fake)).mean(), "outputs": (fake, real)}
@@ -68,7 +69,7 @@ class Gan:
 
 
 class RingScore:
-    """A GAN's losses say little about its samples. Crosstrain shows this those of every rank."""
+    """Compares generated and real points, since a GAN's losses say little. It gets all ranks' outputs."""
 
     def reset(self):
         self.fake, self.real = [], []
@@ -86,15 +87,15 @@ class RingScore:
 
 
 class FadingNoise:
-    """Blurs what the critic sees, and blurs less after each epoch that the critic did not win."""
+    """Adds noise to the critic's inputs, and lowers it after each epoch that the critic did not win."""
 
     def __init__(self, start=0.5, decay=0.7, critic_wins_below=1.0):
-        # One for each epoch so far. Training depends on the last, so a resume needs it back.
+        # The noise level of each epoch. Training uses the last one, so a resume must restore it.
         self.levels = [start]
         self.decay, self.critic_wins_below = decay, critic_wins_below
 
     def on_start(self, event):
-        event.run.task.veil = lambda points: points + self.levels[-1] * torch.randn_like(points)
+        event.run.task.add_noise = lambda points: points + self.levels[-1] * torch.randn_like(points)
 
     def on_epoch_end(self, event):
         # Metrics are the same on every rank, so all take the same decision.

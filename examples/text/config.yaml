@@ -8,7 +8,7 @@ model:
   args: {width: 32}
 
 task:
-  name: reviews.py:Verdict
+  name: reviews.py:Sentiment
 
 training:
   epochs: 4

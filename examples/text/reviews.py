@@ -14,7 +14,7 @@ WORDS = ["<pad>", "the", "was", "not", "and", "but", *THINGS, *ADVERBS, *ADJECTI
 
 
 def review(rng):
-    """Such as "the soup was good but the room was not very fine". The last clause is the verdict."""
+    """Such as "the soup was good but the room was not very fine". The last clause decides the label."""
     words = []
     for _ in range(rng.randint(1, 4)):
         praises, denies = rng.randrange(2), rng.randrange(2)
@@ -48,12 +48,12 @@ class Reader(nn.Module):
 
     def forward(self, tokens, mask):
         states, _ = self.gru(self.embed(tokens))
-        # The state at each review's last word, so that its padding has no say.
+        # The state at each review's last word, so that padding does not affect the result.
         last = mask.sum(1) - 1
         return self.head(states[torch.arange(len(tokens), device=tokens.device), last])
 
 
-class Verdict:
+class Sentiment:
     monitor = "val/accuracy"
 
     def loss(self, model, batch):

@@ -66,7 +66,8 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     assert main(["cifar", "photos", "--quick", "--data=data", "--photos=empty", "--out=out.json"]) == 1
     races, printed = read_json("out.json")["races"], capsys.readouterr().out
     row, unkept = races["cifar"]["rows"]
-    assert (unkept["theirs"], unkept["target"]) == (row["theirs"], None)
+    assert unkept["theirs"] == row["theirs"]
+    assert unkept["target"] is None
     assert f"| {figure(row['ours'][0] / row['theirs'][0])} | at least 50 |" in printed
     assert "1 of torch.float32 [100, 3, 32, 32] and torch.int64 [100]" in printed
     assert "not run: it failed" in printed

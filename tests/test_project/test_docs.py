@@ -7,18 +7,29 @@ import pytest
 from framework import load_config, train
 from support import ROOT, own, python, run, write
 
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
 
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+def examples(page, language, before=None):
+    """The code blocks of a page, up to the heading `before`."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    if before:
+        text = text[: text.index(f"\n{before}\n")]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_regression_example_learns_and_stops_itself():
     write("regression.py", examples("extending.md", "python")[0])
     summary = train(load_config(write("regression.yaml", examples("extending.md", "yaml")[0])))
-    assert (summary["stopped_early"], summary["metrics"]["val/mae"] < 0.03) == (
-        "the loss is low enough",
-        True,
-    )
+    assert summary["stopped_early"] == "the loss is low enough"
+    assert summary["metrics"]["val/mae"] < 0.03
 
 
 def test_the_gan_example_trains():
@@ -41,15 +52,17 @@ def test_the_python_api_example_runs():
 
 
 def test_the_loaders_examples_print_what_they_show():
-    script = "\n".join(examples("loader.md", "python"))
+    script = "\n".join(examples("loader.md", "python", before="## Tools"))
     done = python(write("script.py", script))
     lines, shown = done.stdout.splitlines(), re.findall(r"^# (.*)", script, re.MULTILINE)
-    assert ([line[:9] for line in lines[:2]], lines[2:], done.stderr) == (["[tensor(["] * 2, shown, "")
+    assert done.stderr == ""
+    assert [line[:9] for line in lines[:2]] == ["[tensor(["] * 2
+    assert lines[2:] == shown
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        text = (page.parent / target if target else page).read_text("utf-8", "replace")
-        plain = text.lower().replace(",", "").replace("-", " ")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in plain
+        linked = page.parent / target if target else page
+        assert linked.is_file()
+        assert not anchor or anchor in anchors(linked)

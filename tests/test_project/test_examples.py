@@ -51,7 +51,8 @@ def test_the_text_model_learns_word_order_and_ignores_padding():
 
 def test_the_gan_finds_the_clusters():
     metrics = gan()["metrics"]
-    assert (metrics["val/ring/clusters"] >= 6, metrics["val/ring/distance"] < 0.25) == (True, True)
+    assert metrics["val/ring/clusters"] >= 6
+    assert metrics["val/ring/distance"] < 0.25
 
 
 def test_the_gan_resumes_exactly_with_its_callbacks_state():
@@ -81,8 +82,10 @@ def test_the_gan_and_the_built_in_tasks_on_two_ranks():
     assert "Resuming after step 7" in two_ranks(write("script.py", script))
 
     whole, resumed = (read_json(Path(name, "summary.json")) for name in ("whole", "out"))
-    assert (whole["platform"]["processes"], whole["metrics"]["val/count"]) == (2, 128)
-    assert (resumed["weights_sha256"], resumed["metrics"]) == (whole["weights_sha256"], whole["metrics"])
+    assert whole["platform"]["processes"] == 2
+    assert whole["metrics"]["val/count"] == 128
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+    assert resumed["metrics"] == whole["metrics"]
     assert read_json("out/noise.json") == read_json("whole/noise.json")
 
     for number, settings in enumerate(tasks):

@@ -79,7 +79,8 @@ def test_tox_covers_the_pythons_that_the_package_claims(tox):
     others = "lint", "types", "quick", "start-methods", "oldest", "types-everywhere"
     assert set(environments(tox)) == {*matrix, *others}
     lowest = f"3.{min(map(int, minors))}"
-    assert (project["requires-python"], tox["testenv:oldest"]["base_python"]) == (f">={lowest}", lowest)
+    assert project["requires-python"] == f">={lowest}"
+    assert tox["testenv:oldest"]["base_python"] == lowest
 
 
 def test_oldest_refuses_a_version_above_its_bound():

@@ -160,13 +160,15 @@ def test_views_can_change_an_answer_and_are_never_trained_on():
     assert "tta_accuracy" not in task.loss(model, batch)
     task.scoring = "test"
     result = task.loss(model, batch)
-    assert (result["accuracy"].item(), result["tta_accuracy"].item()) == (False, True)
+    assert not result["accuracy"].item()
+    assert result["tta_accuracy"].item()
 
 
 def test_views_add_one_figure_and_change_no_other(capsys):
     plain, viewed = run(), run(TTA, "run.dir=out")
     figure = viewed["metrics"].pop("test/tta_accuracy")
-    assert (viewed["metrics"], viewed["weights_sha256"]) == (plain["metrics"], plain["weights_sha256"])
+    assert viewed["metrics"] == plain["metrics"]
+    assert viewed["weights_sha256"] == plain["weights_sha256"]
     # A mirrored digit is another shape.
     assert figure < plain["metrics"]["test/accuracy"]
     assert f"test/tta_accuracy {figure:.4f}" in capsys.readouterr().out

@@ -13,7 +13,9 @@ from support import ROOT, coloured_folders, crosstrain, python, read_json, write
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    """The code blocks of a page. The tutorial's steps end where its reference sections begin."""
+    text = (ROOT / "docs" / page).read_text("utf-8").partition("\n## Project template\n")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def fill_hub_cache(monkeypatch):
@@ -40,11 +42,13 @@ def test_the_tutorial_leads_to_an_onnx_file_that_answers_as_predict_does(monkeyp
             Path("data/red").rename("data/robin")
             Path("data/blue").rename("data/wren")
             continue
+        assert program == "crosstrain"
         done = crosstrain(*arguments)
-        assert (program, done.returncode) == ("crosstrain", 0), done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
     assert read_json("runs/first/summary.json")["data"]["classes"] == ["green", "robin", "wren"]
     with Path("labels.csv").open(encoding="utf-8-sig", newline="") as file:
         predicted = {row["file"]: row["label"] for row in csv.DictReader(file)}
     script = write("label.py", blocks("using-a-model.md", "python")[0])
     answers = python(script, "birds.onnx", *predicted, env={**os.environ, "PYTHONPATH": ""}).stdout
-    assert (len(predicted), dict(map(str.split, answers.splitlines()))) == (5, predicted)
+    assert len(predicted) == 5
+    assert dict(map(str.split, answers.splitlines())) == predicted
