@@ -349,7 +349,7 @@ def test_the_schema_refuses_what_the_reader_refuses():
 
 
 def test_every_setting_is_marked_and_documented():
-    pages = "config", "augmentation", "fine-tuning", "tables", "tasks"
+    pages = "config", "data", "training"
     manual = "".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in pages)
     schema = json_schema()
     for section in schema, *schema["$defs"].values():

@@ -379,7 +379,7 @@ def test_a_damaged_table_never_gives_a_traceback():
 
 
 def test_the_manuals_examples_read_as_it_says():
-    page = (ROOT / "docs" / "tables.md").read_text("utf-8")
+    page = (ROOT / "docs" / "data.md").read_text("utf-8")
     table, (config, *others) = (
         re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("csv", "yaml")
     )
