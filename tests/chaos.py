@@ -151,7 +151,8 @@ def chaos(kills, processes, seed):
         expected = {"SIGTERM": 143, "SIGKILL": 1 if victim == "rank" or ON_WINDOWS else -9}[name]
         # Until Python has started, a signal has its default effect.
         assert job.returncode in (expected, -signal.SIGTERM if moment == "start-up" else None), output
-        assert "damaged" not in output and "Traceback" not in output, output  # noqa: PT018
+        assert "damaged" not in output, output
+        assert "Traceback" not in output, output
         made.update([moment, victim, name, *["left half a file"] * is_saving()])
         print(f"{count:3}  {name} to {victim:6} in {moment:8}  with {workers} workers", flush=True)
     finish(start("broken", processes, 1))

@@ -48,7 +48,8 @@ def command(*arguments):
 
 def refusal(*arguments):
     done = command(*arguments)
-    assert (done.status, "Traceback" in done.err) == (2, False), done.err
+    assert done.status == 2, done.err
+    assert "Traceback" not in done.err, done.err
     return done.err
 
 

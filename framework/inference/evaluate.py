@@ -1,9 +1,9 @@
-"""`crosstrain evaluate`: scores a trained run on a split."""
+"""`crosstrain evaluate`: scores a trained run on a split of its own data, or on other data."""
 
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +27,6 @@ from framework.data.fingerprint import fingerprint_differences
 from framework.data.image_files import ImageFiles, contents_of
 from framework.data.listing import (
     ArrayStore,
-    ImageStore,
     Indices,
     Labels,
     Listing,
@@ -41,6 +40,7 @@ from framework.data.listing import (
 from framework.data.preprocessing import Preprocessing
 from framework.data.source import DataSplits, data_fingerprint, list_source, with_held_out
 from framework.data.sources.folder import list_folder
+from framework.data.splits import RecordedSplit
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
 from framework.engine.model_state import load_task_weights
@@ -58,8 +58,8 @@ from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import local_path
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
-from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, opened
-from framework.inference.predict import check_store
+from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, open_run
+from framework.inference.predict import check_inputs_fit
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
 from framework.runs.build import (
@@ -69,272 +69,36 @@ from framework.runs.build import (
     source_of,
     warn_of_duplicates,
 )
-from framework.runs.resume import Weights, with_final_task
+from framework.runs.resume import Weights, weights_with_final_task
 
 log = logging.getLogger("crosstrain")
-# The name for data that has no splits, and is scored whole.
-WHOLE = "all"
-_SPLITTING = ("seed", "data.val_fraction", "data.test_fraction")
 
-FORMAT = 1
-MOST_TOLD = 10
-
-
-@dataclass
-class ScoredData:
-    split: str
-    dataset: Any
-    is_the_runs: bool
-    # The run's number for each class of a user's dataset, where they differ.
-    renumbered: Tensor | None = None
-    # Its samples that the run was trained on, or chosen by.
-    shared: LeakedSamples | None = None
-
-
-def scored_data(run: TrainedRun, asked: str | None) -> ScoredData:
-    return _from_callable(run, asked) if ":" in run.config.data.source else _built_in(run, asked)
-
-
-def _chosen(splits: Mapping[str, Any], asked: str | None) -> str:
-    name = asked or next((name for name in ("test", "val") if name in splits), None)
-    if name is None:
-        raise InputError(
-            "The data has no test or val split. To score what was trained on, pass --split train."
-        )
-    if name not in splits:
-        raise InputError(f"argument --split {name}: the data has no such split. It has: {', '.join(splits)}.")
-    return name
-
-
-def _built_in(run: TrainedRun, asked: str | None) -> ScoredData:
-    config, steps = run.config, run.interface.preprocessing
-    if steps is None:
-        problem = "is built in, but the run's own source did its preprocessing, which is not known"
-        raise SettingError("data.source", f"{problem}. Name a callable that prepares the data alike.")
-    root = local_path(config.training.platform_settings.here.data_root or config.data.root)
-    places = "data.root", "data.source", "data.args", f"training.platform_settings.{os_name()}.data_root"
-    then = run.record["settings"]["data"]
-    is_renamed = root.resolve() != local_path(then["root"]).resolve() or not root.exists()
-    is_other = run.request.sets(*places) and (is_renamed or run.request.sets("data.source", "data.args"))
-    if not (is_other or os.path.exists(root)) and config.data.source in ("folder", "table", "arrays"):  # noqa: PTH110
-        cure = "Say where it is now, or name other data, with data.root=PATH."
-        raise InputError(f"{root}: the run's data is not there. {cure}")
-    listing = _listed(run, root, asked)
-    if listing.white != steps.white:
-        raise InputError(
-            f"{root}: its white is {listing.white}, and the run's was {steps.white}. Use predict."
-        )
-    for name, split in listing.splits.items():
-        listing.splits[name] = split._replace(
-            inputs=_in_the_runs_columns(split.inputs, listing.columns, steps, root)
-        )
-        if isinstance(split.inputs, ImageFiles):
-            split.inputs.levels = steps.levels
-    copies = DuplicateFinder(listing, cache_of(config.data))
-    recorded = run.settled.split if copies.is_readable else None
-    is_same = listing.fingerprint == run.record["data"].get("built_in")
-    is_same &= recorded is None or copies.digest() == recorded.digest
-    splits = listing.splits
-    if "train" in splits and (is_same or not is_other or (asked and asked not in splits)):
-        splits = _with_the_runs_split(run, copies, asked, is_same, is_other)
-    elif list(splits) == ["train"] and not asked:
-        splits = {(asked := WHOLE): splits["train"]}
-    split = splits[name := _chosen(splits, asked)]
-    check_store(split.inputs, steps, root)
-    labels = _under_the_runs_classes(split, listing, run.interface.classes, root)
-    samples = BuiltInDataset(
-        split.inputs, labels, split.rows, run.interface.classes, listing.label_kind, steps
-    )
-    shared = None
-    if is_same and name != "train":
-        shared = copies.shared(splits).get(name)
-    elif (
-        recorded
-        and name != "train"
-        and (met := recorded.met(copies, split, ["train", *["val"] * (name == "test")])).any()
-    ):
-        shared = LeakedSamples(met, f"the run has met {samples.name(int(met.argmax()))}")
-    return ScoredData(name, samples, is_same, shared=shared)
-
-
-def _with_the_runs_split(
-    run: TrainedRun, copies: DuplicateFinder, asked: str | None, is_same: bool, is_other: bool
-) -> dict[str, Split]:
-    config, listing, settled = run.config, copies.listing, run.settled
-    cure = "Restore the data, or name data that it was not trained on with data.root=PATH."
-    changed = next(filter(run.request.sets, _SPLITTING), None)
-    if (recorded := settled.split) and copies.is_readable:
-        name = asked or next((one for one in ("test", "val") if one in (*recorded.ids, *listing.splits)), "")
-        splits = recorded.applied(copies)
-        held, found = len(recorded.rows.get(name, ())), len(splits[name].rows) if name in splits else 0
-        if name in (*recorded.ids, *listing.splits) and not (found or is_other):
-            raise InputError(f"None of the run's {name} samples is in its data any more. {cure}")
-        if 0 < found < held:
-            log.warning(
-                "Of the run's %s samples, %s have changed or are gone, and are left out.",
-                name,
-                f"{held - found:,}",
-            )
-        if found or not is_other:
-            if changed:
-                log.warning("The run's own split is scored, whatever %s is.", changed)
-            return splits
-    drawn = with_held_out(config.data, listing, config.seed, None if settled.is_lenient else copies)
-    if (name := _chosen(drawn, asked)) in listing.splits:
-        return drawn
-    if not (is_same or is_other):
-        raise InputError(
-            f"The data has changed, and the run has no record of which samples were its {name} split. {cure}"
-        )
-    if changed or not is_same:
-        log.warning("The %s split is drawn anew, so it may hold samples that the run was trained on.", name)
-    return drawn
-
-
-def _listed(run: TrainedRun, root: Path, asked: str | None) -> Listing:
-    data, kind = run.config.data, label_kind_of(run.config)
-    log.addFilter(_applies_to_scoring)
-    try:
-        return list_source(data, root, kind, run.settled.is_lenient)
-    except InputError:
-        # Training needs every class under train/. Scoring needs only its own split.
-        names = contents_of(root).folders if data.source == "folder" and root.is_dir() else []
-        folders = {split_in(name)[0]: name for name in names if name not in run.interface.classes}
-        if (
-            name := next((one for one in ([asked] if asked else ["test", "val"]) if one in folders), None)
-        ) is None:
-            raise
-        alone = list_folder(root / folders[name], kind)
-        return replace(alone, splits={name: alone.splits["train"]})
-    finally:
-        log.removeFilter(_applies_to_scoring)
-
-
-def _applies_to_scoring(notice: logging.LogRecord) -> bool:
-    return "nothing to tell apart" not in str(notice.msg)
-
-
-def _places(found: Sequence[str], known: Sequence[str]) -> Indices:
-    """Where each name stands among the known, or -1. Letter case may differ, where that leaves no doubt."""
-    if list(found) == list(known):
-        return np.arange(len(found))
-    folded = [name.casefold() for name in known]
-    loose = {name: place for place, name in enumerate(folded) if folded.count(name) == 1 and len(name) > 2}
-    exact = {name: place for place, name in enumerate(known)}
-    return np.array([exact.get(name, loose.get(name.casefold(), -1)) for name in found], np.int64)
-
-
-def _unknown(where: object, what: str, name: str, known: Sequence[str]) -> InputError:
-    hint = suggestion(name, known) or f"It knows: {join_names(known)}."
-    return InputError(f"{where}: has the {what} {name}, which the run was not trained on. {hint}")
-
-
-def _under_the_runs_classes(split: Split, listing: Listing, known: Sequence[str], root: Path) -> Labels:
-    places, labels = _places(listing.classes, known), split.labels
-    if listing.label_kind == "classification":
-        present = np.unique(labels[split.rows])
-        if len(strays := present[places[present] < 0]):
-            raise _unknown(root, "class", listing.classes[strays[0]], known)
-        return places[labels]
-    is_regression = listing.label_kind == "regression"
-    for stray in np.flatnonzero(places < 0).tolist():
-        if is_regression or labels[split.rows, stray].any():
-            raise _unknown(root, "target" if is_regression else "label", listing.classes[stray], known)
-    if lacking := [name for place, name in enumerate(known) if place not in places]:
-        if is_regression:
-            raise InputError(f"{root}: lacks the run's target {lacking[0]}. Add it, or use predict.")
-        log.warning(
-            "%s: has nothing of %s, which is scored as absent from every sample.", root, join_names(lacking)
-        )
-    ordered = np.zeros((len(labels), len(known)), np.float32)
-    ordered[:, places[places >= 0]] = labels[:, places >= 0]
-    return ordered
-
-
-class _Columns(ArrayStore):
-    def __init__(self, whole: ArrayStore, columns: list[int]) -> None:
-        self._whole, self._columns = whole, columns
-        self.shape, self.holds_images = (len(whole), len(columns)), False
-
-    def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        return self._whole[rows][:, self._columns]
-
-    def name(self, row: int) -> str:
-        return self._whole.name(row)
-
-
-def _in_the_runs_columns(
-    inputs: ImageStore | ArrayStore, columns: Sequence[str], steps: Preprocessing, root: Path
-) -> ImageStore | ArrayStore:
-    if not (columns and steps.columns and isinstance(inputs, ArrayStore)) or tuple(columns) == steps.columns:
-        return inputs
-    places = {spelt: place for place, name in enumerate(columns) for spelt in (normalize_name(name), name)}
-    found = [places.get(name, places.get(normalize_name(name), -1)) for name in steps.columns]
-    if -1 in found:
-        lacking = steps.columns[found.index(-1)]
-        raise InputError(f"{root}: lacks the column {lacking}. The run takes: {join_names(steps.columns)}.")
-    return _Columns(inputs, found)
-
-
-def _from_callable(run: TrainedRun, asked: str | None) -> ScoredData:
-    is_other = run.request.sets("data.source", "data.root", "data.args")
-    source = source_of(run.config, settled=run.settled)
-    before, record = run.record["data"], source.record
-    is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))
-    is_same &= not (record and record.is_exact and record.has_changed)
-    if (
-        record
-        and record.before
-        and (gone := {asked or "test"} & record.before.ids.keys() - source.splits.keys())
-    ):
-        raise InputError(
-            f"No sample is left in {gone.pop()} that the run was not trained on. Restore the data."
-        )
-    name, train, known = _chosen(source.splits, asked), source.splits["train"], run.interface.classes
-    data = ScoredData(name, source.splits[name], is_same, shared=source.shared.get(name))
-    is_drawn = (
-        name == "val" and run.config.data.val_fraction and unwrap_subset(data.dataset) is unwrap_subset(train)
-    )
-    # With a record, a sample that the run was trained on is never in val.
-    if is_drawn and not (is_same or is_other or (record and record.before)):
-        problem = "The data has changed, so a val split that is drawn now may hold training samples"
-        raise InputError(f"{problem}. Restore the data, or have your source return a val set.")
-    found = list(map(str, class_names(train)))
-    is_classification = run.config.task.name == "classification"
-    if is_classification:
-        check_numbering(source.splits)
-    # With a target_transform, the user has done the numbering.
-    if (
-        not (found and known)
-        or tuple(found) == known
-        or getattr(unwrap_subset(train), "target_transform", None)
-    ):
-        return data
-    places = _places(found, known)
-    if (places < 0).any():
-        raise _unknown(run.config.data.source, "class", found[int(places.argmin())], known)
-    if not is_classification:
-        problem = f"gives the classes {join_names(found)}, and the run had {join_names(known)}"
-        raise SettingError("data.source", f"{problem}. For this task, give the same, in that order.")
-    return replace(data, renumbered=torch.from_numpy(places))
+_FORMAT = 1
+_MAX_SKIPS_SHOWN = 10
+# Overriding one of these may mean other data than the run's.
+_DATA_SETTINGS = ("data.source", "data.args", "data.root")
+_SPLIT_SETTINGS = ("seed", "data.val_fraction", "data.test_fraction")
+_RESTORE_HINT = "Restore the data, or name data that it was not trained on with data.root=PATH."
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of `evaluate`."""
+
     weights: Weights
     split: str
     is_the_runs_data: bool
     precision: str
     metrics: dict[str, float]
-    # For each class; a user's task has none.
+    # Figures for each class; a user's task has none.
     details: dict[str, Any] | None
     skipped: list[str]
-    # As in summary.json.
+    # The number of duplicates of training samples, and the metrics without them, as in summary.json.
     copies: dict[str, Any] | None
 
     def as_record(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            "format": _FORMAT,
             "checkpoint": self.weights.path.as_posix(),
             "step": self.weights.step,
             "split": self.split,
@@ -347,17 +111,27 @@ class Scores:
         }
 
 
+@dataclass
+class _EvalData:
+    split: str
+    dataset: Any
+    is_the_runs: bool
+    # Its samples that the run was trained or validated on.
+    leaked: LeakedSamples | None
+    # The run's index for each class of a user's dataset, if they differ.
+    class_map: Tensor | None = None
+
+
 def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
-    with opened(request, ALL_CODE) as run:
+    """Score a run on `split`; by default test, or else val."""
+    with open_run(request, ALL_CODE) as run:
         config, device = run.config, run.device
-        data, precision = scored_data(run, split), _precision(run, device)
+        data = _callable_data(run, split) if ":" in config.data.source else _built_in_data(run, split)
+        precision = _precision(run)
         model, task = run.model_and_task(precision, device)
-        # Another layout would round otherwise than the run did.
+        # Another memory format would round otherwise than the run did.
         choose_layout(model, config, device)
-        if _is_the_runs_task(run):
-            saved = run.weights if run.names_weights else with_final_task(run.folder, run.weights)
-            load_task(task, saved.task, device)
-            load_task_weights(task, saved.task_weights)
+        _restore_task(run, task)
         skips = config.data.on_error == "skip"
         evaluator = Evaluator(
             task, MixedPrecision(precision, device), Ranks(device), config.seed, None, skips
@@ -368,34 +142,27 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
         skipped: list[str] = []
         with (
             closing(PlatformAgnosticDataLoader(**arguments)) as loader,
-            closing(ProgressLine(sys.stderr)) as line,
+            closing(ProgressLine(sys.stderr)) as progress,
             tf32_flags(precision),
         ):
-            parts = _watched(loader, data, skipped, line)
-            metrics = evaluator.score(model, data.split, parts, names=sample_namer(loader))
+            batches = _batches(loader, data, skipped, progress)
+            metrics = evaluator.score(model, data.split, batches, names=sample_namer(loader))
             skipped += evaluator.skipped
             copies = None
-            if data.shared:
-                warn_of_duplicates(data.split, *data.shared)
+            if data.leaked:
+                warn_of_duplicates(data.split, *data.leaked)
                 copies = score_without_duplicates(
-                    evaluator, model, config, device, data.split, data.dataset, data.shared.is_copy
+                    evaluator, model, config, device, data.split, data.dataset, data.leaked.is_copy
                 )
         details = evaluator.details.get(data.split)
         return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)
 
 
-def _is_the_runs_task(run: TrainedRun) -> bool:
-    names = (
-        name.rpartition(":")[2] for name in (run.config.task.name, run.record["settings"]["task"]["name"])
-    )
-    return len(set(names)) == 1
-
-
-def _precision(run: TrainedRun, device: torch.device) -> Precision:
+def _precision(run: TrainedRun) -> Precision:
     """The run's own, unless this machine would have to emulate it."""
-    own = run.config.training.precision
-    was_on = run.record["starts"][-1]["platform"]["device"]
-    was_chosen_for_here = "training.precision" not in run.record["auto"] and was_on == device.type
+    own, device = run.config.training.precision, run.device
+    trained_on = run.record["starts"][-1]["platform"]["device"]
+    was_chosen_for_here = "training.precision" not in run.record["auto"] and trained_on == device.type
     if own in ("auto", "fp32") or was_chosen_for_here or run.request.sets("training.precision"):
         return choose_precision(own, device)
     if is_native(own, device):
@@ -406,19 +173,271 @@ def _precision(run: TrainedRun, device: torch.device) -> Precision:
     return "fp32"
 
 
-def _watched(
-    parts: Iterable[MicroBatch], data: ScoredData, skipped: list[str], line: ProgressLine
+def _restore_task(run: TrainedRun, task: Any) -> None:
+    """Load the task's state, unless an override has named another task."""
+    trained_with = run.record["settings"]["task"]["name"]
+    if run.config.task.name.rpartition(":")[2] == trained_with.rpartition(":")[2]:
+        saved = run.weights if run.user_chose_checkpoint else weights_with_final_task(run.folder, run.weights)
+        load_task(task, saved.task_state, run.device)
+        load_task_weights(task, saved.task_weights)
+
+
+def _batches(
+    loader: Iterable[MicroBatch], data: _EvalData, skipped: list[str], progress: ProgressLine
 ) -> Iterator[MicroBatch]:
+    """The loader's batches with the run's class indices. Shows progress, and adds to `skipped`."""
     done, total = 0, size_of(data.dataset)
-    for batch, share in parts:
-        for name, fault in share.skipped:
+    for batch, share in loader:
+        for name, error in share.skipped:
             skipped.append(name)
-            if len(skipped) <= MOST_TOLD:
-                line.say(escape_control(f"Skipped {fault}"))
-        if data.renumbered is not None:
+            if len(skipped) <= _MAX_SKIPS_SHOWN:
+                progress.say(escape_control(f"Skipped {error}"))
+        if data.class_map is not None:
             inputs, labels = inputs_and_labels(batch)
-            batch = inputs, data.renumbered.to(labels.device)[labels.long()]
+            batch = inputs, data.class_map.to(labels.device)[labels.long()]
         yield MicroBatch(batch, share)
         done += share.samples
-        if line.due:
-            line.show("Scoring", done, total, f"{done:,} samples")
+        if progress.due:
+            progress.show("Scoring", done, total, f"{done:,} samples")
+
+
+# Steps for any source
+
+
+def _choose_split(splits: Mapping[str, Any], asked: str | None) -> str:
+    name = asked or _default_split(splits)
+    if name is None:
+        raise InputError(
+            "The data has no test or val split. To score what was trained on, pass --split train."
+        )
+    if name not in splits:
+        raise InputError(f"argument --split {name}: the data has no such split. It has: {', '.join(splits)}.")
+    return name
+
+
+def _default_split(names: Collection[str | None]) -> str | None:
+    return next((name for name in ("test", "val") if name in names), None)
+
+
+def _match_classes(
+    found: Sequence[str], known: Sequence[str], used: Iterable[int], where: object, noun: str = "class"
+) -> Indices:
+    """The index in `known` of each name in `found`, or -1. Those at the indices `used` must be known."""
+    if list(found) == list(known):
+        return np.arange(len(found))
+    # Letter case may differ, where that leaves no doubt.
+    folded = [name.casefold() for name in known]
+    loose = {name: index for index, name in enumerate(folded) if folded.count(name) == 1 and len(name) > 2}
+    exact = {name: index for index, name in enumerate(known)}
+    indices = np.array([exact.get(name, loose.get(name.casefold(), -1)) for name in found], np.int64)
+    if unknown := [found[index] for index in used if indices[index] < 0]:
+        hint = suggestion(unknown[0], known) or f"It knows: {join_names(known)}."
+        raise InputError(f"{where}: has the {noun} {unknown[0]}, which the run was not trained on. {hint}")
+    return indices
+
+
+# A user's source, which makes its own splits
+
+
+def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
+    source = source_of(run.config, settled=run.recorded_data)
+    before, record = run.record["data"], source.record
+    is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))
+    is_same &= not (record and record.is_exact and record.has_changed)
+    recorded, wanted = record and record.before, asked or "test"
+    if recorded and wanted in recorded.ids and wanted not in source.splits:
+        raise InputError(f"No sample is left in {wanted} that the run was not trained on. Restore the data.")
+    name = _choose_split(source.splits, asked)
+    dataset, train = source.splits[name], source.splits["train"]
+    is_drawn = (
+        name == "val" and run.config.data.val_fraction and unwrap_subset(dataset) is unwrap_subset(train)
+    )
+    # With a recorded split, a sample that the run was trained on is never in val.
+    if is_drawn and not (is_same or recorded or run.request.sets(*_DATA_SETTINGS)):
+        problem = "The data has changed, so a val split that is drawn now may hold training samples"
+        raise InputError(f"{problem}. Restore the data, or have your source return a val set.")
+    return _EvalData(name, dataset, is_same, source.shared.get(name), _class_map(run, source))
+
+
+def _class_map(run: TrainedRun, source: DataSplits) -> Tensor | None:
+    train, known = source.splits["train"], run.signature.classes
+    found = tuple(map(str, class_names(train)))
+    is_classification = run.config.task.name == "classification"
+    if is_classification:
+        check_numbering(source.splits)
+    # With a target_transform, the user has done the numbering.
+    if not (found and known) or found == known or getattr(unwrap_subset(train), "target_transform", None):
+        return None
+    indices = _match_classes(found, known, range(len(found)), run.config.data.source)
+    if not is_classification:
+        problem = f"gives the classes {join_names(found)}, and the run had {join_names(known)}"
+        raise SettingError("data.source", f"{problem}. For this task, give the same, in that order.")
+    return torch.from_numpy(indices)
+
+
+# A built-in source, which gets the run's preprocessing, classes and split
+
+
+def _built_in_data(run: TrainedRun, asked: str | None) -> _EvalData:
+    preprocessing, classes = run.signature.preprocessing, run.signature.classes
+    if preprocessing is None:
+        problem = "is built in, but the run's own source did its preprocessing, which is not known"
+        raise SettingError("data.source", f"{problem}. Name a callable that prepares the data alike.")
+    root, is_other = _data_root(run)
+    listing = _list_data(run, root, asked)
+    _adapt_inputs(listing, preprocessing, root)
+    finder = DuplicateFinder(listing, cache_of(run.config.data))
+    recorded = run.recorded_data.split if finder.is_readable else None
+    is_same = listing.fingerprint == run.record["data"].get("built_in")
+    is_same &= recorded is None or finder.digest() == recorded.digest
+
+    splits = listing.splits
+    if "train" in splits and (is_same or not is_other or (asked and asked not in splits)):
+        restored = _restore_splits(run, recorded, finder, asked, is_other) if recorded else None
+        splits = _redraw_splits(run, finder, asked, is_same, is_other) if restored is None else restored
+    elif list(splits) == ["train"] and not asked:
+        # Other data that has no splits is scored whole.
+        asked, splits = "all", {"all": splits["train"]}
+    name = _choose_split(splits, asked)
+    split = splits[name]
+
+    check_inputs_fit(split.inputs, preprocessing, root)
+    labels = _relabel(split, listing, classes, root)
+    dataset = BuiltInDataset(split.inputs, labels, split.rows, classes, listing.label_kind, preprocessing)
+    leaked = None
+    if name != "train" and is_same:
+        leaked = finder.shared(splits).get(name)
+    elif name != "train" and recorded:
+        seen = recorded.met(finder, split, ["train", "val"] if name == "test" else ["train"])
+        if seen.any():
+            leaked = LeakedSamples(seen, f"the run has met {dataset.name(int(seen.argmax()))}")
+    return _EvalData(name, dataset, is_same, leaked)
+
+
+def _data_root(run: TrainedRun) -> tuple[Path, bool]:
+    """Where the data is, and whether the user has named other data than the run's."""
+    config, sets = run.config, run.request.sets
+    root = local_path(config.training.platform_settings.here.data_root or config.data.root)
+    trained_on = local_path(run.record["settings"]["data"]["root"])
+    is_elsewhere = root.resolve() != trained_on.resolve() or not root.exists()
+    sets_root = sets("data.root", f"training.platform_settings.{os_name()}.data_root")
+    is_other = sets("data.source", "data.args") or (sets_root and is_elsewhere)
+    if not (is_other or os.path.exists(root)) and config.data.source in ("folder", "table", "arrays"):  # noqa: PTH110
+        hint = "Say where it is now, or name other data, with data.root=PATH."
+        raise InputError(f"{root}: the run's data is not there. {hint}")
+    return root, is_other
+
+
+def _list_data(run: TrainedRun, root: Path, asked: str | None) -> Listing:
+    data, kind = run.config.data, label_kind_of(run.config)
+    log.addFilter(_applies_to_scoring)
+    try:
+        return list_source(data, root, kind, run.recorded_data.is_lenient)
+    except InputError:
+        # Training needs every class under train/. Scoring needs only its own split.
+        names = contents_of(root).folders if data.source == "folder" and root.is_dir() else []
+        folders = {split_in(name)[0]: name for name in names if name not in run.signature.classes}
+        split = asked or _default_split(folders)
+        if split is None or split not in folders:
+            raise
+        alone = list_folder(root / folders[split], kind)
+        return replace(alone, splits={split: alone.splits["train"]})
+    finally:
+        log.removeFilter(_applies_to_scoring)
+
+
+def _applies_to_scoring(record: logging.LogRecord) -> bool:
+    """Drop the warning about a folder with one class, which is a problem only for training."""
+    return "nothing to tell apart" not in str(record.msg)
+
+
+def _restore_splits(
+    run: TrainedRun, recorded: RecordedSplit, finder: DuplicateFinder, asked: str | None, is_other: bool
+) -> dict[str, Split] | None:
+    """The splits that the run recorded. None for other data that has no sample of the wanted one."""
+    names = {*recorded.ids, *finder.listing.splits}
+    name = asked or _default_split(names) or ""
+    splits = recorded.applied(finder)
+    expected, found = len(recorded.rows.get(name, ())), len(splits[name].rows) if name in splits else 0
+    if not found and is_other:
+        return None
+    if not found and name in names:
+        raise InputError(f"None of the run's {name} samples is in its data any more. {_RESTORE_HINT}")
+    if 0 < found < expected:
+        lost = f"{expected - found:,}"
+        log.warning("Of the run's %s samples, %s have changed or are gone, and are left out.", name, lost)
+    if key := next(filter(run.request.sets, _SPLIT_SETTINGS), None):
+        log.warning("The run's own split is scored, whatever %s is.", key)
+    return splits
+
+
+def _redraw_splits(
+    run: TrainedRun, finder: DuplicateFinder, asked: str | None, is_same: bool, is_other: bool
+) -> dict[str, Split]:
+    """Hold out val and test from the seed, as training did. Only the same data gives the same splits."""
+    config, listing = run.config, finder.listing
+    splits = with_held_out(
+        config.data, listing, config.seed, None if run.recorded_data.is_lenient else finder
+    )
+    name = _choose_split(splits, asked)
+    if name in listing.splits:
+        return splits
+    if not (is_same or is_other):
+        problem = f"The data has changed, and the run has no record of which samples were its {name} split"
+        raise InputError(f"{problem}. {_RESTORE_HINT}")
+    if not is_same or run.request.sets(*_SPLIT_SETTINGS):
+        log.warning("The %s split is drawn anew, so it may hold samples that the run was trained on.", name)
+    return splits
+
+
+def _relabel(split: Split, listing: Listing, known: Sequence[str], root: Path) -> Labels:
+    """The split's labels, numbered or ordered as the run's classes are."""
+    found, labels = listing.classes, split.labels
+    if listing.label_kind == "classification":
+        return _match_classes(found, known, np.unique(labels[split.rows]), root)[labels]
+    is_regression = listing.label_kind == "regression"
+    used = (index for index in range(len(found)) if is_regression or labels[split.rows, index].any())
+    indices = _match_classes(found, known, used, root, "target" if is_regression else "label")
+    if missing := [name for index, name in enumerate(known) if index not in indices]:
+        if is_regression:
+            raise InputError(f"{root}: lacks the run's target {missing[0]}. Add it, or use predict.")
+        names = join_names(missing)
+        log.warning("%s: has nothing of %s, which is scored as absent from every sample.", root, names)
+    ordered = np.zeros((len(labels), len(known)), np.float32)
+    ordered[:, indices[indices >= 0]] = labels[:, indices >= 0]
+    return ordered
+
+
+def _adapt_inputs(listing: Listing, preprocessing: Preprocessing, root: Path) -> None:
+    """Give the listing's splits the run's order of columns, and its range of pixel values."""
+    if listing.white != preprocessing.white:
+        problem = f"its white is {listing.white}, and the run's was {preprocessing.white}"
+        raise InputError(f"{root}: {problem}. Use predict.")
+    found, wanted = tuple(listing.columns), preprocessing.columns
+    for name, split in listing.splits.items():
+        if isinstance(split.inputs, ImageFiles):
+            split.inputs.levels = preprocessing.levels
+        elif isinstance(split.inputs, ArrayStore) and found and wanted and found != wanted:
+            columns = _match_columns(found, wanted, root)
+            listing.splits[name] = split._replace(inputs=_SelectedColumns(split.inputs, columns))
+
+
+def _match_columns(found: Sequence[str], wanted: Sequence[str], root: Path) -> list[int]:
+    known = {spelling: index for index, name in enumerate(found) for spelling in (normalize_name(name), name)}
+    indices = [known.get(name, known.get(normalize_name(name), -1)) for name in wanted]
+    if -1 in indices:
+        missing = wanted[indices.index(-1)]
+        raise InputError(f"{root}: lacks the column {missing}. The run takes: {join_names(wanted)}.")
+    return indices
+
+
+class _SelectedColumns(ArrayStore):
+    def __init__(self, whole: ArrayStore, columns: list[int]) -> None:
+        self._whole, self._columns = whole, columns
+        self.shape, self.holds_images = (len(whole), len(columns)), False
+
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+        return self._whole[rows][:, self._columns]
+
+    def name(self, row: int) -> str:
+        return self._whole.name(row)

@@ -1,4 +1,4 @@
-"""Opens a trained run: its settings, weights, code and model."""
+"""Opens a trained run for evaluate, predict and export: its settings, weights, code and model."""
 
 import importlib
 import logging
@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -41,47 +40,198 @@ from framework.host.files import host_path, is_foreign, latest_version, local_pa
 from framework.loader.rng import derive_seed, seeded
 from framework.models.build import build_model
 from framework.models.weights import STD
+from framework.report.run_files import RECORD
 from framework.runs.build import collate_of, recorded_data, source_of
-from framework.runs.provenance import INTERFACE, InputSpec, ModelSignature
-from framework.runs.resume import Weights, chosen_weights
-from framework.runs.run_dir import CONFIG, RECORD, SOURCE, RunFolder
+from framework.runs.provenance import OUTSIDE, SIGNATURE_KEY, InputSpec, ModelSignature
+from framework.runs.resume import Weights, load_weights
+from framework.runs.run_dir import CONFIG, SOURCE, RunFolder
 from framework.runs.trust import RunsCode
 from framework.tasks.base import build_task
 
 log = logging.getLogger("crosstrain")
-# Where provenance.py puts code from outside the working folder, under the name of a setting.
-OUTSIDE = "_outside"
-Parts = tuple[str, ...]
 
-TRIED_SAMPLES, DRAWS = 3, 16
-_OWN_CODE = "Export the weights with --format safetensors, and call the model from your own code."
+# The settings whose callables are needed to build the model, and to score it too.
+_MODEL_CODE = ("model.name",)
+ALL_CODE = (*_MODEL_CODE, "task.name", "data.source", "data.collate")
 
-MODEL_CODE = ("model.name",)
-ALL_CODE = (*MODEL_CODE, "task.name", "data.source", "data.collate")
+# To probe a collate function or a task: how many samples, and how many seeds.
+_PROBE_SAMPLES, _PROBE_SEEDS = 3, 16
+_EXPORT_HINT = "Export the weights with --format safetensors, and call the model from your own code."
+
+# A relative path, as in `Path.parts`.
+_Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """What the three commands share."""
+    """The arguments that evaluate, predict and export have in common."""
 
     run: str
     overrides: Sequence[str] = ()
     checkpoint: str | None = None
     trust: bool = False
 
+    @property
+    def overridden(self) -> list[str]:
+        return [override.partition("=")[0].strip() for override in self.overrides]
+
     def sets(self, *keys: str) -> bool:
         """Whether an override names one of these settings, or something inside one."""
-        given = [override.partition("=")[0].strip() for override in self.overrides]
-        return any(f"{one}.".startswith(f"{key}.") for one in given for key in keys)
+        return any(f"{given}.".startswith(f"{key}.") for given in self.overridden for key in keys)
+
+
+@contextmanager
+def open_run(request: InferenceRequest, code: Sequence[str] = _MODEL_CODE) -> Iterator["TrainedRun"]:
+    """Load a run, and make its code importable. `code` lists the settings whose callables will be called."""
+    folder, checkpoint = folder_and_checkpoint(request)
+    record = folder.record() or {}
+    if not record["starts"]:
+        raise InputError(f"{folder.path}: its run has not started to train. Try again when it has.")
+    config = config_for(folder, record, request)
+    weights = load_weights(folder, checkpoint)
+    _warn_of_other_settings(weights, record)
+    prefers_current = any(request.sets(dotted(path)) for path in callables_in(config.model_dump()))
+    threads = choose_threads(config.run)
+    # Without a recorded input, a built-in model takes its sizes from the data, which may need any code.
+    knows_input = isinstance(stored := record.get(SIGNATURE_KEY), dict) and stored.get("input")
+    needs_data = not (stored and (knows_input or ":" in config.model.name))
+    keys = ALL_CODE if needs_data else [*dict.fromkeys([*code, *code_before_model(config)])]
+    transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
+    is_trusted = may_run_its_code(folder, request, [*keys, *transforms * ("data.source" in keys)])
+    with (
+        _use_trained_code(config, folder, keys, prefers_current, is_trusted),
+        locate_setting_errors(config),
+        torch_settings(threads, config.run.deterministic, fixed_shapes=False),
+        explain_gpu_errors(config, IN_INFERENCE),
+    ):
+        signature = _stored_signature(folder, record) or _signature_from_data(config, recorded_data(folder))
+        if checkpoint not in (None, "best", "last"):
+            _check_same_signature(weights, folder, signature)
+        yield TrainedRun(request, folder, record, config, weights, signature, checkpoint is not None)
+
+
+@dataclass
+class TrainedRun:
+    """A run that `open_run` has loaded. It builds the model and the task on demand."""
+
+    request: InferenceRequest
+    folder: RunFolder
+    record: dict[str, Any]
+    config: Config
+    weights: Weights
+    signature: ModelSignature
+    user_chose_checkpoint: bool
+
+    @cached_property
+    def device(self) -> torch.device:
+        return select_device(self.config.run)
+
+    @cached_property
+    def recorded_data(self) -> RecordedData:
+        return recorded_data(self.folder)
+
+    @property
+    def threshold(self) -> float:
+        """The probability from which a label counts, in a multi-label task."""
+        task = self.config.task
+        return MultilabelArgs.model_validate(task.args if task.name == "multilabel" else {}).threshold
+
+    @property
+    def micro_batch_size(self) -> int:
+        training = self.config.training
+        return -(-training.batch_size // training.accumulation_steps)
+
+    def model(self) -> nn.Module:
+        """The trained model, in float32 on the CPU, in eval mode."""
+        return self._load_weights(self.untrained_model(), "fp32")
+
+    def untrained_model(self) -> nn.Module:
+        with self._seeded():
+            return self._build_model()
+
+    def model_and_task(self, precision: Precision, device: torch.device) -> tuple[nn.Module, Any]:
+        # In training's order, so that a task gets the same random numbers, as for a random projection.
+        with self._seeded():
+            model = self._build_model()
+            task = build_task(self.config.task, device, self.signature.classes)
+        return self._load_weights(model, precision).to(device), task
+
+    def input_transform(self, model: nn.Module, device: torch.device) -> "InputTransform | None":
+        """None if no code of the user's lies between the preprocessing and the model."""
+        task, keys = None, code_before_model(self.config)
+        try:
+            if "task.name" in keys:
+                with self._seeded():
+                    # Training built the model first, and a task may use random numbers.
+                    self._build_model()
+                    task = build_task(self.config.task, device)
+        # It may need what only training had, such as a teacher's weights.
+        except Exception as error:
+            assumption = "It is taken to pass the inputs on as they are."
+            log.warning("The run's task can't be built here (%s). %s", short_error(error), assumption)
+        if not self.signature.preprocessing or not (task or "data.collate" in keys):
+            return None
+        return InputTransform(self.signature, collate_of(self.config), model, task, device)
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with seeded(derive_seed(self.config.seed, "globals")):
+            torch.default_generator.manual_seed(self.config.seed)
+            yield
+
+    def _build_model(self) -> nn.Module:
+        return build_model(self.config.model, _RecordedSizes(self), self.config.task.name, fresh=False)
+
+    def _load_weights(self, model: nn.Module, precision: Precision) -> nn.Module:
+        trained_in = (self.weights.settings or {}).get("training", {}).get("precision")
+        if not (precision == trained_in and was_left_in_16_bits(self.weights.tensors, precision)):
+            cast_weights(model, precision)
+        try:
+            load_model(model, self.weights.tensors)
+        except ResumeError as error:
+            # The context is torch's own error, which lists the tensors that differ.
+            details = [f"  {line.strip()[:200]}" for line in str(error.__context__).splitlines()[1:4]]
+            lines = [f"{self.weights.path}: its weights don't fit the model.", *details]
+            raise InputError("\n".join([*lines, "Name the model that they were trained with."])) from None
+        model.to("cpu").eval()
+        return model
+
+
+class _RecordedSizes:
+    """Stands in for the data, from which a built-in model takes its sizes."""
+
+    def __init__(self, run: TrainedRun) -> None:
+        self._run = run
+
+    def inputs(self, most: int) -> Tensor:
+        config, signature = self._run.config, self._run.signature
+        if not signature.input:
+            source = source_of(config, settled=self._run.recorded_data)
+            return Examples(source.splits, collate_of(config), config.seed).inputs(most)
+        if signature.preprocessing and (collate := collate_of(config)):
+            batch = collate(signature.as_samples(signature.input.random_batch(most)))
+            inputs: Tensor = inputs_and_labels(batch)[0]
+            return inputs.float()
+        return torch.zeros(most, *signature.input.shape)
+
+    def classes(self) -> int:
+        # A user's data may name none. Every built-in model ends with a row or a number for each output.
+        tensors = self._run.weights.tensors
+        sized = [tensor for tensor in tensors.values() if isinstance(tensor, Tensor) and tensor.ndim]
+        return len(tensors[STD]) if STD in tensors else len(self._run.signature.classes) or len(sized[-1])
+
+
+# The run's folder, settings and signature
 
 
 def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | Path | None]:
+    """Resolve the RUN argument, which is a run folder or a checkpoint in one."""
     path = local_path(request.run)
     if os.path.isfile(path):  # noqa: PTH113 - never raises
-        around = (RunFolder(one) for one in [*path.parents[:2], *path.resolve().parents[:2]])
-        if (folder := next((one for one in around if one.record()), None)) is None:
-            cure = "Name the run's folder, and pass a checkpoint that lies elsewhere with --checkpoint."
-            raise InputError(f"{path}: is not in a run folder. {cure}")
+        parents = map(RunFolder, [*path.parents[:2], *path.resolve().parents[:2]])
+        if (folder := next(filter(RunFolder.record, parents), None)) is None:
+            hint = "Name the run's folder, and pass a checkpoint that lies elsewhere with --checkpoint."
+            raise InputError(f"{path}: is not in a run folder. {hint}")
         if path.suffix != ".pt":
             raise InputError(f"{path}: is not a checkpoint. Name its run folder: {folder.path}")
         if request.checkpoint:
@@ -90,37 +240,37 @@ def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | P
     if RunFolder(path).record():
         return RunFolder(path), request.checkpoint
     is_folder = os.path.isdir(path)  # noqa: PTH112 - never raises
-    near = [RunFolder(one.parent) for one in (path if is_folder else local_path("runs")).glob(f"*/{RECORD}")]
-    latest = max(near, key=lambda one: one.last_used, default=None)
-    cure = "Name a folder that `crosstrain train` wrote" + (f", such as {latest.path}" if latest else ".")
+    nearby = [
+        RunFolder(file.parent) for file in (path if is_folder else local_path("runs")).glob(f"*/{RECORD}")
+    ]
+    latest = max(nearby, key=lambda folder: folder.last_used, default=None)
+    hint = "Name a folder that `crosstrain train` wrote" + (f", such as {latest.path}" if latest else ".")
     problem = f"holds no {RECORD}, so it is not a run folder" if is_folder else "there is no such run"
-    raise InputError(f"{request.run}: {problem}. {cure}")
+    raise InputError(f"{request.run}: {problem}. {hint}")
 
 
 def may_run_its_code(folder: RunFolder, request: InferenceRequest, keys: Sequence[str] | None = None) -> bool:
-    """False if only the project's own code may run, and that is all it needs. `keys` are as in `allow`."""
-    given = [override.partition("=")[0].strip() for override in request.overrides]
-    return RunsCode(folder.path).allow(request.trust, keys, given)
+    """Whether the run is trusted. If not, it raises unless `keys` name only the project's own code."""
+    return RunsCode(folder.path).check(request.trust, keys, request.overridden)
 
 
 def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequest) -> Config:
-    """The run's settings, for one process on this machine."""
+    """The run's settings with the request's overrides, adapted to one process on this machine."""
     file = latest_version(folder.path / CONFIG)
     if not file.is_file():
         raise InputError(f"{file}: is missing. Restore it, or write it from the settings in {RECORD}.")
     config, missing = load_for_any_system(str(file), *request.overrides, of_a_run=True)
-    if faults := [str(fault) for path, fault in missing.items() if request.sets(dotted(path))]:
-        raise InputError("\n".join(faults))
-    if fixed := next(filter(request.sets, ["data.image_size", "data.normalize"]), None):
-        raise InputError(
-            f"argument {fixed}: can't be changed, as the model gets the run's own preprocessing."
-        )
+    if errors := [str(error) for path, error in missing.items() if request.sets(dotted(path))]:
+        raise InputError("\n".join(errors))
+    if key := next(filter(request.sets, ["data.image_size", "data.normalize"]), None):
+        raise InputError(f"argument {key}: can't be changed, as the model gets the run's own preprocessing.")
     run, training = config.run, config.training
     if run.device != "cpu" and not request.sets("run.device"):
         run.device = "auto"
-    if not request.sets("run.threads"):
-        was, run.threads = run.threads, "auto"
-        run.threads = min(int(was), choose_threads(run)) if was != "auto" else "auto"
+    if run.threads != "auto" and not request.sets("run.threads"):
+        # As in training, but no more than this machine has.
+        trained_with, run.threads = run.threads, "auto"
+        run.threads = min(trained_with, choose_threads(run))
     if not request.sets("training.accumulation_steps", "training.batch_size"):
         # What several GPUs held together may not fit on one.
         training.accumulation_steps *= record["starts"][-1]["platform"]["processes"]
@@ -135,55 +285,298 @@ def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequ
     return config
 
 
-@dataclass(frozen=True)
-class _Kept:
-    """A setting's callable, whose file is in the run's copy."""
+def _warn_of_other_settings(weights: Weights, record: dict[str, Any]) -> None:
+    """A checkpoint may come from another run, or from before --allow-changes."""
+    if weights.settings:
+        changes = diff_settings(weights.settings, settings_of(Config.model_validate(record["settings"])))
+        if found := [change for change in changes if change.key.startswith(("data.", "model."))]:
+            log.warning("%s was trained with other settings than the run's (%s).", weights.path, found[0])
 
-    key: str
-    reference: str
-    # In the copy: the folder that stands for the user's own, and the file from there.
-    root: Parts
-    file: Parts
-    here: Path | None
+
+def _stored_signature(folder: RunFolder, record: dict[str, Any]) -> ModelSignature | None:
+    try:
+        return ModelSignature.from_record(record[SIGNATURE_KEY]) if record.get(SIGNATURE_KEY) else None
+    except (LookupError, TypeError, AttributeError) as error:
+        problem = f"its `{SIGNATURE_KEY}` can't be read ({error})"
+        hint = f"Restore the file, or remove `{SIGNATURE_KEY}` from it to have that read from the data."
+        raise InputError(f"{folder.path / RECORD}: {problem}. {hint}") from None
+
+
+def _signature_from_data(config: Config, recorded: RecordedData) -> ModelSignature:
+    """For a run whose run.json has none."""
+    source = source_of(config, settled=recorded)
+    signature = ModelSignature.of(config, source)
+    if signature.input or ":" in config.task.name:
+        return signature
+    examples = Examples(source.splits, collate_of(config), config.seed)
+    return replace(signature, input=InputSpec.of(examples.inputs(1)))
+
+
+def _check_same_signature(weights: Weights, folder: RunFolder, ours: ModelSignature) -> None:
+    """Another run's checkpoint may fit the model, and still mean other classes."""
+    home, theirs = RunFolder(weights.path.resolve().parent.parent), None
+    # A loose file may lie near anything.
+    with suppress(InputError):
+        theirs = _stored_signature(home, home.record() or {})
+    if theirs and (theirs.classes, theirs.preprocessing) != (ours.classes, ours.preprocessing):
+        problem = f"its run has other classes or preprocessing than {folder.path}"
+        raise InputError(f"{weights.path}: {problem}. Name it in place of the run, without --checkpoint.")
+
+
+# The user's code between the preprocessing and the model
+
+
+def code_before_model(config: Config) -> list[str]:
+    """The settings that name such code. The inputs of a callable source come ready for the model."""
+    names = {"data.collate": config.data.collate or "", "task.name": config.task.name}
+    return [key for key, name in names.items() if ":" in name and ":" not in config.data.source]
+
+
+class _ModelCalled(BaseException):
+    """Stops a task's `loss` at its call of the model, and carries the arguments."""
+
+
+class InputTransform:
+    """Does to a batch what the user's collate function and task did before they called the model.
+
+    Each sample goes through that code alone, so that none is mixed with another or put in its place. Code
+    that needs the label, or the rest of the batch, is refused.
+    """
+
+    def __init__(
+        self,
+        signature: ModelSignature,
+        collate: Collate | None,
+        model: nn.Module,
+        task: Any,
+        device: torch.device,
+    ) -> None:
+        """`task` is None for a built-in one."""
+        assert signature.input
+        self._signature, self._collate = signature, collate or default_collate
+        self._model, self._task, self._device = model, task, device
+        probe = signature.input.random_batch(_PROBE_SAMPLES)
+        if isinstance(task, nn.Module):
+            task.eval()
+        try:
+            if task and self._input_from_task(self._collate(signature.as_samples(probe[:1]))) is None:
+                problem = "The run's task does not call the model with one tensor"
+                log.warning("%s. It gets the inputs as they are.", problem)
+                self._task = None
+            draws = torch.stack([self._apply(probe[:1], seed).cpu().float() for seed in range(_PROBE_SEEDS)])
+            self._is_random = not all(_are_close(draw, draws[0]) for draw in draws)
+            self.changes_inputs = not _are_centred_on(draws, probe[:1].float())
+            self._check_needs_only_the_sample(probe)
+        except InputError:
+            raise
+        except Exception as error:
+            problem = "The run's data.collate gives the model no input for a lone sample"
+            raise InputError(f"{problem} ({short_error(error)}). {_EXPORT_HINT}") from None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        # That is augmentation or noise, which a prediction goes without.
+        if self._is_random and not self.changes_inputs:
+            return inputs
+        return torch.cat([self._apply(sample) for sample in inputs.split(1)])
+
+    def _check_needs_only_the_sample(self, probe: Tensor) -> None:
+        batch, problem = self._apply(probe), "The run's data.collate or task makes the model's input from"
+        if not _are_close(batch, self._apply(probe, label=1)):
+            raise InputError(f"{problem} the label too, which a prediction lacks. {_EXPORT_HINT}")
+        # Random code, such as MixUp, may use the batch.
+        is_deterministic = all(_are_close(batch, self._apply(probe, seed)) for seed in range(_PROBE_SEEDS))
+        if is_deterministic and not all(
+            any(_are_close(alone, row) for row in batch) for alone in self(probe)
+        ):
+            raise InputError(f"{problem} the other samples of its batch too. {_EXPORT_HINT}")
+
+    def _apply(self, inputs: Tensor, seed: int = 0, label: int = 0) -> Tensor:
+        with seeded_on(self._device, seed):
+            batch = self._collate(self._signature.as_samples(inputs, label))
+            result = self._input_from_task(batch) if self._task else inputs_and_labels(batch)[0]
+        if not isinstance(result, Tensor):
+            raise InputError(f"The run's own code does not give the model one tensor. {_EXPORT_HINT}")
+        return result
+
+    def _input_from_task(self, batch: Any) -> Tensor | None:
+        def stop(*args: Any, **kwargs: Any) -> NoReturn:
+            raise _ModelCalled(*args, *kwargs.values())
+
+        attributes = vars(self._model)
+        before = dict(attributes)
+        # Unlike a hook, this also sees a direct call of `forward`.
+        attributes["forward"] = stop
+        try:
+            with torch.no_grad(), suppress(Exception):
+                self._task.loss(self._model, move_to_device(batch, self._device))
+        except _ModelCalled as call:
+            return call.args[0] if len(call.args) == 1 and isinstance(call.args[0], Tensor) else None
+        finally:
+            attributes.clear()
+            attributes.update(before)
+        return None
+
+
+def _are_centred_on(draws: Tensor, original: Tensor) -> bool:
+    """Whether one of the draws is `original`, or their mean is."""
+    if draws.shape[1:] != original.shape:
+        return False
+    is_among = any(_are_close(draw, original) for draw in draws)
+    return is_among or bool((draws.mean(0) - original).norm() < draws.std(0).norm() / 2)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    first, second = first.cpu().float(), second.cpu().float()
+    return first.shape == second.shape and torch.allclose(first, second, 1e-4, 1e-5, equal_nan=True)
+
+
+# The run's copy of the user's code
 
 
 @contextmanager
-def finding_code(
-    config: Config, folder: RunFolder, keys: Sequence[str], wants_own: bool, is_trusted: bool
+def _use_trained_code(
+    config: Config, folder: RunFolder, keys: Sequence[str], prefers_current: bool, is_trusted: bool
 ) -> Iterator[None]:
-    """Point the settings in `keys` at the code that was trained, or if `wants_own`, at any that is here."""
-    copy = _latest_copy(folder)
-    names = [file.relative_to(copy).parts for file in sorted(copy.glob("**/*.py"))]
-    names = [name for name in names if name[0] != "framework"]
-    kept = [found for key in keys if (found := _in_copy(key, _setting(config, key), names))]
-    changed = sorted({name for one in kept for name in _changed(one, copy, names)})
+    """Make the settings in `keys` import the run's copy of the code, if the user's has changed or is gone.
+
+    With `prefers_current`, the copy stands in only for what is gone. An untrusted copy is never used.
+    """
+    copy = _SourceCopy(folder)
+    copied = [found for key in keys if (found := copy.find(config, key))]
+    changed = sorted({name for item in copied for name in copy.changed_files(item)})
     listed = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
-    wants_own |= not is_trusted
-    if wants_own and changed:
-        cure = " For the run's copy, pass --trust." * (not is_trusted)
-        log.warning("Using your code as it is now. Since the run, this has changed: %s.%s", listed, cure)
-    taken = [one for one in kept if one.here is None and is_trusted] if wants_own else kept
-    if all(one.here for one in taken) and (wants_own or not changed):
+    prefers_current |= not is_trusted
+    if prefers_current:
+        copied = [item for item in copied if item.current is None and is_trusted]
+        if changed:
+            hint = " For the run's copy, pass --trust." * (not is_trusted)
+            log.warning("Using your code as it is now. Since the run, this has changed: %s.%s", listed, hint)
+    if changed and not prefers_current:
+        hint = f"For the code as it is now, add {copied[0].key}={copied[0].reference}"
+        log.warning(
+            "Using the run's copy of your code, in %s, as this has changed: %s. %s", copy.path, listed, hint
+        )
+    elif any(item.current is None for item in copied):
+        log.warning("Using the run's copy of your code, in %s.", copy.path)
+    else:
         yield
         return
-    if changed and not wants_own:
-        cure = f"For the code as it is now, add {taken[0].key}={taken[0].reference}"
-        log.warning(
-            "Using the run's copy of your code, in %s, as this has changed: %s. %s", copy, listed, cure
-        )
-    else:
-        log.warning("Using the run's copy of your code, in %s.", copy)
     # A copy of the copy: Python would write __pycache__ into the run, and workers would find its framework/.
     with tempfile.TemporaryDirectory(prefix="crosstrain-", ignore_cleanup_errors=True) as scratch:
         before = list(sys.path)
         try:
-            for one in taken:
-                _take(config, one, copy, names, host_path(scratch))
+            for item in copied:
+                copy.install(item, config, host_path(scratch))
             importlib.invalidate_caches()
             yield
         finally:
             sys.path[:] = before
             _forget_modules_in(Path(scratch).name)
+
+
+@dataclass(frozen=True)
+class _CopiedCallable:
+    """A setting's callable whose file is in the run's copy."""
+
+    key: str
+    reference: str
+    # The folder in the copy that stands for the user's: () for the project, or (OUTSIDE, setting).
+    root: _Parts
+    # Its file, from that root.
+    file: _Parts
+    # The file that the reference names now, if there is one.
+    current: Path | None
+
+
+class _SourceCopy:
+    """The latest copy of the source in a run folder, without its framework/."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        later = (folder.path / f"{SOURCE}-{start}" for start in range(folder.starts, 1, -1))
+        self.path = next(filter(os.path.isdir, later), folder.path / SOURCE)
+        files = [file.relative_to(self.path).parts for file in sorted(self.path.glob("**/*.py"))]
+        self._files = [file for file in files if file[0] != "framework"]
+
+    def find(self, config: Config, key: str) -> _CopiedCallable | None:
+        """None for a built-in name, and for a module of an installed package."""
+        section, field = key.split(".")
+        reference = getattr(getattr(config, section), field) or ""
+        if not (module := reference.rpartition(":")[0]):
+            return None
+        *packages, last = module.split(".")
+        is_file = module.endswith(".py")
+        paths = [_parts(module)] if is_file else [(*packages, f"{last}.py"), (*packages, last, "__init__.py")]
+        matches: list[tuple[_Parts, _Parts]] = []
+        for path in paths:
+            for name in self._files:
+                root, file = (name[:2], name[2:]) if name[0] == OUTSIDE else ((), name)
+                # Outside, only the end of a path is kept. Inside, a module may lie under src/.
+                if path[-len(file) :] == file if root else file[0 if is_file else -len(path) :] == path:
+                    matches.append((root, file))
+        if not matches:
+            return None
+        own_root = OUTSIDE, "collate" if key == "data.collate" else section
+        root, file = min(matches, key=lambda match: (match[0] != own_root, bool(match[0]), len(match[1])))
+        current = _current_file(module)
+        # The end of an installed module's path, such as __init__.py, may be that of a file of the user's too.
+        is_certain = is_file or root == own_root or file in paths
+        if current and not (is_certain or is_users_file(str(current))):
+            return None
+        return _CopiedCallable(key, reference, root, file, current)
+
+    def changed_files(self, item: _CopiedCallable) -> Iterator[str]:
+        """The files under the callable's root that differ from the user's."""
+        if item.current is None:
+            return
+        parents = item.current.parents
+        current_root = parents[min(len(item.file), len(parents)) - 1]
+        for file in self._files_under(item.root):
+            if _read_code(current_root.joinpath(*file)) != _read_code(self.path.joinpath(*item.root, *file)):
+                yield "/".join(file)
+
+    def install(self, item: _CopiedCallable, config: Config, scratch: Path) -> None:
+        """Copy the callable's root to `scratch`, and point its setting and sys.path there."""
+        module, _, name = item.reference.rpartition(":")
+        is_file, files = module.endswith(".py"), self._files_under(item.root)
+        top = target = scratch.joinpath(*item.root or ["project"])
+        if item.root and ("__init__.py",) in files:
+            # The copy of a package lacks the package's own name.
+            parents = _parts(module)[: -len(item.file)] if is_file else ()
+            target = top / (parents[-1] if parents else module.partition(".")[0] or "package")
+        for file in files:
+            target.joinpath(*file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.path.joinpath(*item.root, *file), target.joinpath(*file))
+        if is_file:
+            section, field = item.key.split(".")
+            vars(getattr(config, section))[field] = f"{target.joinpath(*item.file).as_posix()}:{name}"
+        elif not item.root:
+            depth = module.count(".") + 1 + (item.file[-1] == "__init__.py")
+            sys.path.insert(0, str(top.joinpath(*item.file[:-depth])))
+        # First, or the project's own packages and neighbours would be imported in their place.
+        sys.path.insert(0, str(top))
+        if is_file and (*item.file[:-1], "__init__.py") not in files:
+            sys.path.insert(0, str(target.joinpath(*item.file[:-1])))
+
+    def _files_under(self, root: _Parts) -> list[_Parts]:
+        return [
+            file[len(root) :] for file in self._files if (file[:2] == root if root else file[0] != OUTSIDE)
+        ]
+
+
+def _parts(path: str) -> _Parts:
+    return PurePosixPath(path.replace("\\", "/")).parts
+
+
+def _current_file(module: str) -> Path | None:
+    if module.endswith(".py"):
+        return local_path(module).resolve() if os.path.isfile(local_path(module)) else None  # noqa: PTH113
+    return file_of_module(module)
+
+
+def _read_code(path: Path) -> bytes | None:
+    with suppress(OSError):
+        return path.read_bytes().replace(b"\r\n", b"\n")
+    return None
 
 
 def _forget_modules_in(folder: str) -> None:
@@ -192,369 +585,3 @@ def _forget_modules_in(folder: str) -> None:
             # getattr would set off a lazy import.
             if folder in repr(object.__getattribute__(module, "__dict__").get("__spec__")):
                 del sys.modules[name]
-
-
-def _setting(config: Config, key: str) -> str:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name) or ""
-
-
-def _latest_copy(folder: RunFolder) -> Path:
-    later = (folder.path / f"{SOURCE}-{start}" for start in range(folder.starts, 1, -1))
-    return next(filter(os.path.isdir, later), folder.path / SOURCE)
-
-
-def _in_copy(key: str, reference: str, names: list[Parts]) -> _Kept | None:
-    """None for a built-in name, and for a module of an installed package."""
-    place = reference.rpartition(":")[0]
-    if not place:
-        return None
-    modules = place.split(".")
-    paths: list[Parts] = [(*modules[:-1], f"{modules[-1]}.py"), (*modules, "__init__.py")]
-    if is_file := place.endswith(".py"):
-        paths = [PurePosixPath(place.replace("\\", "/")).parts]
-    found: list[tuple[Parts, Parts]] = []
-    for path in paths:
-        for name in names:
-            root, file = (name[:2], name[2:]) if name[0] == OUTSIDE else ((), name)
-            # Outside, only the end of a path is kept. Inside, a module may lie under src/.
-            if path[-len(file) :] == file if root else file[0 if is_file else -len(path) :] == path:
-                found.append((root, file))
-    if not found:
-        return None
-    label = key.removeprefix("data.").replace("source", "data").removesuffix(".name")
-    root, file = min(found, key=lambda one: (one[0][1:] != (label,), bool(one[0]), len(one[1])))
-    here = _file_here(place)
-    # The end of an installed module's path, such as __init__.py, may be that of a file of the user's too.
-    is_sure = root[1:] == (label,) or file in paths
-    if here and not (is_file or is_sure or is_users_file(str(here))):
-        return None
-    return _Kept(key, reference, root, file, here)
-
-
-def _file_here(place: str) -> Path | None:
-    if place.endswith(".py"):
-        return local_path(place).resolve() if os.path.isfile(local_path(place)) else None  # noqa: PTH113
-    return file_of_module(place)
-
-
-def _under(root: Parts, names: list[Parts]) -> list[Parts]:
-    return [name[len(root) :] for name in names if (name[:2] == root if root else name[0] != OUTSIDE)]
-
-
-def _changed(kept: _Kept, copy: Path, names: list[Parts]) -> Iterator[str]:
-    if kept.here is None:
-        return
-    folders = kept.here.parents
-    own = folders[min(len(kept.file), len(folders)) - 1]
-    for name in _under(kept.root, names):
-        if _text(own.joinpath(*name)) != _text(copy.joinpath(*kept.root, *name)):
-            yield "/".join(name)
-
-
-def _text(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes().replace(b"\r\n", b"\n")
-    except OSError:
-        return None
-
-
-def _take(config: Config, kept: _Kept, copy: Path, names: list[Parts], scratch: Path) -> None:
-    place, _, name = kept.reference.rpartition(":")
-    is_file, inside = place.endswith(".py"), _under(kept.root, names)
-    top = target = scratch.joinpath(*kept.root or ["project"])
-    if kept.root and ("__init__.py",) in inside:
-        # The copy of a package lacks the package's own name.
-        parts = PurePosixPath(place.replace("\\", "/")).parts[: -len(kept.file)] if is_file else ()
-        target = top / (parts[-1] if parts else place.partition(".")[0] or "package")
-    for file in inside:
-        target.joinpath(*file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(copy.joinpath(*kept.root, *file), target.joinpath(*file))
-    if is_file:
-        section, key = kept.key.split(".")
-        vars(getattr(config, section))[key] = f"{target.joinpath(*kept.file).as_posix()}:{name}"
-    elif not kept.root:
-        depth = place.count(".") + 1 + (kept.file[-1] == "__init__.py")
-        sys.path.insert(0, str(top.joinpath(*kept.file[:-depth])))
-    # First, or the project's own packages and neighbours would be imported in their place.
-    sys.path.insert(0, str(top))
-    if is_file and ("__init__.py" not in {file[-1] for file in inside if file[:-1] == kept.file[:-1]}):
-        sys.path.insert(0, str(target.joinpath(*kept.file[:-1])))
-
-
-class _Called(BaseException):
-    """Ends the task at its call of the model."""
-
-
-def code_before_the_model(config: Config) -> list[str]:
-    """The settings that name it. The inputs of a callable source come ready for the model."""
-    named = {"data.collate": config.data.collate or "", "task.name": config.task.name}
-    return [key for key, name in named.items() if ":" in name and ":" not in config.data.source]
-
-
-class ModelInputs:
-    """Each sample goes through that code alone, so that none is mixed with another or put in its place."""
-
-    def __init__(
-        self,
-        interface: ModelSignature,
-        collate: Collate | None,
-        model: nn.Module,
-        task: Any,
-        device: torch.device,
-    ) -> None:
-        """`task` is None for a built-in one. What can't be done for a lone sample is refused."""
-        assert interface.input
-        self._interface, self._collate, self._device = interface, collate or default_collate, device
-        self._model, self._task, tried = model, task, interface.input.made_up(TRIED_SAMPLES)
-        if isinstance(task, nn.Module):
-            task.eval()
-        try:
-            if task and self._given_by_task(self._collate(interface.labelled(tried[:1]))) is None:
-                log.warning(
-                    "The run's task does not call the model with one tensor. It gets the inputs as they are."
-                )
-                self._task = None
-            draws = torch.stack([self._inputs(tried[:1], seed).cpu().float() for seed in range(DRAWS)])
-            self._is_random = not all(_are_equal(one, draws[0]) for one in draws)
-            self.changes_inputs = not _scatter_around(draws, tried[:1].float())
-            self._refuse_what_needs_more(tried)
-        except InputError:
-            raise
-        except Exception as error:
-            problem = (
-                f"The run's data.collate gives the model no input for a lone sample ({short_error(error)})"
-            )
-            raise InputError(f"{problem}. {_OWN_CODE}") from None
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        # Augmentation and noise, which a prediction goes without.
-        if self._is_random and not self.changes_inputs:
-            return inputs
-        return torch.cat([self._inputs(one) for one in inputs.split(1)])
-
-    def _refuse_what_needs_more(self, tried: Tensor) -> None:
-        """Than the sample itself. What draws at random, as MixUp does, may use the batch."""
-        whole, who = self._inputs(tried), "The run's data.collate or task makes the model's input from"
-        if not _are_equal(whole, self._inputs(tried, label=1)):
-            raise InputError(f"{who} the label too, which a prediction lacks. {_OWN_CODE}")
-        is_steady = all(_are_equal(whole, self._inputs(tried, seed)) for seed in range(DRAWS))
-        if is_steady and not all(any(_are_equal(one, other) for other in whole) for one in self(tried)):
-            raise InputError(f"{who} the other samples of its batch too. {_OWN_CODE}")
-
-    def _inputs(self, inputs: Tensor, seed: int = 0, label: int = 0) -> Tensor:
-        with seeded_on(self._device, seed):
-            batch = self._collate(self._interface.labelled(inputs, label))
-            given = self._given_by_task(batch) if self._task else inputs_and_labels(batch)[0]
-        if not isinstance(given, Tensor):
-            raise InputError(f"The run's own code does not give the model one tensor. {_OWN_CODE}")
-        return given
-
-    def _given_by_task(self, batch: Any) -> Tensor | None:
-        def stop(*inputs: Any, **named: Any) -> NoReturn:
-            raise _Called(*inputs, *named.values())
-
-        # Unlike a hook, this also sees a call of `forward` itself.
-        with patch.dict(vars(self._model), forward=stop), torch.no_grad(), suppress(Exception):
-            try:
-                self._task.loss(self._model, move_to_device(batch, self._device))
-            except _Called as call:
-                return call.args[0] if len(call.args) == 1 and isinstance(call.args[0], Tensor) else None
-        return None
-
-
-def _scatter_around(draws: Tensor, plain: Tensor) -> bool:
-    """Whether one of them is `plain`, or their mean is."""
-    if draws.shape[1:] != plain.shape:
-        return False
-    is_met = any(_are_equal(one, plain) for one in draws)
-    return is_met or bool((draws.mean(0) - plain).norm() < draws.std(0).norm() / 2)
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    first, second = first.cpu().float(), second.cpu().float()
-    return first.shape == second.shape and torch.allclose(first, second, 1e-4, 1e-5, equal_nan=True)
-
-
-@dataclass
-class TrainedRun:
-    request: InferenceRequest
-    folder: RunFolder
-    record: dict[str, Any]
-    config: Config
-    weights: Weights
-    interface: ModelSignature
-    # Whether the user chose the checkpoint.
-    names_weights: bool
-
-    @cached_property
-    def device(self) -> torch.device:
-        return select_device(self.config.run)
-
-    @cached_property
-    def settled(self) -> RecordedData:
-        return recorded_data(self.folder)
-
-    @property
-    def threshold(self) -> float:
-        """The probability from which a label counts, in a multi-label task."""
-        task = self.config.task
-        return MultilabelArgs.model_validate(task.args if task.name == "multilabel" else {}).threshold
-
-    @property
-    def piece(self) -> int:
-        """How many samples one process took at a time."""
-        training = self.config.training
-        return -(-training.batch_size // training.accumulation_steps)
-
-    def untrained_model(self) -> nn.Module:
-        with self._seeded():
-            return self._built()
-
-    def model_and_task(self, precision: Precision, device: torch.device) -> tuple[nn.Module, Any]:
-        """Built in training's order, so that a task draws the same, as for a random projection."""
-        with self._seeded():
-            model = self._built()
-            task = build_task(self.config.task, device, self.interface.classes)
-        return self._loaded(model, precision).to(device), task
-
-    def model_inputs(self, model: nn.Module, device: torch.device) -> ModelInputs | None:
-        """None if no code of the user's lies between the preprocessing and the model."""
-        task, keys = None, code_before_the_model(self.config)
-        try:
-            with self._seeded():
-                if "task.name" in keys:
-                    # Training built the model first, and a task may draw.
-                    self._built()
-                    task = build_task(self.config.task, device)
-        # It may need what only training had, such as a teacher's weights.
-        except Exception as error:
-            log.warning(
-                "The run's task can't be built here (%s). It is taken to pass the inputs on as they are.",
-                short_error(error),
-            )
-        if not self.interface.preprocessing or not (task or "data.collate" in keys):
-            return None
-        return ModelInputs(self.interface, collate_of(self.config), model, task, device)
-
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        with seeded(derive_seed(self.config.seed, "globals")):
-            torch.default_generator.manual_seed(self.config.seed)
-            yield
-
-    def _built(self) -> nn.Module:
-        return build_model(self.config.model, _Recorded(self), self.config.task.name, fresh=False)
-
-    def model(self, precision: Precision = "fp32") -> nn.Module:
-        """On the CPU, in eval mode."""
-        return self._loaded(self.untrained_model(), precision)
-
-    def _loaded(self, model: nn.Module, precision: Precision) -> nn.Module:
-        then = (self.weights.settings or {}).get("training", {}).get("precision")
-        if not (precision == then and was_left_in_16_bits(self.weights.tensors, precision)):
-            cast_weights(model, precision)
-        try:
-            load_model(model, self.weights.tensors)
-        except ResumeError as error:
-            found = str(error).splitlines()[1:-1]
-            lines = [f"{self.weights.path}: its weights don't fit the model.", *found]
-            raise InputError("\n".join([*lines, "Name the model that they were trained with."])) from None
-        model.to("cpu").eval()
-        return model
-
-
-class _Recorded:
-    """Stands in for the data, from which a built-in model takes its sizes."""
-
-    def __init__(self, run: TrainedRun) -> None:
-        self._run = run
-
-    def inputs(self, most: int) -> Tensor:
-        config, interface = self._run.config, self._run.interface
-        if interface.input and interface.preprocessing and (collate := collate_of(config)):
-            inputs: Tensor = inputs_and_labels(collate(interface.labelled(interface.input.made_up(most))))[0]
-            return inputs.float()
-        if interface.input:
-            return torch.zeros(most, *interface.input.shape)
-        return Examples(
-            source_of(config, settled=self._run.settled).splits, collate_of(config), config.seed
-        ).inputs(most)
-
-    def classes(self) -> int:
-        # A user's data may name none. Every built-in model ends with a row or a number for each output.
-        tensors = self._run.weights.tensors
-        sized = [one for one in tensors.values() if isinstance(one, Tensor) and one.ndim]
-        return len(tensors[STD]) if STD in tensors else len(self._run.interface.classes) or len(sized[-1])
-
-
-@contextmanager
-def opened(request: InferenceRequest, code: Sequence[str] = MODEL_CODE) -> Iterator[TrainedRun]:
-    """`code` lists the settings whose callables will be called."""
-    folder, choice = folder_and_checkpoint(request)
-    record = folder.record() or {}
-    if not record["starts"]:
-        raise InputError(f"{folder.path}: its run has not started to train. Try again when it has.")
-    config = config_for(folder, record, request)
-    weights = chosen_weights(folder, choice)
-    _warn_of_other_settings(weights, record)
-    wants_own = any(request.sets(dotted(path)) for path in callables_in(config.model_dump()))
-    threads = choose_threads(config.run)
-    # Without a recorded input, a built-in model takes its sizes from the data.
-    knows_input = isinstance(stored := record.get(INTERFACE), dict) and stored.get("input")
-    code = [*dict.fromkeys([*code, *code_before_the_model(config)])]
-    used = code if stored and (knows_input or ":" in config.model.name) else ALL_CODE
-    transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
-    is_trusted = may_run_its_code(folder, request, [*used, *transforms * ("data.source" in used)])
-    with (
-        finding_code(config, folder, used, wants_own, is_trusted),
-        locate_setting_errors(config),
-        torch_settings(threads, config.run.deterministic, fixed_shapes=False),
-        explain_gpu_errors(config, IN_INFERENCE),
-    ):
-        interface = _interface(folder, record) or _from_data(config, recorded_data(folder))
-        if choice not in (None, "best", "last"):
-            _check_same_interface(weights, folder, interface)
-        yield TrainedRun(request, folder, record, config, weights, interface, choice is not None)
-
-
-def _warn_of_other_settings(weights: Weights, record: dict[str, Any]) -> None:
-    """A checkpoint may come from another run, or from before --allow-changes."""
-    if weights.settings:
-        now = settings_of(Config.model_validate(record["settings"]))
-        found = [
-            one for one in diff_settings(weights.settings, now) if one.key.startswith(("data.", "model."))
-        ]
-        if found:
-            log.warning("%s was trained with other settings than the run's (%s).", weights.path, found[0])
-
-
-def _check_same_interface(weights: Weights, folder: RunFolder, ours: ModelSignature) -> None:
-    """Another run's checkpoint may fit the model, and still mean other classes."""
-    home, theirs = RunFolder(weights.path.resolve().parent.parent), None
-    # A loose file may lie near anything.
-    with suppress(InputError, ResumeError):
-        theirs = _interface(home, home.record() or {})
-    if theirs and (theirs.classes, theirs.preprocessing) != (ours.classes, ours.preprocessing):
-        problem = f"its run has other classes or preprocessing than {folder.path}"
-        raise InputError(f"{weights.path}: {problem}. Name it in place of the run, without --checkpoint.")
-
-
-def _interface(folder: RunFolder, record: dict[str, Any]) -> ModelSignature | None:
-    try:
-        return ModelSignature.from_record(record[INTERFACE]) if record.get(INTERFACE) else None
-    except (LookupError, TypeError, AttributeError) as error:
-        cure = f"Restore the file, or remove `{INTERFACE}` from it to have that read from the data."
-        raise InputError(
-            f"{folder.path / RECORD}: its `{INTERFACE}` can't be read ({error}). {cure}"
-        ) from None
-
-
-def _from_data(config: Config, settled: RecordedData) -> ModelSignature:
-    """For a run from before run.json held it."""
-    source = source_of(config, settled=settled)
-    interface = ModelSignature.of(config, source)
-    if interface.input or ":" in config.task.name:
-        return interface
-    examples = Examples(source.splits, collate_of(config), config.seed)
-    return replace(interface, input=InputSpec.of(examples.inputs(1)))

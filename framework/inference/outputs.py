@@ -1,4 +1,4 @@
-"""Turns a model's outputs into predictions, as a table, CSV or JSON Lines."""
+"""Turns a model's outputs into predictions, and those into a table, CSV or JSON Lines."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,47 +16,34 @@ import torch
 from rich.cells import cell_len
 from torch import Tensor
 
+from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
 from framework.host.errors import InputError
 from framework.host.files import why_path_refused, why_unwritable
 from framework.inference.load import TrainedRun
-from framework.report.console import escape_control
+from framework.report.console import SCORES, escape_control
 from framework.report.json_logs import METRICS, SUMMARY
-from framework.runs.run_dir import CONFIG, LOCK, RECORD, SOURCE
+from framework.report.run_files import EXHIBITS, RECORD, REPORT
+from framework.runs.run_dir import CONFIG, LOCK, SOURCE
 
-_RUNS_OWN = {CONFIG, RECORD, LOCK, METRICS, SUMMARY, "scores.json", FOLDER, SOURCE, "tensorboard"}
-
+# One sample's prediction, as JSON Lines holds it.
 Record = dict[str, Any]
 
-FORMAT = 1
-# Controls, what reorders or breaks a line, and the surrogates of a name that is not valid Unicode.
+_FORMAT = 1
+_RUN_FILES = {CONFIG, RECORD, LOCK, SOURCE, FOLDER, METRICS, SUMMARY, SCORES, SPLIT_RECORD}
+_RUN_FILES |= {REPORT, EXHIBITS, "tensorboard", "mlflow.json"}
+# Control characters, those that reorder or break a line, and the surrogates of a name that is not Unicode.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# A spreadsheet passes over spaces. One that parts cells at `;` would start a cell after each, and, as it
-# does not see our quotes, after a line break.
+# Where a spreadsheet would start a formula. It skips leading spaces. One that splits cells at `;` starts a
+# cell after each, and, as it does not see our quotes, after a line break.
 _FORMULA = re.compile(r"(?:^|(?<=[;\r\n]))(?=[\t\r]|[\s\"]*[=+\-@])(?!-\d+(?:\.\d+)?(?:;|\Z))")
 
 
-class SampleOrigin(NamedTuple):
-    file: str
-    # In an array, from 0. In a table of numbers, the line, which is the row that a spreadsheet shows.
-    row: int | None = None
-
-
-_RUNS_OWN |= {"exhibits.json", "mlflow.json", "report.html", "split.npz"}
-
-
-def is_same_file(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except (OSError, ValueError):
-        return False
-
-
 def check_output(path: Path, run: TrainedRun) -> None:
-    """Before the work is done. It makes the file's folder."""
-    whole, own = path.resolve(), run.folder.path.resolve()
-    inside = whole.relative_to(own).parts[:1] if whole.is_relative_to(own) else ()
-    if _RUNS_OWN.intersection(name.lower() for name in inside) or is_same_file(path, run.weights.path):
+    """Refuse an output file that can't or must not be written, and create its folder."""
+    resolved, run_dir = path.resolve(), run.folder.path.resolve()
+    top = resolved.relative_to(run_dir).parts[:1] if resolved.is_relative_to(run_dir) else ()
+    if _RUN_FILES.intersection(name.lower() for name in top) or is_same_file(path, run.weights.path):
         raise InputError(f"{path}: would be among the run's own files. Name another with --output.")
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 - never raise
         raise InputError(f"{path}: is a folder or a device, not a file. Name another with --output.")
@@ -64,138 +51,185 @@ def check_output(path: Path, run: TrainedRun) -> None:
         raise InputError(f"{path}: can't be written ({reason}). Name another place with --output.")
 
 
-class PredictionFormat(ABC):
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
+def is_same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except (OSError, ValueError):
+        return False
+
+
+# From outputs to predictions
+
+
+def output_kind(run: TrainedRun, outputs: int) -> str | None:
+    """The kind of label that `outputs` numbers for a sample stand for, if that is known."""
+    is_users_task = ":" in run.config.task.name
+    return None if is_users_task and outputs != len(run.signature.classes) else run.signature.label_kind
+
+
+def output_names(run: TrainedRun, outputs: int) -> list[str]:
+    """A unique name for each output: a model may have spare ones, and ImageNet has two cranes."""
+    known = run.signature.classes if len(run.signature.classes) <= outputs else ()
+    names = [*known, *map(str, range(len(known), outputs))]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
+
+
+class Decoder(ABC):
+    """Turns a model's outputs into predictions, for one kind of task."""
+
+    def __init__(self, run: TrainedRun, outputs: int, top: int | None) -> None:
+        self.names = output_names(run, outputs)
+        self._run, self._top = run, top
 
     @abstractmethod
     def records(self, outputs: Tensor) -> list[Record]:
-        """One for each sample, as JSON Lines holds it."""
+        """A prediction for each row."""
 
     @abstractmethod
     def cells(self, record: Record) -> list[tuple[str, Any]]:
-        """The same as columns, each with its heading."""
+        """A prediction as columns, each with its heading."""
+
+    def is_finite(self, outputs: Tensor) -> Tensor:
+        """For each row, whether it makes a prediction."""
+        return outputs.isfinite().all(1)
 
 
-class Classes(PredictionFormat):
-    def __init__(self, names: Sequence[str], top: int | None) -> None:
-        super().__init__(names)
-        self._top = top
+def decoder_for(run: TrainedRun, outputs: int, top: int | None) -> Decoder:
+    kind = output_kind(run, outputs)
+    if kind in ("classification", "multilabel"):
+        return (_Classification if kind == "classification" else _Multilabel)(run, outputs, top)
+    if top:
+        raise InputError(f"argument --top {top}: the run predicts numbers, which have no ranking. Remove it.")
+    return (_Regression if kind == "regression" else _RawOutputs)(run, outputs, top)
 
+
+class _Classification(Decoder):
     def records(self, outputs: Tensor) -> list[Record]:
-        ranked = _ranked(outputs, outputs.softmax(1), self.names, self._top or 1)
+        ranked = _top_classes(outputs, outputs.softmax(1), self.names, self._top or 1)
         return [{**best[0], "top": best} if self._top else best[0] for best in ranked]
 
     def cells(self, record: Record) -> list[tuple[str, Any]]:
-        return _ranked_cells(record.get("top", [record]))
+        return _top_cells(record.get("top", [record]))
+
+    def is_finite(self, outputs: Tensor) -> Tensor:
+        # A class that the model rules out may have the logit -inf.
+        return outputs.amax(1).isfinite()
 
 
-class Labels(PredictionFormat):
-    def __init__(self, names: Sequence[str], top: int | None, threshold: float) -> None:
-        super().__init__(names)
-        self._top, self._threshold = top, threshold
-
+class _Multilabel(Decoder):
     def records(self, outputs: Tensor) -> list[Record]:
-        shares = outputs.sigmoid()
-        chosen = [list(compress(self.names, row)) for row in (shares >= self._threshold).tolist()]
+        probabilities = outputs.sigmoid()
+        chosen = [list(compress(self.names, row)) for row in (probabilities >= self._run.threshold).tolist()]
         if self._top:
-            ranked = _ranked(outputs, shares, self.names, self._top)
+            ranked = _top_classes(outputs, probabilities, self.names, self._top)
             return [{"labels": labels, "top": best} for labels, best in zip(chosen, ranked, strict=True)]
-        every = (dict(zip(self.names, row, strict=True)) for row in _numbers(shares))
-        return [{"labels": labels, "probabilities": one} for labels, one in zip(chosen, every, strict=True)]
+        rows = (dict(zip(self.names, row, strict=True)) for row in _floats(probabilities))
+        return [{"labels": labels, "probabilities": row} for labels, row in zip(chosen, rows, strict=True)]
 
     def cells(self, record: Record) -> list[tuple[str, Any]]:
         each = [(f"probability_{name}", value) for name, value in record.get("probabilities", {}).items()]
-        return [("labels", record["labels"]), *each, *_ranked_cells(record.get("top", []))]
+        return [("labels", record["labels"]), *each, *_top_cells(record.get("top", []))]
 
 
-class Values(PredictionFormat):
+class _Regression(Decoder):
     def records(self, outputs: Tensor) -> list[Record]:
-        return [{"values": dict(zip(self.names, row, strict=True))} for row in _numbers(outputs)]
+        return [{"values": dict(zip(self.names, row, strict=True))} for row in _floats(outputs)]
 
     def cells(self, record: Record) -> list[tuple[str, Any]]:
-        # A target may be called `file`, and its column may be pasted beside the true one.
+        # A prefix, as a target may be called `file`, and its column may be pasted beside the true one.
         return [(f"predicted_{name}", value) for name, value in record["values"].items()]
 
 
-class Outputs(PredictionFormat):
+class _RawOutputs(Decoder):
     """For a user's task, which alone knows what they mean."""
 
     def records(self, outputs: Tensor) -> list[Record]:
-        return [{"outputs": row} for row in _numbers(outputs)]
+        return [{"outputs": row} for row in _floats(outputs)]
 
     def cells(self, record: Record) -> list[tuple[str, Any]]:
-        return [(f"output_{number}", value) for number, value in enumerate(record["outputs"])]
+        return [(f"output_{index}", value) for index, value in enumerate(record["outputs"])]
 
 
-def meaning_of(run: TrainedRun, outputs: int) -> str | None:
-    """The kind of label that this many outputs for a sample stand for, if that is known."""
-    is_own_task = ":" in run.config.task.name
-    return None if is_own_task and outputs != len(run.interface.classes) else run.interface.label_kind
-
-
-def names_of(run: TrainedRun, outputs: int) -> list[str]:
-    """One of its own for each output: a model may have spare ones, and ImageNet has two cranes."""
-    known = run.interface.classes if len(run.interface.classes) <= outputs else ()
-    names = [*known, *map(str, range(len(known), outputs))]
-    uses = Counter(names)
-    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
-
-
-def answers_for(run: TrainedRun, outputs: int, top: int | None) -> PredictionFormat:
-    kind, names = meaning_of(run, outputs), names_of(run, outputs)
-    if kind == "classification":
-        return Classes(names, top)
-    if kind == "multilabel":
-        return Labels(names, top, run.threshold)
-    if top:
-        raise InputError(f"argument --top {top}: the run predicts numbers, which have no ranking. Remove it.")
-    return Values(names) if kind == "regression" else Outputs(names)
-
-
-def _ranked(logits: Tensor, shares: Tensor, names: Sequence[str], top: int) -> list[list[Record]]:
+def _top_classes(logits: Tensor, probabilities: Tensor, names: Sequence[str], top: int) -> list[list[Record]]:
     # By the logits, and the first of equals, as argmax does: probabilities round to 1 sooner.
     order = torch.sort(logits, dim=1, descending=True, stable=True).indices[:, :top]
-    rows = zip(order.tolist(), _numbers(shares.gather(1, order)), strict=True)
+    rows = zip(order.tolist(), _floats(probabilities.gather(1, order)), strict=True)
     return [[{"label": names[n], "probability": p} for n, p in zip(*row, strict=True)] for row in rows]
 
 
-def _ranked_cells(ranked: list[Record]) -> list[tuple[str, Any]]:
-    ends = ("", *(f"_{place}" for place in range(2, len(ranked) + 1)))
-    return [(name + end, one[name]) for end, one in zip(ends, ranked) for name in ("label", "probability")]  # noqa: B905
+def _top_cells(ranked: list[Record]) -> list[tuple[str, Any]]:
+    return [
+        (name if place == 1 else f"{name}_{place}", record[name])
+        for place, record in enumerate(ranked, 1)
+        for name in ("label", "probability")
+    ]
 
 
-def _numbers(values: Tensor) -> list[list[float]]:
+def _floats(values: Tensor) -> list[list[float]]:
     """With the digits that float32 has: 0.1, not 0.10000000149011612."""
     return [list(map(float, row)) for row in values.numpy().astype(str).tolist()]
 
 
-Writer = Callable[[Sequence[SampleOrigin], Sequence[Record], PredictionFormat], str]
+# From predictions to text
 
 
-def _escaped(text: str) -> str:
-    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+class SampleOrigin(NamedTuple):
+    """Where a sample was read from."""
+
+    file: str
+    # In an array, from 0. In a table of numbers, the line, which is the row that a spreadsheet shows.
+    row: int | None = None
 
 
-def json_lines(origins: Sequence[SampleOrigin], records: Sequence[Record], answers: PredictionFormat) -> str:
-    lines = []
-    for (file, row), record in zip(origins, records, strict=True):
-        place = {"file": file} if row is None else {"file": file, "row": row}
-        lines.append(_escaped(json.dumps({"format": FORMAT, **place, **record}, ensure_ascii=False)) + "\n")
-    return "".join(lines)
+Predictions = Iterable[tuple[SampleOrigin, Record]]
 
 
-class _Columns:
-    def __init__(self, has_rows: bool) -> None:
-        self._has_rows, self._has_heading = has_rows, False
+class Formatter:
+    """Formats predictions as "table", "csv" or "jsonl", a batch at a time."""
 
-    def rows(
-        self, origins: Sequence[SampleOrigin], records: Sequence[Record], answers: PredictionFormat
-    ) -> list[list[Any]]:
-        """With the heading before the first."""
+    def __init__(self, name: str, has_rows: bool, is_file: bool) -> None:
+        """`has_rows`: whether to give a column to `SampleOrigin.row`."""
+        self._name, self._has_rows, self._is_file = name, has_rows, is_file
+        self._has_heading = False
+        self._widths: dict[int, int] = {}
+
+    def format(self, predictions: Predictions, decoder: Decoder) -> str:
+        if self._name == "jsonl":
+            return "".join(_json_line(origin, record) for origin, record in predictions)
+        return self._csv(predictions, decoder) if self._name == "csv" else self._table(predictions, decoder)
+
+    def _csv(self, predictions: Predictions, decoder: Decoder) -> str:
+        text = io.StringIO()
+        if self._is_file and not self._has_heading:
+            # Without this mark, Excel reads a file in the system's code page.
+            text.write("\ufeff")
+        rows = (map(self._csv_cell, row) for row in self._rows(predictions, decoder))
+        csv.writer(text, lineterminator="\r\n" if self._is_file else "\n").writerows(rows)
+        return text.getvalue()
+
+    def _csv_cell(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        text = _FORMULA.sub("'", value)
+        # What goes down a pipe may still reach a terminal.
+        return text if self._is_file else _escape(text)
+
+    def _table(self, predictions: Predictions, decoder: Decoder) -> str:
+        digits = ".4f" if isinstance(decoder, _Classification | _Multilabel) else ".7g"
+        rows = [[_table_cell(value, digits) for value in row] for row in self._rows(predictions, decoder)]
+        # It is printed as it comes, so a column widens when a longer name does.
+        widths = self._widths
+        for row in rows:
+            widths.update({n: max(cell_len(cell), widths.get(n, 0)) for n, cell in enumerate(row)})
+        padded = ((cell + " " * (widths[n] - cell_len(cell)) for n, cell in enumerate(row)) for row in rows)
+        return "".join("  ".join(row).rstrip() + "\n" for row in padded)
+
+    def _rows(self, predictions: Predictions, decoder: Decoder) -> list[list[Any]]:
+        """The cells of each prediction, with the heading before the very first."""
         rows: list[list[Any]] = []
-        for (file, row), record in zip(origins, records, strict=True):
-            cells = [("file", file), *[("row", row)] * self._has_rows, *answers.cells(record)]
+        for (file, row), record in predictions:
+            cells = [("file", file), *[("row", row)] * self._has_rows, *decoder.cells(record)]
             if not self._has_heading:
                 rows.append([heading for heading, _ in cells])
                 self._has_heading = True
@@ -203,50 +237,16 @@ class _Columns:
         return rows
 
 
-class Csv(_Columns):
-    def __init__(self, has_rows: bool, is_file: bool) -> None:
-        super().__init__(has_rows)
-        self._is_file = is_file
-
-    def __call__(
-        self, origins: Sequence[SampleOrigin], records: Sequence[Record], answers: PredictionFormat
-    ) -> str:
-        text = io.StringIO()
-        # Without this mark, Excel reads a file in the system's code page.
-        text.write("\ufeff" * (self._is_file and not self._has_heading))
-        rows = ([self._cell(value) for value in row] for row in self.rows(origins, records, answers))
-        csv.writer(text, lineterminator="\r\n" if self._is_file else "\n").writerows(rows)
-        return text.getvalue()
-
-    def _cell(self, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        text = _FORMULA.sub("'", value)
-        # What goes down a pipe may still reach a terminal.
-        return text if self._is_file else _escaped(text)
+def _json_line(origin: SampleOrigin, record: Record) -> str:
+    place = {"file": origin.file} if origin.row is None else origin._asdict()
+    return _escape(json.dumps({"format": _FORMAT, **place, **record}, ensure_ascii=False)) + "\n"
 
 
-class Table(_Columns):
-    """Printed as it comes, so a column widens when a longer name does."""
-
-    def __init__(self, has_rows: bool) -> None:
-        super().__init__(has_rows)
-        self._widths: dict[int, int] = {}
-
-    def __call__(
-        self, origins: Sequence[SampleOrigin], records: Sequence[Record], answers: PredictionFormat
-    ) -> str:
-        is_share = not isinstance(answers, Values | Outputs)
-        rows = [[_shown(one, is_share) for one in row] for row in self.rows(origins, records, answers)]
-        for row in rows:
-            self._widths.update({n: max(cell_len(one), self._widths.get(n, 0)) for n, one in enumerate(row)})
-        padded = (
-            (one + " " * (self._widths[n] - cell_len(one)) for n, one in enumerate(row)) for row in rows
-        )
-        return "".join("  ".join(row).rstrip() + "\n" for row in padded)
-
-
-def _shown(value: Any, is_share: bool) -> str:
+def _table_cell(value: Any, digits: str) -> str:
     if isinstance(value, float):
-        return f"{value:.4f}" if is_share else f"{value:.7g}"
+        return format(value, digits)
     return "-" if value in (None, "") else escape_control(str(value))
+
+
+def _escape(text: str) -> str:
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

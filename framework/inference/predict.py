@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import compress, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -38,18 +38,14 @@ from framework.engine.precision import tf32_flags
 from framework.host.errors import InputError, short_error
 from framework.host.files import host_path, local_path, write_atomically
 from framework.host.terminal import ProgressLine
-from framework.inference.load import InferenceRequest, TrainedRun, opened
+from framework.inference.load import InferenceRequest, TrainedRun, open_run
 from framework.inference.outputs import (
-    Classes,
-    Csv,
-    PredictionFormat,
+    Decoder,
+    Formatter,
     SampleOrigin,
-    Table,
-    Writer,
-    answers_for,
     check_output,
+    decoder_for,
     is_same_file,
-    json_lines,
 )
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
@@ -57,139 +53,251 @@ from framework.runs.provenance import InputSpec
 
 log = logging.getLogger("crosstrain")
 
-TABLES, ARRAYS = (".csv", ".tsv", ".txt"), (".npy", ".npz")
+_TABLE_SUFFIXES, _ARRAY_SUFFIXES = (".csv", ".tsv", ".txt"), (".npy", ".npz")
+_OUTPUT_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_MAX_BATCH_SIZE, _MAX_BATCH_VALUES = 256, 1 << 22
 
-MOST_SAMPLES, MOST_VALUES = 256, 1 << 22
-
-SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-
-
-def holds_rows(path: Path) -> bool:
-    return path.suffix.lower() in TABLES + ARRAYS and not os.path.isdir(path)  # noqa: PTH112 - never raises
+# Reports an input that gets no prediction. The other inputs go on.
+_Refuse = Callable[[str], None]
 
 
-def expanded(words: Sequence[str], refuse: Callable[[str], None]) -> list[Path]:
-    """Files and folders. A Windows shell leaves wildcards to the program."""
+@dataclass
+class PredictResult:
+    """How many samples were predicted, and how many inputs were refused."""
+
+    predicted: int = 0
+    refused: int = 0
+
+
+class _Batch(NamedTuple):
+    origins: list[SampleOrigin]
+    inputs: Tensor
+
+
+def predict(
+    request: InferenceRequest,
+    files: Sequence[str],
+    screen: TextIO,
+    output: str | None,
+    format_name: str | None,
+    top: int | None,
+) -> PredictResult:
+    """Write predictions to `output`, or else to `screen`. The format is by default what the name says."""
+    result, target = PredictResult(), None if output in (None, "-") else local_path(output or "")
+    format_name = _choose_format(target, format_name)
+    with open_run(request) as run, closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
+
+        def refuse(message: str) -> None:
+            result.refused += 1
+            progress.say(escape_control(message))
+
+        def check_not_output(path: Path) -> None:
+            if target and is_same_file(path, target):
+                raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
+
+        paths = _expand(files, refuse)
+        for path in *paths, local_path(run.config.data.root):
+            check_not_output(path)
+        _check_file_types(run, paths)
+        if target:
+            check_output(target, run)
+        progress.say(escape_control(f"Using {run.weights}."))
+        formatter = Formatter(format_name, _needs_row_column(run, paths), is_file=target is not None)
+        batches, write = _InputReader(run, refuse, check_not_output).batches(paths), None
+        for text, count in _predict_batches(run, batches, formatter, top, refuse):
+            # Only now, so that an older file stays if there is nothing to put in its place.
+            write = write or stack.enter_context(_open_output(target, screen, format_name))
+            write(text)
+            result.predicted += count
+            if progress.due and (target or not screen.isatty()):
+                progress.show("Predicting", result.predicted, None, f"{result.predicted:,} samples")
+    return result
+
+
+def _predict_batches(
+    run: TrainedRun, batches: Iterator[_Batch], formatter: Formatter, top: int | None, refuse: _Refuse
+) -> Iterator[tuple[str, int]]:
+    """Yield each batch's predictions as text, with their number."""
+    device = run.device
+    model, refused_files = run.model().to(device), set[str]()
+    decoder: Decoder | None = None
+    transform = run.input_transform(model, device)
+    with torch.no_grad(), tf32_flags("fp32"), seeded_on(device, derive_seed(run.config.seed, "predict")):
+        for origins, inputs in batches:
+            if (file := origins[0].file) in refused_files:
+                continue
+            try:
+                outputs = _forward(
+                    model, move_to_device(transform(inputs) if transform else inputs, device), file
+                )
+                if decoder and outputs.shape[1] != len(decoder.names):
+                    problem = "gives another number of outputs than the files before"
+                    raise InputError(f"{file}: {problem}. Predict it alone.")
+            except InputError as error:
+                # Inputs that were preprocessed here are all alike, so none of them would fit.
+                if run.signature.preprocessing:
+                    raise
+                refused_files.add(file)
+                refuse(str(error))
+                continue
+            decoder = decoder or decoder_for(run, outputs.shape[1], top)
+            is_finite = decoder.is_finite(outputs)
+            kept = list(compress(origins, is_finite.tolist()))
+            for file, row in sorted(set(origins) - set(kept)):
+                place = file if row is None else f"{file}, row {row}"
+                refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
+            if kept:
+                records = decoder.records(outputs[is_finite])
+                yield formatter.format(zip(kept, records, strict=True), decoder), len(kept)
+
+
+def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
+    """The model's outputs as a row for each sample, on the CPU."""
+    hint = "For such a model, export its weights, and call it from your own code."
+    try:
+        outputs = model(inputs)
+    except (RuntimeError, TypeError, IndexError) as error:
+        if is_gpu_error(error):
+            raise
+        given = f"{str(inputs.dtype).removeprefix('torch.')} of shape {list(inputs.shape)}"
+        problem = f"{file}: the model can't be called with {given} ({short_error(error)})."
+        takes_other_arguments = isinstance(error, TypeError | NotImplementedError)
+        raise InputError(f"{problem} {hint}" if takes_other_arguments else problem) from None
+    if not isinstance(outputs, Tensor) or (len(inputs) > 1 and outputs.shape[:1] != inputs.shape[:1]):
+        got = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+        raise InputError(f"The model gives {got} for {len(inputs)} samples, not a row for each. {hint}")
+    return outputs.float().reshape(len(inputs), -1).cpu()
+
+
+def _choose_format(target: Path | None, asked: str | None) -> str:
+    implied = _OUTPUT_FORMATS.get(target.suffix.lower()) if target else "table"
+    if target and asked and implied not in (None, asked):
+        raise InputError(
+            f"argument --format {asked}: does not go with the name {target}. Change one of them."
+        )
+    if name := asked or implied:
+        return name
+    raise InputError(
+        f"argument --output {target}: must end in .csv or .jsonl. Or pass --format csv or jsonl."
+    )
+
+
+def _needs_row_column(run: TrainedRun, paths: Sequence[Path]) -> bool:
+    # For a run on images, a table lists files, which have their own names.
+    preprocessing = run.signature.preprocessing
+    return not preprocessing or preprocessing.kind != "image" or any(map(_is_array, paths))
+
+
+@contextmanager
+def _open_output(target: Path | None, screen: TextIO, format_name: str) -> Iterator[Callable[[str], Any]]:
+    if target:
+        with write_atomically(target) as file:
+            yield lambda text: file.write(text.encode("utf-8", "backslashreplace"))
+    elif format_name != "table" and hasattr(screen, "buffer"):
+        # In UTF-8, whatever the pipe's code page.
+        yield lambda text: (screen.buffer.write(text.encode()), screen.buffer.flush())
+    else:
+        yield lambda text: print(text, end="", file=screen, flush=True)
+
+
+# Finding and checking the input files
+
+
+def _expand(arguments: Sequence[str], refuse: _Refuse) -> list[Path]:
+    """The files and folders that the arguments name. A Windows shell leaves wildcards to the program."""
     paths: list[Path] = []
-    for word in words:
+    for word in arguments:
         if word and (found := next(filter(os.path.lexists, (host_path(word), local_path(word))), None)):
             paths.append(found)
-        elif not any(mark in word for mark in "*?["):
+        elif not any(wildcard in word for wildcard in "*?["):
             refuse(f"{word}: there is no such file or folder.")
-        elif matches := _matches(str(local_path(word))):
+        elif matches := _glob(str(local_path(word))):
             paths += matches
         else:
             refuse(f"{word}: no file matches it.")
     return paths
 
 
-def _matches(pattern: str) -> list[Path]:
+def _glob(pattern: str) -> list[Path]:
     # Brackets are more often part of a folder's name than a set of letters.
-    tries = (glob.glob(one, recursive=True) for one in (pattern.replace("[", "[[]"), pattern))  # noqa: PTH207
+    tries = (glob.glob(text, recursive=True) for text in (pattern.replace("[", "[[]"), pattern))  # noqa: PTH207
     typed = set(Path(pattern).parts)
     found = [host_path(name) for name in sorted(next(filter(None, tries), []), key=in_order)]
     found = [path for path in found if not any(is_junk(part) for part in path.parts if part not in typed)]
-    # What ** matches is all listed already, at every depth.
-    found = [path for path in found if "**" not in pattern or not path.is_dir()]
-    if not pattern.endswith("*"):
-        return found
-    return [
-        path for path in found if path.is_dir() or is_image_name(path.name) or path.suffix.lower() in ARRAYS
-    ]
+    if "**" in pattern:
+        # What is in these folders has been matched too.
+        found = [path for path in found if not path.is_dir()]
+    if pattern.endswith("*"):
+        found = [path for path in found if path.is_dir() or is_image_name(path.name) or _is_array(path)]
+    return found
 
 
-def check_kinds(run: TrainedRun, paths: Sequence[Path]) -> None:
-    """Files of a kind that the run can't take at all are one mistake, not one each."""
-    steps, seen = run.interface.preprocessing, run.interface.input
-    if steps is None:
-        if path := next((one for one in paths if one.suffix.lower() not in ARRAYS), None):
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() in _ARRAY_SUFFIXES
+
+
+def _is_table_or_array(path: Path) -> bool:
+    has_suffix = path.suffix.lower() in _TABLE_SUFFIXES + _ARRAY_SUFFIXES
+    return has_suffix and not os.path.isdir(path)  # noqa: PTH112 - never raises
+
+
+def _takes_image_files(preprocessing: Preprocessing) -> bool:
+    return preprocessing.kind == "image" and preprocessing.shape[0] in (1, 3)
+
+
+def _check_file_types(run: TrainedRun, paths: Sequence[Path]) -> None:
+    """Raise one error, not one for each file, if the run can't take their type at all."""
+    preprocessing, spec = run.signature.preprocessing, run.signature.input
+    for path in paths:
+        if preprocessing is None and not _is_array(path):
             source = run.record["settings"]["data"]["source"]
             problem = f"can't be prepared for the model, as the run's source {source} did that itself"
-            array = f"one array of shape {seen.batch_shape}" if seen else "one array"
-            cure = f"Prepare the inputs as it does, save them with numpy.save as {array}, and name that file."
-            raise InputError(f"{path}: {problem}. {cure}")
-    elif (steps.kind != "image" or steps.shape[0] not in (1, 3)) and (
-        path := next((one for one in paths if not holds_rows(one)), None)
-    ):
-        problem = f"the run takes numbers of shape {list(steps.shape)}, not image files"
-        raise InputError(
-            f"{path}: {problem}. Name {'a table, or ' * bool(steps.columns)}an .npy or .npz file."
-        )
+            array = f"one array of shape {spec.batch_shape}" if spec else "one array"
+            hint = f"Prepare the inputs as it does, save them with numpy.save as {array}, and name that file."
+            raise InputError(f"{path}: {problem}. {hint}")
+        if preprocessing and not (_takes_image_files(preprocessing) or _is_table_or_array(path)):
+            problem = f"the run takes numbers of shape {list(preprocessing.shape)}, not image files"
+            hint = f"Name {'a table, or ' * bool(preprocessing.columns)}an .npy or .npz file."
+            raise InputError(f"{path}: {problem}. {hint}")
 
 
-class _Ready(ArrayStore):
-    def __init__(self, array: NDArray[Any], dtype: str) -> None:
-        self._array, self._dtype, self.shape, self.holds_images = array, dtype, array.shape, False
-
-    def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        return np.ascontiguousarray(self._array[rows], self._dtype)
-
-
-def read_ready(path: Path, seen: InputSpec | None, cache: Path) -> ArrayStore:
-    """`seen` is what the model took in training, if that is known."""
-    arrays = arrays_in(path)
-    if len(arrays) != 1:
-        found = f"holds the arrays {join_names(arrays)}" if arrays else "holds no array"
-        raise InputError(f"{path}: {found}. Save the model's input alone, with numpy.save.")
-    (stored,) = arrays.values()
-    array = unpacked(stored, cache).mapped()
-    # A model takes whole numbers or floats, and raw pixels must not pass for either.
-    takes_floats = seen.highest is None if seen else array.dtype.kind == "f"
-    fits = array.dtype.kind in ("f" if takes_floats else "biu") and array.ndim and array.size
-    if not fits or (seen and array.ndim != 1 + len(seen.shape)):
-        wanted = (
-            f"{seen.dtype} of shape {seen.batch_shape}" if seen else "numbers, with a row for each sample"
-        )
-        problem = f"holds {array.dtype} of shape {list(array.shape)}, but the model takes {wanted}"
-        raise InputError(f"{path}: {problem}. Prepare it as the run's source does.")
-    # Text comes in any length.
-    if seen and takes_floats and array.shape[1:] != seen.shape:
-        log.warning(
-            "%s has the shape %s, and the model was trained on %s.", path, list(array.shape), seen.batch_shape
-        )
-    return _Ready(array, seen.dtype if seen else "float32" if takes_floats else "int64")
-
-
-class Batch(NamedTuple):
-    origins: list[SampleOrigin]
-    inputs: Tensor
-
-
-def check_store(store: ImageStore | ArrayStore, steps: Preprocessing, where: Path) -> None:
-    """Whether `steps` can make the model's input of it."""
+def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessing, where: Path) -> None:
+    """Raise unless `preprocessing` can make the model's input from the samples in `store`."""
+    shape, takes_images = preprocessing.shape, preprocessing.kind == "image"
     if isinstance(store, ImageStore):
-        found = None if steps.kind == "image" and steps.shape[0] in (1, 3) else "gives image files"
-    elif steps.kind == "image":
-        fits = store.shape[1:] == steps.shape or {store.shape[1], steps.shape[0]} <= {1, 3}
-        found = None if store.holds_images and fits else _described(store)
+        fits, found = _takes_image_files(preprocessing), "gives image files"
     else:
-        found = None if store.shape[1:] == steps.shape else _described(store)
-    if found:
-        kind = "images (uint8, in an array)" if steps.kind == "image" else "numbers"
-        raise InputError(f"{where}: {found}, but the run takes {kind} of shape {list(steps.shape)}.")
+        fits = store.shape[1:] == shape
+        if takes_images:
+            # Grey and colour images are converted and resized.
+            fits = store.holds_images and (fits or {store.shape[1], shape[0]} <= {1, 3})
+        found = f"holds {'images' if store.holds_images else 'numbers'} of shape {list(store.shape[1:])}"
+    if not fits:
+        kind = "images (uint8, in an array)" if takes_images else "numbers"
+        raise InputError(f"{where}: {found}, but the run takes {kind} of shape {list(shape)}.")
 
 
-def _described(store: ArrayStore) -> str:
-    return f"holds {'images' if store.holds_images else 'numbers'} of shape {list(store.shape[1:])}"
+# Reading them
 
 
-class InputReader:
-    """A file that can't be read goes to `refuse`, and the others go on. `guard` sees each one first."""
+class _InputReader:
+    """Reads images, tables and arrays as batches, with the run's preprocessing."""
 
-    def __init__(self, run: TrainedRun, refuse: Callable[[str], None], guard: Callable[[Path], None]) -> None:
-        self._run, self._refuse, self._guard = run, refuse, guard
-        self._steps = run.interface.preprocessing
+    def __init__(self, run: TrainedRun, refuse: _Refuse, check_image: Callable[[Path], None]) -> None:
+        self._run, self._refuse, self._check_image = run, refuse, check_image
+        self._preprocessing = run.signature.preprocessing
 
-    def batches(self, paths: Iterable[Path]) -> Iterator[Batch]:
-        for has_rows, alike in groupby(paths, holds_rows):
+    def batches(self, paths: Iterable[Path]) -> Iterator[_Batch]:
+        for has_rows, group in groupby(paths, _is_table_or_array):
             if has_rows:
-                for path in alike:
-                    yield from self._of_rows(path)
+                for path in group:
+                    yield from self._row_batches(path)
             else:
-                yield from self._of_images(file for path in alike for file in self._image_files(path))
+                yield from self._image_batches(file for path in group for file in self._image_files(path))
 
-    def _size(self, shape: Sequence[int]) -> int:
-        return max(1, min(MOST_SAMPLES, self._run.piece, MOST_VALUES // max(1, math.prod(shape))))
+    def _batch_size(self, shape: Sequence[int]) -> int:
+        fitting = _MAX_BATCH_VALUES // max(1, math.prod(shape))
+        return max(1, min(_MAX_BATCH_SIZE, self._run.micro_batch_size, fitting))
 
     def _image_files(self, path: Path) -> Iterable[Path]:
         if not os.path.isdir(path):  # noqa: PTH112 - never raises
@@ -205,235 +313,125 @@ class InputReader:
             self._refuse(f"{path}: holds no images. Name tables and arrays themselves.")
         return (path / name.partition("/")[2] for name in names)
 
-    def _of_images(self, files: Iterator[Path]) -> Iterator[Batch]:
-        steps = self._steps
-        assert steps is not None
+    def _image_batches(self, files: Iterator[Path]) -> Iterator[_Batch]:
+        preprocessing = self._preprocessing
+        assert preprocessing is not None
 
         def read(path: Path) -> Tensor | str:
             try:
-                return steps.from_image(open_image(path, levels=steps.levels))
+                return preprocessing.from_image(open_image(path, levels=preprocessing.levels))
             except UnreadableSampleError as error:
                 return str(error)
 
-        # Pillow lets go of the GIL while it decodes and resizes. Each thread holds a whole image.
+        # Pillow releases the GIL while it decodes and resizes. Each thread holds a whole image.
         with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
-            while chunk := list(islice(files, self._size(steps.shape))):
-                readable: list[tuple[SampleOrigin, Tensor]] = []
-                for path, found in zip(chunk, list(threads.map(read, chunk)), strict=True):
-                    self._guard(path)
-                    if isinstance(found, str):
-                        self._refuse(found)
+            while chunk := list(islice(files, self._batch_size(preprocessing.shape))):
+                origins, images = [], []
+                for path, image in zip(chunk, list(threads.map(read, chunk)), strict=True):
+                    self._check_image(path)
+                    if isinstance(image, str):
+                        self._refuse(image)
                     else:
-                        readable.append((SampleOrigin(path.as_posix()), found))
-                if readable:
-                    yield Batch([one for one, _ in readable], torch.stack([one for _, one in readable]))
+                        origins.append(SampleOrigin(path.as_posix()))
+                        images.append(image)
+                if images:
+                    yield _Batch(origins, torch.stack(images))
 
-    def _of_rows(self, path: Path) -> Iterator[Batch]:
+    def _row_batches(self, path: Path) -> Iterator[_Batch]:
         try:
-            store = self._store(path)
+            store = self._open(path)
         except InputError as error:
             self._refuse(str(error))
             return
         if isinstance(store, ImageFiles):
-            yield from self._of_images(store.path(row) for row in range(len(store)))
+            yield from self._image_batches(store.path(row) for row in range(len(store)))
             return
-        steps, every = self._steps, np.arange(len(store))
-        samples = steps and BuiltInDataset(store, every, every, (), "classification", steps)
-        size = self._size(steps.shape if steps else store.shape[1:])
+        preprocessing, all_rows = self._preprocessing, np.arange(len(store))
+        dataset = preprocessing and BuiltInDataset(
+            store, all_rows, all_rows, (), "classification", preprocessing
+        )
+        size = self._batch_size(preprocessing.shape if preprocessing else store.shape[1:])
 
-        def read(rows: Indices) -> Iterator[Batch]:
+        def read(rows: Indices) -> Iterator[_Batch]:
             try:
-                inputs = samples.fetch(rows)[0] if samples else torch.from_numpy(store[rows])
+                inputs = dataset.fetch(rows)[0] if dataset else torch.from_numpy(store[rows])
             except InputError as error:
                 if len(rows) == 1:
                     self._refuse(str(error))
-                else:
-                    for half in np.array_split(rows, 2):
-                        yield from read(half)
+                    return
+                # Bisect, to find the bad rows and keep the others.
+                for half in np.array_split(rows, 2):
+                    yield from read(half)
             else:
-                yield Batch(
-                    [SampleOrigin(path.as_posix(), _row_in(store, row)) for row in rows.tolist()], inputs
-                )
+                origins = [SampleOrigin(path.as_posix(), _row_number(store, row)) for row in rows.tolist()]
+                yield _Batch(origins, inputs)
 
         for start in range(0, len(store), size):
-            yield from read(every[start : start + size])
+            yield from read(all_rows[start : start + size])
 
-    def _store(self, path: Path) -> ImageFiles | ArrayStore:
-        data, steps = self._run.config.data, self._steps
-        if steps is None:
-            return read_ready(path, self._run.interface.input, cache_of(data))
+    def _open(self, path: Path) -> ImageFiles | ArrayStore:
+        data, preprocessing = self._run.config.data, self._preprocessing
+        if preprocessing is None:
+            return _open_prepared(path, self._run.signature.input, cache_of(data))
         store: ImageFiles | ArrayStore
-        if path.suffix.lower() in ARRAYS:
-            settings = ArraysArgs.model_validate(data.args if data.source == "arrays" else {})
-            store = read_array_inputs(path, settings, cache_of(data))
+        if _is_array(path):
+            args = ArraysArgs.model_validate(data.args if data.source == "arrays" else {})
+            store = read_array_inputs(path, args, cache_of(data))
             # Each line of one colour image would pass for a grey image.
-            if store.holds_images and store.shape[1::2] in ((1, 3), (1, 4)) and steps.shape[-1] > 4:
-                cure = "The first axis must count the images: save image[None]."
-                raise InputError(f"{path}: looks like one colour image. {cure}")
+            if store.holds_images and store.shape[1::2] in ((1, 3), (1, 4)) and preprocessing.shape[-1] > 4:
+                hint = "The first axis must count the images: save image[None]."
+                raise InputError(f"{path}: looks like one colour image. {hint}")
+        elif preprocessing.columns or preprocessing.kind == "image":
+            store = self._open_table(path, preprocessing.columns)
         else:
-            store = self._table(path, steps.columns)
-        check_store(store, steps, path)
+            raise InputError(f"{path}: the run was trained on arrays, so it knows no columns. Give an array.")
+        check_inputs_fit(store, preprocessing, path)
         return store
 
-    def _table(self, path: Path, columns: Sequence[str]) -> ImageFiles | ArrayStore:
+    def _open_table(self, path: Path, columns: Sequence[str]) -> ImageFiles | ArrayStore:
         data = self._run.config.data
         args = TableArgs.model_validate(data.args if data.source == "table" else {})
-        if not columns and self._steps and self._steps.kind != "image":
-            raise InputError(f"{path}: the run was trained on arrays, so it knows no columns. Give an array.")
         with suppress(InputError):
             return read_table_inputs(path, args.model_copy(update={"missing": "raise"}), columns)
-        # This names the rows that lack a value. Any other fault is raised again.
+        # This names the rows that lack a value. Any other error is raised again.
         store = read_table_inputs(path, args.model_copy(update={"missing": "skip"}), columns)
         self._refuse(f"{path}: the rows that lack a value have no prediction. Fill them in.")
         return store
 
 
-def _row_in(store: ArrayStore, row: int) -> int:
+def _row_number(store: ArrayStore, row: int) -> int:
+    # A table's row is named FILE:LINE.
     return int(store.name(row).rpartition(":")[2]) if isinstance(store, TableRows) else row
 
 
-@dataclass
-class Outcome:
-    predicted: int = 0
-    refused: int = 0
-
-
-def predict(
-    request: InferenceRequest,
-    files: Sequence[str],
-    screen: TextIO,
-    output: str | None,
-    form: str | None,
-    top: int | None,
-) -> Outcome:
-    """To `output`, or else to `screen`. `form` is table, csv or jsonl; by default, what the name says."""
-    outcome, target = Outcome(), None if output in (None, "-") else local_path(output or "")
-    form = _form(target, form)
-    with opened(request) as run, closing(ProgressLine(sys.stderr)) as line:
-
-        def refuse(fault: str) -> None:
-            outcome.refused += 1
-            line.say(escape_control(fault))
-
-        def guard(path: Path) -> None:
-            if target and is_same_file(path, target):
-                raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
-
-        paths = expanded(files, refuse)
-        for path in *paths, local_path(run.config.data.root):
-            guard(path)
-        check_kinds(run, paths)
-        if target:
-            check_output(target, run)
-        line.say(escape_control(f"Using {run.weights}."))
-        writer = _writer(form, _has_rows(run, paths), is_file=target is not None)
-        with ExitStack() as held:
-            write = None
-            for text, count in _texts(
-                run, InputReader(run, refuse, guard).batches(paths), writer, top, refuse
-            ):
-                # Only now, so that an older file stays if there is nothing to put in its place.
-                write = write or held.enter_context(_writing(target, screen, form))
-                write(text)
-                outcome.predicted += count
-                if line.due and (target or not screen.isatty()):
-                    line.show("Predicting", outcome.predicted, None, f"{outcome.predicted:,} samples")
-    return outcome
-
-
-def _form(target: Path | None, asked: str | None) -> str:
-    named = SUFFIXES.get(target.suffix.lower()) if target else "table"
-    if target and asked and named not in (None, asked):
-        raise InputError(
-            f"argument --format {asked}: does not go with the name {target}. Change one of them."
+def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStore:
+    """Open an array that is ready for the model. `spec` is what the model took in training, if known."""
+    arrays = arrays_in(path)
+    if len(arrays) != 1:
+        found = f"holds the arrays {join_names(arrays)}" if arrays else "holds no array"
+        raise InputError(f"{path}: {found}. Save the model's input alone, with numpy.save.")
+    (stored,) = arrays.values()
+    array = unpacked(stored, cache).mapped()
+    shape = list(array.shape)
+    # A model takes integers or floats, and raw pixels must not pass for either.
+    takes_floats = spec.highest is None if spec else array.dtype.kind == "f"
+    fits = array.dtype.kind in ("f" if takes_floats else "biu") and array.ndim and array.size
+    if not fits or (spec and array.ndim != 1 + len(spec.shape)):
+        wanted = (
+            f"{spec.dtype} of shape {spec.batch_shape}" if spec else "numbers, with a row for each sample"
         )
-    if form := asked or named:
-        return form
-    raise InputError(
-        f"argument --output {target}: must end in .csv or .jsonl. Or pass --format csv or jsonl."
-    )
+        problem = f"holds {array.dtype} of shape {shape}, but the model takes {wanted}"
+        raise InputError(f"{path}: {problem}. Prepare it as the run's source does.")
+    # Integers may be text, which comes in any length.
+    if spec and takes_floats and array.shape[1:] != spec.shape:
+        log.warning("%s has the shape %s, and the model was trained on %s.", path, shape, spec.batch_shape)
+    return _PreparedArray(array, spec.dtype if spec else "float32" if takes_floats else "int64")
 
 
-def _has_rows(run: TrainedRun, paths: Sequence[Path]) -> bool:
-    """A table for a run on images lists files, which have their own names."""
-    steps = run.interface.preprocessing
-    return not steps or steps.kind != "image" or any(one.suffix.lower() in ARRAYS for one in paths)
+class _PreparedArray(ArrayStore):
+    def __init__(self, array: NDArray[Any], dtype: str) -> None:
+        self._array, self._dtype = array, dtype
+        self.shape, self.holds_images = array.shape, False
 
-
-def _writer(form: str, has_rows: bool, is_file: bool) -> Writer:
-    if form == "jsonl":
-        return json_lines
-    return Csv(has_rows, is_file) if form == "csv" else Table(has_rows)
-
-
-@contextmanager
-def _writing(target: Path | None, screen: TextIO, form: str) -> Iterator[Callable[[str], Any]]:
-    if target:
-        with write_atomically(target) as file:
-            yield lambda text: file.write(text.encode("utf-8", "backslashreplace"))
-    elif form != "table" and hasattr(screen, "buffer"):
-        # In UTF-8, whatever the pipe's code page.
-        yield lambda text: (screen.buffer.write(text.encode()), screen.buffer.flush())
-    else:
-        yield lambda text: print(text, end="", file=screen, flush=True)
-
-
-def _texts(
-    run: TrainedRun,
-    batches: Iterator[Batch],
-    writer: Writer,
-    top: int | None,
-    refuse: Callable[[str], None],
-) -> Iterator[tuple[str, int]]:
-    device = run.device
-    model, misfits = run.model().to(device), set[str]()
-    answers: PredictionFormat | None = None
-    own_code = run.model_inputs(model, device)
-    with torch.no_grad(), tf32_flags("fp32"), seeded_on(device, derive_seed(run.config.seed, "predict")):
-        for origins, inputs in batches:
-            if (first := origins[0].file) in misfits:
-                continue
-            try:
-                outputs = _outputs(
-                    model, move_to_device(own_code(inputs) if own_code else inputs, device), first, answers
-                )
-            except InputError as error:
-                # Inputs that were prepared here are all alike, so none of them would fit.
-                if run.interface.preprocessing:
-                    raise
-                misfits.add(first)
-                refuse(str(error))
-                continue
-            answers = answers or answers_for(run, outputs.shape[1], top)
-            # A class that the model rules out may have the logit -inf.
-            sound = outputs.amax(1).isfinite() if isinstance(answers, Classes) else outputs.isfinite().all(1)
-            kept = [origin for origin, is_sound in zip(origins, sound.tolist(), strict=True) if is_sound]
-            for file, row in sorted(set(origins) - set(kept)):
-                place = file if row is None else f"{file}, row {row}"
-                refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
-            if kept:
-                yield writer(kept, answers.records(outputs[sound]), answers), len(kept)
-
-
-def _outputs(model: nn.Module, inputs: Tensor, file: str, earlier: PredictionFormat | None) -> Tensor:
-    """A row for each sample, on the CPU."""
-    cure = "For such a model, export its weights, and call it from your own code."
-    try:
-        outputs = model(inputs)
-    except (RuntimeError, TypeError, IndexError) as error:
-        if is_gpu_error(error):
-            raise
-        given = f"{str(inputs.dtype).removeprefix('torch.')} of shape {list(inputs.shape)}"
-        several = f" {cure}" * isinstance(error, TypeError | NotImplementedError)
-        raise InputError(
-            f"{file}: the model can't be called with {given} ({short_error(error)}).{several}"
-        ) from None
-    if not isinstance(outputs, Tensor) or (len(inputs) > 1 and outputs.shape[:1] != inputs.shape[:1]):
-        given = (
-            f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-        )
-        raise InputError(f"The model gives {given} for {len(inputs)} samples, not a row for each. {cure}")
-    rows = outputs.float().reshape(len(inputs), -1).cpu()
-    if earlier and rows.shape[1] != len(earlier.names):
-        raise InputError(f"{file}: gives another number of outputs than the files before. Predict it alone.")
-    return rows
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+        return np.ascontiguousarray(self._array[rows], self._dtype)

@@ -1,4 +1,11 @@
-"""Starts and restarts ranks through torch's elastic agent, on one machine or as one of several."""
+"""Starts, watches and restarts a machine's ranks with torch's elastic agent, as torchrun does.
+
+Three roles exchange messages through a `Mailbox`, which is a temporary folder:
+
+- the launcher is the user's process: `launch` here, or multinode.py on several machines;
+- the agent starts the ranks, ends them all when one fails, and finds the cause;
+- each rank trains, in `serve_rank`, and posts its outcome or its failure.
+"""
 
 import logging
 import os
@@ -13,7 +20,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from enum import Enum, auto
-from pathlib import Path
 from subprocess import Popen
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -57,15 +63,27 @@ from framework.host.processes import (
 )
 from framework.host.system import hash_seed_for_children, loopback, tie_to_parent
 from framework.runs.rank import Outcome, run_rank
-from framework.runs.run_dir import RunLock, TrainJob, claimed, error_line
+from framework.runs.run_dir import TrainJob, error_line, lock_run_folder
 
 log = logging.getLogger("crosstrain")
 
-# From the agent: this machine's ranks, once all have met; a sign of life; what kept it out; how it ended.
-PLACE, PULSE, OBSTACLE, VERDICT = "place", "pulse", "obstacle", "verdict"
+# A multi-node agent's messages to its launcher: why it has not joined the others yet; its ranks and the
+# world size, once it has; a sign of life; and how the attempt failed.
+JOIN_STATUS, PLACEMENT, HEARTBEAT, FAILED_ATTEMPT = "join-status", "placement", "heartbeat", "failed-attempt"
+STOPPED_ELSEWHERE = "Another machine was stopped by a signal."
 
 # For the main rank to finish a save that is under way.
-SECONDS_TO_LEAVE = 30.0
+_SECONDS_TO_EXIT = 30.0
+# For a rank that is not training yet to react to a signal.
+_SECONDS_TO_UNWIND = 5.0
+# A live agent polls the store many times in this.
+_SECONDS_TO_ANSWER = 3.0
+_SECONDS_FOR_OTHER_AGENTS = 10
+_STORE_TIMEOUT = timedelta(seconds=30)
+# What torch's stores and its rendezvous raise when the other end has gone.
+_LOST_STORE = RuntimeError, RendezvousError
+# Counters in the store: the agents that know of a failure, have posted their report, have read the others'.
+_ALERTED, _POSTED, _READ = "crosstrain/heard", "crosstrain/told", "crosstrain/read"
 
 # Not `-m`: a rank must find this very copy of the package, and whatever else the launcher could import.
 # It gets the launcher's name too, for the commands that it suggests.
@@ -73,25 +91,42 @@ _RANK_PROGRAM = (
     "import sys; box, agent, sys.argv[0], *sys.path = sys.argv[1:]; "
     "from framework.runs.bootstrap import rank_main; rank_main(box, agent)"
 )
-_SECONDS_FOR_OTHER_AGENTS = 10
-
-# What torch's stores and its rendezvous raise when the other end has gone.
-_LOST_STORE = RuntimeError, RendezvousError
-_STORE_TIMEOUT = timedelta(seconds=30)
-# A live agent looks at the store many times in this.
-_SECONDS_TO_ANSWER = 3.0
-# Counts in the store, of the agents that know of a failure, have told their part, and have read the others'.
-_HEARD, _TOLD, _READ = "crosstrain/heard", "crosstrain/told", "crosstrain/read"
-_LOST = "A rank on another machine failed, or that machine was lost. Its own output may say why."
-
-SECONDS_TO_UNWIND = 5.0
-_ending = threading.Lock()
+# Two of a rank's threads may fail at once.
+_failure_lock = threading.Lock()
 
 
-class Kind(Enum):
+def launch(job: TrainJob, signals: StopSignals, processes: int) -> Outcome:
+    """Train in `processes` ranks on this machine, and restart them up to run.max_restarts times."""
+    with lock_run_folder(job) as lock:
+        if lock.finished:
+            return run_rank(job, signals, lock)
+        signals.defer()
+        # Outside the main thread, the agent leaves the signals to us. Its handlers would undo nohup, and kill
+        # a rank whose step lasts over 30 seconds.
+        with new_mailbox() as mailbox, ThreadPoolExecutor(1) as thread:
+            mailbox.post(JOB, (job, lock, None))
+            agent = thread.submit(_run_single_node_agent, mailbox, processes, job.config.run)
+            try:
+                while not wait([agent], POLL_INTERVAL).done:
+                    if signals.received:
+                        mailbox.order(STOP)
+            finally:
+                mailbox.order(ABORT)
+            if failure := agent.result():
+                is_stopped = signals.received and failure.kind is FailureKind.SIGNAL
+                raise Interrupted(signals.received) if is_stopped else failure.error
+            # A signal may have gone to a rank alone.
+            rank_signal = max(outcome.signal for outcome, _ in mailbox.by_rank(OUTCOME).values())
+            return Outcome(lock.folder.summary(), signals.received or rank_signal)
+
+
+# Failures
+
+
+class FailureKind(Enum):
     CRASH = auto()
-    # Bad input, or a fault that a restart would only repeat.
-    FINAL = auto()
+    # Bad input, or another error that a restart would only repeat.
+    FATAL = auto()
     SIGNAL = auto()
     # These three are what a failure does to the other ranks.
     TIMEOUT = auto()
@@ -100,60 +135,115 @@ class Kind(Enum):
 
 
 class Failure(NamedTuple):
-    kind: Kind
+    """Why a rank, or an agent, ended early."""
+
+    kind: FailureKind
     error: BaseException
     # The error in one line.
     line: str
     rank: int = -1
-    when: int = 0
+    time_ns: int = 0
 
     @classmethod
-    def of(cls, kind: Kind, message: str, rank: int = -1) -> "Failure":
+    def of(cls, kind: FailureKind, message: str, rank: int = -1) -> "Failure":
         return cls(kind, RunError(message), message, rank)
 
+    def log_restart(self, number: int, run: RunConfig) -> None:
+        log.warning("Restart %s of %s, from the latest checkpoint. %s", number, run.max_restarts, self.line)
 
-class JobResult(NamedTuple):
-    failure: Failure
+
+class FailedAttempt(NamedTuple):
+    """The failure that the machines of a multi-node run have agreed on."""
+
+    cause: Failure
     # Whether any machine has used up its restarts.
     is_last: bool = False
 
 
-def silent_death(rank: int, exit_code: int) -> Failure:
+def timeout_setting(run: RunConfig) -> str:
+    return f"run.timeout_minutes={run.timeout_minutes:g}"
+
+
+def _root_cause(failures: Sequence[Failure], run: RunConfig) -> Failure:
+    """The first failure, not the broken connections that it led to. One with no report counts as first."""
+    effects = {FailureKind.TIMEOUT: 1, FailureKind.LOST: 2, FailureKind.FROZEN: 3}
+    first = min(failures, key=lambda failure: (effects.get(failure.kind, 0), failure.time_ns))
+    frozen = [failure.rank for failure in failures if failure.kind is FailureKind.FROZEN]
+    return _unresponsive(min(frozen), run) if frozen and first.kind is FailureKind.TIMEOUT else first
+
+
+def _unresponsive(rank: int, run: RunConfig) -> Failure:
+    problem = f"Rank {rank} did not answer within {timeout_setting(run)}, and was killed"
+    return Failure.of(FailureKind.CRASH, f"{problem}. If it was only slow, raise the limit.")
+
+
+def _died_without_report(rank: int, exit_code: int) -> Failure:
     hints = {
         -9: " The machine may have run out of memory.",
         -signal.SIGABRT: " On GPUs, NCCL ends a rank in this way once run.timeout_minutes has passed.",
     }
-    return Failure.of(Kind.CRASH, f"Rank {rank} {describe_exit(exit_code)}.{hints.get(exit_code, '')}", rank)
+    message = f"Rank {rank} {describe_exit(exit_code)}.{hints.get(exit_code, '')}"
+    return Failure.of(FailureKind.CRASH, message, rank)
 
 
-def no_answer(rank: int, run: RunConfig) -> Failure:
-    problem = f"Rank {rank} did not answer within {time_limit(run)}, and was killed"
-    return Failure.of(Kind.CRASH, f"{problem}. If it was only slow, raise the limit.")
+# The agent
 
 
-def time_limit(run: RunConfig) -> str:
-    return f"run.timeout_minutes={run.timeout_minutes:g}"
+class _RankProcesses:
+    """This machine's ranks, in one attempt."""
 
-
-def first_of(failures: Sequence[Failure], run: RunConfig) -> Failure:
-    """The cause, not the broken connections that it led to. A rank that died without a word came first."""
-    effects = {Kind.TIMEOUT: 1, Kind.LOST: 2, Kind.FROZEN: 3}
-    first = min(failures, key=lambda one: (effects.get(one.kind, 0), one.when))
-    frozen = [one.rank for one in failures if one.kind is Kind.FROZEN]
-    return no_answer(min(frozen), run) if frozen and first.kind is Kind.TIMEOUT else first
-
-
-def restart_notice(failure: Failure, count: int, run: RunConfig) -> str:
-    return f"Restart {count} of {run.max_restarts}, from the latest checkpoint. {failure.line}"
-
-
-class LocalRanks:
     def __init__(self, processes: Mapping[int, "Popen[bytes]"], mailbox: Mailbox, run: RunConfig) -> None:
         self._processes, self._mailbox, self._run = processes, mailbox, run
-        self._patience = 60 * run.timeout_minutes
-        self._awake_at = dict.fromkeys(processes, time.monotonic())
+        self._timeout = 60 * run.timeout_minutes
+        self._last_awake = dict.fromkeys(processes, time.monotonic())
         self._overdue: list[int] = []
         self._failures: list[Failure] | None = None
+
+    def poll(self) -> WorkerState:
+        if not (self._running() or self._ended_early()):
+            return WorkerState.SUCCEEDED
+        # No collective times out on a suspended rank that is alone, or that others wait for without limit.
+        now = time.monotonic()
+        self._last_awake.update(dict.fromkeys(self._awake(), now))
+        self._overdue = [rank for rank in self._running() if now - self._last_awake[rank] > self._timeout]
+        has_failed = self._overdue or self._ended_early() or self._mailbox.has(ABORT)
+        return WorkerState.FAILED if has_failed else WorkerState.HEALTHY
+
+    def stop(self) -> list[Failure]:
+        """Ask the ranks to exit, kill those that don't, and return their failures.
+
+        This is not left to torch, whose Ctrl+C on Windows reaches the whole console, and kills nothing.
+        """
+        if self._failures is None:
+            asked_at = time.time_ns()
+            self._mailbox.order(LEAVE)
+            seconds = min(_SECONDS_TO_EXIT, self._timeout / 2)
+            wait_until(lambda: not self._awake() or self._mailbox.has(ABORT), seconds)
+            frozen = self._running()
+            for rank in frozen:
+                kill_with_children(self._processes[rank])
+            wait_until(lambda: not self._running(), _SECONDS_TO_EXIT)
+            self._failures = self._collect_failures(frozen, asked_at)
+        return self._failures
+
+    def _collect_failures(self, frozen: list[int], asked_at: int) -> list[Failure]:
+        reports: dict[int, Failure] = self._mailbox.by_rank(FAILURE)
+        is_stopping = _is_stopping(self._mailbox)
+        failures = [Failure.of(FailureKind.FROZEN, f"Rank {rank} was killed.", rank) for rank in frozen]
+        failures += [_unresponsive(rank, self._run) for rank in self._overdue]
+        for rank in set(self._ended_early()) - set(frozen):
+            code = self._processes[rank].returncode
+            if report := reports.get(rank):
+                # A rank that exits because we asked it to has not failed.
+                if is_stopping or report.kind is not FailureKind.SIGNAL or report.time_ns < asked_at:
+                    failures.append(report)
+            # A rank that is still starting has no handler, so it does not report the signal that ends it.
+            elif is_stopping and (not reports or -code in (signal.SIGINT, signal.SIGTERM)):
+                stop = Interrupted(signal.SIGTERM)
+                failures.append(Failure(FailureKind.SIGNAL, stop, str(stop), rank))
+            else:
+                failures.append(_died_without_report(rank, code))
+        return failures
 
     def _running(self) -> list[int]:
         return [rank for rank, process in self._processes.items() if process.poll() is None]
@@ -165,58 +255,26 @@ class LocalRanks:
         ended = set(self._processes) - set(self._running())
         return sorted(rank for rank in ended if not self._mailbox.has(f"{OUTCOME}.{rank}"))
 
-    def have_finished(self) -> bool:
-        return not (self._running() or self._ended_early())
 
-    def are_in_trouble(self) -> bool:
-        # No collective would notice a suspended rank that is alone, or that the others wait for patiently.
-        now = time.monotonic()
-        self._awake_at.update(dict.fromkeys(self._awake(), now))
-        self._overdue = [rank for rank in self._running() if now - self._awake_at[rank] > self._patience]
-        return bool(self._overdue or self._ended_early()) or self._mailbox.has(ABORT)
-
-    def end(self) -> list[Failure]:
-        """Not left to the agent, whose Ctrl+C on Windows reaches the whole console, and kills nothing."""
-        if self._failures is None:
-            ordered_at = time.time_ns()
-            self._mailbox.order(LEAVE)
-            seconds = min(SECONDS_TO_LEAVE, self._patience / 2)
-            wait_until(lambda: not self._awake() or self._mailbox.has(ABORT), seconds)
-            frozen = self._running()
-            for rank in frozen:
-                kill_with_children(self._processes[rank])
-            wait_until(lambda: not self._running(), SECONDS_TO_LEAVE)
-            self._failures = self._account(frozen, ordered_at)
-        return self._failures
-
-    def _account(self, frozen: list[int], ordered_at: int) -> list[Failure]:
-        reports: dict[int, Failure] = self._mailbox.by_rank(FAILURE)
-        stopping = self._mailbox.has(STOP) or self._mailbox.has(ABORT)
-        failures = [Failure.of(Kind.FROZEN, f"Rank {rank} was killed.", rank) for rank in frozen]
-        failures += [no_answer(rank, self._run) for rank in self._overdue]
-        for rank in set(self._ended_early()) - set(frozen):
-            code = self._processes[rank].returncode
-            if report := reports.get(rank):
-                # Our own order to leave is no cause.
-                if stopping or report.kind is not Kind.SIGNAL or report.when < ordered_at:
-                    failures.append(report)
-            # A rank that is still starting has no handler, and says nothing of the signal that ends it.
-            elif stopping and (not reports or -code in (signal.SIGINT, signal.SIGTERM)):
-                stop = Interrupted(signal.SIGTERM)
-                failures.append(Failure(Kind.SIGNAL, stop, str(stop), rank))
-            else:
-                failures.append(silent_death(rank, code))
-        return failures
+def _is_stopping(mailbox: Mailbox) -> bool:
+    return mailbox.has(STOP) or mailbox.has(ABORT)
 
 
-class Agent(LocalElasticAgent):
+class _Agent(LocalElasticAgent):
+    """torch's agent, with three hooks for subclasses. `_RankProcesses` watches and stops the ranks."""
+
     def __init__(
-        self, mailbox: Mailbox, processes: int, run: RunConfig, meeting: RendezvousHandler, max_restarts: int
+        self,
+        mailbox: Mailbox,
+        processes: int,
+        run: RunConfig,
+        rendezvous: RendezvousHandler,
+        max_restarts: int,
     ) -> None:
         spec = WorkerSpec(
             role="rank",
             local_world_size=processes,
-            rdzv_handler=meeting,
+            rdzv_handler=rendezvous,
             entrypoint=sys.executable,
             args=("-u", "-c", _RANK_PROGRAM, str(mailbox.path), str(os.getpid()), sys.argv[0], *sys.path),
             max_restarts=max_restarts,
@@ -225,75 +283,51 @@ class Agent(LocalElasticAgent):
         logs = DefaultLogsSpecs(log_dir=str(mailbox.path))
         super().__init__(spec, logs, exit_barrier_timeout=_SECONDS_FOR_OTHER_AGENTS)
         self.mailbox, self.settings = mailbox, run
-        self.ranks: LocalRanks | None = None
+        self.ranks: _RankProcesses | None = None
+
+    def before_start(self, group: WorkerGroup) -> None:
+        pass
+
+    def before_restart(self) -> None:
+        """Raise to prevent the restart."""
+
+    def poll(self) -> WorkerState:
+        assert self.ranks
+        return self.ranks.poll()
+
+    # TORCH'S PRIVATE NAMES. The launcher uses these four methods and `_pcontext`, and only here.
+    # After an upgrade of torch, run tests/test_runs/test_restarts.py.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self.before_start(worker_group)
         self.mailbox.forget_attempt()
         with hash_seed_for_children():
             pids: dict[int, Any] = super()._start_workers(worker_group)
-        started = cast(SubprocessContext, self._pcontext).subprocess_handlers
-        processes = {one.global_rank: started[one.local_rank].proc for one in worker_group.workers}
+        handlers = cast(SubprocessContext, self._pcontext).subprocess_handlers
+        processes = {worker.global_rank: handlers[worker.local_rank].proc for worker in worker_group.workers}
         for process in processes.values():
             # A rank ties its own workers, and what a callback starts may outlive it.
             tie_to_parent(process, with_descendants=False)
-        self.ranks = LocalRanks(processes, self.mailbox, self.settings)
+        self.ranks = _RankProcesses(processes, self.mailbox, self.settings)
         return pids
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        assert self.ranks
-        if self.ranks.have_finished():
-            return RunResult(WorkerState.SUCCEEDED, {one.global_rank: None for one in worker_group.workers})
-        return RunResult(WorkerState.FAILED if self.ranks.are_in_trouble() else WorkerState.HEALTHY)
-
-    def _shutdown(self, *arguments: Any, **named: Any) -> None:
-        if self.ranks:
-            self.ranks.end()
-        super()._shutdown(*arguments, **named)
-
-
-class _NoRestartError(Exception):
-    pass
-
-
-class _RestartingAgent(Agent):
-    restarts = 0
-
-    def first_failure(self) -> Failure:
-        assert self.ranks
-        return first_of(self.ranks.end(), self.settings)
+        if (state := self.poll()) is WorkerState.SUCCEEDED:
+            return RunResult(state, {worker.global_rank: None for worker in worker_group.workers})
+        return RunResult(state)
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        failure = self.first_failure()
-        if failure.kind in (Kind.FINAL, Kind.SIGNAL) or self.mailbox.has(STOP) or self.mailbox.has(ABORT):
-            raise _NoRestartError
-        self.restarts += 1
-        log.warning("%s", restart_notice(failure, self.restarts, self.settings))
+        self.before_restart()
         super()._restart_workers(worker_group)
 
-
-class _Alone(StaticTCPRendezvous):
-    """A new store for each attempt, on a port that the system picks, so that no key is stale."""
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        store = open_store(self.master_addr, 0, timedelta(minutes=1), hosting=True)
-        place = RendezvousStoreInfo(self.master_addr, store.port)
-        return RendezvousInfo(store, 0, 1, place)
-
-
-def run_on_one_machine(mailbox: Mailbox, processes: int, run: RunConfig) -> Failure | None:
-    meeting = _Alone(loopback(), 0, rank=0, world_size=1, run_id="crosstrain", timeout=60)
-    agent = _RestartingAgent(mailbox, processes, run, meeting, run.max_restarts)
-    with without_agents_logs():
-        try:
-            if not agent.run().is_failed():
-                return None
-        except _NoRestartError:
-            pass
-    return agent.first_failure()
+    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+        if self.ranks:
+            self.ranks.stop()
+        super()._shutdown(*args, **kwargs)
 
 
 @contextmanager
-def without_agents_logs() -> Iterator[None]:
+def _silence_agent_logs() -> Iterator[None]:
     """We report a failure ourselves."""
     names = [name for name in list(logging.root.manager.loggerDict) if "torch.distributed.elastic" in name]
     loggers = [logger for logger in map(logging.getLogger, names) if not logger.disabled]
@@ -306,55 +340,97 @@ def without_agents_logs() -> Iterator[None]:
             logger.disabled = False
 
 
-def run_among_machines(mailbox: Mailbox, processes: int, run: RunConfig, is_last: bool) -> None:
+# The agent on one machine: a thread of the launcher, which restarts the ranks itself
+
+
+def _run_single_node_agent(mailbox: Mailbox, processes: int, run: RunConfig) -> Failure | None:
+    rendezvous = _LocalRendezvous(loopback(), 0, rank=0, world_size=1, run_id="crosstrain", timeout=60)
+    agent = _SingleNodeAgent(mailbox, processes, run, rendezvous, run.max_restarts)
+    with _silence_agent_logs(), suppress(_NoRestartError):
+        if not agent.run().is_failed():
+            return None
+    return agent.root_cause()
+
+
+class _NoRestartError(Exception):
+    pass
+
+
+class _SingleNodeAgent(_Agent):
+    restarts = 0
+
+    def root_cause(self) -> Failure:
+        assert self.ranks
+        return _root_cause(self.ranks.stop(), self.settings)
+
+    def before_restart(self) -> None:
+        failure = self.root_cause()
+        if failure.kind in (FailureKind.FATAL, FailureKind.SIGNAL) or _is_stopping(self.mailbox):
+            raise _NoRestartError
+        self.restarts += 1
+        failure.log_restart(self.restarts, self.settings)
+
+
+class _LocalRendezvous(StaticTCPRendezvous):
+    """Opens a new store for each attempt, on a port that the system picks, so that no key is stale."""
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        store = open_store(self.master_addr, 0, timedelta(minutes=1), hosting=True)
+        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(self.master_addr, store.port))
+
+
+# The agent on one of several machines: a process for one attempt, which multinode.py starts
+
+
+def run_multinode_agent(mailbox: Mailbox, processes: int, run: RunConfig, is_last: bool) -> None:
+    """Join the other machines and run the ranks once. `is_last`: this machine has no restart left."""
     # Rank 0 then hosts the ranks' store. The agent's own would ask for libuv, which Windows lacks.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     agent = None
-    mailbox.post(OBSTACLE, "")
-    with without_agents_logs():
+    mailbox.post(JOIN_STATUS, "")
+    with _silence_agent_logs():
         try:
-            agent = _MachineAgent(mailbox, processes, run, _meeting(mailbox, run), max_restarts=0)
+            agent = _MultinodeAgent(mailbox, processes, run, _c10d_rendezvous(mailbox, run), max_restarts=0)
             if not agent.run().is_failed():
                 return
         except _LOST_STORE as error:
             reason = str(error).partition("\n")[0] or type(error).__name__
-            mailbox.post(OBSTACLE, f" The last try ended with: {reason}")
+            mailbox.post(JOIN_STATUS, f" The last try ended with: {reason}")
         if agent and agent.ranks:
-            mailbox.post(VERDICT, agent.confer(agent.ranks.end(), is_last))
+            mailbox.post(FAILED_ATTEMPT, agent.agree_on_cause(agent.ranks.stop(), is_last))
 
 
-def _meeting(mailbox: Mailbox, run: RunConfig) -> DynamicRendezvousHandler:
+def _c10d_rendezvous(mailbox: Mailbox, run: RunConfig) -> DynamicRendezvousHandler:
     assert run.rendezvous
     host, _, port = run.rendezvous.rpartition(":")
-    store, address = _reach_store(mailbox, host.strip("[]"), int(port))
+    store, address = _connect_to_store(mailbox, host.strip("[]"), int(port))
     name = f"crosstrain-{run.nodes}"
-    # The launcher keeps the time.
+    # Longer than the launcher's own limit, which is the one that counts.
     timeout = RendezvousTimeout(join=timedelta(minutes=run.timeout_minutes + 1))
-    backend = C10dRendezvousBackend(store, name)
-    meeting: DynamicRendezvousHandler = DynamicRendezvousHandler.from_backend(
-        name, store, backend, run.nodes, run.nodes, address, timeout
+    rendezvous: DynamicRendezvousHandler = DynamicRendezvousHandler.from_backend(
+        name, store, C10dRendezvousBackend(store, name), run.nodes, run.nodes, address, timeout
     )
-    return meeting
+    return rendezvous
 
 
-def _reach_store(mailbox: Mailbox, host: str, port: int) -> tuple[Any, str]:
-    """Host it, or wait for it. Also gives an address of this machine that the others can reach."""
+def _connect_to_store(mailbox: Mailbox, host: str, port: int) -> tuple[Any, str]:
+    """Host the store, or wait for it. Return it, and an address of this machine that the others can reach."""
     while True:
         try:
             with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as probe:
                 address = probe.getsockname()[0]
         except OSError as error:
-            obstacle = f" It can't be reached from here ({error.strerror or error})."
+            status = f" It can't be reached from here ({error.strerror or error})."
         else:
-            mailbox.post(OBSTACLE, " A program listens there; if it is not this job, choose another port.")
+            mailbox.post(JOIN_STATUS, " A program listens there; if it is not this job, choose another port.")
             return open_store(host, port, _STORE_TIMEOUT, hosting=False), address
         # Another launcher on this machine may take the port first.
         with suppress(RuntimeError):
             if _is_this_machine(host):
                 store = open_store(host, port, _STORE_TIMEOUT, hosting=True)
-                mailbox.post(OBSTACLE, " This machine hosts the meeting.")
+                mailbox.post(JOIN_STATUS, " This machine hosts the rendezvous.")
                 return store, host
-        mailbox.post(OBSTACLE, obstacle)
+        mailbox.post(JOIN_STATUS, status)
         time.sleep(0.5)
 
 
@@ -367,168 +443,144 @@ def _is_this_machine(host: str) -> bool:
     return False
 
 
-class _MachineAgent(Agent):
-    _has_heard = False
+class _MultinodeAgent(_Agent):
+    _is_alerted = False
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        workers = worker_group.workers
-        self.mailbox.post(PLACE, ([one.global_rank for one in workers], workers[0].world_size))
-        self.mailbox.order(PULSE)
-        return super()._start_workers(worker_group)
+    def before_start(self, group: WorkerGroup) -> None:
+        ranks = [worker.global_rank for worker in group.workers]
+        self.mailbox.post(PLACEMENT, (ranks, group.workers[0].world_size))
+        self.mailbox.order(HEARTBEAT)
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        result = super()._monitor_workers(worker_group)
-        # Ranks that are frozen, or wait in NCCL, would not notice a failure elsewhere.
-        if result.is_failed() or (result.state is WorkerState.HEALTHY and self._count(_HEARD)):
-            self._hear()
-            return RunResult(WorkerState.FAILED)
-        return result
-
-    def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        """torch calls this when a machine is waiting to take a lost one's place."""
-        self._hear()
+    def before_restart(self) -> None:
+        # torch would restart because a machine is waiting to take a lost one's place.
+        self._alert_others()
         raise RendezvousError
 
-    def _hear(self) -> None:
-        if not self._has_heard:
-            self._has_heard = True
-            self._count(_HEARD, add=1)
+    def poll(self) -> WorkerState:
+        state = super().poll()
+        # Ranks that are frozen, or wait in NCCL, would not notice a failure elsewhere.
+        if state is WorkerState.FAILED or (state is WorkerState.HEALTHY and self._counter(_ALERTED)):
+            self._alert_others()
+            return WorkerState.FAILED
+        return state
 
-    def _count(self, key: str, add: int = 0) -> int:
-        count: int = self._round_store.add(key, add)
-        self.mailbox.order(PULSE)
-        return count
-
-    @property
-    def _round_store(self) -> Any:
-        return self.get_worker_group().store
-
-    def confer(self, failures: list[Failure], is_last: bool) -> JobResult:
-        """The machines that are still there tell each other what they saw, and so reach one verdict."""
-        accounts = [(failures, is_last)]
+    def agree_on_cause(self, failures: list[Failure], is_last: bool) -> FailedAttempt:
+        """Exchange failures with the machines that are still there, so that all name the same cause."""
+        reports = [(failures, is_last)]
         with suppress(*_LOST_STORE):
-            self._hear()
-            accounts += self._exchange(accounts[0])
-        known = [one for theirs, _ in accounts for one in theirs]
-        first = first_of([Failure.of(Kind.LOST, _LOST), *known], self.settings)
-        # All ranks may have met the same fault.
-        first = next((one for one in failures if str(one.error) == str(first.error)), first)
-        if first.rank >= 0 and first not in failures:
-            first = _from_afar(first)
-        elif first.kind is Kind.SIGNAL:
-            # This machine's ranks were signalled, so it is not to wait for the others.
-            return JobResult(first, is_last=True)
+            self._alert_others()
+            reports += self._exchange(reports[0])
+        lost = "A rank on another machine failed, or that machine was lost. Its own output may say why."
+        known = [failure for theirs, _ in reports for failure in theirs]
+        cause = _root_cause([Failure.of(FailureKind.LOST, lost), *known], self.settings)
+        # All ranks may have met the same error.
+        cause = next((failure for failure in failures if str(failure.error) == str(cause.error)), cause)
+        if cause.rank >= 0 and cause not in failures:
+            cause = _as_remote(cause)
+        elif cause.kind is FailureKind.SIGNAL:
+            # This machine's ranks were signalled, so it must not wait for the others.
+            return FailedAttempt(cause, is_last=True)
         # A machine that was stopped may be started again, with restarts to spare.
-        return JobResult(first, first.kind is not Kind.SIGNAL and any(last for _, last in accounts))
+        return FailedAttempt(cause, cause.kind is not FailureKind.SIGNAL and any(last for _, last in reports))
 
-    def _exchange(self, mine: Any) -> list[Any]:
-        store, machines = self._round_store, self.settings.nodes
-        keys = [f"{_TOLD}/{machine}" for machine in range(machines)]
-        store.set(keys.pop(self.get_worker_group().group_rank or 0), pickle.dumps(mine))
-        self._count(_TOLD, add=1)
-        wait_until(lambda: self._count(_HEARD) == machines, _SECONDS_TO_ANSWER)
-        wait_until(lambda: self._count(_TOLD) >= self._count(_HEARD), SECONDS_TO_LEAVE + _SECONDS_TO_ANSWER)
-        theirs = [pickle.loads(store.get(key)) for key in keys if store.check([key])]
+    def _exchange(self, report: Any) -> list[Any]:
+        group, nodes = self.get_worker_group(), self.settings.nodes
+        store: Any = group.store
+        keys = [f"{_POSTED}/{node}" for node in range(nodes)]
+        store.set(keys.pop(group.group_rank or 0), pickle.dumps(report))
+        self._counter(_POSTED, add=1)
+        wait_until(lambda: self._counter(_ALERTED) == nodes, _SECONDS_TO_ANSWER)
+        seconds = _SECONDS_TO_EXIT + _SECONDS_TO_ANSWER
+        wait_until(lambda: self._counter(_POSTED) >= self._counter(_ALERTED), seconds)
+        others = [pickle.loads(store.get(key)) for key in keys if store.check([key])]
         # The store ends with the agent that hosts it.
         with suppress(*_LOST_STORE):
-            self._count(_READ, add=1)
-            wait_until(lambda: self._count(_READ) >= self._count(_TOLD), _SECONDS_TO_ANSWER)
-        return theirs
+            self._counter(_READ, add=1)
+            wait_until(lambda: self._counter(_READ) >= self._counter(_POSTED), _SECONDS_TO_ANSWER)
+        return others
+
+    def _alert_others(self) -> None:
+        if not self._is_alerted:
+            self._is_alerted = True
+            self._counter(_ALERTED, add=1)
+
+    def _counter(self, key: str, add: int = 0) -> int:
+        """Read a counter in the store. Each answer is passed on to the launcher as a heartbeat."""
+        store: Any = self.get_worker_group().store
+        value: int = store.add(key, add)
+        self.mailbox.order(HEARTBEAT)
+        return value
 
 
-def _from_afar(failure: Failure) -> Failure:
-    if failure.kind is Kind.SIGNAL:
-        return failure._replace(line="Another machine was stopped by a signal.")
+def _as_remote(failure: Failure) -> Failure:
+    if failure.kind is FailureKind.SIGNAL:
+        return failure._replace(line=STOPPED_ELSEWHERE)
     note = f"That was rank {failure.rank}, on another machine."
-    kind = type(failure.error) if isinstance(failure.error, InputError) else RunError
-    return failure._replace(error=keep_replay_hint(kind(f"{failure.error}\n{note}"), failure.error))
+    error_type = type(failure.error) if isinstance(failure.error, InputError) else RunError
+    return failure._replace(error=keep_replay_hint(error_type(f"{failure.error}\n{note}"), failure.error))
 
 
-def launch(job: TrainJob, signals: StopSignals, processes: int) -> Outcome:
-    with claimed(job) as claim:
-        return run_rank(job, signals, claim) if claim.finished else _supervise(job, signals, claim, processes)
+# A rank's process
 
 
-def _supervise(job: TrainJob, signals: StopSignals, claim: RunLock, processes: int) -> Outcome:
-    # On use: a single process has no need of the agent, and some builds of torch lack it.
-
-    signals.defer()
-    # The agent gets a thread of its own, where it leaves the signals to us. Its handlers would undo nohup,
-    # and kill a rank whose step lasts over 30 seconds.
-    with new_mailbox() as mailbox, ThreadPoolExecutor(1) as thread:
-        mailbox.post(JOB, (job, claim, None))
-        agent = thread.submit(run_on_one_machine, mailbox, processes, job.config.run)
-        try:
-            while not wait([agent], POLL_INTERVAL).done:
-                if signals.received:
-                    mailbox.order(STOP)
-        finally:
-            mailbox.order(ABORT)
-        if failure := agent.result():
-            stopped = signals.received and failure.kind is Kind.SIGNAL
-            raise Interrupted(signals.received) if stopped else failure.error
-        # A signal may have gone to a rank alone.
-        theirs = max(outcome.signal for outcome, _ in mailbox.by_rank(OUTCOME).values())
-        return Outcome(claim.folder.summary(), signals.received or theirs)
-
-
-def serve(folder: str, agent: int) -> NoReturn:
-    mailbox = Mailbox(Path(folder))
-    # The handlers stay until an error is posted, or the order to leave would kill the rank as it reports.
+def serve_rank(mailbox: Mailbox, agent_pid: int) -> NoReturn:
+    """Train the job in the mailbox, post the outcome or the failure, and exit."""
+    # The handlers stay until an error is posted, or the request to exit would kill the rank as it reports.
     with ExitStack() as handlers:
         try:
-            _take_part(mailbox, agent, handlers.enter_context(StopSignals()))
+            _train_and_post(mailbox, agent_pid, handlers.enter_context(StopSignals()))
         except BaseException as error:
-            _fail(mailbox, error)
+            _post_failure_and_exit(mailbox, error)
     sys.exit(0)
 
 
-def _take_part(mailbox: Mailbox, agent: int, signals: StopSignals) -> None:
+def _train_and_post(mailbox: Mailbox, agent_pid: int, signals: StopSignals) -> None:
     try:
-        job, claim, memo = mailbox.read(JOB)
-        threading.Thread(target=_obey, args=[psutil.Process(agent), mailbox, signals], daemon=True).start()
-        outcome = run_rank(job, signals, claim, memo)
+        job, lock, restart_dir = mailbox.read(JOB)
+        agent = psutil.Process(agent_pid)
+        threading.Thread(target=_listen_to_agent, args=[agent, mailbox, signals], daemon=True).start()
+        outcome = run_rank(job, signals, lock, restart_dir)
         own_signal = 0 if mailbox.has(LEAVE) else signals.received
         mailbox.post(f"{OUTCOME}.{os.environ['RANK']}", (outcome, own_signal))
     finally:
         signals.defer()
 
 
-def _fail(mailbox: Mailbox, error: BaseException) -> NoReturn:
-    when, rank = time.time_ns(), int(os.environ["RANK"])
+def _listen_to_agent(agent: psutil.Process, mailbox: Mailbox, signals: StopSignals) -> None:
+    """Turn a request to stop into a SIGTERM, and exit at once if the agent dies or aborts."""
+    asked_at = None
+    while is_alive(agent) and not mailbox.has(ABORT):
+        if asked_at is None and (mailbox.has(STOP) or mailbox.has(LEAVE)):
+            asked_at = time.monotonic()
+            signal_main_thread(signal.SIGTERM)
+        # A rank that waits for the others can't take a signal. Before training, it has nothing to save.
+        if asked_at and not signals.is_deferred and time.monotonic() - asked_at > _SECONDS_TO_UNWIND:
+            _post_failure_and_exit(mailbox, Interrupted(signal.SIGTERM))
+        time.sleep(POLL_INTERVAL)
+    os._exit(1)
+
+
+def _post_failure_and_exit(mailbox: Mailbox, error: BaseException) -> NoReturn:
+    now, rank = time.time_ns(), int(os.environ["RANK"])
     kinds = {
-        RankTimeoutError: Kind.TIMEOUT,
-        LostRankError: Kind.LOST,
-        InputError: Kind.FINAL,
-        RunError: Kind.FINAL,
-        Interrupted: Kind.SIGNAL,
+        RankTimeoutError: FailureKind.TIMEOUT,
+        LostRankError: FailureKind.LOST,
+        InputError: FailureKind.FATAL,
+        RunError: FailureKind.FATAL,
+        Interrupted: FailureKind.SIGNAL,
     }
-    kind = next((kind for known, kind in kinds.items() if isinstance(error, known)), Kind.CRASH)
+    kind = next((kind for known, kind in kinds.items() if isinstance(error, known)), FailureKind.CRASH)
     line = str(error)
-    if kind is Kind.CRASH:
+    if kind is FailureKind.CRASH:
         line = f"Rank {rank} failed: {error_line(error)}"
-        error = keep_replay_hint(
-            RunError(f"Rank {rank} failed:\n{describe_error(error, with_offer=False)}"), error
-        )
+        traceback = describe_error(error, with_offer=False)
+        error = keep_replay_hint(RunError(f"Rank {rank} failed:\n{traceback}"), error)
     elif error.__context__:
         # Pickling keeps an error's own notes, but not its context.
         keep_replay_hint(error, error)
     try:
-        with _ending:
-            mailbox.post(f"{FAILURE}.{rank}", Failure(kind, error, line.partition("\n")[0], rank, when))
+        with _failure_lock:
+            mailbox.post(f"{FAILURE}.{rank}", Failure(kind, error, line.partition("\n")[0], rank, now))
     finally:
         # Not sys.exit: tearing down a process group may wait for ranks that will never answer.
         os._exit(1)
-
-
-def _obey(agent: psutil.Process, mailbox: Mailbox, signals: StopSignals) -> None:
-    ordered_at = None
-    while is_alive(agent) and not mailbox.has(ABORT):
-        if ordered_at is None and (mailbox.has(STOP) or mailbox.has(LEAVE)):
-            ordered_at = time.monotonic()
-            signal_main_thread(signal.SIGTERM)
-        # A rank that waits for the others can't take a signal. Before training, it has nothing to save.
-        if ordered_at and not signals.is_deferred and time.monotonic() - ordered_at > SECONDS_TO_UNWIND:
-            _fail(mailbox, Interrupted(signal.SIGTERM))
-        time.sleep(POLL_INTERVAL)
-    os._exit(1)

@@ -1,17 +1,19 @@
-"""Chooses a run's checkpoint, resumes from it, and records each start."""
+"""Goes on from a run folder: finds the checkpoint to resume from or to use, and records each start."""
 
 import io
 import json
 import logging
+import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +23,7 @@ from framework.data.fingerprint import fingerprint_differences
 from framework.data.source import DataSplits
 from framework.engine.callbacks import Event, Progress
 from framework.engine.checkpoint import (
+    BEST,
     FORMAT,
     LAST,
     Checkpoints,
@@ -38,8 +41,10 @@ from framework.host.files import (
     local_path,
     read_latest,
     remove_all_versions,
+    replace_file,
     retry_if_locked,
     why_unreadable,
+    without_long_prefix,
     write_atomically,
 )
 from framework.host.resources import kernel_id, physical_cores
@@ -47,256 +52,211 @@ from framework.host.system import is_hash_seed_random
 from framework.report.console import SCORES
 from framework.report.json_logs import SUMMARY
 from framework.runs.provenance import (
-    INTERFACE,
-    FirstCall,
+    SIGNATURE_KEY,
+    InputWatcher,
     ModelSignature,
+    copy_source,
     environment_differences,
-    keep_source,
     record_environment,
 )
 from framework.runs.run_dir import CONFIG, SOURCE, RunFolder, TrainJob, changes_since, changes_to, refusal
 from framework.runs.trust import RunsCode
 
 log = logging.getLogger("crosstrain")
-# A run that is still training renames its checkpoints while they are being looked at.
-ATTEMPTS = 3
 
-FINISHED = "finished"
-
-
-@dataclass(frozen=True)
-class Weights:
-    path: Path
-    step: int
-    tensors: dict[str, Any]
-    is_average: bool
-    # The task's state_dict(), and the settings that it was trained with.
-    task: Any
-    settings: dict[str, Any] | None
-    task_weights: dict[str, Any]
-
-    def __str__(self) -> str:
-        return f"{self.path}, from step {self.step:,}" + " (the averaged weights)" * self.is_average
+T = TypeVar("T")
+# A run that is still training renames its checkpoints while they are being read.
+_READ_ATTEMPTS = 3
 
 
-def chosen_weights(folder: RunFolder, choice: str | Path | None) -> Weights:
-    """By default, those that the run's test score came from; of an unfinished run, the latest."""
-    if choice in ("best", "last"):
-        return _first_whole(folder, str(choice))
-    if choice is not None:
-        return _named(folder, choice)
-    summary = folder.summary()
-    stopping = (folder.record() or {})["settings"]["training"]["early_stopping"]
-    # Scores are written only as a run finishes, and removed if it goes on.
-    has_ended = latest_version(folder.path / SCORES).exists() or _is_unreadable(folder.path / SUMMARY)
-    if not summary and has_ended and stopping and stopping["restore_best"]:
-        problem = "is missing or damaged, so which weights were scored is not known"
-        hint = "Pass --checkpoint best, which a run with early stopping ends with, or --checkpoint last."
-        raise InputError(f"{folder.path / SUMMARY}: {problem}. {hint}")
-    if summary.get("status") != "finished":
-        log.warning("%s has not finished, so these are its latest weights.", folder.path)
-        return _first_whole(folder, "last")
-    best = summary["final_checkpoint"] == "best"
-    weights = _first_whole(folder, "best" if best else "last")
-    if weights.step != (final := summary["monitor"]["step"] if best else summary["steps"]):
-        problem = f"the run's final weights, from step {final:,}, are no longer whole in its folder"
-        raise InputError(
-            f"{folder.path}: {problem}. To use {weights}, pass --checkpoint {weights.path.name}."
-        )
-    return weights
+def find_checkpoint(
+    paths: Iterable[Path], step_of: Callable[[Path], float], read: Callable[[Path], T]
+) -> tuple[T | None, dict[Path, DamagedError]]:
+    """Return `read(path)` for the newest whole checkpoint, or None; and the damaged ones that are newer.
 
-
-def _is_unreadable(file: Path) -> bool:
-    try:
-        json.loads(read_latest(file))
-    except FileNotFoundError:
-        return False
-    except (OSError, ValueError):
-        return True
-    return False
-
-
-def with_final_task(folder: RunFolder, weights: Weights) -> Weights:
-    """Early stopping brings back the best weights for the test, but leaves the task as it ended."""
-    if folder.summary().get("final_checkpoint") == "best":
-        with suppress(InputError):
-            return _first_whole(folder, "last")
-    return weights
-
-
-def _named(folder: RunFolder, choice: str | Path) -> Weights:
-    saved = Checkpoints(folder.path)
-    given = choice if isinstance(choice, Path) else local_path(choice)
-    path = next(filter(os.path.isfile, (given, saved.folder / given, folder.path / given)), None)
-    if path is None:
-        names = ", ".join(["best", "last", *(file.name for file in saved.files())])
-        raise InputError(f"argument --checkpoint {choice}: there is no such file. Choose from: {names}.")
-    try:
-        return _read(path)
-    except DamagedError as error:
-        raise InputError(f"{path}: is not a whole checkpoint, as {error}. Name another.") from None
-    except OSError as error:
-        raise InputError(f"{path}: {why_unreadable(error)}") from None
-
-
-def _first_whole(folder: RunFolder, kind: str) -> Weights:
-    saved, damaged = Checkpoints(folder.path), dict[Path, str]()
-    for _ in range(ATTEMPTS):
-        damaged.clear()
+    `read` raises DamagedError to reject a file. Among equal steps last.pt wins, then the order of `paths`.
+    """
+    damaged: dict[Path, DamagedError] = {}
+    for path in sorted(paths, key=lambda path: (-step_of(path), path.name != LAST)):
         try:
-            for path in _latest_first(saved, "best" if kind == "best" else ""):
-                try:
-                    weights = _read(path)
-                except DamagedError as error:
-                    damaged[path] = f"{path} is damaged: {error}."
-                else:
-                    for line in damaged.values():
-                        log.warning("%s Using %s.", line, path.name)
-                    return weights
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            raise InputError(f"{saved.folder}: a checkpoint {why_unreadable(error)}") from None
-    if kind == "best" and saved.files():
-        problem = "holds no whole best.pt. Restore it, or pass --checkpoint last."
-    elif damaged or folder.is_finished:
-        problem = "holds no whole checkpoint. Restore one, or train again."
-    else:
-        problem = "holds no checkpoint yet. The first is written when an epoch ends, or the run is stopped."
-    raise InputError("\n".join([*damaged.values(), f"{saved.folder}: {problem}"]))
+            return read(path), damaged
+        except DamagedError as error:
+            damaged[path] = error
+    return None, damaged
 
 
-def _latest_first(saved: Checkpoints, start: str) -> Iterator[Path]:
-    def order(path: Path) -> tuple[float, bool]:
-        seal = retry_if_locked(lambda: file_checksum(path))
-        # A last.pt that was edited or cut short has no seal.
-        return -(seal.step if seal else float("inf") if path.name == LAST else -1), path.name != LAST
-
-    return iter(sorted((path for path in saved.files() if path.name.startswith(start)), key=order))
+def _describe_damage(damaged: dict[Path, DamagedError]) -> list[str]:
+    return [f"{path} is damaged: {error}." for path, error in damaged.items()]
 
 
-def _read(path: Path) -> Weights:
-    retry_if_locked(lambda: verify(path))
-    # Through one handle, and not mapped: the run may give this name to a newer file at any moment.
-    with retry_if_locked(lambda: path.open("rb")) as file:
-        try:
-            state = torch.load(file, "cpu", weights_only=True)
-        except (OSError, MemoryError):
-            raise
-        except Exception:
-            raise DamagedError("it holds something other than tensors and plain values") from None
-    # A best.pt that was lost comes back with its weights alone, which would not do for a resume.
-    if not (isinstance(state, dict) and {"format", "step", "model"} <= state.keys()):
-        raise DamagedError("no run wrote it")
-    if state["format"] > FORMAT:
-        raise InputError(f"{path}: {newer_format_message(state['format'], FORMAT)}")
-    is_average = bool(state.get("averaging", {}).get("updates"))
-    of_task = state.get("task"), state.get("settings"), state.get("task_weights", {})
-    return Weights(path, state["step"], state["model"], is_average, *of_task)
+# Resuming
 
 
 @dataclass
 class LoadedCheckpoint:
+    """A checkpoint to resume from."""
+
     name: str
     state: dict[str, Any]
-    # The experiment settings that have changed since.
+    # The experiment settings that have changed since it was saved.
     changed: list[str]
     allows_changes: bool = False
 
     def progress(self) -> Progress:
-        counters = {**self.state, **self.state["progress"]}
-        return Progress(**{one.name: counters[one.name] for one in fields(Progress) if one.name in counters})
-
-
-def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
-    """With no `auto` for threads, precision and BatchNorm. A resumed run keeps its own, where it can."""
-    record = ranks.from_main(lambda: folder.record() or {})
-    starts = record.get("starts")
-    threads, precision = choose_threads(config.run), choose_precision(config.training.precision, ranks.device)
-    # Containers on one host each see all of its cores.
-    neighbours = ranks.gather(kernel := kernel_id()).count(kernel)
-    if config.run.threads == "auto" and kernel and neighbours > 1:
-        threads = max(1, min(threads, physical_cores() // neighbours))
-    if before := starts and starts[-1]["platform"]:
-        if config.run.threads == "auto" and before["threads"] != threads:
-            if before["processes"] == ranks.size and before["threads"] < threads:
-                threads = before["threads"]
-                log.warning("The run keeps its %s thread(s), to round alike. run.threads sets more.", threads)
-            else:
-                log.warning(
-                    "run.threads was %s and is %s here, so sums may round otherwise.",
-                    before["threads"],
-                    threads,
-                )
-        if config.training.precision == "auto" and before["precision"] != precision:
-            if is_native(before["precision"], ranks.device):
-                precision = before["precision"]
-            else:
-                was = f"training.precision was {before['precision']}, which is not native here"
-                log.warning("%s: it goes on in %s.", was, precision)
-    config = config.model_copy(deep=True)
-    config.run.threads, config.training.precision = threads, common_precision(ranks.gather(precision))
-    if config.training.sync_batch_norm == "auto":
-        # Where the record lacks the setting, each rank had its own statistics.
-        was_alone = not before or before["processes"] == 1
-        stored = record["settings"]["training"] if before else {}
-        config.training.sync_batch_norm = stored.get("sync_batch_norm", was_alone)
-    return config
+        stored = {**self.state, **self.state["progress"]}
+        return Progress(
+            **{field.name: stored[field.name] for field in fields(Progress) if field.name in stored}
+        )
 
 
 def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> LoadedCheckpoint | None:
-    path = ranks.from_main(Checkpoints(folder.path).newest)
+    """Load the checkpoint to resume from, on all ranks. None if the run starts from step 0."""
+    path = ranks.from_main(lambda: _resume_path(folder))
     if path is None:
-        ranks.from_main(lambda: _check_starting_over(folder))
         return None
     state, stopping = _read_on_all_ranks(path, ranks), config.training.early_stopping
     # Early stopping may have been turned on since, and only then do checkpoints carry the best weights.
     lacks_best = stopping and stopping.restore_best and not state["best"]
-    if lacks_best and (best := ranks.from_main(Checkpoints(folder.path).best)):
+    if lacks_best and (best_path := ranks.from_main(Checkpoints(folder.path).best)):
         with suppress(DamagedError):
-            theirs = _read_on_all_ranks(best, ranks)
-            if theirs["step"] == state["monitor"]["best_step"]:
-                state["best"] = {"model": theirs["model"], "metrics": theirs["progress"]["metrics"]}
-    return LoadedCheckpoint(
-        path.name, state, [change.key for change in changes_since(state["settings"], config)]
-    )
+            best = _read_on_all_ranks(best_path, ranks)
+            if best["step"] == state["monitor"]["best_step"]:
+                state["best"] = {"model": best["model"], "metrics": best["progress"]["metrics"]}
+    changed = [change.key for change in changes_since(state["settings"], config)]
+    return LoadedCheckpoint(path.name, state, changed)
+
+
+def _resume_path(folder: RunFolder) -> Path | None:
+    checkpoints = Checkpoints(folder.path)
+    try:
+        path = retry_if_locked(lambda: _find_and_set_aside_damaged(checkpoints))
+    except OSError as error:
+        file = without_long_prefix(str(error.filename or checkpoints.folder))
+        raise ResumeError(f"{file}: {why_unreadable(error)}") from None
+    if path is None and folder.is_finished:
+        hint = "Restore them, or set another run.dir for a new run."
+        raise ResumeError(f"{folder.path}: can't be trained further, as its checkpoints are gone. {hint}")
+    if path is None and folder.has_results:
+        log.warning("%s has no checkpoint, so its run and its logs start again from step 0.", folder.path)
+    return path
+
+
+def _find_and_set_aside_damaged(checkpoints: Checkpoints) -> Path | None:
+    def check(path: Path) -> Path:
+        verify(path)
+        read_checkpoint(path)
+        return path
+
+    def step_of(path: Path) -> float:
+        if checksum := file_checksum(path):
+            return checksum.step
+        with suppress(DamagedError):
+            return int(read_checkpoint(check(path))["step"])
+        # It may have been the newest, so the user must hear of it.
+        return math.inf
+
+    files, best = checkpoints.files(), checkpoints.folder / BEST
+    used, damaged = find_checkpoint(reversed(files), step_of, check)
+    if used is None:
+        if not damaged:
+            return None
+        hint = f"Restore one, or move {checkpoints.folder} away to train from the start."
+        raise ResumeError("\n".join([*_describe_damage(damaged), f"No checkpoint is whole. {hint}"]))
+    # The run may never write another best.pt.
+    if best in files and best != used:
+        try:
+            verify(best)
+        except DamagedError as error:
+            damaged[best] = error
+    for path, damage in damaged.items():
+        log.warning("%s is damaged: %s. %s; using %s.", path, damage, _set_aside(path), used.name)
+    return used
+
+
+def _set_aside(path: Path) -> str:
+    """Rename a damaged file, and say what became of it."""
+    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    aside = next(name for name in names if not name.exists())
+    try:
+        replace_file(path, aside)
+    except PermissionError:
+        return "Another program holds it"
+    return f"It is kept as {aside.name}"
 
 
 def _read_on_all_ranks(path: Path, ranks: Ranks) -> dict[str, Any]:
-    # A machine that does not share the main one's disk gets it over the network.
     sizes = ranks.gather(path.stat().st_size if path.exists() else None)
     if len(set(sizes)) == 1:
         return retry_if_locked(lambda: read_checkpoint(path))
+    # A machine that does not share the main one's disk gets it over the network.
     return read_checkpoint(io.BytesIO(ranks.from_main(lambda: retry_if_locked(path.read_bytes))))
 
 
-def _check_starting_over(folder: RunFolder) -> None:
-    if folder.is_finished:
-        cure = "Restore them, or set another run.dir for a new run."
-        raise ResumeError(f"{folder.path}: can't be trained further, as its checkpoints are gone. {cure}")
-    if folder.has_results:
-        log.warning("%s has no checkpoint, so its run and its logs start again from step 0.", folder.path)
+def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
+    """Replace `auto` for threads, precision and SyncBatchNorm. A resumed run keeps its own if it can."""
+    record = ranks.from_main(lambda: folder.record() or {})
+    before = record["starts"][-1]["platform"] if record.get("starts") else None
+    precision = choose_precision(config.training.precision, ranks.device)
+    config = config.model_copy(deep=True)
+    config.run.threads = _resolve_threads(config, before, ranks)
+    training = config.training
+    if before and training.precision == "auto" and before["precision"] != precision:
+        if is_native(before["precision"], ranks.device):
+            precision = before["precision"]
+        else:
+            problem = f"training.precision was {before['precision']}, which is not native here"
+            log.warning("%s: it goes on in %s.", problem, precision)
+    training.precision = common_precision(ranks.gather(precision))
+    if training.sync_batch_norm == "auto":
+        # In a run whose record lacks the setting, each rank had its own statistics.
+        was_alone = not before or before["processes"] == 1
+        stored = record["settings"]["training"] if before else {}
+        training.sync_batch_norm = stored.get("sync_batch_norm", was_alone)
+    return config
+
+
+def _resolve_threads(config: Config, before: dict[str, Any] | None, ranks: Ranks) -> int:
+    threads, kernel = choose_threads(config.run), kernel_id()
+    on_this_host = ranks.gather(kernel).count(kernel)
+    if config.run.threads != "auto":
+        return threads
+    # Containers on one host each see all of its cores.
+    if kernel and on_this_host > 1:
+        threads = max(1, min(threads, physical_cores() // on_this_host))
+    if not before or before["threads"] == threads:
+        return threads
+    earlier: int = before["threads"]
+    if before["processes"] == ranks.size and earlier < threads:
+        log.warning("The run keeps its %s thread(s), to round alike. run.threads sets more.", earlier)
+        return earlier
+    log.warning("run.threads was %s and is %s here, so sums may round otherwise.", earlier, threads)
+    return threads
+
+
+# Recording a start
 
 
 class RunRecorder:
-    """A report that writes run.json, config.yaml and the copy of the source, once the run starts."""
+    """A callback that writes run.json, config.yaml and the copy of the source when training starts.
+
+    Creating it refuses a resume on other data, unless the job allows changes.
+    """
 
     def __init__(self, job: TrainJob, folder: RunFolder, source: DataSplits, data: dict[str, Any]) -> None:
-        self._job, self._folder = job, folder
+        self._job, self._folder, self._data = job, folder, data
         self._record = folder.record() or {"starts": []}
-        self._data = data
-        self._interface = ModelSignature.of(job.config, source)
-        self._first_call: FirstCall | None = None
+        self._signature = ModelSignature.of(job.config, source)
+        self._watcher: InputWatcher | None = None
         self._changes = [str(change) for change in changes_to(folder, job.config)]
-        found = fingerprint_differences(self._record.get("data", {}), self._data)
-        if not found and source.record and source.record.is_exact and source.record.has_changed:
-            found = ["the images or labels differ"]
-        if folder.has_results and found:
+        differences = fingerprint_differences(self._record.get("data", {}), data)
+        if not differences and source.record and source.record.is_exact and source.record.has_changed:
+            differences = ["the images or labels differ"]
+        if folder.has_results and differences:
             if not job.allow_changes:
                 hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."
-                is_users = is_hash_seed_random() and ":" in job.config.data.source
-                raise refusal(folder, "other data", found + [hint] * is_users)
-            self._changes += found
+                needs_hint = is_hash_seed_random() and ":" in job.config.data.source
+                raise refusal(folder, "other data", differences + [hint] * needs_hint)
+            self._changes += differences
 
     def note_changes(self, changes: list[str]) -> None:
         self._changes += changes
@@ -304,24 +264,11 @@ class RunRecorder:
     def on_start(self, event: Event) -> None:
         run, folder, starts = event.run, self._folder, self._record["starts"]
         Checkpoints(folder.path).remove_partial_files()
-        # To go on with a run under one's own config is not to vouch for the code that it came with.
-        is_own = not starts or _is_trusted(folder)
+        # Resuming someone else's run with one's own config must not make its code trusted.
+        is_trusted = not starts or _is_trusted(folder)
         if folder.is_finished:
-            _keep_finished(folder)
-        survey, before = record_environment(run.config), _latest_survey(self._record)
-        news = environment_differences(before, survey) if before else []
-        _tell("The run goes on with these changes", self._changes if event.step else [])
-        _tell("Since the run last started", news)
-        if not starts:
-            self._compare_with_original(survey)
-        start = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "step": event.step}
-        start |= {"platform": run.summary["platform"], "changes": self._changes}
-        start |= {"micro_batches": run.summary["micro_batches"]}
-        if news or not before:
-            copy = f"{SOURCE}-{len(starts) + 1}" if before else SOURCE
-            if not before or before["source"] != survey["source"]:
-                keep_source(run.config, folder.path / copy)
-            start["environment"] = survey
+            _back_up_finished_run(folder)
+        start = self._describe_start(event)
         given = self._job.config
         auto = {"run.threads": given.run.threads, "training.precision": given.training.precision}
         folder.write_config(run.config)
@@ -330,56 +277,80 @@ class RunRecorder:
             "settings": settings_of(run.config),
             "auto": [key for key, value in auto.items() if value == "auto"],
             "data": self._data,
-            INTERFACE: self._interface.as_record(),
+            SIGNATURE_KEY: self._signature.as_record(),
             "starts": [*starts, start],
             **({"trial": self._job.trial} if self._job.trial else {}),
         }
         folder.write_record(self._record)
-        if is_own:
+        if is_trusted:
             RunsCode(folder.path).remember()
-        # One that is held does no harm, as it names the start that wrote it.
+        # If another program holds the old summary, it does no harm: it names the start that wrote it.
         remove_all_versions(folder.path / SUMMARY)
         run.summary["starts"] = len(starts) + 1
 
-    def _watch_for_input(self, event: Event) -> None:
-        """The shape of a user's data shows in the first step. A resumed run knows it from before."""
-        if self._interface.input:
-            return
-        with suppress(LookupError, TypeError):
-            known = ModelSignature.from_record(self._record[INTERFACE]).input
-            self._interface = replace(self._interface, input=known)
-        if self._changes or not self._interface.input:
-            self._first_call = FirstCall(event.run.model)
-
     def on_step(self, event: Event) -> None:
-        """Before the first checkpoint is written."""
-        if first_call := self._first_call:
+        """Record the model's input after the first step, which is before the first checkpoint."""
+        if watcher := self._watcher:
             self.on_end(event)
-            if first_call.input != self._interface.input:
-                self._record[INTERFACE] = replace(self._interface, input=first_call.input).as_record()
+            if watcher.input != self._signature.input:
+                self._record[SIGNATURE_KEY] = replace(self._signature, input=watcher.input).as_record()
                 self._folder.write_record(self._record)
 
     def on_end(self, event: Event) -> None:
-        if self._first_call:
-            self._first_call.stop()
-            self._first_call = None
+        if self._watcher:
+            self._watcher.stop()
+            self._watcher = None
 
-    def _compare_with_original(self, survey: dict[str, Any]) -> None:
-        """For a run that is started from another's config.yaml."""
+    def _describe_start(self, event: Event) -> dict[str, Any]:
+        """This start's entry in run.json. Also logs what has changed, and copies the source if that has."""
+        run, starts = event.run, self._record["starts"]
+        environment, before = record_environment(run.config), _latest_environment(self._record)
+        differences = environment_differences(before, environment) if before else []
+        _log_list("The run goes on with these changes", self._changes if event.step else [])
+        _log_list("Since the run last started", differences)
+        if not starts:
+            self._compare_with_original(environment)
+        start = {
+            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "step": event.step,
+            "platform": run.summary["platform"],
+            "changes": self._changes,
+            "micro_batches": run.summary["micro_batches"],
+        }
+        if differences or not before:
+            start["environment"] = environment
+            if not before or before["source"] != environment["source"]:
+                name = f"{SOURCE}-{len(starts) + 1}" if before else SOURCE
+                copy_source(run.config, self._folder.path / name)
+        return start
+
+    def _watch_for_input(self, event: Event) -> None:
+        """The shape of a user's data shows in the first step. A resumed run knows it from before."""
+        if self._signature.input:
+            return
+        with suppress(LookupError, TypeError):
+            known = ModelSignature.from_record(self._record[SIGNATURE_KEY]).input
+            self._signature = replace(self._signature, input=known)
+        if self._changes or not self._signature.input:
+            self._watcher = InputWatcher(event.run.model)
+
+    def _compare_with_original(self, environment: dict[str, Any]) -> None:
+        """If this run was started from another's config.yaml, log how the two differ."""
         file = self._job.config._origins.of(()).file or Path()
         original = RunFolder(file.parent)
         try:
             record = original.record() if file.match(CONFIG) else None
         except ResumeError:
             return
-        if not (record and (before := _latest_survey(record))):
+        if not (record and (before := _latest_environment(record))):
             return
-        found = [str(change) for change in changes_to(original, self._job.config)]
-        found += fingerprint_differences(record["data"], self._data) + environment_differences(before, survey)
+        differences = [str(change) for change in changes_to(original, self._job.config)]
+        differences += fingerprint_differences(record["data"], self._data)
+        differences += environment_differences(before, environment)
         if any(start["changes"] for start in record["starts"] if start["step"]):
-            found.append("its settings or data were changed on the way, and only the last are repeated")
-        _tell(f"This run repeats {original.path}, but", found)
-        if not found:
+            differences.append("its settings or data were changed on the way, and only the last are repeated")
+        _log_list(f"This run repeats {original.path}, but", differences)
+        if not differences:
             log.warning("This run repeats %s, with the same data, source and packages.", original.path)
 
 
@@ -389,23 +360,151 @@ def _is_trusted(folder: RunFolder) -> bool:
     return False
 
 
-def _keep_finished(folder: RunFolder) -> None:
-    """A run that is trained further may end worse."""
-    kept = folder.path / f"{FINISHED}-{folder.summary()['steps']}"
+def _back_up_finished_run(folder: RunFolder) -> None:
+    """Keep its weights and scores: a run that is trained further may end worse."""
+    backup = folder.path / f"finished-{folder.summary()['steps']}"
     files = {name: latest_version(folder.path / name) for name in (SUMMARY, SCORES)}
     with suppress(InputError):
-        files["weights.pt"] = chosen_weights(folder, None).path
+        files["weights.pt"] = load_weights(folder, None).path
     for name, file in files.items():
         if file.exists():
-            with retry_if_locked(partial(io.FileIO, file)) as original, write_atomically(kept / name) as copy:
+            with (
+                retry_if_locked(partial(io.FileIO, file)) as original,
+                write_atomically(backup / name) as copy,
+            ):
                 shutil.copyfileobj(original, copy)
-    log.warning("The finished run's weights and scores are kept in %s.", kept)
+    log.warning("The finished run's weights and scores are kept in %s.", backup)
 
 
-def _latest_survey(record: dict[str, Any]) -> dict[str, Any] | None:
+def _latest_environment(record: dict[str, Any]) -> dict[str, Any] | None:
     return next((start["environment"] for start in record["starts"][::-1] if "environment" in start), None)
 
 
-def _tell(heading: str, lines: list[str]) -> None:
+def _log_list(heading: str, lines: list[str]) -> None:
     if lines:
         log.warning("%s:\n%s", heading, "\n".join(f"  {line}" for line in lines))
+
+
+# Weights for inference. This changes nothing in the folder, where a job may still be training.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The parts of a checkpoint that inference needs."""
+
+    path: Path
+    step: int
+    tensors: dict[str, Any]
+    is_average: bool
+    # The settings that they were trained with.
+    settings: dict[str, Any] | None
+    task_state: Any
+    task_weights: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.path}, from step {self.step:,}" + " (the averaged weights)" * self.is_average
+
+
+def load_weights(folder: RunFolder, choice: str | Path | None) -> Weights:
+    """Load "best", "last" or a file. By default, those that the test score came from, or else the latest."""
+    if choice in ("best", "last"):
+        return _newest_weights(folder, best=choice == "best")
+    if choice is not None:
+        return _weights_in_file(folder, choice)
+    summary = folder.summary()
+    stopping = (folder.record() or {})["settings"]["training"]["early_stopping"]
+    # Scores are written only as a run finishes, and removed if it goes on.
+    has_ended = latest_version(folder.path / SCORES).exists() or _is_broken_json(folder.path / SUMMARY)
+    if not summary and has_ended and stopping and stopping["restore_best"]:
+        problem = "is missing or damaged, so which weights were scored is not known"
+        hint = "Pass --checkpoint best, which a run with early stopping ends with, or --checkpoint last."
+        raise InputError(f"{folder.path / SUMMARY}: {problem}. {hint}")
+    if summary.get("status") != "finished":
+        log.warning("%s has not finished, so these are its latest weights.", folder.path)
+        return _newest_weights(folder)
+    best = summary["final_checkpoint"] == "best"
+    weights = _newest_weights(folder, best)
+    if weights.step != (final := summary["monitor"]["step"] if best else summary["steps"]):
+        problem = f"the run's final weights, from step {final:,}, are no longer whole in its folder"
+        hint = f"To use {weights}, pass --checkpoint {weights.path.name}."
+        raise InputError(f"{folder.path}: {problem}. {hint}")
+    return weights
+
+
+def weights_with_final_task(folder: RunFolder, weights: Weights) -> Weights:
+    """The checkpoint with the task as it was tested: early stopping restores the model, but not the task."""
+    if folder.summary().get("final_checkpoint") == "best":
+        with suppress(InputError):
+            return _newest_weights(folder)
+    return weights
+
+
+def _is_broken_json(file: Path) -> bool:
+    try:
+        json.loads(read_latest(file))
+    except (OSError, ValueError) as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def _weights_in_file(folder: RunFolder, choice: str | Path) -> Weights:
+    checkpoints = Checkpoints(folder.path)
+    given = choice if isinstance(choice, Path) else local_path(choice)
+    path = next(filter(os.path.isfile, (given, checkpoints.folder / given, folder.path / given)), None)
+    if path is None:
+        names = ", ".join(["best", "last", *(file.name for file in checkpoints.files())])
+        raise InputError(f"argument --checkpoint {choice}: there is no such file. Choose from: {names}.")
+    try:
+        return _read_weights(path)
+    except DamagedError as error:
+        raise InputError(f"{path}: is not a whole checkpoint, as {error}. Name another.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {why_unreadable(error)}") from None
+
+
+def _newest_weights(folder: RunFolder, best: bool = False) -> Weights:
+    def step_of(path: Path) -> float:
+        checksum = retry_if_locked(lambda: file_checksum(path))
+        # A last.pt that was edited or cut short has no checksum.
+        return checksum.step if checksum else math.inf if path.name == LAST else -1
+
+    checkpoints, damaged = Checkpoints(folder.path), dict[Path, DamagedError]()
+    for _ in range(_READ_ATTEMPTS):
+        try:
+            paths = [path for path in checkpoints.files() if not best or path.name.startswith("best")]
+            weights, damaged = find_checkpoint(paths, step_of, _read_weights)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise InputError(f"{checkpoints.folder}: a checkpoint {why_unreadable(error)}") from None
+        if weights:
+            for line in _describe_damage(damaged):
+                log.warning("%s Using %s.", line, weights.path.name)
+            return weights
+    if best and checkpoints.files():
+        problem = "holds no whole best.pt. Restore it, or pass --checkpoint last."
+    elif damaged or folder.is_finished:
+        problem = "holds no whole checkpoint. Restore one, or train again."
+    else:
+        problem = "holds no checkpoint yet. The first is written when an epoch ends, or the run is stopped."
+    raise InputError("\n".join([*_describe_damage(damaged), f"{checkpoints.folder}: {problem}"]))
+
+
+def _read_weights(path: Path) -> Weights:
+    retry_if_locked(lambda: verify(path))
+    # Through one handle, and not mapped: the run may give this name to a newer file at any moment.
+    with retry_if_locked(lambda: path.open("rb")) as file:
+        try:
+            state = torch.load(file, "cpu", weights_only=True)
+        except (OSError, MemoryError):
+            raise
+        except Exception:
+            raise DamagedError("it holds something other than tensors and plain values") from None
+    # Less than a resume needs: a best.pt that was lost is written again with its weights alone.
+    if not (isinstance(state, dict) and {"format", "step", "model"} <= state.keys()):
+        raise DamagedError("no run wrote it")
+    if state["format"] > FORMAT:
+        raise InputError(f"{path}: {newer_format_message(state['format'], FORMAT)}")
+    is_average = bool(state.get("averaging", {}).get("updates"))
+    task = state.get("task"), state.get("task_weights", {})
+    return Weights(path, state["step"], state["model"], is_average, state.get("settings"), *task)

@@ -50,7 +50,8 @@ def test_it_gives_the_test_scores_again_and_changes_nothing():
     summary = trained("training.averaging.name=ema", "data.augment.shift=2")
     before = contents("out")
     found = evaluated("out")
-    assert (found["metrics"], found["same_data"]) == (scores_in(summary, "test"), True)
+    assert found["metrics"] == scores_in(summary, "test")
+    assert found["same_data"]
     assert sum(one["count"] for one in found["details"]["classes"].values()) == 360
     assert evaluated("out", "--split", "val")["metrics"] == scores_in(summary, "val")
     shown = command("evaluate", "out").out
@@ -67,8 +68,10 @@ def test_the_default_weights_are_those_that_early_stopping_restored():
     spoil = json.dumps([{"name": own("Spoil"), "args": {"step": 20, "value": 0.5}}])
     summary = trained("training.early_stopping.patience=1", "training.epochs=4", f"callbacks={spoil}")
     best, last = evaluated("out"), evaluated("out", "--checkpoint", "last")
-    assert (best["step"], best["metrics"]) == (13, scores_in(summary, "test"))
-    assert (last["step"], last["metrics"]["test/accuracy"] < 0.3) == (26, True)
+    assert best["step"] == 13
+    assert best["metrics"] == scores_in(summary, "test")
+    assert last["step"] == 26
+    assert last["metrics"]["test/accuracy"] < 0.3
     assert evaluated("out/checkpoints/last.pt") == last
     assert evaluated("out", "--checkpoint", "step-000000013.pt")["metrics"] == best["metrics"]
     # As a resume writes one that was lost.
@@ -83,7 +86,8 @@ def test_an_interrupted_run_with_a_damaged_checkpoint_is_used_and_left_as_it_is(
     last.write_bytes(last.read_bytes()[:-500])
     before = contents("out")
     done = command("evaluate", "out", "--json")
-    assert (done.json["step"], contents("out")) == (13, before)
+    assert done.json["step"] == 13
+    assert contents("out") == before
     assert "has not finished" in done.err
     assert "last.pt is damaged" in done.err
 
@@ -139,11 +143,9 @@ def test_a_users_task_gets_its_state_and_metrics_back():
     )
     summary = trained(*NOISY, "task.name=task.py:Counting")
     found = evaluated("out")
-    assert (found["metrics"], found["details"], found["same_data"]) == (
-        scores_in(summary, "test"),
-        None,
-        True,
-    )
+    assert found["metrics"] == scores_in(summary, "test")
+    assert found["details"] is None
+    assert found["same_data"]
     assert found["metrics"]["test/steps"] == summary["steps"]
     assert not evaluated("out", "data.args.test=4")["same_data"]
 
@@ -160,7 +162,8 @@ def test_other_folders_get_the_runs_labels_by_name():
     shutil.move("photos", "搬走了")
     assert "Say where it is now" in refusal("evaluate", "out")
     moved = evaluated("out", "data.root=搬走了")
-    assert (moved["metrics"], moved["same_data"]) == (scores_in(summary, "test"), True)
+    assert moved["metrics"] == scores_in(summary, "test")
+    assert moved["same_data"]
     photos("some", ["green", "red"], 3, seed=1)
     photos("one", ["red"], 3, seed=1)
     photos("only/test", ["red"], 2, seed=1)
@@ -174,7 +177,9 @@ def test_other_folders_get_the_runs_labels_by_name():
     ):
         done = command("evaluate", "out", f"data.root={root}", "--json")
         metrics = done.json["metrics"]
-        assert (metrics[f"{split}/accuracy"], metrics[f"{split}/count"], done.err) == (1, count, "")
+        assert metrics[f"{split}/accuracy"] == 1
+        assert metrics[f"{split}/count"] == count
+        assert done.err == ""
         assert done.json["details"]["confusion"]["red"].keys() == {"red"}
     assert "fingerprint differs" in command("evaluate", "out", "data.root=some").out
     shutil.move("some/green", "some/gren")
@@ -189,7 +194,8 @@ def test_an_unreadable_file_stops_it_or_is_skipped_and_named():
     write("new/red/bad.png", "no image")
     assert "bad.png" in refusal("evaluate", "out", "data.root=new")
     found = evaluated("out", "data.root=new", "data.on_error=skip")
-    assert (found["metrics"]["all/count"], [Path(one).name for one in found["skipped"]]) == (6, ["bad.png"])
+    assert found["metrics"]["all/count"] == 6
+    assert [Path(one).name for one in found["skipped"]] == ["bad.png"]
 
 
 def test_a_users_image_folder_with_fewer_classes_is_renumbered():
@@ -232,13 +238,15 @@ def test_another_tables_columns_and_labels_are_matched_by_name():
     houses("b.csv", ("price", "rooms", "area"), seed=1)
     houses("c.csv", ("price", "rooms"), seed=1)
     plain = evaluated("out", "data.root=a.csv")["metrics"]
-    assert (evaluated("out", "data.root=b.csv")["metrics"], plain["all/r2"] > 0.9) == (plain, True)
+    assert evaluated("out", "data.root=b.csv")["metrics"] == plain
+    assert plain["all/r2"] > 0.9
     assert "lacks the column area" in refusal("evaluate", "out", "data.root=c.csv")
     shutil.rmtree("out")
     on_tags()
     tagged("north.csv", ["north"])
     figures = evaluated("out", "data.root=north.csv")["details"]["classes"]
-    assert (figures["north"]["f1"], figures["east"]["count"]) == (1, 0)
+    assert figures["north"]["f1"] == 1
+    assert figures["east"]["count"] == 0
     assert "scored as absent" in command("evaluate", "out", "data.root=north.csv").err
     assert evaluated("out", "seed=1")["metrics"] == evaluated("out")["metrics"]
 
@@ -337,4 +345,5 @@ def test_an_installed_module_is_not_taken_for_the_users_package(monkeypatch):
         done = command("evaluate", "out", "--split", "train")
     finally:
         forget("far")
-    assert (done.status, "run's copy" in done.err) == (0, False), done.err
+    assert done.status == 0, done.err
+    assert "run's copy" not in done.err, done.err

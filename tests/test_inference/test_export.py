@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from framework.inference import export as formats
+from framework.inference import export
 from framework.runs.provenance import InputSpec
 from support import GAN, ROOT, checkpoint, contents, own, read_json, write
 from using import awkward_photos, command, houses, on_houses, on_photos, photos, predicted, refusal, trained
@@ -68,12 +68,15 @@ def test_every_format_describes_itself_and_agrees_with_predict(monkeypatch, capf
     before = contents("模型")
     capfd.readouterr()
     done = exported("模型")
-    assert (done.err, tuple(capfd.readouterr())) == ("", ("", ""))
+    assert done.err == ""
+    assert tuple(capfd.readouterr()) == ("", "")
     folder = Path("模型/export")
     assert {path: content for path, content in contents("模型").items() if path.parent != folder} == before
     about = read_json(folder / "model.json")
-    assert (about["classes"], about["input"]["shape"]) == (["blue", "green", "red"], ["batch", 3, 8, 10])
-    assert (about["format"], about["weights_sha256"]) == (1, summary["weights_sha256"])
+    assert about["classes"] == ["blue", "green", "red"]
+    assert about["input"]["shape"] == ["batch", 3, 8, 10]
+    assert about["format"] == 1
+    assert about["weights_sha256"] == summary["weights_sha256"]
 
     extra, session = {"crosstrain.json": ""}, session_of(folder / "model.onnx")
     program = torch.export.load(io.BytesIO((folder / "model.pt2").read_bytes()), extra_files=extra).module()
@@ -95,7 +98,8 @@ def test_every_format_describes_itself_and_agrees_with_predict(monkeypatch, capf
         [line.split()[-1] for line in capfd.readouterr().out.splitlines()],
         predicted("模型", *files),
     )
-    assert (labels, len(set(labels))) == ([line["label"] for line in ours], 3)
+    assert labels == [line["label"] for line in ours]
+    assert len(set(labels)) == 3
     for logits in torch.from_numpy(theirs["logits"]), program(torch.from_numpy(theirs["batch"])):
         assert logits.softmax(1).amax(1).tolist() == pytest.approx(
             [one["probability"] for one in ours], abs=1e-4
@@ -133,7 +137,7 @@ def test_tied_weights_and_text_of_any_length():
 
 def test_a_length_that_the_model_fixes_stays_fixed():
     fixed = nn.Sequential(nn.Embedding(3, 2), nn.Flatten(), nn.Linear(10, 2))
-    assert formats.input_shape(formats.traced(fixed, InputSpec((5,), "int64", 2))) == ["batch", 5]
+    assert export.input_shape(export.trace(fixed, InputSpec((5,), "int64", 2))) == ["batch", 5]
 
 
 def test_a_model_whose_inputs_cannot_be_told_still_gives_safetensors():
@@ -141,7 +145,8 @@ def test_a_model_whose_inputs_cannot_be_told_still_gives_safetensors():
     assert "its inputs can't be told" in refusal("export", "out", "--format", "all")
     assert not Path("out/export").exists()
     done = exported("out")
-    assert ("Not exported as pt2 or onnx" in done.err, "the model was not run" in done.out) == (True, True)
+    assert "Not exported as pt2 or onnx" in done.err
+    assert "the model was not run" in done.out
     torch.testing.assert_close(safetensors.torch.load_file("out/export/model.safetensors"), dict(weights))
 
 
@@ -149,7 +154,8 @@ def test_an_untraceable_model_and_a_missing_extra_get_a_short_message(monkeypatc
     write("models.py", MODELS)
     trained("model.name=models.py:Branching", "training.epochs=1")
     message = refusal("export", "out", "--format", "onnx")
-    assert ("torch.export can't trace the model" in message, len(message.splitlines())) == (True, 2)
+    assert "torch.export can't trace the model" in message
+    assert len(message.splitlines()) == 2
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "Run: pip install onnxscript" in refusal("export", "out", "--format", "onnx")
 
@@ -163,16 +169,16 @@ def test_a_failed_check_writes_nothing_and_keeps_the_older_export():
     trained("model.name=models.py:Counting", "training.epochs=1", "run.dir=counting")
     for place in "shipped", "new/folder":
         done = command("export", "counting", "--format", "safetensors,pt2", "--output", place)
-        assert (done.status, "The pt2 export failed its check" in done.err) == (1, True), done.err
-    assert (contents("shipped"), Path("new").exists()) == (before, False)
+        assert done.status == 1, done.err
+        assert "The pt2 export failed its check" in done.err, done.err
+    assert contents("shipped") == before
+    assert not Path("new").exists()
 
 
 def test_an_export_that_loses_a_tensor_fails_its_check(monkeypatch):
     trained("training.epochs=1")
-    write_all = formats.to_safetensors
-    monkeypatch.setattr(
-        formats, "to_safetensors", lambda all, text: write_all(dict([*all.items()][1:]), text)
-    )
+    write_all = export.to_safetensors
+    monkeypatch.setattr(export, "to_safetensors", lambda all, text: write_all(dict([*all.items()][1:]), text))
     assert "not those of the checkpoint" in command("export", "out", "--format", "safetensors").err
 
 

@@ -187,10 +187,8 @@ def test_an_export_does_not_leave_out_what_changes_the_inputs(code):
     write("mine.py", OWN)
     on_photos(code)
     key = code.partition("=")[0]
-    assert (f"{key} changes the inputs" in refusal("export", "out"), Path("out/export").exists()) == (
-        True,
-        False,
-    )
+    assert f"{key} changes the inputs" in refusal("export", "out")
+    assert not Path("out/export").exists()
     assert command("export", "out", "--format", "safetensors").status == 0
     assert key in Path("out/export/model.json").read_text("utf-8")
 
@@ -215,4 +213,5 @@ def test_code_that_draws_gives_a_file_one_answer_and_the_right_one(code):
     write("mine.py", OWN)
     on_photos(code)
     answers = predicted("out", *["photos/red/00.png"] * 4)
-    assert (answers[0]["label"], answers) == ("red", [answers[0]] * 4)
+    assert answers[0]["label"] == "red"
+    assert answers == [answers[0]] * 4

@@ -87,7 +87,8 @@ def test_unreadable_files_are_named_and_the_others_predicted():
     done = command(
         "predict", "out", "gone.png", "new", "*.gif", "none", "flat.npy", "--output", "a/b/out.jsonl"
     )
-    assert (done.status, [line["file"] for line in read_lines("a/b/out.jsonl")]) == (2, ["new/whole.png"])
+    assert done.status == 2
+    assert [line["file"] for line in read_lines("a/b/out.jsonl")] == ["new/whole.png"]
     for told in (
         "gone.png: there is no",
         "half.jpg: is damaged",
@@ -137,10 +138,8 @@ def test_names_stay_text(monkeypatch):
     assert command("predict", "../out", ".", "--output", "../结果.csv", "--top", 2).status == 0
     content = Path("../结果.csv").read_bytes()
     heading, *rows = rows_of(content.decode("utf-8-sig"))
-    assert (content[:3], heading) == (
-        b"\xef\xbb\xbf",
-        ["file", "label", "probability", "label_2", "probability_2"],
-    )
+    assert content[:3] == b"\xef\xbb\xbf"
+    assert heading == ["file", "label", "probability", "label_2", "probability_2"]
     assert {row[1] for row in rows} == {"'=1+1", "猫", "-1"}
     assert {row[0].replace("'", "") for row in rows} == set(names)
     starts = {cell.lstrip(" ")[0] for row in rows for cell in re.split("[;\n]", row[0])}
@@ -148,7 +147,8 @@ def test_names_stay_text(monkeypatch):
     assert {line["file"] for line in predicted("../out", ".")} == set(names)
     for form in "table", "csv", "jsonl":
         lines = command("predict", "../out", ".", "--format", form).out.split("\n")
-        assert (len(lines), all(map(str.isprintable, lines))) == (len(names) + 1 + (form != "jsonl"), True)
+        assert len(lines) == len(names) + 1 + (form != "jsonl")
+        assert all(map(str.isprintable, lines))
 
 
 def test_regression_gives_numbers_in_the_targets_units():
@@ -157,18 +157,18 @@ def test_regression_gives_numbers_in_the_targets_units():
     prices = houses("new.csv", ("rooms", "area"), seed=1)["price"]
     heading, *rows = rows_of(command("predict", "out", "new.csv", "--format", "csv").out)
     values = np.array([float(row[2]) for row in rows])
-    assert (heading, rows[1][:2], values.min() < 0) == (
-        ["file", "row", "predicted_price"],
-        ["new.csv", "3"],
-        True,
-    )
+    assert heading == ["file", "row", "predicted_price"]
+    assert rows[1][:2] == ["new.csv", "3"]
+    assert values.min() < 0
     assert np.abs(values - prices).mean() < 0.2 * prices.std()
     write("gaps.csv", "area,rooms\n50,2\n60,\n70,3\n")
     np.save("gaps.npy", [[50, 2], [60, np.nan], [70, 3]])
     done = command("predict", "out", "gaps.csv", "gaps.npy", "--format", "jsonl")
-    assert (done.status, [line["row"] for line in done.lines]) == (2, [2, 4, 0, 2])
+    assert done.status == 2
+    assert [line["row"] for line in done.lines] == [2, 4, 0, 2]
     assert [line["values"] for line in done.lines[:2]] == [line["values"] for line in done.lines[2:]]
-    assert ("line 3" in done.err, "gaps.npy, row 1" in done.err) == (True, True)
+    assert "line 3" in done.err
+    assert "gaps.npy, row 1" in done.err
     assert "have no ranking" in refusal("predict", "out", "new.csv", "--top", 2)
     assert "not image files" in refusal("predict", "out", saved("a.png", photo("red", 0)))
 
@@ -178,7 +178,8 @@ def test_multilabel_gives_the_labels_and_each_probability():
     write("new.csv", "y,x\n1,1\n1,-1\n-1,-1\n")
     assert [line["labels"] for line in predicted("out", "new.csv")] == [["east", "north"], ["north"], []]
     heading, first, *_ = rows_of(command("predict", "out", "new.csv", "--format", "csv").out)
-    assert (heading[2:], first[2]) == (["labels", "probability_east", "probability_north"], "east;north")
+    assert heading[2:] == ["labels", "probability_east", "probability_north"]
+    assert first[2] == "east;north"
     assert predicted("out", "new.csv", "--top", 1)[1]["top"][0]["label"] == "north"
 
 
@@ -199,11 +200,14 @@ def test_a_callable_source_takes_arrays_that_are_ready():
     np.savez("two.npz", a=inputs, b=inputs)
     for name in "wide.npy", "objects.npy", "two.npz":
         done = command("predict", "out", name, "ready.npy", "--format", "jsonl")
-        assert (done.status, len(done.lines), f"{name}: " in done.err) == (2, 5, True), done.err
+        assert done.status == 2, done.err
+        assert len(done.lines) == 5, done.err
+        assert f"{name}: " in done.err, done.err
     inputs[1, 0] = torch.nan
     np.savez("one.npz", inputs)
     done = command("predict", "out", "one.npz", "--format", "jsonl")
-    assert (done.status, [line["row"] for line in done.lines]) == (2, [0, 2, 3, 4])
+    assert done.status == 2
+    assert [line["row"] for line in done.lines] == [0, 2, 3, 4]
 
 
 def test_a_users_task_gives_plain_outputs_or_a_cure():

@@ -62,7 +62,8 @@ def test_ctrl_c_that_also_ends_the_reader_of_a_pipe_saves_and_gives_its_status()
     with start(HALT, "run.dir=out", "training.epochs=9") as job:
         job.stdout.close()
         assert job.wait(120) == 130
-    assert (read_json("out/summary.json")["status"], checkpoint(OUT)["step"]) == ("interrupted", 40)
+    assert read_json("out/summary.json")["status"] == "interrupted"
+    assert checkpoint(OUT)["step"] == 40
 
 
 @needs_hangups
@@ -196,4 +197,6 @@ def test_a_report_on_all_runs_passes_over_a_sweep():
         run(f"run.dir=runs/{name}", "training.max_steps=1")
     write("runs/sweep/sweep.json", "{}")
     done = command("report", "runs/a", "runs/sweep", "runs/b")
-    assert (done.status, "is a sweep" in done.err, Path("report.html").exists()) == (0, True, True)
+    assert done.status == 0
+    assert "is a sweep" in done.err
+    assert Path("report.html").exists()

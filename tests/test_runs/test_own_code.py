@@ -37,12 +37,14 @@ def test_dict_samples_with_a_collation_and_a_task():
 def test_a_built_in_model_fits_itself_to_a_users_tensors():
     summary = run(f"data.source={own('points')}", "data.val_fraction=0.25", "training.epochs=60")
     assert checkpoint(summary)["model"]["3.weight"].shape == (2, 32)
-    assert (summary["metrics"]["val/count"], summary["metrics"]["train/accuracy"] > 0.9) == (15, True)
+    assert summary["metrics"]["val/count"] == 15
+    assert summary["metrics"]["train/accuracy"] > 0.9
 
 
 def test_a_stream_trains():
     summary = run(*NOISY, f"data.source={own('stream')}")
-    assert (summary["steps"], summary["metrics"]["val/count"]) == (6, 22)
+    assert summary["steps"] == 6
+    assert summary["metrics"]["val/count"] == 22
 
 
 @pytest.mark.full_after_first
@@ -55,7 +57,8 @@ def test_a_gan_learns_by_its_own_step_and_optimisers(precision):
     assert summary["metrics"]["val/mean"] == pytest.approx(3, abs=0.5)
     assert "train/critic_loss" in summary["metrics"]
     saved = checkpoint(summary)
-    assert (saved["task"], sorted(saved["optimizers"])) == ({"steps": 500}, ["critic", "generator"])
+    assert saved["task"] == {"steps": 500}
+    assert sorted(saved["optimizers"]) == ["critic", "generator"]
 
 
 def test_torchmetrics_objects_fit():
@@ -73,7 +76,8 @@ def test_a_callback_gets_every_event_stops_the_run_and_is_saved():
     ]
     assert [step for name, step, *_ in events if name == "step"] == list(range(1, 9))
     assert sum("test/loss" in names for name, _, _, names in events if name != "end") == 1
-    assert (summary["status"], summary["stopped_early"]) == ("finished", "enough")
+    assert summary["status"] == "finished"
+    assert summary["stopped_early"] == "enough"
     assert checkpoint(summary)["callbacks"] == [{"events": 14}]
 
 

@@ -10,21 +10,21 @@ import pytest
 
 from framework.config.imports import import_callable
 from framework.host.errors import RunError
-from framework.runs.provenance import environment_differences, keep_source, record_environment
+from framework.runs.provenance import copy_source, environment_differences, record_environment
 from support import ROOT, config_of, python, quick_config, write
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="there is no git program here, as under Wine")
-SURVEY = """
+RECORDING = """
 import json, sys
 from pathlib import Path
 from framework import load_config
 from framework.config.imports import import_callable as resolve
-from framework.runs.provenance import keep_source
-from framework.runs.provenance import record_environment as survey
+from framework.runs.provenance import copy_source
+from framework.runs.provenance import record_environment
 config = load_config("quick.yaml", "model.name=../library/model.py:net", "data.source=sets.toy:make")
 resolve("model.name", config.model.name), resolve("data.source", config.data.source)
-keep_source(config, Path("runs/one/source"))
-print(json.dumps(survey(config)))
+copy_source(config, Path("runs/one/source"))
+print(json.dumps(record_environment(config)))
 """
 
 
@@ -49,11 +49,13 @@ def state():
     return found["commit"], found["uncommitted"]
 
 
-def test_a_survey_holds_versions_and_the_base_image(monkeypatch):
+def test_the_environment_holds_versions_and_the_base_image(monkeypatch):
     monkeypatch.delenv("CROSSTRAIN_BASE_IMAGE", raising=False)
     before = json.loads(json.dumps(record_environment(config_of()), allow_nan=False))
     assert all(before["packages"][name] == version(name) for name in ("torch", "pyyaml", "typing-extensions"))
-    assert ("pyyaml" in before["imported"], before["base_image"], before["source"]) == (True, None, {})
+    assert "pyyaml" in before["imported"]
+    assert before["base_image"] is None
+    assert before["source"] == {}
     monkeypatch.setenv("CROSSTRAIN_BASE_IMAGE", "pytorch/pytorch:9")
     assert environment_differences(before, record_environment(config_of())) == [
         "base image: none before, pytorch/pytorch:9 now"
@@ -74,7 +76,8 @@ def test_imported_packages_are_listed_and_the_rest_summed_up():
 
     before, now = install("1.0"), install("2.0")
     lines = ["some-kit: 1.0 before, 2.0 now", "other packages that differ: 4 (a, b, c, ...)"]
-    assert (environment_differences(before, now), now["source"]) == (lines, {})
+    assert environment_differences(before, now) == lines
+    assert now["source"] == {}
 
 
 def test_an_edit_is_a_difference_but_line_ends_and_imports_are_not():
@@ -96,7 +99,7 @@ def test_only_the_users_source_is_kept():
     for name in *others, "env/pyvenv.cfg", ".env", "data/x.csv", "unused.py", "data/reader.py":
         write(name)
     sys.path += [str(Path(name).resolve().parent) for name in (*others, "data/reader.py")]
-    keep_source(
+    copy_source(
         with_model("import tool, stale, fetched, my_secrets, reader\nnet = 1 .bit_length"), Path("kept")
     )
     assert files_under("kept") == {"my_model.py", "data/reader.py"}
@@ -106,9 +109,9 @@ def test_only_the_users_source_is_kept():
 def test_keeping_skips_what_is_unreadable_and_reports_what_is_unwritable():
     config = with_model()
     with pytest.raises(RunError, match=r"my_model\.py: could not be written"):
-        keep_source(config, write("a-file") / "source")
+        copy_source(config, write("a-file") / "source")
     Path("my_model.py").unlink()
-    keep_source(config, Path("kept"))
+    copy_source(config, Path("kept"))
     assert not Path("kept").exists()
 
 
@@ -116,14 +119,14 @@ def test_a_project_gives_the_same_names_after_a_move_with_or_without_a_script():
     write("here/library/model.py", "from blocks import layer\ndef net(): pass")
     write("here/library/blocks/layer.py")
     write("here/project/sets/toy.py", "def make(): pass")
-    write("here/project/script.py", SURVEY)
+    write("here/project/script.py", RECORDING)
     shutil.copy(quick_config(), "here/project")
     shutil.copytree(ROOT / "framework", "here/project/framework", ignore=shutil.ignore_patterns("*.pyc"))
     first = python("script.py", cwd="here/project")
     assert first.returncode == 0, first.stderr
     Path("here").rename("there")
     write("there/project/framework/models/mlp.py", "# edited")
-    before, now = json.loads(first.stdout), json.loads(python("-c", SURVEY, cwd="there/project").stdout)
+    before, now = json.loads(first.stdout), json.loads(python("-c", RECORDING, cwd="there/project").stdout)
     ours = {f"framework/{name}" for name in files_under("there/project/framework") if name.endswith(".py")}
     theirs = {"_outside/model/model.py", "_outside/model/blocks/layer.py", "sets/toy.py"}
     assert set(before["source"]) == set(now["source"]) == ours | theirs
@@ -141,7 +144,8 @@ def test_the_commit_and_uncommitted_changes_are_found():
     git("add", str(write("notes.txt", "one")))
     git("commit", "-m", "One")
     before, first = record_environment(config_of()), git("rev-parse", "HEAD")
-    assert (state(), "example.com" in json.dumps(before)) == ((first, False), False)
+    assert state() == (first, False)
+    assert "example.com" not in json.dumps(before)
     git("commit", "--allow-empty", "-m", "Two")
     write("notes.txt", "other")
     assert environment_differences(before, record_environment(config_of())) == [

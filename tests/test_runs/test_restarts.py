@@ -14,7 +14,7 @@ import pytest
 
 from framework.host.errors import InputError, RunError
 from framework.host.processes import MAILBOX_KEY, Mailbox, is_alive
-from framework.runs.launcher import OBSTACLE
+from framework.runs.launcher import JOIN_STATUS
 from support import (
     ON_ITS_OWN,
     ON_WINDOWS,
@@ -77,8 +77,8 @@ class Machine:
 
     def hosts(self):
         """By its agent's own word, since Wine does not tell who listens on a port."""
-        notes = self.temporary.glob(f"*/{OBSTACLE}")
-        return any("hosts the meeting" in Mailbox(note.parent).read(OBSTACLE) for note in notes)
+        notes = self.temporary.glob(f"*/{JOIN_STATUS}")
+        return any("hosts the rendezvous" in Mailbox(note.parent).read(JOIN_STATUS) for note in notes)
 
     def rank(self):
         return min(int(one.environ()["RANK"]) for one in self.processes() if "RANK" in one.environ())
@@ -138,7 +138,8 @@ def cluster():
 def test_ranks_that_fail_and_hang_are_restarted_to_the_unbroken_result(unbroken, caplog):
     plan, before = mishaps([2, 1, "fail"], [12, 0, "hang"]), dict(os.environ)
     summary = run(*BASE, plan, "run.processes=2", "run.max_restarts=2", "run.timeout_minutes=0.15")
-    assert (result(summary["run_dir"]), len(list(Path("runs").iterdir()))) == (unbroken, 1)
+    assert result(summary["run_dir"]) == unbroken
+    assert len(list(Path("runs").iterdir())) == 1
     first, second = restart_lines("\n".join(caplog.messages))
     assert first.startswith("Restart 1 of 2")
     assert first.endswith("Rank 1 failed: KeyError: 'fault in step 2'")
@@ -197,7 +198,8 @@ def test_torchrun_restarts_each_run_of_a_script_in_its_own_folder(unbroken):
     done = python(*launch, write("both.py", script), timeout=300)
     assert done.returncode == 0, done.stderr
     assert [result(folder) for folder in (*Path("runs").iterdir(), "out")] == [unbroken] * 2
-    assert ("has already finished" in done.stdout, "Resuming after step 5" in done.stdout) == (True, True)
+    assert "has already finished" in done.stdout
+    assert "Resuming after step 5" in done.stdout
 
 
 @pytest.mark.full
@@ -218,7 +220,8 @@ def test_either_machine_is_killed_or_stopped_and_comes_back(cluster, unbroken):
     assert read_json(folder / "summary.json")["status"] == "interrupted"
     cluster.start(*same).ends_with(0, f"Results are in {folder}")
     waiting.ends_with(0, "Another machine was stopped", f"Results are in {folder}")
-    assert (result(folder), list(Path("runs").iterdir())) == (unbroken, [folder])
+    assert result(folder) == unbroken
+    assert list(Path("runs").iterdir()) == [folder]
 
 
 @pytest.mark.full

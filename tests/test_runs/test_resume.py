@@ -105,7 +105,8 @@ def test_stops_and_crashes_anywhere_change_nothing(variant):
     for name in "last", "best":
         ours, theirs = checkpoint(resumed, name), checkpoint(unbroken, name)
         assert weights_sha256(ours["model"]) == weights_sha256(theirs["model"])
-        assert (ours["scaler"], ours["task"]) == (theirs["scaler"], theirs["task"])
+        assert ours["scaler"] == theirs["scaler"]
+        assert ours["task"] == theirs["task"]
 
 
 @pytest.mark.windows
@@ -134,7 +135,8 @@ def test_lines_that_a_kill_cut_short_are_dropped():
 def test_a_run_that_had_decided_to_stop_early_still_does():
     chosen = "training.epochs=9", "training.early_stopping.patience=2", "training.monitor_mode=min"
     unbroken = run(HALT, *chosen)
-    assert (unbroken["epochs"], unbroken["final_checkpoint"]) == (3, "best")
+    assert unbroken["epochs"] == 3
+    assert unbroken["final_checkpoint"] == "best"
     assert_same_run(run_through(["step 30 SIGTERM", "epoch_end 39 SIGTERM"], *chosen), unbroken)
 
 

@@ -12,8 +12,7 @@ from framework import load_config, train
 from framework.config.edit import diff_settings, settings_of
 from framework.host.errors import InputError
 from framework.host.files import try_lock
-from framework.runs import resume
-from framework.runs import run_dir as claim
+from framework.runs import resume, run_dir
 from support import (
     HALT,
     NOISY,
@@ -151,11 +150,13 @@ def test_naming_a_finished_run_changes_nothing():
     summary, before = run("run.dir=out"), contents("out")
     times = [path.stat().st_mtime_ns for path in before]
     done = crosstrain("train", "quick.yaml", "run.dir=out", "run.processes=2")
-    assert (done.returncode, "already finished" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "already finished" in done.stdout, done.stderr
     assert run("run.dir=out") == run("run.dir=out", "seed=4", allow_changes=True) == summary
     with pytest.raises(InputError, match="epochs: 2 before, 1 now"):
         run("run.dir=out", "training.epochs=1")
-    assert (contents("out"), [path.stat().st_mtime_ns for path in before]) == (before, times)
+    assert contents("out") == before
+    assert [path.stat().st_mtime_ns for path in before] == times
 
 
 def test_a_finished_run_can_be_given_more_epochs_or_steps():
@@ -166,14 +167,16 @@ def test_a_finished_run_can_be_given_more_epochs_or_steps():
     assert_same_run(run(*OUT, *chosen, "training.epochs=4"), longer)
     for steps in 4, 6, 24:
         cut = run(*chosen, "run.dir=cut", "training.epochs=null", f"training.max_steps={steps}")
-    assert (cut["weights_sha256"], cut["metrics"]) == (longer["weights_sha256"], longer["metrics"])
+    assert cut["weights_sha256"] == longer["weights_sha256"]
+    assert cut["metrics"] == longer["metrics"]
 
 
 def test_a_run_that_stopped_early_goes_on_with_more_patience():
     chosen = "run.dir=out", "training.epochs=4", "training.monitor_mode=min"
     assert run(*chosen, "training.early_stopping.patience=1")["epochs"] == 2
     summary = run(*chosen, "training.early_stopping.patience=9", allow_changes=True)
-    assert (summary["epochs"], summary["stopped_early"]) == (4, None)
+    assert summary["epochs"] == 4
+    assert summary["stopped_early"] is None
 
 
 def test_resume_takes_the_latest_unfinished_run_and_prefers_one_that_fits():
@@ -187,7 +190,8 @@ def test_resume_takes_the_latest_unfinished_run_and_prefers_one_that_fits():
     # With no config named, the run's own is used; and one that is being trained is passed over.
     with try_lock(Path(third, ".lock"), 0):
         done = crosstrain("train", "--resume", "run.keep_checkpoints=1")
-    assert (done.returncode, "Resuming after step 5" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after step 5" in done.stdout, done.stderr
     assert [read_json(f"{folder}/summary.json")["status"] for folder in (second, third)] == [
         "finished",
         "interrupted",
@@ -211,7 +215,7 @@ def test_auto_resume_continues_the_same_experiment_and_otherwise_starts_another(
 
 
 def test_two_jobs_cannot_train_in_one_folder(monkeypatch):
-    monkeypatch.setattr(claim, "SECONDS_FOR_LOCK", 0.1)
+    monkeypatch.setattr(run_dir, "SECONDS_FOR_LOCK", 0.1)
     chosen = "run.dir=out", callback("Stall")
     first = start(*chosen)
     try:
@@ -287,7 +291,8 @@ def test_the_flags_reach_the_run(monkeypatch):
     halt("step 8 SIGTERM")
     assert crosstrain("train", quick_config(), HALT).returncode == 143
     done = crosstrain("train", "quick.yaml", "--allow-changes", f"run.dir={folder}")
-    assert (done.returncode, "Resuming after step 8" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after step 8" in done.stdout, done.stderr
 
 
 def test_more_epochs_go_on_with_the_average():
@@ -315,7 +320,8 @@ def test_early_stopping_that_is_turned_on_later_restores_the_earlier_best():
 def test_more_epochs_change_nothing_where_something_else_ended_the_run(end):
     chosen = "run.dir=out", "training.monitor_mode=min", end
     summary, before = run(*chosen, "training.epochs=3"), contents("out")
-    assert (run(*chosen, "training.epochs=9"), contents("out")) == (summary, before)
+    assert run(*chosen, "training.epochs=9") == summary
+    assert contents("out") == before
 
 
 def test_another_runs_best_is_not_the_same_file_moved():
@@ -326,18 +332,14 @@ def test_another_runs_best_is_not_the_same_file_moved():
 
 def test_a_mistyped_folder_does_not_start_the_default_run():
     done = crosstrain("train", "--resume", "run.dir=typo")
-    assert (done.returncode, "holds no run to resume" in done.stderr, Path("typo").exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert done.returncode == 2
+    assert "holds no run to resume" in done.stderr
+    assert not Path("typo").exists()
 
 
 @pytest.mark.parametrize(("name", "option"), [("adam", "args.amsgrad=true"), ("rmsprop", "momentum=0.5")])
 def test_an_option_that_needs_more_state_can_be_turned_on(name, option, caplog):
     halted("step 5 SIGTERM", f"training.optimizer.name={name}")
     summary = run(*OUT, f"training.optimizer.name={name}", f"training.optimizer.{option}", allow_changes=True)
-    assert (summary["status"], "turned on, the optimiser starts with no state" in caplog.text) == (
-        "finished",
-        True,
-    )
+    assert summary["status"] == "finished"
+    assert "turned on, the optimiser starts with no state" in caplog.text

@@ -66,7 +66,8 @@ def stop(job, number):
     signal_group(job, number)
     # This returns only once every process that holds the pipe has ended.
     output = job.communicate(timeout=120)[0]
-    assert (job.returncode, "Traceback" in output) == (128 + number, False), output
+    assert job.returncode == 128 + number, output
+    assert "Traceback" not in output, output
 
 
 @pytest.mark.full_after_first
@@ -84,7 +85,8 @@ def test_a_signal_to_the_group_stops_with_a_checkpoint(number, processes):
     with running(workers, f"run.processes={processes}", until="out/metrics.jsonl") as job:
         stop(job, signal.Signals[number])
     summary = read_json("out/summary.json")
-    assert (summary["status"], "test/loss" in summary["metrics"]) == ("interrupted", False)
+    assert summary["status"] == "interrupted"
+    assert "test/loss" not in summary["metrics"]
     assert Path("out/checkpoints/last.pt").exists()
 
 
@@ -121,9 +123,9 @@ def test_ctrl_c_while_the_loop_waits_for_a_worker():
         signal_group(job, signal.SIGINT)
         Path("go").touch()
         output = job.communicate(timeout=120)[0]
-    assert (job.returncode, "Traceback" in output, "Another takes over" in output) == (130, False, False), (
-        output
-    )
+    assert job.returncode == 130, output
+    assert "Traceback" not in output, output
+    assert "Another takes over" not in output, output
     assert Path("out/checkpoints/last.pt").exists()
 
 
@@ -206,4 +208,5 @@ def test_a_signal_during_teardown_breaks_nothing_and_reaches_the_caller(monkeypa
     monkeypatch.setattr(rank, "join_ranks", signalled_on_leaving)
     with pytest.raises(KeyboardInterrupt):
         run("run.dir=out")
-    assert (torn_down, read_json("out/summary.json")["status"]) == ([True], "finished")
+    assert torn_down == [True]
+    assert read_json("out/summary.json")["status"] == "finished"

@@ -60,10 +60,12 @@ def test_no_command_runs_it_until_it_is_trusted_and_that_lasts_until_it_changes(
     shutil.copy("got/source/net.py", "got")
     for arguments in COMMANDS:
         said = refusal(*arguments)
-        assert ("model.name: net.py:net" in said, "--trust" in said) == (True, True), said
+        assert "model.name: net.py:net" in said, said
+        assert "--trust" in said, said
     with chdir("got"):
         assert "--trust" in refusal("evaluate", ".")
-    assert (command("report", "got").status, list(Path().rglob("ran"))) == (0, [])
+    assert command("report", "got").status == 0
+    assert list(Path().rglob("ran")) == []
     Path("got/net.py").unlink()
     assert command("evaluate", "got", "--trust").status == 0
     Path("got").rename("moved")
@@ -75,7 +77,9 @@ def test_no_command_runs_it_until_it_is_trusted_and_that_lasts_until_it_changes(
 def test_the_projects_own_file_needs_no_flag_and_the_runs_copy_stays_unused(received):
     write("net.py", NET.replace('"ran"', '"ran-ours"'))
     done = command("evaluate", "got")
-    assert (done.status, Path("ran").exists(), Path("ran-ours").exists()) == (0, False, True)
+    assert done.status == 0
+    assert not Path("ran").exists()
+    assert Path("ran-ours").exists()
     assert "For the run's copy, pass --trust" in done.err
 
 
@@ -92,7 +96,8 @@ def test_to_train_it_further_with_ones_own_code_does_not_vouch_for_its_copy(rece
     write("got/source/net.py", NET.replace('"ran"', '"planted"'))
     run("model.name=net.py:net", "run.dir=got", "training.epochs=3")
     forget()
-    assert (command("evaluate", "got").status, Path("planted").exists()) == (0, False)
+    assert command("evaluate", "got").status == 0
+    assert not Path("planted").exists()
 
 
 def test_ones_own_run_needs_no_flag_in_another_home_under_compose(monkeypatch):

@@ -79,7 +79,8 @@ def test_poisoned_statistics_are_not_saved():
 def test_a_task_may_be_a_module_and_return_weights():
     summary = run(*NOISY, "task.name=mine.py:Telling")
     assert logged(summary, "train/view") == logged(summary, "train/copy")
-    assert (logged(summary, "train/mode"), logged(summary, "val/mode")) == ([1, 1, 1], [0, 0])
+    assert logged(summary, "train/mode") == [1, 1, 1]
+    assert logged(summary, "val/mode") == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["lr", "_weight"])
