@@ -132,10 +132,8 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
         # Another memory format would round otherwise than the run did.
         choose_layout(model, config, device)
         _restore_task(run, task)
-        skips = config.data.on_error == "skip"
-        evaluator = Evaluator(
-            task, MixedPrecision(precision, device), Ranks(device), config.seed, None, skips
-        )
+        amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
+        evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips)
         # Under any other name than train, a split is read whole and in order.
         name = "val" if data.split == "val" else "test"
         arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
@@ -167,9 +165,7 @@ def _precision(run: TrainedRun) -> Precision:
         return choose_precision(own, device)
     if is_native(own, device):
         return own
-    log.warning(
-        "The run was scored in %s, which is not native here. In fp32, figures may differ a little.", own
-    )
+    log.warning("The run was scored in %s, which is not native here. In fp32, scores may differ a bit.", own)
     return "fp32"
 
 
@@ -207,9 +203,7 @@ def _batches(
 def _choose_split(splits: Mapping[str, Any], asked: str | None) -> str:
     name = asked or _default_split(splits)
     if name is None:
-        raise InputError(
-            "The data has no test or val split. To score what was trained on, pass --split train."
-        )
+        raise InputError("The data has no test or val split. To score the training set, pass --split train.")
     if name not in splits:
         raise InputError(f"argument --split {name}: the data has no such split. It has: {', '.join(splits)}.")
     return name
@@ -249,9 +243,8 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
         raise InputError(f"No sample is left in {wanted} that the run was not trained on. Restore the data.")
     name = _choose_split(source.splits, asked)
     dataset, train = source.splits[name], source.splits["train"]
-    is_drawn = (
-        name == "val" and run.config.data.val_fraction and unwrap_subset(dataset) is unwrap_subset(train)
-    )
+    is_part_of_train = unwrap_subset(dataset) is unwrap_subset(train)
+    is_drawn = name == "val" and run.config.data.val_fraction and is_part_of_train
     # With a recorded split, a sample that the run was trained on is never in val.
     if is_drawn and not (is_same or recorded or run.request.sets(*_DATA_SETTINGS)):
         problem = "The data has changed, so a val split that is drawn now may hold training samples"
@@ -375,10 +368,8 @@ def _redraw_splits(
     run: TrainedRun, finder: DuplicateFinder, asked: str | None, is_same: bool, is_other: bool
 ) -> dict[str, Split]:
     """Hold out val and test from the seed, as training did. Only the same data gives the same splits."""
-    config, listing = run.config, finder.listing
-    splits = with_held_out(
-        config.data, listing, config.seed, None if run.recorded_data.is_lenient else finder
-    )
+    config, listing, is_lenient = run.config, finder.listing, run.recorded_data.is_lenient
+    splits = with_held_out(config.data, listing, config.seed, None if is_lenient else finder)
     name = _choose_split(splits, asked)
     if name in listing.splits:
         return splits

@@ -109,9 +109,8 @@ def _parse_output(run: TrainedRun, formats: Sequence[str], output: str | None) -
     is_folder = not output or output.endswith(("/", "\\")) or os.path.isdir(path)  # noqa: PTH112 - never raises
     if suffix in _FORMATS and not is_folder:
         if required and suffix not in required:
-            raise InputError(
-                f"argument --output {output}: does not go with --format {required[0]}. Change one."
-            )
+            problem = f"does not go with --format {required[0]}"
+            raise InputError(f"argument --output {output}: {problem}. Change one.")
         return path.with_suffix(""), required or [suffix]
     if suffix.isalpha() and not is_folder:
         hint = "End it in .safetensors, .pt2 or .onnx, or in / for a folder."
@@ -138,9 +137,7 @@ def _earlier_digest(description: Path) -> str | None:
 
 
 def _not_an_export(path: Path) -> InputError:
-    return InputError(
-        f"{path}: would be replaced, but no export wrote it. Move it, or name another --output."
-    )
+    return InputError(f"{path}: would be replaced, but no export wrote it. Move it, or change --output.")
 
 
 def _convert_all(exporter: "_Exporter", required: Sequence[str]) -> dict[str, ExportedFile]:
@@ -299,9 +296,8 @@ class _Exporter:
             for theirs, ours in zip(found, expected, strict=True):
                 difference, scale = _distance(theirs.double(), ours.double())
                 if not difference <= _TOLERANCE * scale + 1e-6:
-                    raise _check_failed(
-                        name, f"{case}, outputs of up to {scale:.3g} are off by {difference:.3g}"
-                    )
+                    problem = f"outputs of up to {scale:.3g} are off by {difference:.3g}"
+                    raise _check_failed(name, f"{case}, {problem}")
                 largest = max(largest, difference)
         return largest
 
@@ -407,9 +403,8 @@ def _onnx_proto(model: nn.Module, program: ExportedProgram) -> Any:
         converted: Any = torch.onnx.export(program, (), dynamo=True, optimize=True, verbose=False, **names)
         return converted.model_proto
     # The newer exporter of torch 2.6 fails with today's onnxscript, and with today's protobuf.
-    dynamic = {
-        axis: f"size_{axis}" for axis, size in enumerate(input_shape(program)) if isinstance(size, str)
-    }
+    shape = input_shape(program)
+    dynamic = {axis: f"size_{axis}" for axis, size in enumerate(shape) if isinstance(size, str)}
     axes = {"input": dynamic, **{name: {0: dynamic[0]} for name in outputs}}
     file: Any = io.BytesIO()
     torch.onnx.export(model, program.example_inputs[0], file, dynamo=False, dynamic_axes=axes, **names)
@@ -435,11 +430,9 @@ def _describe(run: TrainedRun, shape: list[Any] | None, outputs: int | None) -> 
     kind = signature.label_kind if outputs is None else output_kind(run, outputs)
     preprocessing = None
     if signature.preprocessing:
-        own = [
-            f"Do to the batch what the run's {key} does, if anything."
-            for key in code_before_model(run.config)
-        ]
-        steps = _preprocessing_steps(signature.preprocessing) + own
+        steps = _preprocessing_steps(signature.preprocessing)
+        for key in code_before_model(run.config):
+            steps.append(f"Do to the batch what the run's {key} does, if anything.")
         preprocessing = {**signature.preprocessing.as_record(), "steps": steps}
     return {
         "format": _DESCRIPTION_FORMAT,

@@ -22,7 +22,7 @@ from framework.config.fields import dotted
 from framework.config.imports import file_of_module
 from framework.config.load import callables_in, load_for_any_system, locate_setting_errors
 from framework.config.schema import Config, MultilabelArgs
-from framework.data.dataset import Collate, Examples, inputs_and_labels
+from framework.data.dataset import Examples, inputs_and_labels
 from framework.data.splits import RecordedData
 from framework.engine.devices import (
     IN_INFERENCE,
@@ -171,7 +171,7 @@ class TrainedRun:
             log.warning("The run's task can't be built here (%s). %s", short_error(error), assumption)
         if not self.signature.preprocessing or not (task or "data.collate" in keys):
             return None
-        return InputTransform(self.signature, collate_of(self.config), model, task, device)
+        return InputTransform(self, model, task, device)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -240,9 +240,8 @@ def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | P
     if RunFolder(path).record():
         return RunFolder(path), request.checkpoint
     is_folder = os.path.isdir(path)  # noqa: PTH112 - never raises
-    nearby = [
-        RunFolder(file.parent) for file in (path if is_folder else local_path("runs")).glob(f"*/{RECORD}")
-    ]
+    parent = path if is_folder else local_path("runs")
+    nearby = [RunFolder(file.parent) for file in parent.glob(f"*/{RECORD}")]
     latest = max(nearby, key=lambda folder: folder.last_used, default=None)
     hint = "Name a folder that `crosstrain train` wrote" + (f", such as {latest.path}" if latest else ".")
     problem = f"holds no {RECORD}, so it is not a run folder" if is_folder else "there is no such run"
@@ -343,17 +342,11 @@ class InputTransform:
     that needs the label, or the rest of the batch, is refused.
     """
 
-    def __init__(
-        self,
-        signature: ModelSignature,
-        collate: Collate | None,
-        model: nn.Module,
-        task: Any,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, run: TrainedRun, model: nn.Module, task: Any, device: torch.device) -> None:
         """`task` is None for a built-in one."""
+        self._signature = signature = run.signature
         assert signature.input
-        self._signature, self._collate = signature, collate or default_collate
+        self._collate = collate_of(run.config) or default_collate
         self._model, self._task, self._device = model, task, device
         probe = signature.input.random_batch(_PROBE_SAMPLES)
         if isinstance(task, nn.Module):
@@ -384,10 +377,9 @@ class InputTransform:
         if not _are_close(batch, self._apply(probe, label=1)):
             raise InputError(f"{problem} the label too, which a prediction lacks. {_EXPORT_HINT}")
         # Random code, such as MixUp, may use the batch.
-        is_deterministic = all(_are_close(batch, self._apply(probe, seed)) for seed in range(_PROBE_SEEDS))
-        if is_deterministic and not all(
-            any(_are_close(alone, row) for row in batch) for alone in self(probe)
-        ):
+        if not all(_are_close(batch, self._apply(probe, seed)) for seed in range(_PROBE_SEEDS)):
+            return
+        if not all(any(_are_close(alone, row) for row in batch) for alone in self(probe)):
             raise InputError(f"{problem} the other samples of its batch too. {_EXPORT_HINT}")
 
     def _apply(self, inputs: Tensor, seed: int = 0, label: int = 0) -> Tensor:
@@ -453,9 +445,8 @@ def _use_trained_code(
             log.warning("Using your code as it is now. Since the run, this has changed: %s.%s", listed, hint)
     if changed and not prefers_current:
         hint = f"For the code as it is now, add {copied[0].key}={copied[0].reference}"
-        log.warning(
-            "Using the run's copy of your code, in %s, as this has changed: %s. %s", copy.path, listed, hint
-        )
+        reason = f"as this has changed: {listed}"
+        log.warning("Using the run's copy of your code, in %s, %s. %s", copy.path, reason, hint)
     elif any(item.current is None for item in copied):
         log.warning("Using the run's copy of your code, in %s.", copy.path)
     else:
@@ -494,8 +485,10 @@ class _SourceCopy:
     def __init__(self, folder: RunFolder) -> None:
         later = (folder.path / f"{SOURCE}-{start}" for start in range(folder.starts, 1, -1))
         self.path = next(filter(os.path.isdir, later), folder.path / SOURCE)
-        files = [file.relative_to(self.path).parts for file in sorted(self.path.glob("**/*.py"))]
-        self._files = [file for file in files if file[0] != "framework"]
+        names = [file.relative_to(self.path).parts for file in sorted(self.path.glob("**/*.py"))]
+        names = [name for name in names if name[0] != "framework"]
+        # Each as a root and a file, as in _CopiedCallable.
+        self._files = [(name[:2], name[2:]) if name[0] == OUTSIDE else ((), name) for name in names]
 
     def find(self, config: Config, key: str) -> _CopiedCallable | None:
         """None for a built-in name, and for a module of an installed package."""
@@ -508,8 +501,7 @@ class _SourceCopy:
         paths = [_parts(module)] if is_file else [(*packages, f"{last}.py"), (*packages, last, "__init__.py")]
         matches: list[tuple[_Parts, _Parts]] = []
         for path in paths:
-            for name in self._files:
-                root, file = (name[:2], name[2:]) if name[0] == OUTSIDE else ((), name)
+            for root, file in self._files:
                 # Outside, only the end of a path is kept. Inside, a module may lie under src/.
                 if path[-len(file) :] == file if root else file[0 if is_file else -len(path) :] == path:
                     matches.append((root, file))
@@ -558,9 +550,7 @@ class _SourceCopy:
             sys.path.insert(0, str(target.joinpath(*item.file[:-1])))
 
     def _files_under(self, root: _Parts) -> list[_Parts]:
-        return [
-            file[len(root) :] for file in self._files if (file[:2] == root if root else file[0] != OUTSIDE)
-        ]
+        return [file for its_root, file in self._files if its_root == root]
 
 
 def _parts(path: str) -> _Parts:

@@ -127,9 +127,8 @@ def _predict_batches(
             if (file := origins[0].file) in refused_files:
                 continue
             try:
-                outputs = _forward(
-                    model, move_to_device(transform(inputs) if transform else inputs, device), file
-                )
+                inputs = move_to_device(transform(inputs) if transform else inputs, device)
+                outputs = _forward(model, inputs, file)
                 if decoder and outputs.shape[1] != len(decoder.names):
                     problem = "gives another number of outputs than the files before"
                     raise InputError(f"{file}: {problem}. Predict it alone.")
@@ -172,14 +171,10 @@ def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
 def _choose_format(target: Path | None, asked: str | None) -> str:
     implied = _OUTPUT_FORMATS.get(target.suffix.lower()) if target else "table"
     if target and asked and implied not in (None, asked):
-        raise InputError(
-            f"argument --format {asked}: does not go with the name {target}. Change one of them."
-        )
+        raise InputError(f"argument --format {asked}: does not go with the name {target}. Change one.")
     if name := asked or implied:
         return name
-    raise InputError(
-        f"argument --output {target}: must end in .csv or .jsonl. Or pass --format csv or jsonl."
-    )
+    raise InputError(f"argument --output {target}: must end in .csv or .jsonl. Or pass --format.")
 
 
 def _needs_row_column(run: TrainedRun, paths: Sequence[Path]) -> bool:
@@ -346,9 +341,9 @@ class _InputReader:
         if isinstance(store, ImageFiles):
             yield from self._image_batches(store.path(row) for row in range(len(store)))
             return
-        preprocessing, all_rows = self._preprocessing, np.arange(len(store))
+        preprocessing, indices = self._preprocessing, np.arange(len(store))
         dataset = preprocessing and BuiltInDataset(
-            store, all_rows, all_rows, (), "classification", preprocessing
+            store, indices, indices, (), "classification", preprocessing
         )
         size = self._batch_size(preprocessing.shape if preprocessing else store.shape[1:])
 
@@ -367,7 +362,7 @@ class _InputReader:
                 yield _Batch(origins, inputs)
 
         for start in range(0, len(store), size):
-            yield from read(all_rows[start : start + size])
+            yield from read(indices[start : start + size])
 
     def _open(self, path: Path) -> ImageFiles | ArrayStore:
         data, preprocessing = self._run.config.data, self._preprocessing
@@ -417,9 +412,7 @@ def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStor
     takes_floats = spec.highest is None if spec else array.dtype.kind == "f"
     fits = array.dtype.kind in ("f" if takes_floats else "biu") and array.ndim and array.size
     if not fits or (spec and array.ndim != 1 + len(spec.shape)):
-        wanted = (
-            f"{spec.dtype} of shape {spec.batch_shape}" if spec else "numbers, with a row for each sample"
-        )
+        wanted = f"{spec.dtype} of shape {spec.batch_shape}" if spec else "numbers, a row for each sample"
         problem = f"holds {array.dtype} of shape {shape}, but the model takes {wanted}"
         raise InputError(f"{path}: {problem}. Prepare it as the run's source does.")
     # Integers may be text, which comes in any length.

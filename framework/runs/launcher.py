@@ -263,21 +263,15 @@ def _is_stopping(mailbox: Mailbox) -> bool:
 class _Agent(LocalElasticAgent):
     """torch's agent, with three hooks for subclasses. `_RankProcesses` watches and stops the ranks."""
 
-    def __init__(
-        self,
-        mailbox: Mailbox,
-        processes: int,
-        run: RunConfig,
-        rendezvous: RendezvousHandler,
-        max_restarts: int,
-    ) -> None:
+    def __init__(self, mailbox: Mailbox, processes: int, run: RunConfig, handler: RendezvousHandler) -> None:
         spec = WorkerSpec(
             role="rank",
             local_world_size=processes,
-            rdzv_handler=rendezvous,
+            rdzv_handler=handler,
             entrypoint=sys.executable,
             args=("-u", "-c", _RANK_PROGRAM, str(mailbox.path), str(os.getpid()), sys.argv[0], *sys.path),
-            max_restarts=max_restarts,
+            # On several machines, the launcher restarts the agent instead.
+            max_restarts=run.max_restarts if run.nodes == 1 else 0,
             monitor_interval=POLL_INTERVAL,
         )
         logs = DefaultLogsSpecs(log_dir=str(mailbox.path))
@@ -345,7 +339,7 @@ def _silence_agent_logs() -> Iterator[None]:
 
 def _run_single_node_agent(mailbox: Mailbox, processes: int, run: RunConfig) -> Failure | None:
     rendezvous = _LocalRendezvous(loopback(), 0, rank=0, world_size=1, run_id="crosstrain", timeout=60)
-    agent = _SingleNodeAgent(mailbox, processes, run, rendezvous, run.max_restarts)
+    agent = _SingleNodeAgent(mailbox, processes, run, rendezvous)
     with _silence_agent_logs(), suppress(_NoRestartError):
         if not agent.run().is_failed():
             return None
@@ -390,7 +384,7 @@ def run_multinode_agent(mailbox: Mailbox, processes: int, run: RunConfig, is_las
     mailbox.post(JOIN_STATUS, "")
     with _silence_agent_logs():
         try:
-            agent = _MultinodeAgent(mailbox, processes, run, _c10d_rendezvous(mailbox, run), max_restarts=0)
+            agent = _MultinodeAgent(mailbox, processes, run, _c10d_rendezvous(mailbox, run))
             if not agent.run().is_failed():
                 return
         except _LOST_STORE as error:

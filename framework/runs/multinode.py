@@ -108,9 +108,7 @@ class _Attempt:
             if self.signals.received:
                 raise Interrupted(self.signals.received)
             if exit_code:
-                raise RunError(
-                    f"This machine's agent {describe_exit(exit_code)} before the machines had met."
-                )
+                raise RunError(f"This machine's agent {describe_exit(exit_code)} before the rendezvous.")
         problem = f"The {run.nodes} machines did not all come to {run.rendezvous} within {limit}.{status}"
         hint = "Start the same command on each, check that they reach that address, or raise the limit."
         raise RunError(f"{problem}\n{hint}")

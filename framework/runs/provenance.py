@@ -198,11 +198,8 @@ def _user_modules() -> Iterator[tuple[str, Path]]:
 
 def _is_source(file: Path, root: Path) -> bool:
     """Whether it is under `root`, and is no secret, nor in a run, a hidden folder or an environment."""
-    if (
-        not file.is_relative_to(root)
-        or file.is_relative_to(root / "runs")
-        or _SECRET_FILE.fullmatch(file.name)
-    ):
+    is_inside = file.is_relative_to(root) and not file.is_relative_to(root / "runs")
+    if not is_inside or _SECRET_FILE.fullmatch(file.name):
         return False
     folders = [root / folder for folder in file.relative_to(root).parents[:-1]]
     markers = (folder / name for folder in folders for name in ("pyvenv.cfg", "conda-meta"))
@@ -259,9 +256,8 @@ class ModelSignature:
     def of(cls, config: Config, source: DataSplits) -> Self:
         """As far as it is known without reading a sample."""
         facts, task = source.facts, config.task.name
-        preprocessing = (
-            Preprocessing.from_record(facts["preprocessing"]) if "preprocessing" in facts else None
-        )
+        stored = facts.get("preprocessing")
+        preprocessing = Preprocessing.from_record(stored) if stored else None
         classes = tuple(map(str, facts.get("classes") or class_names(source.splits["train"])))
         kind = facts.get("label_kind") if ":" in task else task
         spec = InputSpec(tuple(preprocessing.shape)) if preprocessing else None

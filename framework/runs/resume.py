@@ -104,9 +104,8 @@ class LoadedCheckpoint:
 
     def progress(self) -> Progress:
         stored = {**self.state, **self.state["progress"]}
-        return Progress(
-            **{field.name: stored[field.name] for field in fields(Progress) if field.name in stored}
-        )
+        known = {field.name for field in fields(Progress)}
+        return Progress(**{name: value for name, value in stored.items() if name in known})
 
 
 def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> LoadedCheckpoint | None:
@@ -368,11 +367,8 @@ def _back_up_finished_run(folder: RunFolder) -> None:
         files["weights.pt"] = load_weights(folder, None).path
     for name, file in files.items():
         if file.exists():
-            with (
-                retry_if_locked(partial(io.FileIO, file)) as original,
-                write_atomically(backup / name) as copy,
-            ):
-                shutil.copyfileobj(original, copy)
+            with retry_if_locked(partial(io.FileIO, file)) as source, write_atomically(backup / name) as copy:
+                shutil.copyfileobj(source, copy)
     log.warning("The finished run's weights and scores are kept in %s.", backup)
 
 

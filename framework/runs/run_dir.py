@@ -172,12 +172,8 @@ class RunFolder:
 
     def write_failure(self, error: BaseException) -> None:
         """Mark the run as failed or interrupted, in its summary and its report."""
-        before = self.summary() or {
-            "steps": None,
-            "weights_sha256": None,
-            "metrics": {},
-            "starts": self.starts,
-        }
+        blank: dict[str, Any] = {"steps": None, "weights_sha256": None, "metrics": {}, "starts": self.starts}
+        before = self.summary() or blank
         if not isinstance(error, KeyboardInterrupt):
             summary = before | {"status": "failed", "error": error_line(error)}
         elif before.get("status") != "finished":
@@ -192,10 +188,9 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove the files of a run that has no results."""
+        files = METRICS, SUMMARY, CONFIG, SPLIT_RECORD
         removed = [remove_folder(folder) for folder in (*self._source_copies(), self.path / FOLDER)]
-        removed += [
-            remove_all_versions(self.path / name) for name in (METRICS, SUMMARY, CONFIG, SPLIT_RECORD)
-        ]
+        removed += [remove_all_versions(self.path / name) for name in files]
         removed.append(discard_report(self.path))
         # Without run.json, a file that is left would look like someone else's.
         if all(removed):
@@ -375,10 +370,8 @@ def _run_to_resume(job: TrainJob) -> Path | None:
         return latest.path
     if latest and not job.misfits:
         first, *others = changes_to(latest, job.config)
-        more = f"; {len(others)} more" if others else ""
-        log.warning(
-            "Starting a new run: the unfinished %s has other settings (%s%s).", latest.path, first, more
-        )
+        change = f"{first}; {len(others)} more" if others else first
+        log.warning("Starting a new run: the unfinished %s has other settings (%s).", latest.path, change)
     else:
         log.warning("Starting a new run: there is no unfinished one that can be continued.")
     return None
@@ -389,12 +382,8 @@ def unfinished_runs(trial: str | None = None) -> Iterator[RunFolder]:
     folders = [RunFolder(file.parent) for depth in ("*", "*/*") for file in RUNS.glob(f"{depth}/{RECORD}")]
     for folder in sorted(folders, key=lambda folder: folder.last_used, reverse=True):
         try:
-            if (
-                folder.is_finished
-                or not folder.starts
-                or why_unwritable(folder.path)
-                or folder.trial != trial
-            ):
+            is_unfinished = not folder.is_finished and folder.starts
+            if not is_unfinished or why_unwritable(folder.path) or folder.trial != trial:
                 continue
         except ResumeError as error:
             log.warning("%s", error)

@@ -265,21 +265,22 @@ def test_the_runs_copy_stands_in_for_code_that_has_changed_or_gone(place, tmp_pa
     expected = scores_in(trained(f"model.name={place}"), "test")
     kept = contents("out")
 
-    def scored(*arguments):
+    def check(*arguments, same_scores, uses_copy):
         forget("net", "helpers", "pack")
         sys.path[:] = search_path
         done = command("evaluate", *arguments, "--json")
-        return done.json["metrics"] == expected, "run's copy" in done.err
+        assert (done.json["metrics"] == expected) is same_scores
+        assert ("run's copy" in done.err) is uses_copy
 
-    assert scored("out") == (True, False)
+    check("out", same_scores=True, uses_copy=False)
     write(file.with_name("helpers.py"), "SCALE = -100")
-    assert scored("out") == (True, True)
-    assert scored("out", f"model.name={place}") == (False, False)
+    check("out", same_scores=True, uses_copy=True)
+    check("out", f"model.name={place}", same_scores=False, uses_copy=False)
     assert contents("out") == kept
     shutil.move("out", tmp_path / "moved")
     shutil.rmtree(tmp_path / "outer", ignore_errors=True)
     monkeypatch.chdir(tmp_path)
-    assert scored("moved") == (True, True)
+    check("moved", same_scores=True, uses_copy=True)
 
 
 def test_a_run_from_a_windows_gpu_works_from_another_folder():
@@ -310,7 +311,7 @@ def test_mistakes_get_a_cure():
     trained("run.dir=runs/first")
     Path("empty").mkdir()
     torch.save({"weight": torch.zeros(1)}, "foreign.pt")
-    cures = {
+    hints = {
         ("runs/frist",): "there is no such run",
         ("runs",): "such as " + str(Path("runs/first")),
         ("empty",): "holds no run.json",
@@ -326,8 +327,8 @@ def test_mistakes_get_a_cure():
         ("runs/first", "model.args.hidden=[5]"): "don't fit the model",
         ("runs/first", "model.name=gone.py:Net"): "gone.py, which does not exist",
     }
-    for arguments, cure in cures.items():
-        assert cure in refusal("evaluate", *arguments)
+    for arguments, hint in hints.items():
+        assert hint in refusal("evaluate", *arguments)
     shutil.rmtree("runs/first/checkpoints")
     assert "holds no whole checkpoint" in refusal("predict", "runs/first", "x.png")
 

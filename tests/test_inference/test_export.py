@@ -186,7 +186,7 @@ def test_it_replaces_no_file_that_is_not_an_export():
     trained("training.epochs=2")
     write("package.json", '{"name": "mine"}')
     before = contents(".")
-    cures = {
+    hints = {
         ("--output", "package.safetensors"): "no export wrote it",
         ("--output", "out/run.onnx"): "the run's own files",
         ("--output", "model.pth"): "is no format of export",
@@ -194,8 +194,8 @@ def test_it_replaces_no_file_that_is_not_an_export():
         ("--format", "onxx"): "Did you mean onnx?",
         ("onnx",): "Did you mean --format onnx?",
     }
-    for arguments, cure in cures.items():
-        assert cure in refusal("export", "out", *arguments)
+    for arguments, hint in hints.items():
+        assert hint in refusal("export", "out", *arguments)
     assert contents(".") == before
     exported("out", "--format", "safetensors")
     write("out/export/model.onnx", "from that export")

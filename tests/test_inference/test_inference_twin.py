@@ -11,7 +11,7 @@ from PIL import Image
 
 from framework.runs.build import source_of
 from pictures import saved
-from support import config_of, write
+from support import config_of, fake_cifar, write
 from using import COLOURS, command, on_photos, photo, predicted, refusal, trained
 
 OWN = """
@@ -110,8 +110,6 @@ def raw_test_split(*chosen):
 
 
 def cifar():
-    from support import fake_cifar
-
     fake_cifar("d", per_file=4)
     return raw_test_split("data.source=cifar10", "data.root=d")
 

@@ -107,7 +107,7 @@ def test_the_output_replaces_no_input_and_none_of_the_runs_files():
     on_photos()
     write("list.csv", "file\nphotos/red/00.png\n")
     before = contents(".")
-    cures = {
+    hints = {
         ("list.csv", "--output", "./list.csv"): "is one of the inputs",
         ("*.csv", "--output", "list.csv"): "is one of the inputs",
         ("photos", "--output", "photos/red/11.png", "--format", "csv"): "is one of the inputs",
@@ -118,8 +118,8 @@ def test_the_output_replaces_no_input_and_none_of_the_runs_files():
         ("photos", "--output", "list.csv/out.csv"): "can't be written",
         ("run.device=cpu",): "Name what to predict",
     }
-    for arguments, cure in cures.items():
-        assert cure in refusal("predict", "out", *arguments)
+    for arguments, hint in hints.items():
+        assert hint in refusal("predict", "out", *arguments)
     assert contents(".") == before
 
 

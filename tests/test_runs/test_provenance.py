@@ -44,9 +44,10 @@ def git(*arguments):
     return subprocess.run([*command, *arguments], capture_output=True, text=True, check=True).stdout.strip()
 
 
-def state():
+def assert_git_state(commit, uncommitted):
     found = record_environment(config_of())
-    return found["commit"], found["uncommitted"]
+    assert found["commit"] == commit
+    assert found["uncommitted"] is uncommitted
 
 
 def test_the_environment_holds_versions_and_the_base_image(monkeypatch):
@@ -125,14 +126,14 @@ def test_a_project_gives_the_same_names_after_a_move_with_or_without_a_script():
     first = python("script.py", cwd="here/project")
     assert first.returncode == 0, first.stderr
     Path("here").rename("there")
-    write("there/project/framework/models/mlp.py", "# edited")
+    write("there/project/framework/models/weights.py", "# edited")
     before, now = json.loads(first.stdout), json.loads(python("-c", RECORDING, cwd="there/project").stdout)
     ours = {f"framework/{name}" for name in files_under("there/project/framework") if name.endswith(".py")}
     theirs = {"_outside/model/model.py", "_outside/model/blocks/layer.py", "sets/toy.py"}
     assert set(before["source"]) == set(now["source"]) == ours | theirs
     assert files_under("there/project/runs/one/source") == ours | theirs
     assert environment_differences(before, now) == [
-        "framework files that have changed: 1 (framework/models/mlp.py)"
+        "framework files that have changed: 1 (framework/models/weights.py)"
     ]
 
 
@@ -140,11 +141,11 @@ def test_a_project_gives_the_same_names_after_a_move_with_or_without_a_script():
 def test_the_commit_and_uncommitted_changes_are_found():
     git("init")
     git("remote", "add", "origin", "https://name:token@example.com/a.git")
-    assert state() == (None, None)
+    assert_git_state(None, uncommitted=None)
     git("add", str(write("notes.txt", "one")))
     git("commit", "-m", "One")
     before, first = record_environment(config_of()), git("rev-parse", "HEAD")
-    assert state() == (first, False)
+    assert_git_state(first, uncommitted=False)
     assert "example.com" not in json.dumps(before)
     git("commit", "--allow-empty", "-m", "Two")
     write("notes.txt", "other")
@@ -166,7 +167,7 @@ def test_the_commit_is_read_without_the_git_program(step, monkeypatch):
         git("commit", "--allow-empty", "-m", "Two")
     commit = git("rev-parse", "HEAD")
     monkeypatch.setenv("PATH", "")
-    assert state() == (commit, None)
+    assert_git_state(commit, uncommitted=None)
 
 
 def test_what_only_one_side_recorded_is_no_difference():

@@ -168,7 +168,7 @@ def test_a_lone_frozen_process_is_restarted_and_the_last_attempts_error_ends_the
     ],
     ids=["bad input", "not finite", "signal"],
 )
-def test_what_a_restart_would_not_cure_ends_the_job(setting, error, text, caplog):
+def test_what_a_restart_would_not_fix_ends_the_job(setting, error, text, caplog):
     with pytest.raises(error, match=text):
         run(*BASE, setting, "run.max_restarts=1")
     assert "Restart" not in caplog.text
@@ -277,6 +277,6 @@ def test_the_wait_for_another_machine_ends_on_a_signal_or_in_time(cluster):
         ("run.timeout_minutes=1e9", "10080 or less"),
     ],
 )
-def test_wrong_settings_come_with_their_cure(setting, text):
+def test_wrong_settings_come_with_a_hint(setting, text):
     with pytest.raises(InputError, match=text):
         config_of(setting)

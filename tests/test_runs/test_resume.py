@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from chaos import MOMENTS, SIGNALS, chaos
 from framework.engine.model_state import weights_sha256
 from framework.host.system import os_name
 from support import (
@@ -176,7 +177,5 @@ def test_a_run_goes_from_one_process_to_three_to_two_and_through_fsdp():
 
 @pytest.mark.full
 def test_chaos():
-    from chaos import MOMENTS, SIGNALS, chaos
-
     made = chaos(kills=5, processes=2, seed=0)
     assert {*MOMENTS, "main", "worker", "rank", *SIGNALS} <= made.keys()

@@ -274,13 +274,13 @@ def test_a_resume_keeps_each_version_of_the_source(caplog):
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"), [("{", "Restore it"), ("[]", "Restore it"), ('{"format": 2}', "Upgrade")]
+    ("text", "hint"), [("{", "Restore it"), ("[]", "Restore it"), ('{"format": 2}', "Upgrade")]
 )
-def test_a_record_that_cannot_be_read_is_named(text, cure):
+def test_a_record_that_cannot_be_read_is_named(text, hint):
     halted("step 5 SIGTERM")
     write("out/run.json", text)
     before = contents("out")
-    with pytest.raises(InputError, match=rf"run\.json: .*{cure}"):
+    with pytest.raises(InputError, match=rf"run\.json: .*{hint}"):
         run(*OUT)
     assert contents("out") == before
 
