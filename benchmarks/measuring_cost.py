@@ -52,21 +52,21 @@ def timed(owner: Any, name: str) -> None:
 
 
 def main(data: str, *words: str) -> None:
-    # A class for each, as the meter's stopwatch stops inside end_step, which is timed already.
+    # A class for each, as the timer's stopwatch stops inside end_step, which is timed already.
     timing.Stopwatch, fetch.Stopwatch = (type("Stopwatch", (Stopwatch,), {}) for _ in range(2))
     batching.Stopwatch = fetch.Stopwatch
     calls = {
         timing.Timer: ["__init__", "end_step", "prolong_step", "close"],
         timing.Stopwatch: ["start"],
         fetch.Stopwatch: ["start", "stop"],
-        BatchPrefetcher: ["_note"],
-        rank: ["verdict"],
+        BatchPrefetcher: ["_record_load"],
+        rank: ["find_bottlenecks"],
         Trainer: ["fit"],
     }
     for owner, names in calls.items():
         for name in names:
             timed(owner, name)
-    # Feed.batches reads the clock twice a step, and keeps a list, outside any of those calls.
+    # BatchPrefetcher.batches reads the clock twice a step, and keeps a list, outside any of those calls.
     inline = timeit.timeit("kept = [clock() - clock()]", globals={"clock": time.perf_counter}) / 1e6
     overrides = [word for word in words if "=" in word]
     for case in [word for word in words if "=" not in word] or CASES:

@@ -29,7 +29,7 @@ ROOT = Path(__file__).parent.parent
 CHECKS = {
     "framework.runs.rank": (
         *("micro_batches_of", "same_data"),
-        *("refuse_idle_settings", "refuse_idle_augmentation", "refuse_idle_optimizer"),
+        *("reject_unused_settings", "reject_unused_augmentation", "reject_unused_optimizer"),
     ),
     "framework.runs.build": ("initialize_lazy_layers", "prepare_modes"),
 }

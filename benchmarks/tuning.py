@@ -130,7 +130,7 @@ def main() -> None:
     arguments, cpus = parser.parse_args(), usable_cpus()
     photographs, quick = arguments.photographs.resolve(), arguments.quick
     if quick:
-        autotune.MOST_WORKERS, autotune.REPEATS, autotune.TRIAL_SECONDS = 2, 1, 0.1
+        autotune.MAX_WORKERS, autotune.REPEATS, autotune.TRIAL_SECONDS = 2, 1, 0.1
     print(f"{os_name()}, {cpus} of {os.cpu_count()} CPUs")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
         in_class_folders(photographs, Path("data"), 100 if quick else PHOTOGRAPHS)

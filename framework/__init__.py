@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.config.load import load_config
     from framework.config.schema import Config
+    from framework.engine.callbacks import Callback, Event, Run
     from framework.loader.collate import PadCollate, check_batch
     from framework.loader.dataloader import PlatformAgnosticDataLoader
     from framework.loader.datasets import MappedDataset, PreloadedDataset
@@ -13,16 +14,22 @@ if TYPE_CHECKING:
     from framework.loader.samplers import BalancedSampler, BucketBatchSampler
     from framework.runs.build import make_loader
     from framework.runs.train import train
+    from framework.tasks.base import Metric, Task
 
 __version__ = "0.1.0"
 __all__ = [
     "BalancedSampler",
     "BucketBatchSampler",
+    "Callback",
     "Config",
+    "Event",
     "MappedDataset",
+    "Metric",
     "PadCollate",
     "PlatformAgnosticDataLoader",
     "PreloadedDataset",
+    "Run",
+    "Task",
     "check_batch",
     "explain_pickle",
     "load_config",
@@ -31,14 +38,19 @@ __all__ = [
 ]
 
 # Imported on use, so that `crosstrain check` and `--help` don't wait for torch.
-_HOMES = {
+_MODULES = {
     "BalancedSampler": "loader.samplers",
     "BucketBatchSampler": "loader.samplers",
+    "Callback": "engine.callbacks",
     "Config": "config.schema",
+    "Event": "engine.callbacks",
     "MappedDataset": "loader.datasets",
+    "Metric": "tasks.base",
     "PadCollate": "loader.collate",
     "PlatformAgnosticDataLoader": "loader.dataloader",
     "PreloadedDataset": "loader.datasets",
+    "Run": "engine.callbacks",
+    "Task": "tasks.base",
     "check_batch": "loader.collate",
     "explain_pickle": "loader.pickling",
     "load_config": "config.load",
@@ -48,9 +60,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import PROJECT, ROOT, checkpoint, quick_config, read_json, run
+from support import PROJECT, ROOT, checkpoint, quick_config, read_json, run, write
 
 
 def job(name):
@@ -36,7 +36,8 @@ def killed(step, *overrides):
 
 
 def assert_close_runs(one, other, tolerance=2e-5):
-    assert (one["steps"], one["skipped_steps"]) == (other["steps"], other["skipped_steps"])
+    assert one["steps"] == other["steps"]
+    assert one["skipped_steps"] == other["skipped_steps"]
     assert one["metrics"] == pytest.approx(other["metrics"], abs=tolerance, nan_ok=True)
     # A cache may have any length.
     weights = [
@@ -95,3 +96,37 @@ def rank_pair(log):
             with suppress(subprocess.TimeoutExpired):
                 rank.communicate(timeout=10)
             rank.kill()
+
+
+SOURCES = """
+    import torch
+    from torch.utils.data import TensorDataset
+
+    def made(label, classes=()):
+        splits = {}
+        # 201 samples end on a batch of one, which leaves a second rank idle.
+        for name, size in {"train": 600, "val": 201, "test": 201}.items():
+            inputs = torch.randn(size, 4)
+            splits[name] = TensorDataset(inputs, label(inputs))
+            splits[name].classes = list(classes)
+        return splits
+
+    def houses():
+        return made(lambda x: (300_000 + 80_000 * x[:, 0] - 20_000 * x[:, 1]).long())
+
+    def prices_and_rates():
+        mean, std = torch.tensor([[3e5, 0], [8e4, 1e-3]])
+        return made(lambda x: x[:, :2] * std + mean, ["price", "rate"])
+
+    def tags():
+        return made(lambda x: x[:, :3] > 0.3, ["red", "round", "ripe"])
+
+    def signs():
+        return made(lambda x: x[:, :3].argmax(1), "abc")
+"""
+
+
+def of(task, source):
+    """Overrides for a built-in task on one of the small datasets in SOURCES."""
+    write("sources.py", SOURCES)
+    return f"task.name={task}", f"data.source=sources.py:{source}"

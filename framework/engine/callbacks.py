@@ -1,11 +1,11 @@
-"""What callbacks see of a run: its events, its progress, and the monitored metric."""
+"""The `Callback` protocol and its events, a run's progress, and the metric that picks the best epoch."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from framework.config.fields import choice_hint
 from framework.config.imports import instantiate
 from framework.config.schema import CallbackConfig, Config, TrainingConfig
 from framework.host.errors import SettingError
+from framework.tasks.base import members_of
 
 EVENTS = ("start", "step", "log", "epoch_end", "end")
 
@@ -26,6 +27,8 @@ _HIGHER_IS_BETTER = re.compile(
 
 @dataclass
 class Run:
+    """The run as callbacks see it. Treat `config` and `summary` as read-only."""
+
     dir: Path
     config: Config
     model: nn.Module
@@ -34,7 +37,7 @@ class Run:
     device: torch.device
     is_main: bool
     total_steps: int | None
-    # What summary.json will hold. It is whole at the `end` event.
+    # What summary.json will hold. It is complete at the `end` event.
     summary: dict[str, Any] = field(default_factory=dict)
     stop_reason: str | None = None
 
@@ -45,6 +48,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Event:
+    """What a callback is given. `epoch` counts from 1, and `samples` are those so far, over all ranks."""
+
     name: str
     run: Run
     step: int
@@ -53,11 +58,40 @@ class Event:
     metrics: Mapping[str, float]
 
 
+class Callback(Protocol):
+    """Code that runs on every rank at set points of a run. It needs only one of these methods.
+
+    Inherit from this class to get the others as no-ops, or don't: any object with such methods will do, and
+    so will a function that takes every event.
+
+    Optional members:
+        state_dict(), load_state_dict(state): tensors and plain values, stored in each checkpoint.
+        changes_result: false if the callback may be added or dropped when a run is resumed.
+    """
+
+    def on_start(self, event: Event) -> None:
+        """Before the first step. In a resumed run, before the checkpoint is restored."""
+
+    def on_step(self, event: Event) -> None:
+        """After each step, a skipped one too."""
+
+    def on_log(self, event: Event) -> None:
+        """For each line of metrics.jsonl, and for the test scores."""
+
+    def on_epoch_end(self, event: Event) -> None:
+        """After validation, with the epoch's metrics."""
+
+    def on_end(self, event: Event) -> None:
+        """At the end, also after a failure or a signal."""
+
+
 class CallbackList:
+    """Sends each event to the callbacks that handle it. Their methods are looked up once."""
+
     def __init__(self, listeners: Sequence[Any]) -> None:
         self._handlers = {name: [h for one in listeners if (h := _handler(one, name))] for name in EVENTS}
 
-    def take(self, name: str) -> bool:
+    def handles(self, name: str) -> bool:
         return bool(self._handlers[name])
 
     def send(self, event: Event) -> None:
@@ -66,85 +100,95 @@ class CallbackList:
 
 
 def build_callbacks(settings: Sequence[CallbackConfig]) -> list[Any]:
+    """Build the callbacks that the config lists, and refuse one that would never be called."""
     callbacks = [instantiate(f"callbacks.{n}", one.name, one.args) for n, one in enumerate(settings)]
     known = [f"on_{name}" for name in EVENTS]
     for number, callback in enumerate(callbacks):
+        # Recorded in the config, as a resume that drops the callback can no longer ask it.
+        settings[number].changes_result &= bool(getattr(callback, "changes_result", True))
         # A misspelt method would never be called, and nothing would say so.
-        strays = [name for name in dir(type(callback)) if name.startswith("on_") and name not in known]
-        if strays or not any(_handler(callback, name) for name in EVENTS):
-            problem = f"has {strays[0]}, which is no event" if strays else "takes no events"
-            cure = f"Return a function of one event, or an object with any of: {', '.join(known)}."
-            raise SettingError(f"callbacks.{number}.name", f"{problem}. {cure}")
+        unknown = [name for name in dir(type(callback)) if name.startswith("on_") and name not in known]
+        if unknown or not any(_handler(callback, name) for name in EVENTS):
+            problem = f"has {unknown[0]}, which is no event" if unknown else "takes no events"
+            hint = f"Return a function of one event, or an object with any of: {', '.join(known)}."
+            raise SettingError(f"callbacks.{number}.name", f"{problem}. {hint}")
     return callbacks
 
 
 def _handler(listener: Any, event: str) -> Callable[[Event], Any] | None:
     handler: Callable[[Event], Any] | None = getattr(listener, f"on_{event}", None)
+    # An inherited no-op is no handler: any on_step makes the host wait for the GPU in each step.
+    if getattr(handler, "__func__", None) is getattr(Callback, f"on_{event}"):
+        handler = None
     return handler or (listener if callable(listener) else None)
 
 
 @dataclass
 class Progress:
+    """The counters of a run. Checkpoints store them by name."""
+
     step: int = 0
     # From 1; 0 before the first.
     epoch: int = 0
     samples: int = 0
-    # Samples of this epoch, over all ranks, so that it means the same under any cut of the batches.
+    # Samples of this epoch so far, over all ranks, so that it does not depend on the number of ranks.
     position: int = 0
     epoch_done: bool = True
     # The latest steps that were validated and logged.
     scored_step: int = 0
     logged_step: int = 0
     skipped_steps: int = 0
-    # Those left out because the task counted nothing in their batch.
+    # Steps skipped because the task's count was 0 for their batch.
     empty_steps: int = 0
     first_loss: float | None = None
-    # Of the means of the epochs.
+    # The highest mean training loss of any epoch.
     highest_loss: float = 0.0
     # Of a stream: the checksum of this epoch's samples so far, and whether its epochs depend on earlier ones.
     stream_checksum: tuple[int, float] | None = None
     stream_remembers: bool = False
-    # The names of those that `data.on_error` has passed over, each once.
+    # The names of the samples that `data.on_error=skip` has dropped.
     skipped_samples: list[str] = field(default_factory=list)
-    # The fault of each sample that was found to have spoilt a step, by its name.
+    # For each sample that was found to have made a step NaN: the cause, by the sample's name.
     culprits: dict[str, str] = field(default_factory=dict)
     steps_per_epoch: int | None = None
     # Steps beyond those that the epochs so far would take now, if the batch size or data changed on the way.
     extra_steps: int = 0
     seconds: float = 0.0
-    # Of the latest epoch that has ended.
+    # The metrics of the latest epoch that has ended.
     metrics: dict[str, float] = field(default_factory=dict)
 
     def begin_epoch(self) -> None:
         self.epoch, self.position, self.epoch_done = self.epoch + 1, 0, False
         self.stream_checksum = None
 
-    def take_step(self, samples: int) -> None:
+    def add_step(self, samples: int) -> None:
         self.step += 1
         self.samples += samples
         self.position += samples
 
-    def take_back_step(self, samples: int) -> None:
+    def undo_step(self, samples: int) -> None:
         self.step -= 1
         self.samples -= samples
         self.position -= samples
 
 
 class Monitor:
+    """Follows `training.monitor` over the epochs, to find the best one and to stop early."""
+
     def __init__(
         self, training: TrainingConfig, task: Any, metrics: Mapping[str, Any], has_val: bool
     ) -> None:
-        name = training.monitor or getattr(task, "monitor", "val/loss")
+        name = training.monitor or members_of(task).monitor
         self._mode = training.monitor_mode
         if not has_val and name.startswith("val/"):
             if training.monitor:
-                cure = "Set data.val_fraction, or monitor train/loss."
-                raise SettingError("training.monitor", f"is {name}, but there is no validation set. {cure}")
+                hint = "Set data.val_fraction, or monitor train/loss."
+                raise SettingError("training.monitor", f"is {name}, but there is no validation set. {hint}")
             name, self._mode = "train/loss", "min"
         self.name: str = name
         self.best: float | None = None
         self.best_step: int | None = None
-        self._declared = getattr(metrics.get(name.partition("/")[2]), "higher_is_better", None)
+        self._higher_is_better = getattr(metrics.get(name.partition("/")[2]), "higher_is_better", None)
         self._stopping = training.early_stopping
         self._last_gain: float | None = None
         self._stale_epochs = 0
@@ -159,8 +203,8 @@ class Monitor:
     def _sign(self) -> int:
         if self._mode != "auto":
             return 1 if self._mode == "max" else -1
-        if self._declared is not None:
-            return 1 if self._declared else -1
+        if self._higher_is_better is not None:
+            return 1 if self._higher_is_better else -1
         # Words as in dice_loss, top1acc and MeanAccuracy; never the "err" of "terrain".
         splits = r"[A-Za-z\d]+", "[A-Za-z]+", "[A-Z]?[a-z]+"
         words = {word.lower() for split in splits for word in re.findall(split, self.name)}
@@ -173,7 +217,7 @@ class Monitor:
         raise SettingError("training.monitor", f"{problem}. Set training.monitor_mode to min or max.")
 
     def observe(self, metrics: Mapping[str, float], step: int) -> bool:
-        """Take an epoch's metrics. True if they are the best so far."""
+        """Record an epoch's metrics. Return True if they are the best so far."""
         self.check(metrics)
         value, sign = metrics[self.name], self._sign()
         self._stale_epochs += 1

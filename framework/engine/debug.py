@@ -1,4 +1,4 @@
-"""`run.debug`, finding the samples behind a NaN, and previews of a batch."""
+"""The checks of `run.debug`, finding the samples behind a NaN, and previews of a batch."""
 
 import copy
 import logging
@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,98 +14,110 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._tensor_str import printoptions
 
 from framework.config.schema import Config
 from framework.data.batching import MicroBatch, MicroBatchInfo
 from framework.data.dataset import inputs_and_labels
-from framework.engine.callbacks import Run
-from framework.engine.devices import move_to_device, seeded_on
+from framework.engine.callbacks import Progress, Run
+from framework.engine.devices import move_to_device, print_options, seeded_on
 from framework.engine.distributed import Ranks, is_sharded
-from framework.engine.dry_run import preserved, rows_of, task_copy, tensors_in
+from framework.engine.dry_run import MAX_BYTES_COPIED, preserved, rows_of, task_copy
+from framework.engine.model_state import tensors_in
 from framework.engine.precision import MixedPrecision
-from framework.host.errors import RunError, SettingError
+from framework.engine.prefetch import Namer
+from framework.engine.update import FIX_DATA_HINT, NOT_FINITE_HINT
+from framework.host.errors import InputError, RunError, SettingError
 from framework.loader.collate import check_batch
 from framework.loader.workers import array_bytes
-from framework.tasks.base import as_result
-from framework.tasks.builtin import BuiltInTask, Classification
+from framework.tasks.base import as_result, members_of
 
 log = logging.getLogger("crosstrain")
 
-IN_DATA, IN_LOSS = "NaN or infinity in", "a loss that is not finite for"
+# The two causes that a sample can have for a NaN step. Checkpoints store these words.
+_IN_DATA, _IN_LOSS = "NaN or infinity in", "a loss that is not finite for"
 NAN_HINT = (
     "Fill in those values, mask them in the model, or set data.on_error=skip to leave such samples out."
 )
-MOST_NAMED = 8
-MOST_BYTES_COPIED = 2**28
+MAX_NAMED = 8
+_MAX_BAD_SAMPLES_KEPT = 1000
 
-MOST_SAMPLES, MOST_FIELDS, MOST_VALUES, MOST_CHARACTERS = 16, 16, 8, 80
-LONGEST_SIDE, MOST_LABEL_VALUES = 256, 1 << 16
+# The limits of a preview.
+_MAX_SAMPLES, _MAX_FIELDS, _MAX_VALUES, _MAX_CHARACTERS = 16, 16, 8, 80
+_LONGEST_SIDE, _MAX_LABEL_VALUES = 256, 1 << 16
 
 
 @contextmanager
 def debug_mode(config: Config) -> Iterator[None]:
-    """torch's and numpy's switches, put back afterwards for the program that called us."""
-    with ExitStack() as switches:
+    """Under `run.debug`, turn on anomaly detection and print arrays in full, inside the block."""
+    with ExitStack() as settings:
         if config.run.debug:
             # fp16 overflows on purpose, to find its scale.
             check_nan = config.training.precision != "fp16"
-            switches.enter_context(torch.autograd.set_detect_anomaly(True, check_nan))
-            switches.enter_context(printoptions(threshold=sys.maxsize))
-            switches.enter_context(np.printoptions(threshold=sys.maxsize))
+            settings.enter_context(torch.autograd.set_detect_anomaly(True, check_nan))
+            settings.enter_context(print_options(threshold=sys.maxsize))
+            settings.enter_context(np.printoptions(threshold=sys.maxsize))
         yield
 
 
 class BadBatchError(RunError):
-    pass
+    """`run.debug` has found a value in a batch that the task can't take."""
 
 
 class Finding(NamedTuple):
-    faults: str
-    # Counted from the start of what was watched, and within that batch on this rank.
-    batch: int
-    shard: int
-    share: MicroBatchInfo
+    """What `BatchChecks` found in a micro-batch, and where."""
 
-    def naming(self, names: Callable[[int], str]) -> str:
-        """The faults, with the sample that each row holds."""
+    problems: str
+    # The batch, counted from the start of `watch`, and the micro-batch's index among this rank's.
+    batch: int
+    micro_batch: int
+    info: MicroBatchInfo
+
+    def with_sample_names(self, names: Callable[[int], str]) -> str:
+        """The problems, with each row number replaced by the name of its sample."""
 
         def named(rows: re.Match[str]) -> str:
             numbers = [int(row) for row in rows[1].split(", ")]
             # A collate may make other rows, and those after a skipped sample have moved up.
-            if self.share.skipped or max(numbers) >= self.share.samples:
+            if self.info.skipped or max(numbers) >= self.info.samples:
                 return rows[0]
             return f"in sample{'s' * (len(numbers) > 1)} {', '.join(map(names, numbers))}"
 
-        return re.sub(r"in rows? (\d+(?:, \d+)*)", named, self.faults)
+        return re.sub(r"in rows? (\d+(?:, \d+)*)", named, self.problems)
 
 
 class BatchChecks:
-    """Finds values that are not finite, and labels for which the model has no output."""
+    """Under `run.debug`, finds NaN and Inf in batches, and labels for which the model has no output."""
 
     def __init__(self, model: nn.Module, task: Any, is_on: bool) -> None:
-        self._model, self._task, self._is_on = model, task, is_on
+        self._model, self._task, self._is_on = model, members_of(task), is_on
         self._has_warned = False
-        # Of the latest shard that had a fault, in what is being watched.
+        # From the latest micro-batch that had a problem, since `watch` began.
         self.finding: Finding | None = None
 
-    def watch(self, parts: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
+    def watching(self, micro_batches: Iterable[MicroBatch]) -> AbstractContextManager[Iterable[MicroBatch]]:
+        """`watch` for a block, which leaves no hook on the model if it raises."""
+        return closing(self.watch(micro_batches)) if self._is_on else nullcontext(micro_batches)
+
+    def watch(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
         if not self._is_on:
-            yield from parts
+            yield from micro_batches
             return
-        self.finding, batch, shard = None, 0, 0
-        for part in parts:
-            check, fields = partial(self._check, (batch, shard, part.share)), self._fields(part.batch)
+        self.finding, batch, index = None, 0, 0
+        for micro_batch in micro_batches:
+            check, fields = (
+                partial(self._check, (batch, index, micro_batch.share)),
+                self._fields(micro_batch.batch),
+            )
             check(fields)
             with ExitStack() as hooks:
-                if isinstance(self._task, Classification):
-                    hook = partial(_check_labels, check, inputs_and_labels(part.batch)[1])
+                if self._task.has_class_labels:
+                    hook = partial(_check_labels, check, inputs_and_labels(micro_batch.batch)[1])
                     hooks.enter_context(self._model.register_forward_hook(hook))
-                yield part
-            batch, shard = (batch + 1, 0) if part.share.last else (batch, shard + 1)
+                yield micro_batch
+            batch, index = (batch + 1, 0) if micro_batch.share.last else (batch, index + 1)
 
     def _fields(self, batch: Any) -> Any:
-        if not isinstance(self._task, BuiltInTask):
+        if not self._task.has_standard_loss:
             return batch
         used: Sequence[Any] = inputs_and_labels(batch)
         if isinstance(batch, Mapping):
@@ -122,11 +134,11 @@ class BatchChecks:
             self.finding = Finding(str(error), *place)
         else:
             return
-        if isinstance(self._task, BuiltInTask):
-            raise BadBatchError(self.finding.faults)
+        if self._task.has_standard_loss:
+            raise BadBatchError(self.finding.problems)
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s\nThe run goes on, as your task may expect that.", self.finding.faults)
+            log.warning("%s\nThe run goes on, as your task may expect that.", self.finding.problems)
 
 
 def _check_labels(check: Callable[..., None], labels: Tensor, _: nn.Module, __: Any, logits: Any) -> None:
@@ -135,77 +147,135 @@ def _check_labels(check: Callable[..., None], labels: Tensor, _: nn.Module, __: 
         check({"labels": labels}, num_classes=logits.shape[1])
 
 
+# The samples behind a NaN
+
+
 def find_bad_samples(
-    shards: Sequence[tuple[Any, list[str]]], run: Run, amp: MixedPrecision, ranks: Ranks
+    named_batches: Sequence[tuple[Any, list[str]]], run: Run, amp: MixedPrecision, ranks: Ranks
 ) -> dict[str, str]:
-    """Each one's fault, by its name. `shards` are batches with their samples' names. All ranks call this."""
+    """Find the samples that made a step NaN, and return each one's cause by its name.
+
+    `named_batches` are micro-batches with their samples' names. All ranks call this together.
+    """
     found: dict[str, str] = {}
     # A user's loss may call on the other ranks, as a sharded model does.
-    may_run = ranks.size == 1 or (isinstance(run.task, BuiltInTask) and run.config.run.strategy != "fsdp")
-    spoilt: list[tuple[Any, list[str]]] = []
-    for batch, names in shards:
+    may_run = ranks.size == 1 or (
+        members_of(run.task).has_standard_loss and run.config.run.strategy != "fsdp"
+    )
+    non_finite: list[tuple[Any, list[str]]] = []
+    for batch, names in named_batches:
         # A batch may have any form.
         with suppress(Exception):
             if rows := non_finite_rows(batch, len(names)):
-                part = move_to_device(rows_of(batch, len(names), rows), torch.device("cpu"))
-                spoilt.append((part, [names[row] for row in rows]))
+                micro_batch = move_to_device(rows_of(batch, len(names), rows), torch.device("cpu"))
+                non_finite.append((micro_batch, [names[row] for row in rows]))
     # Every rank tries each, in case the loss calls on the others.
-    for part, names in chain.from_iterable(ranks.gather(spoilt)):
-        if not ranks.gather(_masks(part, run, amp))[0]:
-            found |= dict.fromkeys(names, IN_DATA)
-    for batch, names in shards if may_run else ():
+    for micro_batch, names in chain.from_iterable(ranks.gather(non_finite)):
+        if not ranks.gather(_model_masks_nan(micro_batch, run, amp))[0]:
+            found |= dict.fromkeys(names, _IN_DATA)
+    for batch, names in named_batches if may_run else ():
         # A model may refuse to be copied.
         with suppress(Exception):
             if found.keys().isdisjoint(names):
-                found |= {names[row]: IN_LOSS for row in _rows_with_bad_loss(batch, len(names), run, amp)}
-    return {name: fault for theirs in ranks.gather(found) for name, fault in theirs.items()}
+                found |= {names[row]: _IN_LOSS for row in _rows_with_bad_loss(batch, len(names), run, amp)}
+    return {name: cause for theirs in ranks.gather(found) for name, cause in theirs.items()}
 
 
-def describe_bad_samples(faults: Mapping[str, str], run: Run) -> str:
+def record_bad_step(
+    found: dict[str, str],
+    run: Run,
+    progress: Progress,
+    describe_batch: Callable[[int], str],
+    save: Callable[[], None],
+) -> None:
+    """Count a step that was skipped for NaN or Inf and warn of it, or raise if the run can't go on.
+
+    `found` comes from `find_bad_samples`. `describe_batch` names up to so many of the batch's samples.
+    """
+    if len(progress.culprits) < _MAX_BAD_SAMPLES_KEPT:
+        progress.culprits |= found
+    problem = f"The loss or its gradient is not finite in step {progress.step + 1}"
+    cause = f"{describe_bad_samples(found, run)} " if found else ""
+    if _IN_DATA in found.values() and run.config.data.on_error != "skip":
+        # The data has to change, so no resume could repeat an unbroken run.
+        progress.stream_checksum = None
+        save()
+        raise InputError(f"{problem}. {cause}{NAN_HINT}")
+    budget = run.config.run.max_skipped_steps
+    if progress.skipped_steps >= budget:
+        spent = f"Steps like it have used up run.max_skipped_steps={budget}"
+        hint = FIX_DATA_HINT if found else NOT_FINITE_HINT
+        raise RunError(f"{problem}, on {describe_batch(4096)}.\n{cause}{spent}. {hint}")
+    progress.skipped_steps += 1
+    skipped = f"The step is skipped ({progress.skipped_steps} of {budget})"
+    log.warning("%s, on %s. %s%s.", problem, describe_batch(MAX_NAMED), cause, skipped)
+
+
+def skip_nan_samples(
+    micro_batches: Iterator[MicroBatch], progress: Progress, names: Namer
+) -> Iterator[MicroBatch]:
+    """Once a step has shown that the model can't take NaN, drop such samples before they reach it."""
+    if _IN_DATA not in progress.culprits.values():
+        yield from micro_batches
+        return
+    for index, micro_batch in enumerate(micro_batches):
+        info = micro_batch.share
+        found = non_finite_rows(micro_batch.batch, info.samples * info.repeats) if info.samples else []
+        rows = [row for row in found if row < info.samples]
+        yield (
+            without_rows(micro_batch, rows, names(progress.position, index, micro_batch), "train")
+            if rows
+            else micro_batch
+        )
+
+
+def describe_bad_samples(causes: Mapping[str, str], run: Run) -> str:
     """Such as "There is NaN or infinity in sample 7." """
     clauses = []
-    for fault in IN_DATA, IN_LOSS:
-        if names := [name for name in faults if faults[name] == fault]:
-            rest = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
-            clauses.append(f"{fault} sample{'s' * (len(names) > 1)} {', '.join(names[:MOST_NAMED])}{rest}")
+    for cause in _IN_DATA, _IN_LOSS:
+        if names := [name for name in causes if causes[name] == cause]:
+            rest = f" and {len(names) - MAX_NAMED:,} more" * (len(names) > MAX_NAMED)
+            clauses.append(f"{cause} sample{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMED])}{rest}")
     doubt = ", if data.collate keeps the samples' order" if run.config.data.collate else ""
     return f"There is {', and '.join(clauses)}{doubt}."
 
 
 def non_finite_rows(batch: Any, count: int) -> list[int]:
-    spoilt = torch.zeros(count, dtype=torch.bool)
+    """The rows of a batch of `count` that hold NaN or Inf."""
+    non_finite = torch.zeros(count, dtype=torch.bool)
     for tensor in tensors_in(batch):
         if tensor.shape[:1] == (count,) and tensor.numel() and tensor.is_floating_point():
             rows = ~tensor.isfinite().reshape(count, -1).all(1).cpu()
             # An infinity that all samples have, as in a mask, points to none.
-            spoilt |= rows if count == 1 or not rows.all() else tensor.isnan().reshape(count, -1).any(1).cpu()
-    return list(spoilt.nonzero().flatten().tolist())
+            non_finite |= (
+                rows if count == 1 or not rows.all() else tensor.isnan().reshape(count, -1).any(1).cpu()
+            )
+    return list(non_finite.nonzero().flatten().tolist())
 
 
-def without_rows(part: MicroBatch, rows: list[int], names: list[str], split: str) -> MicroBatch:
-    """As if those samples had not been readable. `names` has one for each row."""
-    batch, share = part
-    kept = [row for row in range(share.samples) if row not in rows]
+def without_rows(micro_batch: MicroBatch, rows: list[int], names: list[str], split: str) -> MicroBatch:
+    """Drop rows from a micro-batch, as if their samples had been unreadable. `names` has one for each row."""
+    batch, info = micro_batch
+    kept = [row for row in range(info.samples) if row not in rows]
     labels = (f"{split} sample {names[row]}" if names[row].isdecimal() else names[row] for row in rows)
-    skipped = (*share.skipped, *((label, f"{label}: it holds NaN or infinity") for label in labels))
+    skipped = (*info.skipped, *((label, f"{label}: it holds NaN or infinity") for label in labels))
     # As for unreadable ones: a rank needs a stand-in, and BatchNorm two samples.
     repeats = 2 if len(kept) < 2 and split == "train" else 1
-    batch = rows_of(batch, share.samples * share.repeats, (kept or [0]) * repeats)
+    batch = rows_of(batch, info.samples * info.repeats, (kept or [0]) * repeats)
     for tensor in () if kept else (one for one in tensors_in(batch) if one.is_floating_point()):
         tensor.nan_to_num_(0.0, 0.0, 0.0)
-    return MicroBatch(batch, share._replace(samples=len(kept), skipped=skipped, repeats=repeats))
+    return MicroBatch(batch, info._replace(samples=len(kept), skipped=skipped, repeats=repeats))
 
 
-def _masks(batch: Any, run: Run, amp: MixedPrecision) -> bool:
-    """Whether the loss and gradients are finite on a batch that is not."""
+def _model_masks_nan(batch: Any, run: Run, amp: MixedPrecision) -> bool:
+    """Whether the loss and the gradients are finite on a batch that holds NaN or Inf."""
     model = run.model
-    if hasattr(run.task, "step") or any(map(is_sharded, model.parameters())):
+    if members_of(run.task).step or any(map(is_sharded, model.parameters())):
         return False
     with suppress(Exception), preserved(model, run.task), seeded_on(run.device, 0), torch.enable_grad():
         with amp.autocast(cache=False):
-            loss = as_result(
-                task_copy(run.task, model).loss(model.eval(), move_to_device(batch, run.device))
-            )["loss"]
+            task = task_copy(run.task, model)
+            loss = as_result(task.loss(model.eval(), move_to_device(batch, run.device)))["loss"]
         weights = [one for one in model.parameters() if one.requires_grad]
         found = torch.autograd.grad(loss, weights, allow_unused=True)
         return all(one.to_dense().isfinite().all() for one in (loss, *found) if one is not None)
@@ -213,8 +283,8 @@ def _masks(batch: Any, run: Run, amp: MixedPrecision) -> bool:
 
 
 def _rows_with_bad_loss(batch: Any, count: int, run: Run, amp: MixedPrecision) -> list[int]:
-    """On a copy of the model and task, so that the run goes on as if nobody had looked."""
-    if count < 2 or array_bytes(list(run.model.parameters())) > MOST_BYTES_COPIED:
+    """Bisect the batch, on a copy of the model and the task, so that the run's result does not change."""
+    if count < 2 or array_bytes(list(run.model.parameters())) > MAX_BYTES_COPIED:
         return []
 
     def search(start: int, end: int) -> Iterator[int]:
@@ -229,15 +299,18 @@ def _rows_with_bad_loss(batch: Any, count: int, run: Run, amp: MixedPrecision) -
 
     with seeded_on(run.device, 0), torch.no_grad(), amp.autocast(cache=False):
         model, task = copy.deepcopy((run.model, run.task))
-        # Or BatchNorm would spread one sample's fault over the others.
+        # Or BatchNorm would spread one sample's NaN over the others.
         model.eval()
-        found = list(islice(search(0, count), MOST_NAMED + 1))
-    # If many fail, the fault is in the weights.
-    return found if len(found) <= min(MOST_NAMED, count // 2) else []
+        found = list(islice(search(0, count), MAX_NAMED + 1))
+    # If many fail, the cause is in the weights.
+    return found if len(found) <= min(MAX_NAMED, count // 2) else []
+
+
+# Previews for the report
 
 
 class SamplePreview(NamedTuple):
-    """At one sample."""
+    """What the report shows of one sample."""
 
     # Its first values.
     text: str
@@ -256,46 +329,48 @@ class Field(NamedTuple):
 
 
 class BatchPreview:
+    """Describes the run's first batch for the report, without keeping any of it alive."""
+
     def __init__(self) -> None:
         self.fields: list[Field] = []
         # Only of images.
         self.looks: list[SamplePreview] = []
         self.labels: Tensor | None = None
-        self._has_looked = False
+        self._is_done = False
 
-    def watch(self, parts: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-        return parts if self._has_looked else self._looking(parts)
+    def watch(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        return micro_batches if self._is_done else self._preview_first(micro_batches)
 
-    def _looking(self, parts: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-        for part in parts:
-            if part.share.samples and not self._has_looked:
-                self._has_looked = True
+    def _preview_first(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        for micro_batch in micro_batches:
+            if micro_batch.share.samples and not self._is_done:
+                self._is_done = True
                 # A batch may be anything at all, and is no less fit for training if it can't be shown.
                 with suppress(Exception):
-                    self._copy(part.batch)
-            yield part
+                    self._copy(micro_batch.batch)
+            yield micro_batch
 
     def _copy(self, batch: Any) -> None:
-        leaves = list(islice(_leaves("batch", batch), MOST_FIELDS))
+        leaves = list(islice(_named_leaves("batch", batch), _MAX_FIELDS))
         self.fields = [_field(name, value) for name, value in leaves]
         candidates = [value for _, value in leaves]
         with suppress(SettingError):
             inputs, labels = inputs_and_labels(batch)
             candidates.insert(0, inputs)
-            if labels.ndim in (1, 2) and labels[0].numel() <= MOST_LABEL_VALUES:
-                self.labels = labels[:MOST_SAMPLES].detach().to("cpu", copy=True)
+            if labels.ndim in (1, 2) and labels[0].numel() <= _MAX_LABEL_VALUES:
+                self.labels = labels[:_MAX_SAMPLES].detach().to("cpu", copy=True)
         for one in candidates:
             if isinstance(one, Tensor) and one.ndim and len(one) and _as_planes(one[0]) is not None:
-                self.looks = [look_at(sample) for sample in one[:MOST_SAMPLES]]
+                self.looks = [preview_sample(sample) for sample in one[:_MAX_SAMPLES]]
                 return
 
 
-def look_at(sample: Any) -> SamplePreview:
+def preview_sample(sample: Any) -> SamplePreview:
     if not isinstance(sample, Tensor):
-        return SamplePreview(_in_words(sample))
+        return SamplePreview(_short_text(sample))
     if (planes := _as_planes(sample.detach())) is None:
         return SamplePreview(_first_values(sample))
-    stride = math.ceil(max(planes.shape) / LONGEST_SIDE)
+    stride = math.ceil(max(planes.shape) / _LONGEST_SIDE)
     shown = planes[: 3 if len(planes) >= 3 else 1, ::stride, ::stride]
     return SamplePreview("", shown.to("cpu", torch.float32, copy=True))
 
@@ -314,11 +389,11 @@ def _as_planes(sample: Tensor) -> Tensor | None:
     return None
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     is_list = isinstance(value, list | tuple) and not all(isinstance(one, str | int | float) for one in value)
     if isinstance(value, Mapping) or is_list:
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{name}[{key!r}]", inner)
+            yield from _named_leaves(f"{name}[{key!r}]", inner)
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         yield name, torch.from_numpy(value.copy())
     else:
@@ -327,10 +402,10 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _field(name: str, value: Any) -> Field:
     if isinstance(value, list | tuple) and value:
-        return Field(name, f"[{len(value)}]", type(value[0]).__name__, "", _in_words(value[0]))
+        return Field(name, f"[{len(value)}]", type(value[0]).__name__, "", _short_text(value[0]))
     if not isinstance(value, Tensor) or value.is_nested or value.layout != torch.strided:
-        return Field(name, "", type(value).__name__, "", _in_words(value))
-    first, span, values = torch.atleast_1d(value.detach())[:MOST_SAMPLES], "", ""
+        return Field(name, "", type(value).__name__, "", _short_text(value))
+    first, span, values = torch.atleast_1d(value.detach())[:_MAX_SAMPLES], "", ""
     if first.numel() and not first.is_complex():
         # torch can't compare its wider unsigned types.
         comparable = first if first.dtype.is_signed or first.itemsize == 1 else first.double()
@@ -340,15 +415,15 @@ def _field(name: str, value: Any) -> Field:
 
 
 def _first_values(sample: Tensor) -> str:
-    values = map(_number, sample.flatten()[:MOST_VALUES].tolist())
-    return ", ".join([*values, *["..."] * (sample.numel() > MOST_VALUES)])
+    values = map(_number, sample.flatten()[:_MAX_VALUES].tolist())
+    return ", ".join([*values, *["..."] * (sample.numel() > _MAX_VALUES)])
 
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def _in_words(value: Any) -> str:
+def _short_text(value: Any) -> str:
     """Of plain values only: a user's `__str__` may do anything."""
     text = str(value) if isinstance(value, str | int | float) else ""
-    return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}..."
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}..."

@@ -1,8 +1,4 @@
-"""Chooses the device and the threads, sets torch up, and explains GPU errors.
-
-torch's optimisers import it only to tell it which methods to pass over. If a later torch wraps them in
-another way, they stay as they are, and the run is only slower to start.
-"""
+"""Chooses the device and threads, sets torch up, explains GPU errors, and wraps torch's private names."""
 
 import copy
 import ctypes
@@ -14,15 +10,18 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch._tensor_str import printoptions
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from framework.config.load import callables_in
 from framework.config.schema import Config, ModelConfig, RunConfig
@@ -41,12 +40,16 @@ from framework.loader.rng import seeded
 
 log = logging.getLogger("crosstrain")
 
-MOST_FRAMES_SHOWN = 4
+NO_CONTEXT = nullcontext()
+SIXTEEN_BITS = torch.bfloat16, torch.float16
+
+_MAX_FRAMES_SHOWN = 4
+# What to do when the GPU runs out of memory. For a training step, see `out_of_memory_hint`.
 BEFORE_TRAINING = (
     "The GPU ran out of memory before the first step, so a smaller batch won't help. Use a smaller model, "
     "several GPUs with run.strategy=fsdp, or run.device=cpu. `nvidia-smi` lists what else holds the card."
 )
-IN_UPDATE = (
+_IN_OPTIMIZER = (
     "The GPU ran out of memory in the optimiser, so a smaller batch won't help. Use a smaller model, an "
     "optimiser with less state such as sgd, or several GPUs with run.strategy=fsdp."
 )
@@ -93,9 +96,9 @@ def choose_device(run: RunConfig, processes: int = 1) -> str:
         problem += f" with {processes} process(es). Set it to auto or cpu."
         raise SettingError("run.device", f"{problem}\n{why_no_gpu()}" if kind == "cuda" else problem)
     if kind == "cuda" and processes > (gpus := torch.cuda.device_count()):
-        cure = "Lower it (under torchrun, --nproc-per-node), or set run.device to cpu."
-        raise SettingError("run.processes", f"is {processes}, but there are only {gpus} GPU(s). {cure}")
-    if (run.device, kind) == ("auto", "cpu") and _speaks_for_machine() and (why := why_no_gpu()).has_card:
+        hint = "Lower it (under torchrun, --nproc-per-node), or set run.device to cpu."
+        raise SettingError("run.processes", f"is {processes}, but there are only {gpus} GPU(s). {hint}")
+    if (run.device, kind) == ("auto", "cpu") and _is_first_on_machine() and (why := why_no_gpu()).has_card:
         _warn_once(str(why))
     return kind
 
@@ -103,7 +106,7 @@ def choose_device(run: RunConfig, processes: int = 1) -> str:
 def select_device(
     run: RunConfig, local_rank: int = 0, local_ranks: int = 1, is_alone: bool = True
 ) -> torch.device:
-    """This process's device. A card must run a kernel first: CUDA starts even on one that torch can't use."""
+    """Choose this process's device. A GPU must run a test kernel: CUDA starts even on one torch can't use."""
     kind = choose_device(run, local_ranks)
     if kind != "cuda":
         return torch.device(kind)
@@ -112,10 +115,10 @@ def select_device(
         torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
-        gist = str(error).strip().partition("\n")[0]
-        if "no kernel image" not in gist:
+        first_line = str(error).strip().partition("\n")[0]
+        if "no kernel image" not in first_line:
             hint = "End any program that fills or holds it (`nvidia-smi` lists them), or set run.device=cpu."
-            raise RunError(f"GPU {local_rank} can't be used ({gist}). {hint}") from None
+            raise RunError(f"GPU {local_rank} can't be used ({first_line}). {hint}") from None
         card = Card(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
         why = " ".join(lacks_kernels(find_driver(), _torch_build(), card))
         # The other ranks may have taken their cards.
@@ -136,7 +139,7 @@ def why_no_gpu() -> NoGpu:
 
 
 def gpu_advice() -> str | None:
-    """Where there is an NVIDIA card that this torch can't use: why, and the cure."""
+    """If there is an NVIDIA card that this torch can't use: why, and how to fix it."""
     driver = find_driver()
     # A ROCm build was chosen for another maker's card.
     if driver is None or torch.version.hip:
@@ -149,8 +152,8 @@ def _torch_build() -> TorchBuild:
     return TorchBuild(str(torch.__version__), vision, torch.version.cuda, torch.cuda.get_arch_list())
 
 
-def _speaks_for_machine() -> bool:
-    """Our launcher chooses the device before its ranks do. Under torchrun, there are only ranks."""
+def _is_first_on_machine() -> bool:
+    """Whether this process gives the machine's warnings: our launcher, or torchrun's first local rank."""
     our_rank = os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("crosstrain")
     return not our_rank and os.environ.get("LOCAL_RANK", "0") == "0"
 
@@ -179,7 +182,7 @@ def choose_threads(run: RunConfig) -> int:
 
 @contextmanager
 def torch_settings(threads: int, deterministic: bool, fixed_shapes: bool) -> Iterator[None]:
-    """torch's process-wide switches, put back afterwards for the program that called us."""
+    """Set torch's process-wide flags, and restore them afterwards for the program that called us."""
     before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     benchmark = torch.backends.cudnn.benchmark
     torch.set_num_threads(threads)
@@ -199,7 +202,7 @@ def torch_settings(threads: int, deterministic: bool, fixed_shapes: bool) -> Ite
 
 @contextmanager
 def seeded_on(device: torch.device, bits: int) -> Iterator[None]:
-    """`seeded`, with the GPU's own generator too."""
+    """Seed the global generators inside the block, the GPU's too, and restore them afterwards."""
     gpus = [device] if device.type == "cuda" else []
     with seeded(bits), torch.random.fork_rng(gpus, enabled=bool(gpus)):
         if gpus:
@@ -208,7 +211,7 @@ def seeded_on(device: torch.device, bits: int) -> Iterator[None]:
 
 
 def move_to_device(value: Any, device: torch.device) -> Any:
-    """A batch of any shape, on `device`."""
+    """Move a batch of any structure to `device`."""
     # A copy towards the CPU must have ended before it is read.
     if isinstance(value, torch.Tensor):
         if value.device == device:
@@ -237,7 +240,7 @@ def move_to_device(value: Any, device: torch.device) -> Any:
 
 @contextmanager
 def explain_gpu_errors(config: Config, out_of_memory: str) -> Iterator[None]:
-    """`out_of_memory` says what to do about that, which depends on what the block does."""
+    """Add a hint to common CUDA errors. `out_of_memory` is the hint for that one, in this block."""
     try:
         yield
     except RunError:
@@ -269,21 +272,21 @@ def out_of_memory_hint(
 ) -> str:
     """What to do when a step runs out of memory."""
     training = config.training
-    share = -(-training.batch_size // processes)
-    at_once = -(-share // training.accumulation_steps)
+    per_rank = -(-training.batch_size // processes)
+    at_once = -(-per_rank // training.accumulation_steps)
     if not can_accumulate:
         hint = "A task with its own step can't accumulate: use more GPUs, or lower training.batch_size."
     elif at_once == 1:
         hint = "Use a smaller model or inputs, bf16, or several GPUs with run.strategy=fsdp."
     else:
-        pieces = -(-share // -(-at_once // 2))
+        pieces = -(-per_rank // -(-at_once // 2))
         hint = f"Set training.accumulation_steps={pieces} to halve that. The batches stay the same."
         hint += " BatchNorm then sees fewer samples, so a resume needs --allow-changes." * has_batch_norm
     return f"The GPU ran out of memory with {at_once:,} sample(s) at a time. {hint}"
 
 
 def is_gpu_error(error: BaseException) -> bool:
-    """Whether the cause is the GPU, and not the shape of the inputs."""
+    """Whether the error comes from the GPU, and not from the shape of the inputs."""
     return _is_out_of_memory(error) or any(re.search(pattern, str(error)) for pattern in _HINTS)
 
 
@@ -293,10 +296,10 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 def _explained(error: Exception, config: Config, out_of_memory: str) -> Exception | None:
     text, precision = str(error).strip(), config.training.precision
-    gist, place = text.partition("\n")[0].partition(" Of the allocated")[0], _place(error)
+    first_line, place = text.partition("\n")[0].partition(" Of the allocated")[0], _users_lines(error)
     if _is_out_of_memory(error):
         in_update = any("optim" in Path(one.filename).parts[-2:] for one in _frames(error))
-        return RunError(f"{gist}\n{IN_UPDATE if in_update else out_of_memory}")
+        return RunError(f"{first_line}\n{_IN_OPTIMIZER if in_update else out_of_memory}")
     if config.run.deterministic and (found := _NOT_DETERMINISTIC.match(text)):
         problem = f"is true, but torch has no deterministic kernel for {found[1]}."
         return SettingError("run.deterministic", f"{problem} Set it to false, or use another layer.{place}")
@@ -307,13 +310,15 @@ def _explained(error: Exception, config: Config, out_of_memory: str) -> Exceptio
     for pattern, hint in _HINTS.items():
         if re.search(pattern, text):
             # After an assert, the line is only where the host next waited.
-            return RunError(f"{gist}{place * (pattern != _ASSERT)}\n{hint}")
+            return RunError(f"{first_line}{place * (pattern != _ASSERT)}\n{hint}")
     if precision in ("bf16", "fp16") and _HALF_TYPE.search(text):
         hint = "Call .float() on the tensor there, or set training.precision=fp32."
-        return RunError(f"{gist}{place}\nThe run is in {precision}, which that code can't take. {hint}")
+        return RunError(f"{first_line}{place}\nThe run is in {precision}, which that code can't take. {hint}")
     if precision in ("fp32", "tf32") and _HALF_TYPE.search(text):
         hint = "Leave out the conversion to 16 bits, or set training.precision=bf16."
-        return RunError(f"{gist}{place}\nThe run is in {precision}, and so are the model's weights. {hint}")
+        return RunError(
+            f"{first_line}{place}\nThe run is in {precision}, and so are the model's weights. {hint}"
+        )
     return None
 
 
@@ -321,24 +326,88 @@ def _frames(error: BaseException) -> traceback.StackSummary:
     return traceback.extract_tb(error.__traceback__)
 
 
-def _place(error: BaseException) -> str:
+def _users_lines(error: BaseException) -> str:
     """The innermost lines of the user's own code, as a traceback shows them, and notes such as the sample."""
     frames = [one for one in _frames(error) if is_users_file(one.filename)]
-    lines = [text.rstrip() for text in traceback.format_list(frames[-MOST_FRAMES_SHOWN:])]
+    lines = [text.rstrip() for text in traceback.format_list(frames[-_MAX_FRAMES_SHOWN:])]
     notes = [note for note in getattr(error, "__notes__", []) if note != replay_hint(error)]
     return "".join(f"\n{line}" for line in lines + notes)
 
 
 def may_need_compiler(config: Config) -> bool:
-    """A user's code may compile anything, and torchvision and timm import the compiler themselves."""
+    """Whether torch._dynamo may be needed: by the user's code, or by torchvision or timm, which import it."""
     data = config.data
     is_ours = config.model.name in ModelConfig.built_in_args and data.source in data.built_in_args
     others_code = callables_in(config.model_dump()) or data.augment.transforms
     return bool(config.run.compile or others_code or not is_ours)
 
 
+# torch's private names. The engine uses them only here, and at the end of distributed.py for those that
+# concern ranks. tests/test_engine/test_private_names.py tests each.
+
+check_non_finite_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+foreach_copy = torch._foreach_copy_
+foreach_mul = torch._foreach_mul_
+fused_sgd = torch._fused_sgd_
+print_options = printoptions
+# The attribute of a state_dict that holds its layers' versions.
+STATE_DICT_METADATA = "_metadata"
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `values()`, it takes a tensor that is not coalesced."""
+    return tensor._values()
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A counter of the changes that were made in place."""
+    return tensor._version
+
+
+def parameters_dict(layer: nn.Module) -> dict[str, nn.Parameter | None]:
+    return layer._parameters
+
+
+def buffers_dict(layer: nn.Module) -> dict[str, Tensor | None]:
+    """The layer's own dict. Unlike `named_buffers()`, it can be written to, and has those that are None."""
+    return layer._buffers
+
+
+def buffer_of(layer: nn.Module, name: str) -> Tensor | None:
+    # TorchScript's stand-in for this dict has no get().
+    return layer._buffers[name] if name in layer._buffers else None  # noqa: SIM401
+
+
+def non_persistent_buffers(layer: nn.Module) -> Collection[str]:
+    return getattr(layer, "_non_persistent_buffers_set", ())
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def cpu_has_bf16() -> bool:
+    # Not oneDNN's own test, which counts emulation on any AVX-512 CPU: that is slower than fp32.
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
+def wrap_call(model: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Make `model(...)` run `wrap(its plain call)`, as `model.compile()` does with `torch.compile`."""
+
+    # A function of ours, as the compiler of torch 2.6 skips a bare nn.Sequential.
+    def forward(*inputs: Any, **named: Any) -> Any:
+        return model._call_impl(*inputs, **named)
+
+    model._compiled_call_impl = wrap(forward)
+
+
 def unwrap_optimizers() -> None:
-    """It lasts as long as the process, so it is for our own command line alone."""
+    """Stop torch's optimisers from importing its compiler, which is slow. Only our command line does this.
+
+    They import it only to tell it which methods to skip. If a later torch wraps them in another way, they
+    stay as they are, and the run is only slower to start. The change lasts as long as the process.
+    """
     if "torch._dynamo" in sys.modules:
         return
     for name, method in list(vars(Optimizer).items()):
@@ -356,7 +425,7 @@ def _is_wrapped_by(method: Any, decorator: str) -> bool:
 
 
 def _in_its_grad_mode(step: Callable[..., Any]) -> Any:
-    """What torch's wrapper does, besides speaking to the compiler."""
+    """What torch's wrapper of `step` does, apart from calling the compiler."""
 
     @functools.wraps(step)
     def wrapped(optimizer: Optimizer, *args: Any, **named: Any) -> Any:

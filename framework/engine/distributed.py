@@ -1,8 +1,4 @@
-"""Several ranks: collectives, DDP, FSDP2 and synchronised BatchNorm.
-
-No layer is replaced. During a step, a layer's call of `F.batch_norm` is diverted, so subclasses that add an
-activation work too, and callbacks, checkpoints and exports see the model as it was built.
-"""
+"""Training on several ranks: the process group, collectives, DDP, FSDP2 and synchronised BatchNorm."""
 
 import atexit
 import os
@@ -11,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -26,55 +22,69 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from framework.config.schema import RunConfig
-from framework.engine.devices import select_device
+from framework.config.schema import Config, RunConfig
+from framework.data.batching import MicroBatchInfo
+from framework.engine.devices import (
+    NO_CONTEXT,
+    buffer_of,
+    buffers_dict,
+    non_persistent_buffers,
+    select_device,
+)
 from framework.host.errors import InputError, RunError, SettingError
 from framework.host.resources import local_ranks
 from framework.host.system import ALWAYS_HAS_LIBUV, REDUCES_ON_GPU
 from framework.loader.epochs import end_without_the_gil, has_group, rank_and_world_size, wait_at_exit
-from framework.tasks.base import as_result
+from framework.loader.rng import derive_seed
+from framework.tasks.base import as_result, members_of, modules_of
 
 Value = TypeVar("Value")
 Number = TypeVar("Number", bound=float | Tensor)
-# Ranks wait for the first one's download. A dead rank doesn't need this to run out: its sockets close.
-PATIENCE = timedelta(hours=12)
+# Ranks wait this long for the first one's download. A dead rank is noticed sooner: its sockets close.
+_LONG_TIMEOUT = timedelta(hours=12)
 # torch does not declare its stores to type checkers.
 _c10d: Any = dist
 # Kinds of gradient. Where ranks differ, the highest counts.
 _NONE, _SPARSE, _DENSE = range(3)
-_OF_TORCHRUN = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+_TORCHRUN_VARIABLES = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 # torch's, Slurm's, Open MPI's and MPICH's.
-_TASK_COUNTS = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+_TASK_COUNT_VARIABLES = (
+    "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_NTASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+)
 _GLOO_TRANSPORT = re.compile(r"gloo[/\\]transport|connectFullMesh")
 
-# Gathering a smaller block on its own would cost more time than it saves memory.
-LEAST_IN_A_BLOCK = 100_000
+# For FSDP, gathering a smaller block on its own would cost more time than it saves memory.
+_MIN_BLOCK_PARAMETERS = 100_000
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 class LostRankError(RunError):
-    """What a rank sees of another one's failure."""
+    """Another rank has failed. That rank's own error is the cause."""
 
 
 class RankTimeoutError(LostRankError):
-    pass
+    """Another rank has not answered in time."""
 
 
 def is_launched() -> bool:
     """Whether torchrun, or a launcher like it, started this process."""
-    return set(_OF_TORCHRUN) <= set(os.environ) or has_group()
+    return set(_TORCHRUN_VARIABLES) <= set(os.environ) or has_group()
 
 
 def check_launcher(run: RunConfig) -> None:
     """Refuse to be one of several tasks that can't find each other. Each would train the whole run alone."""
     if is_launched() or run.nodes > 1 or run.processes == 1:
         return
-    for name in _TASK_COUNTS:
+    for name in _TASK_COUNT_VARIABLES:
         count = os.environ.get(name, "")
         # A batch script has Slurm's variables too, and is a single task.
         is_script = name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"
         if count.isdecimal() and int(count) > 1 and not is_script:
-            missing = ", ".join(one for one in _OF_TORCHRUN if one not in os.environ)
+            missing = ", ".join(one for one in _TORCHRUN_VARIABLES if one not in os.environ)
             problem = f"{name}={count} says that this is one of {count} tasks, but they can't find each other"
             together = f"To train as one job, set {missing}, or start one task a machine with run.nodes."
             raise InputError(f"{problem}. {together} To keep the tasks independent, set run.processes=1.")
@@ -82,14 +92,16 @@ def check_launcher(run: RunConfig) -> None:
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the ranks, and the collectives. With one rank, those do nothing."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    # On gloo, so that agreeing on something doesn't wait for the GPU.
-    control: Any = None
+    # A gloo group, so that exchanging a few numbers does not wait for the GPU.
+    group: Any = None
     # The same, for waits that run.timeout_minutes does not bound.
-    patient: Any = None
+    slow_group: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -97,25 +109,26 @@ class Ranks:
 
     @property
     def reduces_on_device(self) -> bool:
-        """If not, tensors go through host memory."""
+        """Whether tensors can be reduced where they are. If not, they go through host memory."""
         return self.device.type != "cuda" or REDUCES_ON_GPU
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def highest(self, *numbers: int) -> list[int]:
+        """The maximum of each number over all ranks."""
         if self.size == 1:
             return list(numbers)
         values = torch.tensor(numbers)
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
         return list(values.tolist())
 
     def raise_to_highest(self, flag: Tensor) -> None:
-        """In place and on the device, so that the host does not wait for a GPU."""
+        """The maximum over all ranks, in place and on the device, so that the host does not wait."""
         if self.size > 1:
             self._reduce(flag, dist.ReduceOp.MAX)
 
@@ -125,7 +138,7 @@ class Ranks:
             return value
         total = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
         if total.is_cpu:
-            dist.all_reduce(total, group=self.control)
+            dist.all_reduce(total, group=self.group)
         else:
             self._reduce(total, dist.ReduceOp.SUM)
         return cast(Number, total if isinstance(value, Tensor) else total.item())
@@ -134,18 +147,21 @@ class Ranks:
         if self.reduces_on_device:
             dist.all_reduce(tensor, how)
         else:
-            dist.all_reduce(on_host := tensor.cpu(), how, group=self.control)
+            dist.all_reduce(on_host := tensor.cpu(), how, group=self.group)
             tensor.copy_(on_host)
 
     def from_main(self, find: Callable[[], Value]) -> Value:
-        """What `find` gives on the main rank. A refusal reaches all, or they would report a lost rank."""
+        """Run `find` on the main rank, and return its result on all.
+
+        An InputError is raised on all too, or the others would report a lost rank.
+        """
         outcome: list[Any] = [None]
         try:
             outcome[0] = find() if self.is_main else None
         except InputError as refusal:
             outcome[0] = refusal
         if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, group=self.patient, device=torch.device("cpu"))
+            dist.broadcast_object_list(outcome, 0, group=self.slow_group, device=torch.device("cpu"))
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         found: Value = outcome[0]
@@ -162,14 +178,15 @@ class Ranks:
 
     def _wait_for_all(self) -> None:
         if self.size > 1:
-            dist.all_reduce(torch.zeros(1), group=self.patient)
+            dist.all_reduce(torch.zeros(1), group=self.slow_group)
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with the main rank's."""
         if self.size > 1:
-            for alike in _in_bundles([tensor.detach() for tensor in tensors]):
+            for alike in _buckets([tensor.detach() for tensor in tensors]):
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
                 flat = flat if self.reduces_on_device else flat.cpu()
-                dist.broadcast(flat, 0, group=self.control if flat.is_cpu else None)
+                dist.broadcast(flat, 0, group=self.group if flat.is_cpu else None)
                 for tensor, part in zip(alike, flat.split([one.numel() for one in alike]), strict=True):
                     tensor.copy_(part.view(tensor.shape))
 
@@ -196,8 +213,8 @@ class Ranks:
         parameter.grad = (sum(others, first).coalesce() / self.size).to(parameter.device)
 
 
-def _in_bundles(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors of one kind travel together."""
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Group small tensors of the same type and device, to be sent together."""
     small: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() > 1 << 16:
@@ -223,7 +240,7 @@ def join_ranks(run: RunConfig) -> Iterator[Ranks]:
         if launched and not has_group():
             _start_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout)
         rank, size = rank_and_world_size()
-        limits = (timeout, max(timeout, PATIENCE)) if size > 1 else ()
+        limits = (timeout, max(timeout, _LONG_TIMEOUT)) if size > 1 else ()
         groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
         for group in groups:
             end_without_the_gil(group)
@@ -241,6 +258,7 @@ def join_ranks(run: RunConfig) -> Iterator[Ranks]:
 
 @contextmanager
 def explain_lost_ranks(run: RunConfig) -> Iterator[None]:
+    """Turn gloo's and the store's connection errors into LostRankError."""
     try:
         yield
     except RuntimeError as error:
@@ -252,8 +270,8 @@ def explain_lost_ranks(run: RunConfig) -> Iterator[None]:
             problem = (
                 f"Rank {rank} had no answer from another within run.timeout_minutes={run.timeout_minutes:g}"
             )
-            cure = "That one is frozen, or its machine is gone. If it was only slow, raise the limit."
-            raise RankTimeoutError(f"{problem}. {cure}") from error
+            hint = "That one is frozen, or its machine is gone. If it was only slow, raise the limit."
+            raise RankTimeoutError(f"{problem}. {hint}") from error
         detail = re.sub(r"\[\S+:\d+\] |\. This is typically.*", "", str(error).partition("\n")[0])
         problem = f"Rank {rank} lost its connection to another ({detail})"
         raise LostRankError(f"{problem}. Look for that rank's own error.") from error
@@ -270,16 +288,16 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = open_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout, hosting=hosting)
-    fresh = _c10d.PrefixStore(_name_attempt(store, rank, size, timeout), store)
+    fresh = _c10d.PrefixStore(_agree_on_prefix(store, rank, size, timeout), store)
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
     if backend == "gloo":
         end_without_the_gil(dist.group.WORLD)
 
 
-def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
-    """torchrun's store outlives a restart, and gloo would read the dead ranks' addresses from it.
+def _agree_on_prefix(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """A new key prefix: torchrun's store outlives a restart, and holds the dead ranks' addresses.
 
-    The restart count won't do for a name, since each machine has its own. So the main rank makes one up, and
+    The restart count won't do, since each machine has its own. So the main rank makes a prefix up, and
     hands it to every rank that draws a ticket.
     """
     deadline = time.monotonic() + timeout.total_seconds()
@@ -311,9 +329,131 @@ def _close_group() -> None:
         dist.destroy_process_group()
 
 
+class Parallelism:
+    """What a training step does to keep the ranks' models equal. With one rank, it does nothing.
+
+    Gradients are averaged by FSDP if the model is sharded, by DDP where that can work, and otherwise by hand.
+    """
+
+    def __init__(
+        self, config: Config, model: nn.Module, task: Any, ranks: Ranks, fsdp: "Fsdp | None"
+    ) -> None:
+        self.fsdp, self._model, self._task, self._ranks = fsdp, model, task, ranks
+        self._find_unused = config.run.find_unused_parameters
+        self._batch_norm: SyncedBatchNorm | None = None
+        if ranks.size > 1 and config.training.sync_batch_norm is not False:
+            checks_order = ranks.device.type == "cpu" or self._find_unused
+            self._batch_norm = SyncedBatchNorm([model, *modules_of(task)], ranks, checks_order)
+        # Whether ranks exchange gradients in every micro-batch, and not only in the last.
+        self.in_lockstep = bool(fsdp or self._batch_norm)
+
+        is_replicated = ranks.size > 1 and not fsdp
+        # DDP reduces on the device, which Windows can't do on a GPU, nor NCCL for sparse gradients.
+        can_reduce = ranks.reduces_on_device and not (ranks.device.type == "cuda" and _sparse_weights(model))
+        self._uses_ddp = is_replicated and can_reduce and not members_of(task).step
+        self._averages_by_hand = is_replicated and not self._uses_ddp
+        self._ddp: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+        if self._uses_ddp:
+            self._update_ddp()
+        elif self._averages_by_hand:
+            ranks.copy_from_main(model.parameters())
+
+    def share_buffers(self) -> None:
+        share_buffers(self._model, self._ranks, except_batch_norm=self._batch_norm is not None)
+
+    def loss_function(self) -> Callable[[Any], Any]:
+        """The task's `loss` as a function of the batch, wrapped in DDP or FSDP if either is used."""
+        if self._uses_ddp:
+            self._update_ddp()
+        return self._ddp or partial((self.fsdp or self._task).loss, self._model)
+
+    def no_sync_until_last(self, info: MicroBatchInfo) -> AbstractContextManager[Any]:
+        """Let DDP average the gradients only in a batch's last micro-batch."""
+        return self._ddp.no_sync() if self._ddp and not info.last else NO_CONTEXT
+
+    def synced_batch_norm(self, info: MicroBatchInfo) -> AbstractContextManager[Any]:
+        return self._batch_norm.active(info.weight) if self._batch_norm else NO_CONTEXT
+
+    def end_forward(self) -> None:
+        if self._batch_norm:
+            self._batch_norm.end_forward()
+
+    def average_gradients(self) -> None:
+        """After a batch's last backward pass."""
+        # DDP itself checks only in the next forward pass, by when the ranks would be waiting for each other.
+        if self._ddp and not _has_reduced(self._ddp):
+            problem = "must be true for this model: some of its parameters took no part in the loss."
+            raise SettingError("run.find_unused_parameters", problem)
+        if self._averages_by_hand:
+            self._ranks.average_gradients([one for one in self._model.parameters() if one.requires_grad])
+
+    def _update_ddp(self) -> None:
+        """DDP averages only what was trainable when it was built, so it is rebuilt when that changes."""
+        trainable = [parameter.requires_grad for parameter in self._model.parameters()]
+        if trainable == self._trainable:
+            return
+        self._trainable = trainable
+        with_loss = _WithLoss(self._model, partial(self._task.loss, self._model))
+        self._ddp = DistributedDataParallel(with_loss, find_unused_parameters=self._find_unused)
+        # We share the buffers ourselves: DDP's broadcast fails on a cache that has grown on one rank.
+        self._ddp.broadcast_buffers = False
+        # DDP regroups the gradients after its first step, which changes the order of a sum over three ranks
+        # or more. Regrouped at once, the first step after a resume rounds as it would in an unbroken run.
+        _rebuild_buckets(self._ddp)
+
+
+class _WithLoss(nn.Module):
+    """DDP wraps the task's whole loss, so that the task gets the bare model under any number of ranks."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
+        super().__init__()
+        # DDP sends gradients in the order that it finds the parameters, and the last layers' are ready first.
+        # It tells a sparse gradient by the layer that it finds the parameter in.
+        sparse = set(_sparse_weights(model).values())
+        self.backwards = nn.ParameterList([one for one in model.parameters() if one not in sparse][::-1])
+        self.model = model
+        self._loss = loss
+
+    def forward(self, batch: Any) -> Any:
+        result = as_result(self._loss(batch))
+        # DDP expects a gradient through every tensor that it sees returned.
+        result.pop("outputs", None)
+        return {k: v.detach() if k != "loss" and isinstance(v, Tensor) else v for k, v in result.items()}
+
+
+def share_buffers(model: nn.Module, ranks: Ranks, except_batch_norm: bool = False) -> None:
+    """Give every rank the main rank's buffers, which are the ones that get saved."""
+    if ranks.size == 1:
+        return
+    buffers = {
+        f"{path}.{name}": buffer
+        for path, layer in model.named_modules()
+        if not (except_batch_norm and can_sync(layer))
+        for name, buffer in buffers_dict(layer).items()
+        if name not in non_persistent_buffers(layer)
+    }
+    if not buffers:
+        return
+    writable = {path: one for path, one in buffers.items() if one is not None and _can_be_written(one)}
+    layout = {path: (tuple(one.shape), str(one.dtype)) for path, one in writable.items()}
+    highest, lowest = ranks.highest(number := derive_seed(repr(layout)) >> 2, -number)
+    # A cache may have grown on one rank. It stays that rank's own.
+    layouts = [] if highest == -lowest else ranks.gather(layout)
+    ranks.copy_from_main(
+        one for path, one in writable.items() if all(t.get(path) == layout[path] for t in layouts)
+    )
+
+
+def _can_be_written(buffer: Tensor) -> bool:
+    return not (is_lazy(buffer) or buffer.is_sparse or 0 in buffer.stride())
+
+
 class Fsdp:
+    """Shards models over the ranks with FSDP2, and runs the task's loss on them."""
+
     def __init__(self, task: Any, ranks: Ranks) -> None:
-        if callable(getattr(task, "step", None)):
+        if members_of(task).step:
             raise fsdp_error("the task has a step of its own", "give it only a loss")
         if ranks.device.type == "cpu" and not shards_on_cpu():
             raise fsdp_error(f"torch {torch.__version__} shards only on GPUs", "upgrade torch")
@@ -323,12 +463,12 @@ class Fsdp:
         self._roots: dict[nn.Module, Any] = {}
 
     def shard(self, model: nn.Module) -> None:
-        """In place. The slices go to the device, so the whole model need never fit there."""
+        """Shard in place. Only the slices go to the device, so the whole model need never fit there."""
         # On use: they take a second to import, and some builds of torch lack them.
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        for name in sparse_weights(model):
+        for name in _sparse_weights(model):
             raise fsdp_error(f"{name} has sparse gradients", "set its sparse=False")
         for name, parameter in model.named_parameters():
             if is_lazy(parameter):
@@ -352,12 +492,12 @@ class Fsdp:
         return self._roots[model](forward)
 
     def release(self, model: nn.Module) -> None:
-        """After a forward pass with no backward pass, which leaves the root's weights gathered."""
+        """Shard the root's weights again, which stay gathered after a forward pass with no backward."""
         self._roots[model].reshard()
 
 
 class _Root(nn.Module):
-    """Around the task's whole loss, so that the task may call any part of the model."""
+    """FSDP wraps the task's whole loss, so that the task may call any part of the model."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -368,18 +508,18 @@ class _Root(nn.Module):
 
 
 def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
-    """The outermost members of containers. Each is gathered only while it runs."""
+    """The modules to shard one by one: the outermost members of containers, if large and not tied."""
     for child in module.children():
         own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
         stands_alone = all(uses[parameter] == count for parameter, count in own.items())
         is_block = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
-        if is_block and stands_alone and sum(map(Tensor.numel, own)) >= LEAST_IN_A_BLOCK:
+        if is_block and stands_alone and sum(map(Tensor.numel, own)) >= _MIN_BLOCK_PARAMETERS:
             yield child
         else:
             yield from _blocks(child, uses)
 
 
-def sparse_weights(model: nn.Module) -> dict[str, Tensor]:
+def _sparse_weights(model: nn.Module) -> dict[str, Tensor]:
     tables = ((n, one) for n, one in model.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag))
     return {name or "the model": table.weight for name, table in tables if table.sparse}
 
@@ -388,8 +528,8 @@ def shards_on_cpu() -> bool:
     return hasattr(torch.cpu.Stream, "record_event")
 
 
-def fsdp_error(why: str, other_cure: str) -> SettingError:
-    return SettingError("run.strategy", f"can't be fsdp: {why}. Use ddp, or {other_cure}.")
+def fsdp_error(why: str, alternative: str) -> SettingError:
+    return SettingError("run.strategy", f"can't be fsdp: {why}. Use ddp, or {alternative}.")
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -397,7 +537,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All ranks must call this together."""
+    """Gather a sharded tensor, which all ranks must do together. Return any other as it is."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
@@ -407,60 +547,16 @@ def local_tensor(tensor: Any) -> Tensor:
     return part
 
 
-def sliced_like(full: Any, model: Any) -> Any:
-    """This rank's slice of `full`, if `model` is a sharded tensor of its shape; otherwise `full`."""
-    if not (is_sharded(model) and isinstance(full, Tensor) and full.shape == model.shape):
+def sliced_like(full: Any, sharded: Any) -> Any:
+    """This rank's slice of `full`, if `sharded` is a sharded tensor of its shape; otherwise `full`."""
+    if not (is_sharded(sharded) and isinstance(full, Tensor) and full.shape == sharded.shape):
         return full
-    mesh = model.device_mesh
+    mesh = sharded.device_mesh
     rows = -(-len(full) // mesh.size())
-    part = full[mesh.get_local_rank() * rows :][:rows].to(model.device, copy=True).contiguous()
+    part = full[mesh.get_local_rank() * rows :][:rows].to(sharded.device, copy=True).contiguous()
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(part, mesh, model.placements, shape=model.shape, stride=model.stride())
-
-
-def ddp_can_reduce(model: nn.Module, ranks: Ranks) -> bool:
-    """DDP reduces on the device, which Windows can't do on a GPU, nor NCCL for sparse gradients."""
-    return ranks.reduces_on_device and not (ranks.device.type == "cuda" and sparse_weights(model))
-
-
-def wrap_in_ddp(model: nn.Module, loss: Callable[[Any], Any], find_unused: bool) -> DistributedDataParallel:
-    # We share the buffers ourselves: DDP's broadcast fails on a cache that has grown on one rank.
-    ddp = DistributedDataParallel(_WithLoss(model, loss), find_unused_parameters=find_unused)
-    ddp.broadcast_buffers = False
-    # DDP regroups the gradients after its first step, which changes the order of a sum over three ranks or
-    # more. Regrouped at once, the first step after a resume rounds as it would have in an unbroken run.
-    ddp.reducer._push_all_rebuilt_params()
-    ddp.reducer._rebuild_buckets()
-    return ddp
-
-
-class _WithLoss(nn.Module):
-    """DDP wraps the task's whole loss, so that the task gets the bare model under any number of ranks."""
-
-    def __init__(self, model: nn.Module, loss: Callable[[Any], Any]) -> None:
-        super().__init__()
-        # DDP sends gradients in the order that it finds the parameters, and the last layers' are ready first.
-        # It tells a sparse gradient by the layer that it finds the parameter in.
-        sparse = set(sparse_weights(model).values())
-        self.backwards = nn.ParameterList([one for one in model.parameters() if one not in sparse][::-1])
-        self.model = model
-        self._loss = loss
-
-    def forward(self, batch: Any) -> Any:
-        result = as_result(self._loss(batch))
-        # DDP expects a gradient through every tensor that it sees returned.
-        result.pop("outputs", None)
-        return {k: v.detach() if k != "loss" and isinstance(v, Tensor) else v for k, v in result.items()}
-
-
-def check_reduced(ddp: DistributedDataParallel) -> None:
-    """DDP itself checks only at the next forward pass, by when the ranks would be waiting on each other."""
-    try:
-        ddp._check_reducer_finalized()
-    except RuntimeError:
-        problem = "must be true for this model: some of its parameters took no part in the loss."
-        raise SettingError("run.find_unused_parameters", problem) from None
+    return DTensor.from_local(part, mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride())
 
 
 def is_batch_norm(layer: nn.Module) -> bool:
@@ -477,21 +573,27 @@ def can_sync(layer: nn.Module) -> bool:
 
 
 class SyncedBatchNorm:
+    """Makes BatchNorm use the statistics of all ranks' samples, on any device.
+
+    No layer is replaced. During a step, a layer's call of `F.batch_norm` is redirected, so subclasses that
+    add an activation work too, and callbacks, checkpoints and exports see the model as it was built.
+    """
+
     def __init__(self, modules: list[nn.Module], ranks: Ranks, checks_order: bool) -> None:
-        """`checks_order` finds ranks that take different paths through the model. On a GPU it is a wait."""
+        """`checks_order` finds ranks that take different paths through the model. On a GPU it syncs."""
         self._modules, self._ranks, self._checks_order = nn.ModuleList(modules), ranks, checks_order
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         self._width, self._weight = 0, 1.0
 
     @contextmanager
     def active(self, weight: float) -> Iterator[None]:
-        """Around the backward pass too, which may run layers again. This rank's rows count `weight` times."""
+        """Wrap the backward pass too, which may rerun layers. This rank's rows count `weight` times."""
         layers = [one for one in self._modules.modules() if _may_call_batch_norm(one)]
         self._width, self._weight = 2 * max(map(_channels, layers), default=0) + bool(layers), weight
         own = {layer: vars(layer).get("forward") for layer in layers}
         for layer in layers:
             if layer not in self._forwards:
-                self._forwards[layer] = self._diverted(layer, number=len(self._forwards) + 1)
+                self._forwards[layer] = self._synced_forward(layer, number=len(self._forwards) + 1)
             vars(layer)["forward"] = self._forwards[layer]
         try:
             yield
@@ -501,16 +603,16 @@ class SyncedBatchNorm:
                 vars(layer).update({"forward": forward} if forward else {})
 
     def end_forward(self) -> None:
-        """Meets a rank that has more layers to run, which would otherwise wait for ever."""
+        """Detect a rank that has more layers to run, which would otherwise wait for ever."""
         if self._checks_order and self._width:
             self._add_up(0, torch.zeros(1, dtype=torch.float64, device=self._ranks.device))
 
-    def _diverted(self, layer: nn.Module, number: int) -> Callable[..., Any]:
-        is_torchs = type(layer).forward is nn.SyncBatchNorm.forward
-        plain: Any = partial(_BatchNorm.forward, layer) if is_torchs else layer.forward  # type: ignore[arg-type]
+    def _synced_forward(self, layer: nn.Module, number: int) -> Callable[..., Any]:
+        is_sync_batch_norm = type(layer).forward is nn.SyncBatchNorm.forward
+        plain: Any = partial(_BatchNorm.forward, layer) if is_sync_batch_norm else layer.forward  # type: ignore[arg-type]
 
         def forward(*inputs: Any, **named: Any) -> Any:
-            with _Diverting(_Group(partial(self._add_up, number), self._weight)):
+            with _SyncMode(_Group(partial(self._add_up, number), self._weight)):
                 return plain(*inputs, **named)
 
         uncompiled: Callable[..., Any] = torch.compiler.disable(forward)
@@ -531,11 +633,11 @@ class SyncedBatchNorm:
 def _may_call_batch_norm(layer: nn.Module) -> bool:
     if isinstance(layer, torch.jit.ScriptModule):
         return False
-    return uses_batch_statistics(layer) or (layer.training and layer._buffers.get("running_mean") is not None)
+    return uses_batch_statistics(layer) or (layer.training and buffer_of(layer, "running_mean") is not None)
 
 
 def _channels(layer: nn.Module) -> int:
-    mean = layer._buffers.get("running_mean")
+    mean = buffer_of(layer, "running_mean")
     return int(getattr(layer, "num_features", 0)) if mean is None else mean.numel()
 
 
@@ -550,13 +652,13 @@ class _Group:
         """The global count, mean and biased variance, from this rank's. Squares are summed in float64."""
         dtype, mean = mean.dtype, mean.double()
         own = torch.cat([mean.new_ones(1), mean, variance + mean**2])
-        sums = _AddUp.apply(own * (self.weight * inputs.numel() / len(mean)), self)
+        sums = _AllReduce.apply(own * (self.weight * inputs.numel() / len(mean)), self)
         count = sums[0].clamp(min=0.5)
         mean, square = (sums[1:] / count).chunk(2)
         return count.to(dtype), mean.to(dtype), (square - mean**2).clamp(min=0).to(dtype)
 
 
-class _AddUp(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: _Group) -> Tensor:
         ctx.group = group
@@ -564,10 +666,10 @@ class _AddUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _AddUp.apply(gradient, ctx.group), None
+        return _AllReduce.apply(gradient, ctx.group), None
 
 
-class _Diverting(TorchFunctionMode):
+class _SyncMode(TorchFunctionMode):
     def __init__(self, group: _Group) -> None:
         super().__init__()
         self._group = group
@@ -619,14 +721,14 @@ class _Normalize(torch.autograd.Function):
         if torch.is_grad_enabled():
             return *_differentiable_gradients(ctx.group, gradient, ctx.eps, inputs, scale, shift), *[None] * 5
         invstd = (variance + ctx.eps).rsqrt()
-        of_inputs, of_scale, of_shift = torch.ops.aten.native_batch_norm_backward(
+        grad_inputs, grad_scale, grad_shift = torch.ops.aten.native_batch_norm_backward(
             gradient, inputs, scale, mean, variance, mean, invstd, False, ctx.eps, [True] * 3
         )
-        own = torch.cat([of_scale, of_shift]).double()
+        own = torch.cat([grad_scale, grad_shift]).double()
         sums = ctx.group.add_up(own if ctx.group.weight else torch.zeros_like(own)).to(scale.dtype)
         slope, offset = sums.view(2, -1) * (scale * invstd * -ctx.group.weight / count)
-        of_inputs += F.batch_norm(inputs, mean, variance, slope, offset, eps=ctx.eps)
-        return of_inputs, of_scale, of_shift, *[None] * 5
+        grad_inputs += F.batch_norm(inputs, mean, variance, slope, offset, eps=ctx.eps)
+        return grad_inputs, grad_scale, grad_shift, *[None] * 5
 
 
 def _differentiable_gradients(group: _Group, gradient: Tensor, eps: float, *given: Tensor) -> list[Any]:
@@ -643,3 +745,26 @@ def _differentiable_gradients(group: _Group, gradient: Tensor, eps: float, *give
     wanted = [one for one in given if one.requires_grad]
     found = iter(torch.autograd.grad(outputs, wanted, gradient * weight, create_graph=True))
     return [next(found) / weight if one.requires_grad else None for one in given]
+
+
+# torch's private names. Besides `_BatchNorm` and `_c10d` above, only these functions use any that concern
+# ranks. tests/test_engine/test_private_names.py tests each.
+
+
+def _rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+
+
+def _has_reduced(ddp: DistributedDataParallel) -> bool:
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def collectives_so_far() -> int:
+    """How many collectives the default process group has run."""
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group())

@@ -1,7 +1,4 @@
-"""Builds the optimisers, runs their fused kernels, and saves their state.
-
-The method is Keller Jordan's: https://kellerjordan.github.io/posts/muon/
-"""
+"""Optimisers: building them, Muon, their fused kernels, their state in checkpoints, and weight averaging."""
 
 import copy
 import logging
@@ -13,33 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from framework.config.fields import choice_hint, format_value
 from framework.config.imports import call_with_args, import_callable
-from framework.config.schema import OptimizerConfig
+from framework.config.schema import AveragingConfig, OptimizerConfig
+from framework.engine.devices import (
+    buffer_of,
+    buffers_dict,
+    fused_sgd,
+    has_step_hooks,
+    non_persistent_buffers,
+)
 from framework.engine.distributed import is_sharded, sliced_like, whole
-from framework.engine.model_state import as_plain, digest, own_parameters
-from framework.engine.schedules import PEAK_RATE
+from framework.engine.model_state import as_plain, digest
+from framework.engine.schedules import PEAK_LR, RunLength
 from framework.host.errors import InputError, ResumeError, SettingError
+from framework.tasks.base import members_of, own_parameters
 
 log = logging.getLogger("crosstrain")
 
-# The published coefficients. They leave singular values near 1, not at it, in very few steps.
-QUINTIC = (3.4445, -4.7750, 2.0315)
+# Muon's published coefficients. They leave singular values near 1, not at it, in very few steps.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # Each step on the Gram matrix alone multiplies its rounding errors by about 12.
-MOST_STEPS_ON_GRAM = 3
+_MAX_STEPS_ON_GRAM = 3
 
-KEY = "training.optimizer"
-SGD_RATE = 0.1
+_KEY = "training.optimizer"
+_SGD_LR = 0.1
 
 _SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
 # A weight's shape and strides.
-_Form = tuple[torch.Size, tuple[int, ...]]
+_Layout = tuple[torch.Size, tuple[int, ...]]
 
 # Options whose state torch makes only in a parameter's first step.
 _NEED_STATE = "amsgrad", "centered", "momentum", "fused", "capturable"
-Given = Mapping[str, list[dict[str, Any]]]
+GroupSettings = Mapping[str, list[dict[str, Any]]]
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
@@ -52,34 +57,105 @@ def clear_gradients(optimizers: Iterable[Optimizer]) -> None:
         parameter.grad = None
 
 
-def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
-    """Move every singular value towards 1 by Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T, steps).T
-    native_bf16 = matrix.is_cuda and torch.cuda.get_device_capability(matrix.device)[0] >= 8
-    result: Tensor = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if native_bf16 else torch.float32)
-    # Filters are wide, so their Gram matrix is much the smaller. bf16 is too coarse to work on that.
-    at_once = 1 if native_bf16 or matrix.shape[1] < 2 * matrix.shape[0] else MOST_STEPS_ON_GRAM
-    with torch.autocast(matrix.device.type, enabled=False):
-        for done in range(0, steps, at_once):
-            result = _iterate(result, min(at_once, steps - done))
-    return result.to(matrix.dtype)
+def build_optimizers(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
+    """Build the task's own optimisers if it has any, or else those of `training.optimizer`."""
+    optimizers = _create_optimizers(settings, model, task)
+    if (factor := settings.bias_lr_factor) != 1:
+        _scale_bias_lr(optimizers.values(), model, factor)
+    return optimizers
 
 
-def _iterate(matrix: Tensor, steps: int) -> Tensor:
-    """Each step multiplies by a polynomial of the Gram matrix. The matrix meets only their product."""
-    linear, cubic, quintic = QUINTIC
-    gram = matrix @ matrix.T
-    latest = product = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-    if steps == 1:
-        return torch.addmm(matrix, product, matrix, beta=linear)
-    latest.diagonal().add_(linear)
-    for _ in range(steps - 1):
-        gram = latest @ gram @ latest
-        latest = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        latest.diagonal().add_(linear)
-        product = latest @ product
-    return product @ matrix
+def _create_optimizers(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
+    if from_task := members_of(task).optimizers:
+        return _named("task.name", from_task(model))
+    parameters = list(dict.fromkeys([*_weights(model), *own_parameters(task).values()]))
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise SettingError("model.name", "has no parameters to train. Leave some with requires_grad=True.")
+    typed = settings.model_dump(include={"lr", "momentum", "weight_decay"}, exclude_none=True)
+    # YAML has no tuples, and some optimisers insist on one for betas.
+    args = typed | {name: tuple(v) if isinstance(v, list) else v for name, v in settings.args.items()}
+    name = settings.name.lower()
+    if ":" in name:
+        factory = import_callable(f"{_KEY}.name", settings.name)
+        return _named(f"{_KEY}.name", call_with_args(_KEY, factory, args, parameters))
+    kinds = {kind.__name__.lower(): kind for kind in vars(torch.optim).values() if _is_optimizer(kind)}
+    if name not in kinds and name != "muon":
+        hint = choice_hint(name, sorted({*kinds, "muon"}))
+        raise SettingError(f"{_KEY}.name", f"can't be {settings.name}. {hint}")
+    try:
+        if name == "muon":
+            return _named(_KEY, call_with_args(_KEY, muon, args, model, parameters))
+        defaults = {"lr": _SGD_LR} if name == "sgd" else {}
+        return {name: call_with_args(_KEY, kinds[name], defaults | args, parameters)}
+    except InputError:
+        raise
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise SettingError(_KEY, f"does not fit {settings.name}: {error}. Change that argument.") from None
+
+
+def _weights(model: nn.Module) -> list[nn.Parameter]:
+    """Frozen ones too: they get no gradient and so no update, until a callback unfreezes them."""
+    return [one for one in model.parameters() if one.is_floating_point() or one.is_complex()]
+
+
+def _is_optimizer(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+
+
+def _named(key: str, given: Any) -> dict[str, Optimizer]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    named = dict(given) if isinstance(given, Mapping) else {str(n): one for n, one in enumerate(listed)}
+    if not named or not all(isinstance(one, Optimizer) for one in named.values()):
+        hint = "Return a torch.optim.Optimizer, or a dict or list of them."
+        raise SettingError(key, f"gave a {type(given).__name__} in place of optimisers. {hint}")
+    return named
+
+
+def scale_lr(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: float) -> None:
+    """Multiply the learning rate of the backbone's parameters by `factor`."""
+    hint = "Take another optimiser, or use model.freeze_backbone."
+    for group in _split_groups(optimizers, backbone, "model.backbone_lr_factor", hint):
+        group["lr"] = group["lr"] * factor
+
+
+def norm_biases(model: nn.Module) -> set[Any]:
+    """The biases of the normalisation layers."""
+    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
+    norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
+    return {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
+
+
+def _scale_bias_lr(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
+    biases = norm_biases(model)
+    for group in _split_groups(optimizers, biases, f"{_KEY}.bias_lr_factor", "Take another, or set it to 1."):
+        group["lr"] = group["lr"] * factor
+        # A step's decay is the product of the two, and it must not grow with the rate.
+        if group.get("weight_decay"):
+            group["weight_decay"] = group["weight_decay"] / factor
+
+
+def _split_groups(
+    optimizers: Iterable[Optimizer], chosen: Set[Any], key: str, hint: str
+) -> Iterator[dict[str, Any]]:
+    """Move `chosen` to groups of their own, and yield those. The rest stay first, so their lr is logged."""
+    for optimizer in optimizers:
+        for group in list(optimizer.param_groups):
+            moves = [parameter in chosen for parameter in group["params"]]
+            if not any(moves):
+                continue
+            if group.get("lr") is None or isinstance(optimizer, torch.optim.LBFGS):
+                problem = f"needs a rate for each group of parameters, which {type(optimizer).__name__} lacks"
+                raise SettingError(key, f"{problem}. {hint}")
+            if not all(moves):
+                rest, group = group, dict(group)
+                for name in {"params", "param_names"} & group.keys():
+                    rest[name] = [one for one, moved in zip(group[name], moves, strict=True) if not moved]
+                    group[name] = list(compress(group[name], moves))
+                optimizer.param_groups.append(group)
+            yield group
+
+
+# Muon
 
 
 class Muon(Optimizer):
@@ -87,6 +163,8 @@ class Muon(Optimizer):
 
     With `fixed_norm`, a weight is first rescaled so that its rows have length 1 on average. That suits
     layers followed by a normalisation, whose scale would otherwise grow and slow their learning.
+
+    The method is Keller Jordan's: https://kellerjordan.github.io/posts/muon/
     """
 
     def __init__(
@@ -107,17 +185,15 @@ class Muon(Optimizer):
         loss = closure() if closure else None
         # As for torch's fused optimisers: 1 on the device, if this step is to change nothing.
         found_inf = getattr(self, "found_inf", None)
-        is_spoilt = None if found_inf is None else found_inf.bool()
+        skip = None if found_inf is None else found_inf.bool()
         with torch.no_grad():
             for group in self.param_groups:
                 for weight in group["params"]:
                     if weight.grad is not None:
-                        self._update(weight, weight.grad, group, is_spoilt)
+                        self._update(weight, weight.grad, group, skip)
         return loss
 
-    def _update(
-        self, weight: Tensor, gradient: Tensor, group: dict[str, Any], is_spoilt: Tensor | None
-    ) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any], skip: Tensor | None) -> None:
         state = self.state[weight]
         if not state:
             state["velocity"] = torch.zeros_like(weight)
@@ -131,92 +207,40 @@ class Muon(Optimizer):
         update = orthogonalize(direction, group["ns_steps"]).reshape(weight.shape)
         moved = moved.sub(sliced_like(update, weight), alpha=group["lr"])
         for old, new in (state["velocity"], velocity), (weight, moved):
-            if is_spoilt is None:
+            if skip is None:
                 old.copy_(new)
             else:
-                torch.where(is_spoilt, old, new, out=old)
+                torch.where(skip, old, new, out=old)
 
 
-def build_optimizers(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
-    optimizers = _built(settings, model, task)
-    if (factor := settings.bias_lr_factor) != 1:
-        _hasten_biases(optimizers.values(), model, factor)
-    return optimizers
+def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
+    """Move every singular value towards 1 by Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, steps).T
+    native_bf16 = matrix.is_cuda and torch.cuda.get_device_capability(matrix.device)[0] >= 8
+    result: Tensor = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if native_bf16 else torch.float32)
+    # Filters are wide, so their Gram matrix is much the smaller. bf16 is too coarse to work on that.
+    at_once = 1 if native_bf16 or matrix.shape[1] < 2 * matrix.shape[0] else _MAX_STEPS_ON_GRAM
+    with torch.autocast(matrix.device.type, enabled=False):
+        for done in range(0, steps, at_once):
+            result = _iterate(result, min(at_once, steps - done))
+    return result.to(matrix.dtype)
 
 
-def _built(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
-    if callable(getattr(task, "optimizers", None)):
-        return _named("task.name", task.optimizers(model))
-    parameters = list(dict.fromkeys([*_weights(model), *own_parameters(task).values()]))
-    if not any(parameter.requires_grad for parameter in parameters):
-        raise SettingError("model.name", "has no parameters to train. Leave some with requires_grad=True.")
-    typed = settings.model_dump(include={"lr", "momentum", "weight_decay"}, exclude_none=True)
-    # YAML has no tuples, and some optimisers insist on one for betas.
-    args = typed | {name: tuple(v) if isinstance(v, list) else v for name, v in settings.args.items()}
-    name = settings.name.lower()
-    if ":" in name:
-        return _named(
-            f"{KEY}.name",
-            call_with_args(KEY, import_callable(f"{KEY}.name", settings.name), args, parameters),
-        )
-    kinds = {kind.__name__.lower(): kind for kind in vars(torch.optim).values() if _is_optimizer(kind)}
-    if name not in kinds and name != "muon":
-        hint = choice_hint(name, sorted({*kinds, "muon"}))
-        raise SettingError(f"{KEY}.name", f"can't be {settings.name}. {hint}")
-    try:
-        if name == "muon":
-            return _named(KEY, call_with_args(KEY, muon, args, model, parameters))
-        return {
-            name: call_with_args(
-                KEY, kinds[name], {"lr": SGD_RATE, **args} if name == "sgd" else args, parameters
-            )
-        }
-    except InputError:
-        raise
-    except (ValueError, TypeError, RuntimeError, IndexError) as error:
-        raise SettingError(KEY, f"does not fit {settings.name}: {error}. Change that argument.") from None
-
-
-def scale_lr(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: float) -> None:
-    cure = "Take another optimiser, or use model.freeze_backbone."
-    for group in _own_groups(optimizers, backbone, "model.backbone_lr_factor", cure):
-        group["lr"] = group["lr"] * factor
-
-
-def norm_biases(model: nn.Module) -> set[Any]:
-    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
-    norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
-    return {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
-
-
-def _hasten_biases(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:
-    biases = norm_biases(model)
-    for group in _own_groups(optimizers, biases, f"{KEY}.bias_lr_factor", "Take another, or set it to 1."):
-        group["lr"] = group["lr"] * factor
-        # A step's decay is the product of the two, and it must not grow with the rate.
-        if group.get("weight_decay"):
-            group["weight_decay"] = group["weight_decay"] / factor
-
-
-def _own_groups(
-    optimizers: Iterable[Optimizer], chosen: Set[Any], key: str, cure: str
-) -> Iterator[dict[str, Any]]:
-    """Moves `chosen` to groups of their own. The rest stay first, so theirs is the rate that is logged."""
-    for optimizer in optimizers:
-        for group in list(optimizer.param_groups):
-            moves = [parameter in chosen for parameter in group["params"]]
-            if not any(moves):
-                continue
-            if group.get("lr") is None or isinstance(optimizer, torch.optim.LBFGS):
-                problem = f"needs a rate for each group of parameters, which {type(optimizer).__name__} lacks"
-                raise SettingError(key, f"{problem}. {cure}")
-            if not all(moves):
-                rest, group = group, dict(group)
-                for name in {"params", "param_names"} & group.keys():
-                    rest[name] = [one for one, moved in zip(group[name], moves, strict=True) if not moved]
-                    group[name] = list(compress(group[name], moves))
-                optimizer.param_groups.append(group)
-            yield group
+def _iterate(matrix: Tensor, steps: int) -> Tensor:
+    """Each step multiplies by a polynomial of the Gram matrix. The matrix meets only their product."""
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    gram = matrix @ matrix.T
+    latest = product = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    if steps == 1:
+        return torch.addmm(matrix, product, matrix, beta=linear)
+    latest.diagonal().add_(linear)
+    for _ in range(steps - 1):
+        gram = latest @ gram @ latest
+        latest = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        latest.diagonal().add_(linear)
+        product = latest @ product
+    return product @ matrix
 
 
 def muon(
@@ -235,7 +259,7 @@ def muon(
     """Muon for filters and hidden matrices; the `other` optimiser for the rest, which Muon does not suit."""
     if other not in (known := ["adamw", "sgd"]):
         raise SettingError(
-            f"{KEY}.args.other", f"can't be {format_value(other)}. {choice_hint(str(other), known)}"
+            f"{_KEY}.args.other", f"can't be {format_value(other)}. {choice_hint(str(other), known)}"
         )
     kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
     weights = [layer.weight for layer in model.modules() if isinstance(layer, kinds)]
@@ -255,34 +279,26 @@ def muon(
     return optimizers
 
 
-def _weights(model: nn.Module) -> list[nn.Parameter]:
-    """Frozen ones too: they get no gradient and so no update, until a callback unfreezes them."""
-    return [one for one in model.parameters() if one.is_floating_point() or one.is_complex()]
+# Fused kernels, which can skip a step without the host knowing
 
 
-def _is_optimizer(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-
-
-def _named(key: str, given: Any) -> dict[str, Optimizer]:
-    listed = given if isinstance(given, list | tuple) else [given]
-    named = dict(given) if isinstance(given, Mapping) else {str(n): one for n, one in enumerate(listed)}
-    if not named or not all(isinstance(one, Optimizer) for one in named.values()):
-        cure = "Return a torch.optim.Optimizer, or a dict or list of them."
-        raise SettingError(key, f"gave a {type(given).__name__} in place of optimisers. {cure}")
-    return named
+_FUSABLE = SGD, Adam, AdamW, Muon
 
 
 def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list[Tensor] | None:
-    """Every gradient, if all optimisers can take this step fused. Asked each step: callbacks change them."""
+    """Return all gradients if every optimiser can take this step with fused kernels, and otherwise None.
+
+    It is asked in each step, since callbacks may change the optimisers.
+    """
     if device.type not in ("cpu", "cuda"):
         return None
     gradients = []
     for optimizer in optimizers:
-        if type(optimizer) not in (SGD, Adam, AdamW, Muon) or _is_watched(optimizer):
+        # Neither a hook nor one of torch's schedulers, which wrap `step`, must ever see a bad step.
+        if type(optimizer) not in _FUSABLE or has_step_hooks(optimizer) or "step" in vars(optimizer):
             return None
         for group in optimizer.param_groups:
-            if _rules_it_out(group):
+            if _forbids_fusion(group):
                 return None
             needs_momentum = type(optimizer) is SGD and group["momentum"]
             for weight in group["params"]:
@@ -290,27 +306,27 @@ def ready_to_fuse(optimizers: Iterable[Optimizer], device: torch.device) -> list
                     continue
                 if not _is_plain(weight, device):
                     return None
-                form = weight.shape, weight.stride()
-                if (gradient := _fitting_gradient(weight, form, gradient)) is None:
+                layout = weight.shape, weight.stride()
+                if (gradient := _gradient_in_layout(weight, layout, gradient)) is None:
                     return None
                 state = optimizer.state[weight] if needs_momentum else optimizer.state.get(weight)
-                if state is not None and not _prepare_for_fusion(state, weight, form, needs_momentum):
+                if state is not None and not _prepare_for_fusion(state, weight, layout, needs_momentum):
                     return None
                 gradients.append(gradient)
     return gradients
 
 
-def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
-    """After `ready_to_fuse`. Nothing changes if `is_spoilt` holds 1, which only the device need know."""
+def step_fused(optimizer: Optimizer, found_inf: Tensor) -> None:
+    """Step after `ready_to_fuse`. Nothing changes if `found_inf` is 1, which only the device need know."""
     if type(optimizer) is SGD:
-        _step_sgd(optimizer, is_spoilt)
+        _step_sgd(optimizer, found_inf)
         return
     # Marked only for the step, so that a checkpoint goes on wherever these kernels are missing.
     groups = [group for group in optimizer.param_groups if group.get("fused", True) is None]
     for group in groups:
         group["fused"] = True
     # The name under which torch's loss scaler tells them the same.
-    vars(optimizer)["found_inf"] = is_spoilt
+    vars(optimizer)["found_inf"] = found_inf
     try:
         optimizer.step()
     finally:
@@ -319,30 +335,23 @@ def step_fused(optimizer: Optimizer, is_spoilt: Tensor) -> None:
             group["fused"] = None
 
 
-def _step_sgd(optimizer: SGD, is_spoilt: Tensor) -> None:
-    """The kernel that `step` ends in. The Python around it is a seventh of a tiny model's step."""
+def _step_sgd(optimizer: SGD, found_inf: Tensor) -> None:
+    """Call SGD's kernel directly. The Python in its `step` is a seventh of a tiny model's step."""
     with torch.no_grad():
         for group in optimizer.param_groups:
             if pairs := [(one, gradient) for one in group["params"] if (gradient := one.grad) is not None]:
                 (weights, gradients), state = zip(*pairs, strict=True), optimizer.state
-                torch._fused_sgd_(
+                fused_sgd(
                     weights,
                     gradients,
                     [state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else [],
                     **{name: group[name] for name in _SGD_SETTINGS},
                     is_first_step=False,
-                    found_inf=is_spoilt,
+                    found_inf=found_inf,
                 )
 
 
-def _is_watched(optimizer: Optimizer) -> bool:
-    """By a hook, or by a scheduler, which wraps `step`. Neither must ever be shown a bad step."""
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return bool(own or shared or "step" in vars(optimizer))
-
-
-def _rules_it_out(group: dict[str, Any]) -> bool:
+def _forbids_fusion(group: dict[str, Any]) -> bool:
     """The user has chosen other kernels, or has dampening, under which the first momentum is not zero."""
     chosen = group.get("fused") is False or group.get("foreach") is not None or group.get("differentiable")
     # The kernels refuse a 1 for true, which the others take.
@@ -356,9 +365,9 @@ def _is_plain(weight: Tensor, device: torch.device) -> bool:
     return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def _fitting_gradient(weight: Tensor, form: _Form, gradient: Tensor) -> Tensor | None:
-    """Kernels walk the memory of a weight, its gradient and its state side by side. A CPU's never check."""
-    if not _has_form(gradient, form):
+def _gradient_in_layout(weight: Tensor, layout: _Layout, gradient: Tensor) -> Tensor | None:
+    """Fused kernels need a weight, its gradient and its state in one layout. Those for a CPU never check."""
+    if not _has_layout(gradient, layout):
         if gradient.layout is not torch.strided or gradient.dtype is not weight.dtype:
             return None
         # As that of a 1 x 1 filter under channels-last: older CUDA kernels mind the strides of any axis.
@@ -369,7 +378,7 @@ def _fitting_gradient(weight: Tensor, form: _Form, gradient: Tensor) -> Tensor |
     return gradient
 
 
-def _prepare_for_fusion(state: dict[str, Any], weight: Tensor, form: _Form, needs_momentum: bool) -> bool:
+def _prepare_for_fusion(state: dict[str, Any], weight: Tensor, layout: _Layout, needs_momentum: bool) -> bool:
     # Fused SGD would start from memory that is not cleared, and keep that if it leaves its step out.
     if needs_momentum and state.get("momentum_buffer") is None:
         state["momentum_buffer"] = torch.zeros_like(weight)
@@ -380,24 +389,29 @@ def _prepare_for_fusion(state: dict[str, Any], weight: Tensor, form: _Form, need
             # Other kernels keep it on the CPU, and so does a checkpoint.
             if value.device != weight.device or value.dtype is not torch.float32:
                 state[name] = value.to(weight)
-        elif not _has_form(value, form):
+        elif not _has_layout(value, layout):
             if value.shape != weight.shape:
                 return False
             state[name] = torch.empty_like(weight).copy_(value.to_dense())
     return True
 
 
-def _has_form(tensor: Tensor, form: _Form) -> bool:
+def _has_layout(tensor: Tensor, layout: _Layout) -> bool:
     is_plain = tensor.layout is torch.strided and tensor.dtype is torch.float32
-    return is_plain and (tensor.shape, tensor.stride()) == form
+    return is_plain and (tensor.shape, tensor.stride()) == layout
+
+
+# Saving and loading
 
 
 class OptimizerModes:
+    """Calls `train()` and `eval()` on the optimisers that have them, such as the schedule-free ones."""
+
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self._optimizers: list[Any] = [
             one for one in optimizers if all(callable(getattr(one, name, None)) for name in ("train", "eval"))
         ]
-        # While in eval mode. Swapping there and back rounds, and when a run saves must not change its result.
+        # A copy, while in eval mode: switching back and forth rounds, and a save must change no result.
         self.train_weights: dict[int, Tensor] | None = None
 
     def eval(self) -> None:
@@ -431,7 +445,7 @@ class OptimizerModes:
                 self.train()
 
 
-def given_settings(optimizers: Mapping[str, Optimizer]) -> Given:
+def initial_settings(optimizers: Mapping[str, Optimizer]) -> GroupSettings:
     """Each group's settings as it was built, before a schedule or callback changes them."""
     return {
         name: [
@@ -442,14 +456,16 @@ def given_settings(optimizers: Mapping[str, Optimizer]) -> Given:
     }
 
 
-def optimizers_state(optimizers: Mapping[str, Optimizer], model: nn.Module, given: Given) -> dict[str, Any]:
+def optimizers_state(
+    optimizers: Mapping[str, Optimizer], model: nn.Module, given: GroupSettings
+) -> dict[str, Any]:
     states = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
     for state in states.values():
         state["param_groups"] = [_without_code(group) for group in state["param_groups"]]
     return {
         "optimizers": states,
         "optimized": {
-            name: {**_layout(one, model), "given": given[name]} for name, one in optimizers.items()
+            name: {**_describe(one, model), "given": given[name]} for name, one in optimizers.items()
         },
     }
 
@@ -459,7 +475,7 @@ def _without_code(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if not callable(value)}
 
 
-def _layout(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+def _describe(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     groups = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
     return {"kind": type(optimizer).__name__, "groups": groups}
@@ -469,10 +485,10 @@ def load_optimizers(
     optimizers: Mapping[str, Optimizer],
     model: nn.Module,
     saved: Mapping[str, Any],
-    given: Given,
+    given: GroupSettings,
     lenient: bool,
 ) -> bool:
-    """Returns whether each has its state back."""
+    """Load the optimisers' state from a checkpoint. Return False if `lenient` let one start afresh."""
     # State follows a weight whose type has changed, and otherwise keeps its own.
     stored, fit = saved["model"], True
     recast: set[Tensor] = {
@@ -482,9 +498,9 @@ def load_optimizers(
     }
     for name, optimizer in optimizers.items():
         layout = saved["optimized"].get(name)
-        if layout and _made_to_fit(optimizer, model, layout):
+        if layout and _match_groups(optimizer, model, layout):
             _load(optimizer, saved["optimizers"][name], recast)
-            _retune(optimizer, layout["given"], given[name])
+            _apply_changed_settings(optimizer, layout["given"], given[name])
         elif lenient:
             fit = False
             log.warning("The optimiser %s is not the checkpoint's, so it starts with no state.", name)
@@ -494,8 +510,9 @@ def load_optimizers(
     return fit
 
 
-def _made_to_fit(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, Any]) -> bool:
-    now, parameters = _layout(optimizer, model), dict(model.named_parameters())
+def _match_groups(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, Any]) -> bool:
+    """Whether the optimiser has the checkpoint's parameters. Groups that the run had added are added again."""
+    now, parameters = _describe(optimizer, model), dict(model.named_parameters())
     # Such as a callback adds when it unfreezes layers.
     added = layout["groups"][len(now["groups"]) :]
     # A task's parameters have no name here, and come last. New ones start with no state.
@@ -519,7 +536,7 @@ def _load(optimizer: Optimizer, state: Mapping[str, Any], recast: set[Tensor]) -
         parameters |= zip(numbers, built["params"], strict=True)
         code = {name: value for name, value in built.items() if callable(value)}
         groups.append({**code, **saved, "params": numbers})
-    own = {number: _own(values, parameters.get(number)) for number, values in state["state"].items()}
+    own = {number: _local_copy(values, parameters.get(number)) for number, values in state["state"].items()}
     optimizer.load_state_dict({**state, "state": own, "param_groups": groups})
     for number, parameter in parameters.items():
         if number in own and parameter not in recast and parameter in optimizer.state:
@@ -537,22 +554,156 @@ def _as_saved(loaded: Any, saved: Any) -> Any:
     return saved if isinstance(saved, str | bytes) else loaded
 
 
-def _retune(optimizer: Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
+def _apply_changed_settings(
+    optimizer: Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]
+) -> None:
     """A setting that the user has changed overrides the saved one; the rest stay as the run left them."""
     for group, old, new in zip(optimizer.param_groups, before, now, strict=False):
         for key in new.keys() & old.keys():
             if digest(as_plain(new[key], key)) != digest(old[key]):
                 group[key] = copy.deepcopy(new[key])
                 if key == "lr":
-                    group.pop(PEAK_RATE, None)
+                    group.pop(PEAK_LR, None)
                 elif key in _NEED_STATE and new[key] and not old[key] and optimizer.state:
                     log.warning("With %s turned on, the optimiser starts with no state.", key)
                     optimizer.state.clear()
 
 
-def _own(values: Any, parameter: Tensor | None) -> Any:
+def _local_copy(values: Any, parameter: Tensor | None) -> Any:
     """A copy, since torch keeps the tensors that it is given."""
     if not is_sharded(parameter):
         return copy.deepcopy(values)
     sliced = {name: sliced_like(value, parameter) for name, value in values.items()}
     return {name: value if is_sharded(value) else copy.deepcopy(value) for name, value in sliced.items()}
+
+
+# Weight averaging
+
+
+class WeightAverage:
+    """A running average of the weights (EMA or SWA). `model` is the live one until averaging starts."""
+
+    def __init__(self, model: nn.Module, settings: AveragingConfig, length: RunLength) -> None:
+        self.model = model
+        self._copy: nn.Module | None = None
+        self.updates = 0
+        # The averages of 16-bit tensors, in float32: in their own type, a step's share would be rounded away.
+        self.exact: dict[str, Tensor] = {}
+        self._live = model
+        self._settings = settings
+        self._start = settings.start and int(settings.start * length.total("training.averaging.start"))
+
+    def averaged_copy(self) -> nn.Module:
+        """The second model. It is made as late as possible, when lazy layers have their weights."""
+        if self._copy is None:
+            self._copy = _frozen_copy(self._live)
+        return self._copy
+
+    def begin(self, updates: int) -> nn.Module:
+        self.model, self.updates = self.averaged_copy(), updates
+        return self.model
+
+    def load_exact(self, exact: Mapping[str, Tensor]) -> None:
+        held = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        for name in exact.keys() & held.keys():
+            self.exact[name] = sliced_like(exact[name], held[name]).to(held[name].device, copy=True)
+
+    def copy_attributes(self) -> None:
+        """Copy what is not averaged: a temperature that a callback anneals, say, or a cached table."""
+        if self.model is self._live:
+            return
+        self._follow_layers()
+        for ours, theirs in zip(self.model.modules(), self._live.modules(), strict=True):
+            plain = vars(theirs).items()
+            vars(ours).update({k: v for k, v in plain if isinstance(v, bool | int | float | str)})
+            vars(ours).update({k: v.detach().clone() for k, v in plain if isinstance(v, Tensor)})
+            for name in non_persistent_buffers(theirs):
+                ours.register_buffer(name, _cloned(buffer_of(theirs, name)), persistent=False)
+            if type(theirs).set_extra_state is not nn.Module.set_extra_state:
+                ours.set_extra_state(copy.deepcopy(theirs.get_extra_state()))
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Take in the weights as they are after `step`, counted from 1."""
+        # A run that is given more epochs has a later start, but goes on with the average that it has.
+        if step <= self._start and not self.updates:
+            return
+        if not self.updates:
+            self.begin(0)
+        keep = self.updates / (self.updates + 1)
+        if self._settings.name == "ema" and self.updates:
+            # The decay ramps up, or a short run's average would be mostly its first weights.
+            keep = min(self._settings.decay, (1 + self.updates) / (10 + self.updates))
+        averages, weights = self._follow_layers()
+        for name, live in weights.items():
+            self._blend(name, averages[name], live, keep, is_weight=True)
+        for (path, ours), theirs in zip(self.model.named_modules(), self._live.modules(), strict=True):
+            for name in set(buffers_dict(theirs).keys()).difference(non_persistent_buffers(theirs)):
+                key = f"{path}.{name}".lstrip(".")
+                average, buffer = buffer_of(ours, name), buffer_of(theirs, name)
+                if average is None or buffer is None or not _are_alike(average, buffer) or buffer.is_sparse:
+                    self.exact.pop(key, None)
+                    ours.register_buffer(name, _cloned(buffer))
+                else:
+                    self._blend(key, average, buffer, keep, is_weight=False)
+        self.updates += 1
+
+    def _blend(self, name: str, average: Tensor, live: Tensor, keep: float, is_weight: bool) -> None:
+        if not (keep and (average.is_floating_point() or average.is_complex())):
+            average.copy_(live)
+            return
+        # A frozen weight needs no exact copy, which would double a large base model.
+        if average.element_size() < 4 and name not in self.exact and (live.requires_grad or not is_weight):
+            self.exact[name] = average.float()
+        exact = self.exact.get(name, average)
+        live = live if exact is average else live.float()
+        if is_weight:
+            exact.lerp_(live, 1 - keep)
+        else:
+            # A buffer may be a mask of -inf, which interpolation would turn into NaN.
+            exact.copy_(torch.where(exact == live, live, exact.lerp(live, 1 - keep)))
+        if exact is not average:
+            average.copy_(exact)
+
+    @torch.no_grad()
+    def _follow_layers(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The averaged and the live parameters. A callback may have added, removed or resized some."""
+        ours: dict[str, Tensor] = dict(self.model.named_parameters())
+        theirs: dict[str, Tensor] = dict(self._live.named_parameters())
+        same_layers = list(map(type, self.model.modules())) == list(map(type, self._live.modules()))
+        if (
+            same_layers
+            and ours.keys() == theirs.keys()
+            and all(map(_are_alike, ours.values(), theirs.values()))
+        ):
+            return ours, theirs
+        before = ours | dict(self.model.named_buffers())
+        self.model = self._copy = _frozen_copy(self._live)
+        ours, kept = dict(self.model.named_parameters()), set()
+        for name, tensor in (ours | dict(self.model.named_buffers())).items():
+            if name in before and _are_alike(tensor, before[name]):
+                tensor.copy_(before[name])
+                kept.add(name)
+        self.exact = {name: one for name, one in self.exact.items() if name in kept}
+        return ours, theirs
+
+
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.dtype is other.dtype
+
+
+def _cloned(buffer: Tensor | None) -> Tensor | None:
+    return None if buffer is None else buffer.detach().clone()
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses computed tensors, such as the one that weight_norm keeps on its layer.
+    held = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    # It would keep an expanded buffer expanded, and that can't be written to.
+    memo |= {id(one): one.clone() for one in model.buffers() if not one.is_sparse and 0 in one.stride()}
+    averaged_copy = copy.deepcopy(model, memo)
+    # A TorchScript copy has no requires_grad_(), and its parameters are no leaves.
+    for parameter in averaged_copy.parameters():
+        parameter.requires_grad_(False) if parameter.is_leaf else parameter.detach_()
+    return averaged_copy

@@ -1,4 +1,4 @@
-"""The callback of --overfit. Stored configs name this module."""
+"""The callback behind `--overfit`. Stored configs name it as `framework.engine.overfit:Judge`."""
 
 import math
 from collections.abc import Mapping
@@ -10,10 +10,10 @@ ENOUGH_ACCURACY, ENOUGH_R2, SMALL_SHARE_OF_LOSS = 0.99, 0.95, 0.01
 
 
 class Judge:
-    """Stops the run once the batch is learnt, and keeps a verdict in the summary. `val` is that batch."""
+    """Stops the run once the batch is learnt, and writes a verdict to the summary. `val` is that batch."""
 
     def __init__(self) -> None:
-        # Of the first step, and then of each epoch.
+        # The loss of the first step, and then that of each epoch.
         self._losses: list[float] = []
 
     def on_log(self, event: Event) -> None:
@@ -39,21 +39,21 @@ class Judge:
         if metrics[f"val/{name}"] >= enough if name else is_plain and 0 <= last < SMALL_SHARE_OF_LOSS * first:
             return True, f"The model learnt the batch {facts}"
         if not name and (not is_plain or last < first - 0.1 * abs(first)):
-            cure = (
+            hint = (
                 'If that is not near the least that your loss can be, it did not. An "accuracy" from 0 to 1'
             )
-            return None, f"It may have learnt the batch {facts}\n{cure} among your task's results would tell."
+            return None, f"It may have learnt the batch {facts}\n{hint} among your task's results would tell."
         return False, f"The model did not learn the batch {facts}\n{self._where_to_look(metrics)}"
 
     def _where_to_look(self, metrics: Mapping[str, float]) -> str:
         # There is only one if every step was skipped.
         first, before, last = self._losses[0], self._losses[-2:][0], self._losses[-1]
         if ENOUGH_ACCURACY <= metrics.get("train/accuracy", 0) <= 1:
-            cure = "Look at BatchNorm's statistics, and at code that asks for self.training."
-            return f"It is right in training mode, but not in eval mode. {cure}"
+            hint = "Look at BatchNorm's statistics, and at code that asks for self.training."
+            return f"It is right in training mode, but not in eval mode. {hint}"
         if math.isclose(first, last, rel_tol=0.01):
-            cure = "Look for a training.optimizer.lr near 0, frozen weights, or a detach() in the model."
-            return f"The loss has hardly moved. {cure}"
+            hint = "Look for a training.optimizer.lr near 0, frozen weights, or a detach() in the model."
+            return f"The loss has hardly moved. {hint}"
         if not last < first:
             return "The loss has risen. Lower training.optimizer.lr, and check the sign of the loss."
         if last < before - 0.01 * abs(before):
@@ -71,7 +71,10 @@ class Judge:
 
 
 def _measure(metrics: Mapping[str, float]) -> tuple[str, float]:
-    """Better than the loss, which label smoothing holds up, and which falls on learning the targets' mean."""
+    """The metric to judge by, and the value that is enough.
+
+    The loss is a last resort: label smoothing holds it up, and it falls on learning the targets' mean.
+    """
     if 0 <= metrics.get("val/accuracy", -1) <= 1:
         return "accuracy", ENOUGH_ACCURACY
     return ("r2", ENOUGH_R2) if math.isfinite(metrics.get("val/r2", math.nan)) else ("", 0.0)

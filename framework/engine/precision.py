@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Config
+from framework.engine.devices import NO_CONTEXT, SIXTEEN_BITS, cpu_has_bf16, wrap_call
 from framework.engine.distributed import Ranks
 from framework.host.errors import SettingError
 from framework.host.system import has_compiler
@@ -18,12 +20,29 @@ from framework.host.system import has_compiler
 log = logging.getLogger("crosstrain")
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-NOTHING = nullcontext()
-SIXTEEN_BITS = torch.bfloat16, torch.float16
 # What `auto` may take, fastest first.
 _AUTOMATIC: tuple[Precision, ...] = "bf16", "fp16", "fp32"
 # The TU116 and TU117 chips have compute capability 7.5 but no tensor cores. Only the name tells.
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX 16\d0|MX ?[45]50|\bT(400|5[05]0|600|1[02]00|2000)\b|CMP 30HX")
+
+
+class MixedPrecision:
+    """Autocast, and under fp16 the loss scaler."""
+
+    def __init__(self, precision: Precision, device: torch.device) -> None:
+        self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+        self._device = device
+        self.is_scaled = precision == "fp16"
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.is_scaled)
+
+    def autocast(self, enabled: bool = True, cache: bool = True) -> AbstractContextManager[Any]:
+        if self._dtype is None:
+            return NO_CONTEXT
+        return torch.autocast(self._device.type, self._dtype, enabled, cache_enabled=cache)
+
+    def scale(self) -> Tensor:
+        """The loss scale, on the device. `get_scale` would wait for it."""
+        return self.scaler.scale(torch.ones((), device=self._device))
 
 
 def choose_precision(setting: Precision | Literal["auto"], device: torch.device) -> Precision:
@@ -32,9 +51,9 @@ def choose_precision(setting: Precision | Literal["auto"], device: torch.device)
     return next(one for one in _AUTOMATIC if is_native(one, device)) if setting == "auto" else setting
 
 
-def common_precision(of_ranks: Sequence[Precision]) -> Precision:
+def common_precision(per_rank: Sequence[Precision]) -> Precision:
     """Under `auto`, ranks on different hardware take the precision that the oldest can do."""
-    return next((one for one in reversed(_AUTOMATIC) if one in of_ranks), of_ranks[0])
+    return next((one for one in reversed(_AUTOMATIC) if one in per_rank), per_rank[0])
 
 
 def is_native(precision: Precision, device: torch.device) -> bool:
@@ -42,7 +61,7 @@ def is_native(precision: Precision, device: torch.device) -> bool:
     if precision == "fp32":
         return True
     if device.type != "cuda":
-        return (precision, device.type) == ("bf16", "cpu") and _cpu_has_bf16()
+        return (precision, device.type) == ("bf16", "cpu") and cpu_has_bf16()
     # Tensor cores came with compute capability 7, and bf16 and TF32 with 8.
     major = torch.cuda.get_device_capability(device)[0]
     if (precision, major) == ("fp16", 7):
@@ -50,13 +69,8 @@ def is_native(precision: Precision, device: torch.device) -> bool:
     return major >= 8
 
 
-def _cpu_has_bf16() -> bool:
-    # Not oneDNN's own test, which counts emulation on any AVX-512 CPU: that is slower than fp32.
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
-
-
 def precision_notice(precision: Precision, device: torch.device) -> str | None:
-    """What the header says of a precision that the user chose and the device has no hardware for."""
+    """A warning for a precision that the user chose and the device has no hardware for."""
     if is_native(precision, device):
         return None
     if precision == "tf32":
@@ -70,24 +84,24 @@ def precision_notice(precision: Precision, device: torch.device) -> str | None:
 
 
 def cast_weights(model: nn.Module, precision: Precision) -> bool:
-    """Convert to float32 any 16-bit tensors with which the model would not run in `precision`."""
+    """Convert to float32 any 16-bit tensors that can't run in `precision`. Return whether there were any."""
     has_no_autocast = precision in ("fp32", "tf32")
 
-    def is_unfit(tensor: Tensor) -> bool:
+    def must_convert(tensor: Tensor) -> bool:
         # Autocast takes frozen weights of any type. The loss scaler takes only float32 gradients.
         is_fit = not tensor.requires_grad or (precision, tensor.dtype) == ("bf16", torch.bfloat16)
         return tensor.dtype in SIXTEEN_BITS and (has_no_autocast or not is_fit)
 
-    unfit = {
-        layer: list(filter(is_unfit, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
+    converted = {
+        layer: list(filter(must_convert, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
         for layer in model.modules()
     }
-    for layer, tensors in unfit.items():
+    for layer, tensors in converted.items():
         for tensor in tensors:
             tensor.data = tensor.data.float()
         if tensors and has_no_autocast and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_pre_hook(_in_float32)
-    return any(unfit.values())
+    return any(converted.values())
 
 
 def _in_float32(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -141,41 +155,25 @@ def _set_tf32(allowed: bool, undo: ExitStack) -> None:
             one.fp32_precision = "tf32" if allowed else "ieee"
 
 
-class MixedPrecision:
-    def __init__(self, precision: Precision, device: torch.device) -> None:
-        self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-        self._device = device
-        self.is_scaled = precision == "fp16"
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.is_scaled)
-
-    def autocast(self, enabled: bool = True, cache: bool = True) -> AbstractContextManager[Any]:
-        if self._dtype is None:
-            return NOTHING
-        return torch.autocast(self._device.type, self._dtype, enabled, cache_enabled=cache)
-
-    def scale(self) -> Tensor:
-        """The loss scale, on the device. `get_scale` would wait for it."""
-        return self.scaler.scale(torch.ones((), device=self._device))
-
-
 def optimize_model(model: nn.Module, config: Config, ranks: Ranks) -> None:
-    """In place, so that the weights keep their names."""
+    """Apply channels-last and torch.compile. In place, so that the weights keep their names."""
     choose_layout(model, config, ranks.device)
     if config.run.compile:
         on_cuda, training = ranks.device.type == "cuda", config.training
         fixed_shapes = ":" not in config.data.source and config.data.collate is None
-        # A graph writes its results to the same memory each time. So a step must call the model once, and
-        # keep no gradient, as it would of a weight that a user's optimiser leaves out.
+        # A CUDA graph writes its results to the same memory each time. So a step must call the model once,
+        # and keep no gradient, as it would of a weight that a user's optimiser leaves out.
         is_ours = ":" not in config.task.name and ":" not in training.optimizer.name
         fits_graphs = is_ours and training.accumulation_steps == 1 and ranks.size == 1
         _compile(model, ranks.device, fixed_shapes, graphs=on_cuda and fixed_shapes and fits_graphs)
 
 
 def choose_layout(model: nn.Module, config: Config, device: torch.device) -> None:
+    """Give the model its images in channels-last, if `run.channels_last` says so."""
     # A user's code may call `view` on activations, which this layout refuses.
     is_safe = ":" not in config.task.name and ":" not in config.model.name and config.model.name != "mlp"
-    wish = config.run.channels_last
-    if (device.type == "cuda" and is_safe) if wish == "auto" else wish:
+    setting = config.run.channels_last
+    if (device.type == "cuda" and is_safe) if setting == "auto" else setting:
         model.register_forward_pre_hook(_with_channels_last)
 
 
@@ -189,18 +187,20 @@ def _with_channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def _compile(model: nn.Module, device: torch.device, fixed_shapes: bool, graphs: bool) -> None:
-    """Where it can't work, the run is only slower."""
+    """Compile the model, or warn and leave it as it is where that can't work."""
     if obstacle := _why_not_on_gpu(device) if device.type == "cuda" else _why_not_on_cpu():
         log.warning("run.compile is ignored: %s", obstacle)
         return
 
-    # What model.compile() does, but through a function of ours: torch 2.6 skips a bare nn.Sequential.
-    def forward(*inputs: Any, **named: Any) -> Any:
-        return model._call_impl(*inputs, **named)
+    wrap_call(model, partial(_compiled_for_training, model, fixed_shapes, graphs))
 
+
+def _compiled_for_training(
+    model: nn.Module, fixed_shapes: bool, graphs: bool, forward: Callable[..., Any]
+) -> Callable[..., Any]:
     # Compiled code would otherwise draw other dropout masks.
     options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": graphs}
-    # Code for any size would take over at an epoch's short batch, and a resumed run would round otherwise.
+    # Code for dynamic shapes would take over at an epoch's short batch, so a resume would round differently.
     compiled = torch.compile(forward, options=options, dynamic=False if fixed_shapes else None)
 
     def call(*inputs: Any, **named: Any) -> Any:
@@ -211,7 +211,7 @@ def _compile(model: nn.Module, device: torch.device, fixed_shapes: bool, graphs:
             torch.compiler.cudagraph_mark_step_begin()
         return compiled(*inputs, **named)
 
-    model._compiled_call_impl = call
+    return call
 
 
 def _why_not_on_cpu() -> str | None:
@@ -226,9 +226,9 @@ def _why_not_on_gpu(device: torch.device) -> str | None:
         torch.compile(_double, fullgraph=True)(torch.ones(4, device=device)).sum().item()
     except Exception as error:
         cause: BaseException = getattr(error, "inner_exception", error)
-        gist = str(cause).strip().partition("\n")[0][:300].rstrip(".")
+        first_line = str(cause).strip().partition("\n")[0][:300].rstrip(".")
         needs = "Triton needs a C compiler (gcc or clang), Python's headers, and a card that it supports"
-        return f"a trial of torch.compile failed on this GPU ({type(cause).__name__}: {gist}). {needs}."
+        return f"a trial of torch.compile failed on this GPU ({type(cause).__name__}: {first_line}). {needs}."
     return None
 
 

@@ -1,7 +1,8 @@
-"""Feeds training batches to the device, from any position of any epoch."""
+"""Feeds training batches to the device, from any position of any epoch, and times the waits for them."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from time import perf_counter
@@ -31,70 +32,186 @@ from framework.loader.workers import array_bytes
 log = logging.getLogger("crosstrain")
 
 # Where waiting for a core can't be taken out, a jump must be longer than the scheduler's turns.
-LEAST_JUMP_WITH_QUEUEING = 0.03
+_MIN_JUMP_WITH_QUEUEING = 0.03
 
-# Accumulation is there to save memory, so larger batches keep only their latest shard.
-MOST_BYTES_KEPT = 2**24
-# A name for each row, from the batch's position, the micro-batch's number in it, and the micro-batch.
+# Micro-batches are kept to find the samples behind a NaN. Gradient accumulation is there to save memory,
+# so of a batch that is larger than this, only the latest is kept.
+_MAX_BYTES_KEPT = 2**24
+# Names the samples of a micro-batch, from its batch's position, its index in that batch, and itself.
 Namer = Callable[[int, int, MicroBatch], list[str]]
 
-MOST_TOLD, MOST_RECORDED = 10, 100
+_MAX_WARNINGS, _MAX_NAMES_IN_SUMMARY = 10, 100
 
 
-@dataclass
-class Costs:
-    """Of loads or of steps. Neighbours are compared, so a warm-up or a new phase is one jump, not many."""
+class HeldBatch(NamedTuple):
+    """The micro-batches kept of one batch. Their samples can be named until the next epoch begins."""
 
-    count: int = 0
-    # The sums over those that were timed.
-    timed: int = 0
-    seconds: float = 0.0
-    cpu: float = 0.0
-    queued: float = 0.0
-    pairs: int = 0
-    jumps: int = 0
-    # The sums of the jumps' two ends.
-    low: float = 0.0
-    high: float = 0.0
-    previous: tuple[float, int] | None = None
-    least_jump: float = field(
-        default_factory=lambda: LEAST_JUMP if knows_queueing() else LEAST_JUMP_WITH_QUEUEING
-    )
+    kept: list[MicroBatch]
+    # How many of this rank's micro-batches came before those.
+    dropped: int
+    cut: BatchSplit
+    sampler: GlobalBatchSampler | None
 
-    def add(self, cost: ThreadTime) -> None:
-        self.timed += 1
-        self.seconds += cost.seconds
-        self.cpu += cost.cpu
-        self.queued += cost.queued
+    def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
+        """Each micro-batch with the names of its samples. The batch is at `position` in the epoch."""
+        if self.sampler is None:
+            names = [f"{place} of the stream" for place in range(position, position + total)]
+        else:
+            names = self.sampler.names(position, total)
+        named = []
+        for (rows, _), micro_batch in zip(self.cut.own(total)[self.dropped :], self.kept, strict=False):
+            skipped = {name.removeprefix("train sample ") for name, _ in micro_batch.share.skipped}
+            if micro_batch.share.samples:
+                named.append((micro_batch.batch, [name for name in names[rows] if name not in skipped]))
+        return named
 
-    def compare(self, cost: ThreadTime, size: int = 0) -> None:
-        """With the batch's `size`, a jump counts only if that went the same way."""
-        latest = cost.seconds - cost.queued, size
-        if self.previous:
-            self.pairs += 1
-            (low, smaller), (high, larger) = sorted([self.previous, latest])
-            if is_jump(low, high, self.least_jump) and larger >= 1.25 * smaller:
-                self.jumps, self.low, self.high = self.jumps + 1, self.low + low, self.high + high
-        self.previous = latest
+
+class BatchPrefetcher:
+    """Iterates over the training loader, starts each copy to the GPU, and checks that ranks agree."""
+
+    def __init__(
+        self, loader: PlatformAgnosticDataLoader[MicroBatch], ranks: Ranks, signals: StopSignals | None = None
+    ) -> None:
+        self.waits = WaitTimes()
+        self._signals = signals or StopSignals()
+        # Whether loading raised; and whether a rank that was told to stop has given up waiting for it.
+        self.has_failed = self.has_given_up = False
+        # The micro-batches of the current batch.
+        self.kept: list[MicroBatch] = []
+        self._loader, self._ranks, self._workers = loader, ranks, worker_manager_of(loader)
+        self._sampler = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
+        self._reader: Any = loader.dataset if self._sampler is None else self._sampler
+        self._to_gpu = ranks.device.type == "cuda"
+        self._gatherer = None
+        is_plain = not (loader.num_workers or loader.pin_memory)
+        if is_plain and isinstance(loader.dataset, VectorizedMicroBatches | TensorMicroBatches):
+            self._gatherer = Gatherer(loader.dataset)
+        self._workers_started = self._dropped = 0
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
+        """Yield each batch's size, and this rank's micro-batches of it. `epoch` counts from 1."""
+        with tag_errors("train"):
+            if self._sampler is not None:
+                self._sampler.start = position
+            elif position:
+                self._reader.start = epoch - 1, position
+            asked, is_first = perf_counter(), True
+            micro_batches = self._signals.loading(self._load_epoch(epoch - 1))
+            while True:
+                micro_batch = next(micro_batches, None)
+                # A stream opens its files for the first batch.
+                waited = self._record_load(perf_counter() - asked, micro_batch, is_atypical=is_first)
+                total = 0 if micro_batch is None else micro_batch.share.total
+                if self._ranks.size == 1:
+                    self.waits.before_steps += waited
+                    self.has_given_up = self._signals.has_given_up
+                else:
+                    self._compare_ranks(micro_batch, waited, is_first)
+                if micro_batch is None or self.has_given_up:
+                    return
+                self.kept, self._dropped = [micro_batch], 0
+                yield total, self._one_batch(micro_batch, micro_batches)
+                self.kept, asked, is_first = [], perf_counter(), False
+
+    def _load_epoch(self, epoch: int) -> Iterator[MicroBatch]:
+        try:
+            yield from self._iterate(epoch)
+        except Exception:
+            self.has_failed = True
+            raise
+
+    def _iterate(self, epoch: int) -> Iterator[MicroBatch]:
+        if self._gatherer is None:
+            self._loader.set_epoch(epoch)
+            return iter(self._loader)
+        self._reader.set_epoch(epoch)
+        return self._gatherer.parts(self._reader, lambda cost: self.waits.loads.add(cost))
+
+    def _one_batch(self, micro_batch: MicroBatch, following: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        """Load each further micro-batch only when it is needed."""
+        yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
+        if not micro_batch.share.last:
+            keeps = array_bytes(micro_batch.batch) * self._reader.cut.accumulation <= _MAX_BYTES_KEPT
+        while not micro_batch.share.last:
+            asked = perf_counter()
+            if (later := next(following, None)) is None:
+                self.has_given_up = True
+                raise Interrupted(self._signals.received)
+            micro_batch = later
+            seconds, waits = perf_counter() - asked, self.waits
+            # A stream reads the whole batch for its first micro-batch, so the others cost next to nothing.
+            waited = self._record_load(seconds, micro_batch, is_atypical=self._sampler is None)
+            waits.in_steps += waited
+            waits.unshared += waited
+            waits.for_workers_in_steps += seconds - waited
+            self.kept, self._dropped = (
+                ([*self.kept, micro_batch], 0) if keeps else ([micro_batch], self._dropped + 1)
+            )
+            yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
+
+    def _start_transfer(self, micro_batch: MicroBatch) -> MicroBatch:
+        with span("step", "transfer"):
+            return MicroBatch(to_device_async(micro_batch.batch, self._ranks.device), micro_batch.share)
+
+    def _record_load(self, seconds: float, micro_batch: MicroBatch | None, is_atypical: bool) -> float:
+        """Return the seconds that count as waiting for data. An atypical load is not compared with others."""
+        waits, workers = self.waits, self._workers
+        if micro_batch is not None:
+            waits.loads.count += 1
+            if cost := workers.latest_cost:
+                waits.loads.add(cost)
+                # Our own quick sources do the same work each time.
+                is_usual = not is_atypical and micro_batch.share.total == self._reader.cut.batch_size
+                if is_usual and not isinstance(self._loader.dataset, SeedsItself):
+                    waits.loads.compare(cost)
+        if workers.pool.debuts != self._workers_started:
+            self._workers_started = workers.pool.debuts
+            waits.for_workers += seconds
+            return 0.0
+        waits.own += seconds
+        return seconds
+
+    def _compare_ranks(self, micro_batch: MicroBatch | None, waited: float, is_first: bool) -> None:
+        """Check that all ranks have the same batch. The same collective shares the waits, and giving up."""
+        waits, checksum = self.waits, micro_batch and micro_batch.share.checksum
+        exact, rough = (checksum.exact, round(1e9 * checksum.rough)) if checksum else (0, 0)
+        if is_first and self._sampler is not None and not self._signals.has_given_up:
+            exact = self._sampler.checksum()
+        exact += micro_batch.share.total if micro_batch else 0
+        micros = round(waited * 1e6), round(waits.unshared * 1e6)
+        highest = self._ranks.highest(exact, -exact, rough, -rough, *micros, self._signals.has_given_up)
+        before_step, in_step, self.has_given_up = *highest[4:6], bool(highest[6])
+        waits.before_steps += before_step / 1e6
+        waits.in_steps += in_step / 1e6 - waits.unshared
+        waits.unshared = 0.0
+        high, low = Checksum(highest[0], highest[2] / 1e9), Checksum(-highest[1], -highest[3] / 1e9)
+        if not (self.has_given_up or high.matches(low)):
+            raise _different_samples_error(
+                "training", "data.source" if self._sampler is None else "data.sampler"
+            )
 
     @property
-    def scale(self) -> float:
-        """From the sums to an estimate for all."""
-        return self.count / max(1, self.timed)
+    def has_changed_stream(self) -> bool:
+        return self._workers.has_changed_stream
 
-    @property
-    def work(self) -> float:
-        return self.seconds - self.queued
+    def name_samples(self, position: int, count: int, limit: int) -> str:
+        """Name at most `limit` samples of the current epoch, for a message."""
+        if self._sampler is None:
+            return f"samples {position} to {position + count - 1} of the stream"
+        names = self._sampler.names(position, min(count, limit))
+        rest = f" and {count - limit:,} more" if count > limit else ""
+        return f"samples {', '.join(names)}{rest}"
 
-    @property
-    def blocked(self) -> float:
-        return max(0.0, self.work - self.cpu)
+    def held(self) -> HeldBatch:
+        """The current batch, as far as it has been read."""
+        return HeldBatch(self.kept, self._dropped, self._reader.cut, self._sampler)
 
 
 def to_device_async(batch: Any, device: torch.device) -> Any:
-    """Kernels that are launched from now on wait for the copy, and the host does not.
+    """Copy a batch to the GPU on a second stream. Later kernels wait for the copy, and the host does not.
 
-    Anything but plain tensors in plain containers is left for `move`: its tensors can't all be found.
+    Anything but plain tensors in plain containers is left for `move_to_device`, as its tensors can't all
+    be found.
     """
     if device.type != "cuda":
         return batch
@@ -112,6 +229,7 @@ def to_device_async(batch: Any, device: torch.device) -> Any:
 
 
 def with_host_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `change` to each plain CPU tensor in plain dicts, lists and tuples."""
     kind = type(batch)
     if kind is Tensor:
         is_plain = batch.layout is torch.strided and not (batch.requires_grad or batch.is_nested)
@@ -123,236 +241,157 @@ def with_host_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """Only one, as torch keeps a pool of memory for each."""
+    """One stream for each device, as torch keeps a pool of memory for each stream."""
     return torch.cuda.Stream(device)
 
 
-@dataclass
-class WaitTimes:
-    """Seconds. All ranks wait for the slowest, so the first two count that one's."""
-
-    before_steps: float = 0.0
-    in_steps: float = 0.0
-    # This rank's own part of those two.
-    own: float = 0.0
-    # Its waits in the latest step, of which the other ranks have not yet heard.
-    untold: float = 0.0
-    # Those that a worker's start held up, which are in none of the above.
-    for_workers: float = 0.0
-    for_workers_in_steps: float = 0.0
-    loads: Costs = field(default_factory=Costs)
-
-
-class HeldBatch(NamedTuple):
-    """What is kept of one batch. It can be named until the next epoch begins."""
-
-    kept: list[MicroBatch]
-    # This rank's shards before those.
-    dropped: int
-    cut: BatchSplit
-    plan: GlobalBatchSampler | None
-
-    def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
-        """Of the batch at `position`, with a name for each row."""
-        if self.plan is None:
-            names = [f"{place} of the stream" for place in range(position, position + total)]
-        else:
-            names = self.plan.names(position, total)
-        shards = []
-        for (rows, _), part in zip(self.cut.own(total)[self.dropped :], self.kept, strict=False):
-            unread = {name.removeprefix("train sample ") for name, _ in part.share.skipped}
-            if part.share.samples:
-                shards.append((part.batch, [name for name in names[rows] if name not in unread]))
-        return shards
-
-
 def sample_namer(loader: PlatformAgnosticDataLoader[MicroBatch]) -> Namer:
-    plan = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
-    reader: Any = loader.dataset if plan is None else plan
+    sampler = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
+    reader: Any = loader.dataset if sampler is None else sampler
 
-    def names(position: int, shard: int, part: MicroBatch) -> list[str]:
-        return HeldBatch([part], shard, reader.cut, plan).named_shards(position, part.share.total)[0][1]
+    def names(position: int, index: int, micro_batch: MicroBatch) -> list[str]:
+        return HeldBatch([micro_batch], index, reader.cut, sampler).named_shards(
+            position, micro_batch.share.total
+        )[0][1]
 
     return names
 
 
-def require_same_samples(of_ranks: list[Checksum | None], split: str) -> None:
-    first = of_ranks[0]
-    if not all(one is first or (one and first and one.matches(first)) for one in of_ranks):
-        raise _other_samples(split)
+def require_same_samples(per_rank: list[Checksum | None], split: str) -> None:
+    """Raise unless every rank's checksum of a stream's samples is the same."""
+    first = per_rank[0]
+    if not all(one is first or (one and first and one.matches(first)) for one in per_rank):
+        raise _different_samples_error(split)
 
 
-def _other_samples(split: str, key: str = "data.source") -> SettingError:
+def _different_samples_error(split: str, key: str = "data.source") -> SettingError:
     problem = f"gives the ranks different {split} samples, so some would be lost and others repeated"
-    whole = (
+    hint = (
         "Give every rank all of them, with no DistributedSampler or split by rank: each batch is cut later."
     )
     return SettingError(
-        key, f"{problem}. {whole} If it shuffles or draws by a generator of its own, seed that."
+        key, f"{problem}. {hint} If it shuffles or draws by a generator of its own, seed that."
     )
 
 
-class BatchPrefetcher:
-    def __init__(
-        self, loader: PlatformAgnosticDataLoader[MicroBatch], ranks: Ranks, signals: StopSignals | None = None
-    ) -> None:
-        self.waits = WaitTimes()
-        self._signals = signals or StopSignals()
-        # Whether loading raised; and whether a rank that was told to stop has given up waiting for it.
-        self.has_failed = self.has_given_up = False
-        # Shards of the batch in hand.
-        self.kept: list[MicroBatch] = []
-        self._loader, self._ranks, self._crew = loader, ranks, worker_manager_of(loader)
-        self._plan = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
-        self._reader: Any = loader.dataset if self._plan is None else self._plan
-        self._to_gpu = ranks.device.type == "cuda"
-        self._gatherer = None
-        is_plain = not (loader.num_workers or loader.pin_memory)
-        if is_plain and isinstance(loader.dataset, VectorizedMicroBatches | TensorMicroBatches):
-            self._gatherer = Gatherer(loader.dataset)
-        self._debuts = self._dropped = 0
+def empty_epoch_error(epoch: int) -> SettingError:
+    hint = "A stream must start again each time that it is iterated."
+    return SettingError("data.source", f"gave no training samples in epoch {epoch}. {hint}")
 
-    def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
-        """Each batch's size, and this rank's shards of it. `epoch` counts from 1."""
-        if self._plan is not None:
-            self._plan.start = position
-        elif position:
-            self._reader.start = epoch - 1, position
-        asked, is_first = perf_counter(), True
-        parts = self._signals.loading(self._noting_failure(epoch - 1))
-        while True:
-            part = next(parts, None)
-            # A stream opens its files in the first.
-            waited = self._note(perf_counter() - asked, part, is_odd=is_first)
-            total = 0 if part is None else part.share.total
-            if self._ranks.size == 1:
-                self.waits.before_steps += waited
-                self.has_given_up = self._signals.has_given_up
-            else:
-                self._compare_ranks(part, waited, is_first)
-            if part is None or self.has_given_up:
-                return
-            self.kept, self._dropped = [part], 0
-            yield total, self._one_batch(part, parts)
-            self.kept, asked, is_first = [], perf_counter(), False
 
-    def _noting_failure(self, epoch: int) -> Iterator[MicroBatch]:
-        try:
-            yield from self._parts(epoch)
-        except Exception:
-            self.has_failed = True
-            raise
+@contextmanager
+def tag_errors(split: str) -> Iterator[None]:
+    """Mark any exception from the block as caused by a batch of `split`, for `failed_split` to read."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error).setdefault("crosstrain_split", split)
+        raise
 
-    def _parts(self, epoch: int) -> Iterator[MicroBatch]:
-        if self._gatherer is None:
-            self._loader.set_epoch(epoch)
-            return iter(self._loader)
-        self._reader.set_epoch(epoch)
-        return self._gatherer.parts(self._reader, lambda cost: self.waits.loads.add(cost))
 
-    def _one_batch(self, part: MicroBatch, following: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-        """Each shard is loaded as it is needed."""
-        yield self._ferried(part) if self._to_gpu else part
-        if not part.share.last:
-            keeps = array_bytes(part.batch) * self._reader.cut.accumulation <= MOST_BYTES_KEPT
-        while not part.share.last:
-            asked = perf_counter()
-            if (later := next(following, None)) is None:
-                self.has_given_up = True
-                raise Interrupted(self._signals.received)
-            part = later
-            seconds, waits = perf_counter() - asked, self.waits
-            # A stream reads the whole batch for its first shard, so the others cost next to nothing.
-            waited = self._note(seconds, part, is_odd=self._plan is None)
-            waits.in_steps += waited
-            waits.untold += waited
-            waits.for_workers_in_steps += seconds - waited
-            self.kept, self._dropped = ([*self.kept, part], 0) if keeps else ([part], self._dropped + 1)
-            yield self._ferried(part) if self._to_gpu else part
-
-    def _ferried(self, part: MicroBatch) -> MicroBatch:
-        with span("step", "transfer"):
-            return MicroBatch(to_device_async(part.batch, self._ranks.device), part.share)
-
-    def _note(self, seconds: float, part: MicroBatch | None, is_odd: bool) -> float:
-        """Returns the seconds that count as waiting for data. An odd load is not compared with others."""
-        waits, crew = self.waits, self._crew
-        if part is not None:
-            waits.loads.count += 1
-            if cost := crew.latest_cost:
-                waits.loads.add(cost)
-                # Our own quick sources do the same work each time.
-                is_usual = not is_odd and part.share.total == self._reader.cut.batch_size
-                if is_usual and not isinstance(self._loader.dataset, SeedsItself):
-                    waits.loads.compare(cost)
-        if crew.pool.debuts != self._debuts:
-            self._debuts = crew.pool.debuts
-            waits.for_workers += seconds
-            return 0.0
-        waits.own += seconds
-        return seconds
-
-    def _compare_ranks(self, part: MicroBatch | None, waited: float, is_first: bool) -> None:
-        """All must have cut the same batch. The waits ride along, and so does giving up."""
-        waits, checksum = self.waits, part and part.share.checksum
-        exact, rough = (checksum.exact, round(1e9 * checksum.rough)) if checksum else (0, 0)
-        if is_first and self._plan is not None and not self._signals.has_given_up:
-            exact = self._plan.checksum()
-        exact += part.share.total if part else 0
-        micros = round(waited * 1e6), round(waits.untold * 1e6)
-        highest = self._ranks.highest(exact, -exact, rough, -rough, *micros, self._signals.has_given_up)
-        before_step, in_step, self.has_given_up = *highest[4:6], bool(highest[6])
-        waits.before_steps += before_step / 1e6
-        waits.in_steps += in_step / 1e6 - waits.untold
-        waits.untold = 0.0
-        most, least = Checksum(highest[0], highest[2] / 1e9), Checksum(-highest[1], -highest[3] / 1e9)
-        if not (self.has_given_up or most.matches(least)):
-            raise _other_samples("training", "data.source" if self._plan is None else "data.sampler")
-
-    @property
-    def has_changed_stream(self) -> bool:
-        return self._crew.has_changed_stream
-
-    def name_samples(self, position: int, count: int, most: int) -> str:
-        """Of the epoch that is being read."""
-        if self._plan is None:
-            return f"samples {position} to {position + count - 1} of the stream"
-        names = self._plan.names(position, min(count, most))
-        rest = f" and {count - most:,} more" if count > most else ""
-        return f"samples {', '.join(names)}{rest}"
-
-    def held(self) -> HeldBatch:
-        """The batch in hand, as far as it has been read."""
-        return HeldBatch(self.kept, self._dropped, self._reader.cut, self._plan)
+def failed_split(error: BaseException) -> str | None:
+    # `explain_gpu_errors` raises a new error from the original.
+    return getattr(error, "crosstrain_split", None) or getattr(error.__cause__, "crosstrain_split", None)
 
 
 class SkippedSamples:
+    """Collects the samples that `data.on_error=skip` drops, warns of each, and lists them in the summary."""
+
     def __init__(self, run: Run, progress: Progress, ranks: Ranks) -> None:
         self._run, self._progress, self._ranks = run, progress, ranks
         self._known = set(progress.skipped_samples)
         self._new: dict[str, str] = {}
 
-    def watch(self, parts: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
-        for part in parts:
-            self._new.update(one for one in part.share.skipped if one[0] not in self._known)
-            yield part
+    def watch(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+        for micro_batch in micro_batches:
+            self._new.update(one for one in micro_batch.share.skipped if one[0] not in self._known)
+            yield micro_batch
 
-    def add(self, faults: Mapping[str, str]) -> None:
-        self._new.update(one for one in faults.items() if one[0] not in self._known)
+    def add(self, errors: Mapping[str, str]) -> None:
+        self._new.update(one for one in errors.items() if one[0] not in self._known)
 
-    def settle(self) -> None:
-        """All ranks call this together."""
+    def sync(self) -> None:
+        """Merge and report what the ranks have collected. All ranks call this together."""
         if self._run.config.data.on_error != "skip":
             return
-        faults = {name: fault for theirs in self._ranks.gather(self._new) for name, fault in theirs.items()}
+        errors = {name: error for theirs in self._ranks.gather(self._new) for name, error in theirs.items()}
         self._new = {}
-        for name, fault in sorted(faults.items()):
-            if len(self._known) < MOST_TOLD:
-                log.warning("Skipped %s", fault)
-            elif len(self._known) == MOST_TOLD:
+        for name, error in sorted(errors.items()):
+            if len(self._known) < _MAX_WARNINGS:
+                log.warning("Skipped %s", error)
+            elif len(self._known) == _MAX_WARNINGS:
                 log.warning("More samples are being skipped. `crosstrain check --data` lists them.")
             self._known.add(name)
-        if faults:
+        if errors:
             self._progress.skipped_samples = sorted(self._known)
         names = self._progress.skipped_samples
-        self._run.summary["skipped_samples"] = {"count": len(names), "names": names[:MOST_RECORDED]}
+        self._run.summary["skipped_samples"] = {"count": len(names), "names": names[:_MAX_NAMES_IN_SUMMARY]}
+
+
+@dataclass
+class Costs:
+    """Time statistics of loads or of steps. A jump is a large change from one to the next.
+
+    Only neighbours are compared, so a warm-up or a new phase is one jump, not many.
+    """
+
+    count: int = 0
+    # The sums over those that were timed.
+    timed: int = 0
+    seconds: float = 0.0
+    cpu: float = 0.0
+    queued: float = 0.0
+    pairs: int = 0
+    jumps: int = 0
+    # The sums of the shorter and of the longer time of each jump.
+    low: float = 0.0
+    high: float = 0.0
+    previous: tuple[float, int] | None = None
+    min_jump: float = field(
+        default_factory=lambda: LEAST_JUMP if knows_queueing() else _MIN_JUMP_WITH_QUEUEING
+    )
+
+    def add(self, cost: ThreadTime) -> None:
+        self.timed += 1
+        self.seconds += cost.seconds
+        self.cpu += cost.cpu
+        self.queued += cost.queued
+
+    def compare(self, cost: ThreadTime, size: int = 0) -> None:
+        """Count a jump from the previous cost. With a batch `size`, only if that changed the same way."""
+        latest = cost.seconds - cost.queued, size
+        if self.previous:
+            self.pairs += 1
+            (low, smaller), (high, larger) = sorted([self.previous, latest])
+            if is_jump(low, high, self.min_jump) and larger >= 1.25 * smaller:
+                self.jumps, self.low, self.high = self.jumps + 1, self.low + low, self.high + high
+        self.previous = latest
+
+    @property
+    def scale(self) -> float:
+        """The factor from the sums over those that were timed to an estimate for all."""
+        return self.count / max(1, self.timed)
+
+    @property
+    def work(self) -> float:
+        return self.seconds - self.queued
+
+    @property
+    def blocked(self) -> float:
+        return max(0.0, self.work - self.cpu)
+
+
+@dataclass
+class WaitTimes:
+    """Seconds spent waiting for data. All ranks wait for the slowest, so the first two count that one's."""
+
+    before_steps: float = 0.0
+    in_steps: float = 0.0
+    # This rank's own part of those two.
+    own: float = 0.0
+    # This rank's waits in the latest step, which the other ranks don't know yet.
+    unshared: float = 0.0
+    # Waits for a worker to start, which are in none of the above.
+    for_workers: float = 0.0
+    for_workers_in_steps: float = 0.0
+    loads: Costs = field(default_factory=Costs)

@@ -10,10 +10,10 @@ from framework.config.schema import ScheduleConfig, TrainingConfig
 from framework.host.errors import SettingError
 
 # The shape of torch's OneCycleLR with its defaults.
-ONE_CYCLE_RISE = 0.3
-ONE_CYCLE_START = 1 / 25
+_ONE_CYCLE_RISE = 0.3
+_ONE_CYCLE_START = 1 / 25
 # Kept in each parameter group, and so in checkpoints.
-PEAK_RATE = "crosstrain_peak_lr"
+PEAK_LR = "crosstrain_peak_lr"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class RunLength:
         return cls(steps, steps_per_epoch, extra_steps)
 
     def total(self, key: str) -> int:
+        """The run's steps. `key` is the setting that needs them, for the error if they are unknown."""
         if self.steps is None:
             raise SettingError(
                 key, "needs the run's length. Set training.max_steps, or give the data a len()."
@@ -47,14 +48,14 @@ class RunLength:
 
 
 def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int], float]:
-    """The factor on each optimiser's rate, for a step counted from 0."""
+    """Return the factor on each learning rate, as a function of the step, counted from 0."""
     key = "training.schedule"
     warmup = schedule.warmup_steps
     if schedule.warmup_epochs is not None:
         warmup = length.in_steps(f"{key}.warmup_epochs", schedule.warmup_epochs)
     total = 0 if schedule.name == "constant" else length.total(f"{key}.name")
     if schedule.name == "one_cycle":
-        peak = (ONE_CYCLE_RISE * total if warmup is None else warmup) - 1
+        peak = (_ONE_CYCLE_RISE * total if warmup is None else warmup) - 1
         return lambda step: _one_cycle(step, peak, total - 1, schedule.final_factor)
     drops = [round(total * 0.5) or 1, round(total * 0.75)]
     if schedule.milestones is not None:
@@ -78,35 +79,35 @@ def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int
 
 
 class LRScheduler:
-    """Puts a schedule's factor on every group's rate, those added later too."""
+    """Applies a schedule to every parameter group, also to those that are added later."""
 
     def __init__(self, optimizers: Collection[Optimizer], schedule: Callable[[int], float]) -> None:
         self._optimizers = optimizers
         self._schedule = schedule
         self.factor = 1.0
-        # The first group's, in the latest step.
+        # The first group's learning rate in the latest step.
         self.latest = 0.0
 
     def set(self, step: int) -> None:
         factor = self._schedule(step)
         for group in [group for optimizer in self._optimizers for group in optimizer.param_groups]:
-            # Some optimisers find their own rate.
-            if (rate := group.get("lr")) is None:
+            # Some optimisers find their own learning rate.
+            if (lr := group.get("lr")) is None:
                 continue
-            peak = group.get(PEAK_RATE)
+            peak = group.get(PEAK_LR)
             if peak is None:
-                peak = rate
-            elif self.factor and rate != peak * self.factor:
+                peak = lr
+            elif self.factor and lr != peak * self.factor:
                 # A task or callback has set the rate: the schedule goes on from there.
-                peak = rate / self.factor
-            group[PEAK_RATE], group["lr"] = peak, peak * factor
+                peak = lr / self.factor
+            group[PEAK_LR], group["lr"] = peak, peak * factor
         self.factor = factor
         self.latest = float(next(iter(self._optimizers)).param_groups[0].get("lr") or 0)
 
 
 def _one_cycle(step: int, peak: float, last: int, final: float) -> float:
     if step < peak:
-        return _cosine(ONE_CYCLE_START, 1, step / peak)
+        return _cosine(_ONE_CYCLE_START, 1, step / peak)
     peak = max(peak, 0)
     return _cosine(1, final, min(1.0, (step - peak) / max(1, last - peak)))
 

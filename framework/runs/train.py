@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from framework.config.load import locate_setting_errors
-from framework.config.schema import Config
+from framework.config.schema import Config, RunConfig
 from framework.host.errors import Interrupted, ResumeError
 from framework.host.processes import StopSignals, surviving_dead_console
 from framework.host.system import debugger_attached, ensure_user_name
@@ -41,6 +42,8 @@ def train(
 
 
 def run_job(job: "TrainJob") -> dict[str, Any]:
+    """What `train` does once it has checked its arguments."""
+    # Imported on use, here and below, so that importing `train` does not import torch.
     from framework.engine.distributed import check_launcher, is_launched
 
     # A machine that comes back runs the same command, which must not mean a new run.
@@ -48,50 +51,46 @@ def run_job(job: "TrainJob") -> dict[str, Any]:
         job = replace(job, resume=job.resume or "auto")
     with locate_setting_errors(job.config), surviving_dead_console(), StopSignals() as signals:
         check_launcher(job.config.run)
-        summary, signal = _run_first_that_fits(job, signals)
+        # Whether an unfinished run's data and weights fit shows only as it starts. If not, try the next.
+        refusals: set[str] = set()
+        while True:
+            try:
+                run = _choose_runner(job.config.run)
+                summary, signal = run(replace(job, misfits=len(refusals)), signals)
+                break
+            except ResumeError as refusal:
+                if job.resume != "auto" or job.config.run.dir or str(refusal) in refusals:
+                    raise
+                refusals.add(str(refusal))
+                if os.environ.get("RANK", "0") == "0":
+                    # Its last line is a hint that only applies to a run that the user named.
+                    log.warning("Passing over an unfinished run:\n%s", str(refusal).rsplit("\n", 1)[0])
     if signal := signal or signals.received:
         raise Interrupted(signal)
     return summary
 
 
-def _run_first_that_fits(job: "TrainJob", signals: StopSignals) -> "Outcome":
-    """Whether a run's data and weights fit shows only once it is being started."""
-    refusals: set[str] = set()
-    while True:
-        try:
-            return _run(replace(job, misfits=len(refusals)), signals)
-        except ResumeError as refusal:
-            if job.resume != "auto" or job.config.run.dir or str(refusal) in refusals:
-                raise
-            refusals.add(str(refusal))
-            if os.environ.get("RANK", "0") == "0":
-                # Its last line is a cure, for a run that was named.
-                log.warning("Passing over an unfinished run:\n%s", str(refusal).rsplit("\n", 1)[0])
-
-
-def _run(job: "TrainJob", signals: StopSignals) -> "Outcome":
+def _choose_runner(run: RunConfig) -> Callable[["TrainJob", StopSignals], "Outcome"]:
+    """Train in this process, launch ranks on this machine, or launch them together with other machines."""
     from framework.engine.devices import choose_processes
     from framework.engine.distributed import is_launched
     from framework.runs.rank import run_rank
 
     if is_launched():
-        return run_rank(job, signals)
-    run = job.config.run
+        return run_rank
     processes = choose_processes(run)
     if run.nodes > 1:
         from framework.runs.multinode import launch_with_others
 
-        return launch_with_others(job, signals, processes)
-    launches = processes > 1 or run.max_restarts
-    if launches and debugger_attached():
+        return lambda job, signals: launch_with_others(job, signals, processes)
+    if processes == 1 and not run.max_restarts:
+        return run_rank
+    if debugger_attached():
         if run.processes in ("auto", 1):
             log.warning("A debugger is attached, so the run stays in this process, with no restarts.")
-            launches = False
-        else:
-            cure = "Set run.processes=1, or see docs/debugging.md."
-            log.warning("The ranks are other processes, where your debugger may not stop. %s", cure)
-    if not launches:
-        return run_rank(job, signals)
+            return run_rank
+        hint = "Set run.processes=1, or see docs/debugging.md."
+        log.warning("The ranks are other processes, where your debugger may not stop. %s", hint)
     from framework.runs.launcher import launch
 
-    return launch(job, signals, processes)
+    return lambda job, signals: launch(job, signals, processes)

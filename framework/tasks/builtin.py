@@ -1,7 +1,4 @@
-"""The classification, multilabel and regression tasks (docs/tasks.md).
-
-The views and their weights are Keller Jordan's (arXiv:2404.00498).
-"""
+"""The classification, multilabel and regression tasks (docs/tasks.md)."""
 
 import logging
 import math
@@ -18,56 +15,30 @@ from framework.data.dataset import inputs_and_labels
 from framework.host.errors import SettingError
 from framework.models.weights import STD
 from framework.tasks.metrics import (
-    BuiltInMetrics,
     ClassificationMetrics,
+    ClassMetrics,
     MultilabelMetrics,
     RegressionMetrics,
 )
 
 log = logging.getLogger("crosstrain")
-# Beyond this, the gradient of a squared error throws a fresh model off at any usual rate.
-LARGE_TARGET = 100
-# The label that torch's cross-entropy leaves out.
+# With larger targets, the gradient of a squared error makes a new model diverge at any usual learning rate.
+_LARGE_TARGET = 100
+# The label that torch's cross-entropy ignores.
 IGNORE_INDEX = -100
 
 
-def over_views(model: nn.Module, images: Tensor, plain: Tensor, tta: str) -> Tensor:
-    """The weighted mean of the logits. `plain` holds those of the images as they are."""
-    total, weights = plain.float(), 1.0
-    for view, weight in _other_views(images, shifts=tta == "mirror_shift"):
-        # In the images' own layout, since a model may call `view` on them.
-        total = total.add(model(torch.empty_like(images).copy_(view)), alpha=weight)
-        weights += weight
-    return total / weights
-
-
-def _other_views(images: Tensor, shifts: bool) -> Iterator[tuple[Tensor, float]]:
-    yield images.flip(3), 1.0
-    if shifts:
-        padded = F.pad(images, (1, 1, 1, 1), "reflect")
-        for shifted in padded[:, :, :-2, :-2], padded[:, :, 2:, 2:]:
-            yield shifted, 0.5
-            yield shifted.flip(3), 0.5
-
-
-def check_images(inputs: Any) -> None:
-    if not (isinstance(inputs, Tensor) and inputs.ndim == 4 and min(inputs.shape[2:]) > 1):
-        found = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else f"in a {type(inputs).__name__}"
-        problem = f"needs images as channels x height x width, but a sample is {found}"
-        raise SettingError("task.args.tta", f"{problem}. Set it to null.")
-
-
 class BuiltInTask(ABC):
-    """Its `loss` gives, as "outputs", what its sheet counts."""
+    """Follows the `DetailedTask` protocol. The "outputs" of its `loss` go to its `ClassMetrics`."""
 
+    has_standard_loss = True
     monitor: ClassVar[str]
-    # Given in training too, and for a whole split alone.
-    means: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
-    totals: ClassVar[tuple[str, ...]] = ()
+    # Those that `loss` returns for each batch, and those that need a whole split.
+    batch_metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
+    split_metrics: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         self.classes = list(classes)
-        # The split that is being scored, if any.
         self.scoring: str | None = None
         self._checked = False
 
@@ -75,19 +46,18 @@ class BuiltInTask(ABC):
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def new_sheet(self) -> BuiltInMetrics: ...
+    def new_class_metrics(self) -> ClassMetrics: ...
 
     @abstractmethod
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
-        """From the "outputs" of `loss`: each sample's loss, or minus infinity if its answer is right."""
+    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor: ...
 
     def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
-        """For one sample: the label that the model gives it, and how sure it is."""
         return outputs, None
 
     @property
     def gives(self) -> list[str]:
-        return [*(f"train/{name}" for name in self.means), *(f"val/{n}" for n in self.means + self.totals)]
+        of_val = self.batch_metrics + self.split_metrics
+        return [f"train/{name}" for name in self.batch_metrics] + [f"val/{name}" for name in of_val]
 
     def _is_first_batch(self) -> bool:
         """Values are checked once only, since that waits for the device."""
@@ -96,6 +66,7 @@ class BuiltInTask(ABC):
 
 
 class Classification(BuiltInTask):
+    has_class_labels = True
     monitor = "val/accuracy"
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
@@ -116,7 +87,7 @@ class Classification(BuiltInTask):
         if self._is_first_batch():
             _check_classification(logits, labels)
             if self._tta:
-                check_images(inputs)
+                _check_images(inputs)
         # Scores stay comparable between runs that smooth differently.
         smoothing = self.label_smoothing if model.training else 0.0
         if soft or logits.is_cpu:
@@ -128,16 +99,16 @@ class Classification(BuiltInTask):
         else:
             loss = self._loss_on_gpu(logits, labels.long(), smoothing)
         true = labels.argmax(1) if soft else labels
-        count, scores = _labelled(true), logits.detach()
+        count, scores = _count_labelled(true), logits.detach()
         result = {"loss": loss, "count": count, "accuracy": _accuracy(scores, true, count)}
         if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
             result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
         return {**result, "outputs": (scores, true)}
 
     def _loss_on_gpu(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """A label out of range would be a device-side assert, and a check in each step would be a wait.
+        """A label out of range would be a device-side assert, and a check in each step would be a sync.
 
-        So it makes the loss NaN. That skips the step, and `check_labels` is then called.
+        So it makes the loss NaN. That skips the step, and `after_skipped_step` then raises the error.
         """
         classes = logits.shape[1]
         safe = labels.where(labels == labels.clamp(0, classes - 1), IGNORE_INDEX)
@@ -145,18 +116,21 @@ class Classification(BuiltInTask):
         earlier = self._wrong_labels[1] if self._wrong_labels else labels.new_zeros(2)
         self._wrong_labels = classes, torch.stack(labels.aminmax()).where(is_wrong, earlier)
         if self.scoring:
-            self.check_labels()
+            self._check_labels()
         loss = F.cross_entropy(logits.float(), safe, label_smoothing=smoothing)
         return loss.masked_fill(is_wrong, math.nan)
 
-    def check_labels(self) -> None:
-        """Raises if a label on the GPU was out of range. It waits for the device."""
+    def after_skipped_step(self) -> None:
+        self._check_labels()
+
+    def _check_labels(self) -> None:
+        """Raise if a label on the GPU was out of range. It waits for the device."""
         if self._wrong_labels:
             (classes, extremes), self._wrong_labels = self._wrong_labels, None
             if any(found := extremes.tolist()):
                 raise _label_error(classes, *found)
 
-    def new_sheet(self) -> BuiltInMetrics:
+    def new_class_metrics(self) -> ClassMetrics:
         return ClassificationMetrics()
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -167,8 +141,8 @@ class Classification(BuiltInTask):
         return outputs.argmax(), float(outputs.float().softmax(0).max())
 
 
-def _labelled(labels: Tensor) -> int | Tensor:
-    """How many are not left out. On a CPU, a list tells in a fraction of the time."""
+def _count_labelled(labels: Tensor) -> int | Tensor:
+    """How many labels are not IGNORE_INDEX. On a CPU, a list tells in a fraction of the time."""
     if labels.is_cpu and labels.ndim == 1 and IGNORE_INDEX not in (listed := labels.tolist()):
         return len(listed)
     return (labels.long() != IGNORE_INDEX).sum()
@@ -187,38 +161,38 @@ def _label_error(classes: int, lowest: int, highest: int) -> SettingError:
 def _check_classification(logits: Any, labels: Tensor) -> None:
     soft = labels.is_floating_point()
     if not isinstance(logits, Tensor) or logits.ndim != 2 or labels.shape != logits.shape[: 1 + soft]:
-        found = _misfit(logits, labels)
+        found = _describe_shapes(logits, labels)
     elif logits.shape[1] < 2:
         found = "there is only one class or output, so every answer would be right"
     elif soft and (labels.min() < 0 or (labels.sum(1) - 1).abs().max() > 0.01):
         found = "the labels are floats that are not probabilities with a sum of 1"
     else:
         return
-    cure = "Give a logit for each class and a whole class number for each sample"
+    hint = "Give a logit for each class and a whole class number for each sample"
     others = "or take multilabel, regression or a task of your own"
-    raise SettingError("task.name", f"is classification, but {found}. {cure}, {others}.")
+    raise SettingError("task.name", f"is classification, but {found}. {hint}, {others}.")
 
 
 class Multilabel(BuiltInTask):
     monitor = "val/f1"
-    totals = ("f1", "micro_f1", "precision", "recall")
+    split_metrics = ("f1", "micro_f1", "precision", "recall")
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)
         self.threshold = MultilabelArgs.model_validate(args).threshold
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        cure = "Give each sample a row with 0 or 1 for every label, and the model an output for each."
-        logits, labels = _as_rows(model, batch, "multilabel", cure)
+        hint = "Give each sample a row with 0 or 1 for every label, and the model an output for each."
+        logits, labels = _as_rows(model, batch, "multilabel", hint)
         if self._is_first_batch() and (labels.min() < 0 or labels.max() > 1):
             found = f"the labels run from {labels.min():g} to {labels.max():g}"
-            raise SettingError("task.name", f"is multilabel, but {found}. {cure}")
+            raise SettingError("task.name", f"is multilabel, but {found}. {hint}")
         chosen, true = logits.detach().sigmoid() >= self.threshold, labels >= 0.5
         loss = F.binary_cross_entropy_with_logits(logits, labels)
         right = (chosen == true).all(1)
         return {"loss": loss, "count": len(labels), "accuracy": right, "outputs": (logits.detach(), true)}
 
-    def new_sheet(self) -> BuiltInMetrics:
+    def new_class_metrics(self) -> ClassMetrics:
         return MultilabelMetrics(self.threshold)
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -230,28 +204,28 @@ class Multilabel(BuiltInTask):
 
 
 class Regression(BuiltInTask):
-    # The only figure in which targets of different units weigh alike.
+    # The only metric in which targets of different units have the same weight.
     monitor = "val/loss"
-    means = ("loss", "mae")
-    totals = ("rmse", "r2")
+    batch_metrics = ("loss", "mae")
+    split_metrics = ("rmse", "r2")
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)
         self.loss_name = RegressionArgs.model_validate(args).loss
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        cure = "Give each sample a number or a row of numbers, and the model an output for each."
-        outputs, targets = _as_rows(model, batch, "regression", cure)
+        hint = "Give each sample a number or a row of numbers, and the model an output for each."
+        outputs, targets = _as_rows(model, batch, "regression", hint)
         std = getattr(model, STD, None)
-        if self._is_first_batch() and std is None and (largest := targets.abs().max()) > LARGE_TARGET:
-            cure = f"If it does not learn, scale its outputs, and give it a buffer {STD} (docs/tasks.md)."
-            log.warning("Targets reach %s, and your model is not scaled to them. %s", f"{largest:,.0f}", cure)
+        if self._is_first_batch() and std is None and (largest := targets.abs().max()) > _LARGE_TARGET:
+            hint = f"If it does not learn, scale its outputs, and give it a buffer {STD} (docs/tasks.md)."
+            log.warning("Targets reach %s, and your model is not scaled to them. %s", f"{largest:,.0f}", hint)
         errors = outputs - targets
         loss = self._loss_of(errors, std, "mean")
         mae = errors.detach().abs()
         return {"loss": loss, "count": len(targets), "mae": mae, "outputs": (outputs.detach(), targets)}
 
-    def new_sheet(self) -> BuiltInMetrics:
+    def new_class_metrics(self) -> ClassMetrics:
         return RegressionMetrics()
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -264,7 +238,7 @@ class Regression(BuiltInTask):
         return loss
 
 
-def _as_rows(model: nn.Module, batch: Any, task: str, cure: str) -> tuple[Tensor, Tensor]:
+def _as_rows(model: nn.Module, batch: Any, task: str, hint: str) -> tuple[Tensor, Tensor]:
     """Outputs and labels in float32, of one shape: a column against a row would broadcast to a square."""
     inputs, labels = inputs_and_labels(batch)
     outputs = model(inputs)
@@ -272,10 +246,10 @@ def _as_rows(model: nn.Module, batch: Any, task: str, cure: str) -> tuple[Tensor
     # squeeze() takes a lone sample's axis away.
     if fits and (outputs.shape[:1] == labels.shape[:1] or len(labels) == 1):
         return outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
-    raise SettingError("task.name", f"is {task}, but {_misfit(outputs, labels)}. {cure}")
+    raise SettingError("task.name", f"is {task}, but {_describe_shapes(outputs, labels)}. {hint}")
 
 
-def _misfit(outputs: Any, labels: Tensor) -> str:
+def _describe_shapes(outputs: Any, labels: Tensor) -> str:
     given = list(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
     return f"the model gave {given} for {labels.dtype} labels of shape {list(labels.shape)}"
 
@@ -285,3 +259,32 @@ BUILT_IN: dict[str, type[BuiltInTask]] = {
     "multilabel": Multilabel,
     "regression": Regression,
 }
+
+
+def over_views(model: nn.Module, images: Tensor, plain: Tensor, tta: str) -> Tensor:
+    """Test-time augmentation: the weighted mean of the logits. `plain` are those of the original images.
+
+    The views and their weights are Keller Jordan's (arXiv:2404.00498).
+    """
+    total, weights = plain.float(), 1.0
+    for view, weight in _other_views(images, shifts=tta == "mirror_shift"):
+        # In the images' own layout, since a model may call `view` on them.
+        total = total.add(model(torch.empty_like(images).copy_(view)), alpha=weight)
+        weights += weight
+    return total / weights
+
+
+def _other_views(images: Tensor, shifts: bool) -> Iterator[tuple[Tensor, float]]:
+    yield images.flip(3), 1.0
+    if shifts:
+        padded = F.pad(images, (1, 1, 1, 1), "reflect")
+        for shifted in padded[:, :, :-2, :-2], padded[:, :, 2:, 2:]:
+            yield shifted, 0.5
+            yield shifted.flip(3), 0.5
+
+
+def _check_images(inputs: Any) -> None:
+    if not (isinstance(inputs, Tensor) and inputs.ndim == 4 and min(inputs.shape[2:]) > 1):
+        found = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else f"in a {type(inputs).__name__}"
+        problem = f"needs images as channels x height x width, but a sample is {found}"
+        raise SettingError("task.args.tta", f"{problem}. Set it to null.")

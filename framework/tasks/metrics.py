@@ -1,4 +1,4 @@
-"""The metrics of the built-in tasks. Their states add up over ranks."""
+"""The built-in tasks' scores for each class or target, summed over batches and ranks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-Figures = dict[str, float | None]
+_Values = dict[str, float | None]
 
 
 class Scores(NamedTuple):
@@ -19,23 +19,23 @@ class Scores(NamedTuple):
     details: dict[str, Any]
 
 
-class BuiltInMetrics(ABC):
-    """It keeps no tensor for each batch: a small one stops malloc from reusing the room of the logits."""
+class ClassMetrics(ABC):
+    """Keeps running sums, and no tensor for each batch: those stop malloc from reusing the logits' memory."""
 
     @abstractmethod
     def add(self, outputs: Tensor, labels: Tensor) -> None: ...
 
     @abstractmethod
     def state(self) -> Any:
-        """What this rank has counted, on the CPU. None if it had no samples."""
+        """This rank's sums, on the CPU. None if it had no samples."""
 
     @abstractmethod
     def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        """Of the states of all ranks that had samples."""
+        """Combine the `state()` of each rank that had samples. `names` are those of the classes."""
 
 
-class ClassificationMetrics(BuiltInMetrics):
-    """It keeps the pairs of classes that occur: a whole matrix of 20,000 classes would take 3 GB."""
+class ClassificationMetrics(ClassMetrics):
+    """A sparse confusion matrix: a dense one for 20,000 classes would take 3 GB."""
 
     def __init__(self) -> None:
         self._pairs = Counter[int]()
@@ -49,12 +49,12 @@ class ClassificationMetrics(BuiltInMetrics):
         return (self._classes, self._pairs) if self._pairs else None
 
     def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        names = _named(names, states[0][0])
+        names = _unique_names(names, states[0][0])
         hits, predicted, counts = ([0] * len(names) for _ in range(3))
         confusion: dict[str, dict[str, int]] = defaultdict(dict)
         for pair, count in sorted(sum((pairs for _, pairs in states), Counter()).items()):
             true, answer = divmod(pair, len(names))
-            # Cross-entropy passes over the label -100.
+            # Cross-entropy ignores the label -100.
             if true >= 0:
                 confusion[names[true]][names[answer]] = count
                 counts[true] += count
@@ -64,7 +64,7 @@ class ClassificationMetrics(BuiltInMetrics):
         return Scores({}, {"task": "classification", **details, "confusion": dict(confusion)})
 
 
-class MultilabelMetrics(BuiltInMetrics):
+class MultilabelMetrics(ClassMetrics):
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self._sums: Tensor | None = None
@@ -79,8 +79,8 @@ class MultilabelMetrics(BuiltInMetrics):
 
     def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
         hits, predicted, counts = torch.stack(states).sum(0).tolist()
-        details = _by_class(_named(names, len(hits)), hits, predicted, counts)
-        pooled, mean = _figures(sum(hits), sum(predicted), sum(counts)), details["mean"]
+        details = _by_class(_unique_names(names, len(hits)), hits, predicted, counts)
+        pooled, mean = _precision_recall_f1(sum(hits), sum(predicted), sum(counts)), details["mean"]
         metrics = {"f1": mean["f1"], "micro_f1": pooled["f1"], **mean}
         return Scores(_as_metrics(metrics), {"task": "multilabel", **details})
 
@@ -94,7 +94,7 @@ class _Errors(NamedTuple):
     mean: Tensor
     spread: Tensor
 
-    def joined(self, other: Self) -> "_Errors":
+    def merged(self, other: Self) -> "_Errors":
         # Chan's formula: a sum of squares would lose targets that are large and vary little, such as times.
         samples, apart = self.samples + other.samples, other.mean - self.mean
         spread = self.spread + other.spread + apart**2 * (self.samples * other.samples / samples)
@@ -102,7 +102,7 @@ class _Errors(NamedTuple):
         return _Errors(samples, self.absolute + other.absolute, self.squared + other.squared, mean, spread)
 
 
-class RegressionMetrics(BuiltInMetrics):
+class RegressionMetrics(ClassMetrics):
     def __init__(self) -> None:
         self._errors: _Errors | None = None
 
@@ -111,7 +111,7 @@ class RegressionMetrics(BuiltInMetrics):
         errors, mean = outputs.cpu().double() - targets, targets.mean(0)
         spread = (targets - mean).square().sum(0)
         batch = _Errors(len(targets), errors.abs().sum(0), errors.square().sum(0), mean, spread)
-        self._errors = self._errors.joined(batch) if self._errors else batch
+        self._errors = self._errors.merged(batch) if self._errors else batch
 
     def state(self) -> _Errors | None:
         return self._errors
@@ -119,7 +119,7 @@ class RegressionMetrics(BuiltInMetrics):
     def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
         whole = states[0]
         for state in states[1:]:
-            whole = whole.joined(state)
+            whole = whole.merged(state)
         varies = whole.spread != 0
         columns = {
             "mae": whole.absolute / whole.samples,
@@ -129,7 +129,9 @@ class RegressionMetrics(BuiltInMetrics):
         metrics = {
             name: float((one[varies] if name == "r2" else one).mean()) for name, one in columns.items()
         }
-        rows = zip(_named(names, len(varies)), torch.stack(list(columns.values()), 1).tolist(), strict=True)
+        rows = zip(
+            _unique_names(names, len(varies)), torch.stack(list(columns.values()), 1).tolist(), strict=True
+        )
         targets = {
             name: {**_finite(zip(columns, row, strict=True)), "count": whole.samples} for name, row in rows
         }
@@ -140,32 +142,35 @@ def _by_class(
     names: Sequence[str], hits: list[int], predicted: list[int], counts: list[int]
 ) -> dict[str, Any]:
     rows = zip(names, hits, predicted, counts, strict=True)
-    classes = {name: {**_figures(*numbers), "count": numbers[-1]} for name, *numbers in rows}
+    classes = {name: {**_precision_recall_f1(*numbers), "count": numbers[-1]} for name, *numbers in rows}
     # A class that neither occurs nor is predicted says nothing about the model.
-    met = [one for one in classes.values() if one["f1"] is not None]
-    mean = {name: _share(sum(one[name] or 0.0 for one in met), len(met)) for name in _figures(0, 0, 0)}
+    present = [one for one in classes.values() if one["f1"] is not None]
+    mean = {
+        name: _ratio(sum(one[name] or 0.0 for one in present), len(present))
+        for name in _precision_recall_f1(0, 0, 0)
+    }
     return {"classes": classes, "mean": mean}
 
 
-def _figures(hits: int, predicted: int, count: int) -> Figures:
-    f1 = _share(2 * hits, predicted + count)
-    return {"precision": _share(hits, predicted), "recall": _share(hits, count), "f1": f1}
+def _precision_recall_f1(hits: int, predicted: int, count: int) -> _Values:
+    f1 = _ratio(2 * hits, predicted + count)
+    return {"precision": _ratio(hits, predicted), "recall": _ratio(hits, count), "f1": f1}
 
 
-def _share(part: float, whole: int) -> float | None:
+def _ratio(part: float, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def _finite(figures: Iterable[tuple[str, float]]) -> Figures:
+def _finite(figures: Iterable[tuple[str, float]]) -> _Values:
     return {name: value if math.isfinite(value) else None for name, value in figures}
 
 
-def _as_metrics(figures: Figures) -> dict[str, float]:
+def _as_metrics(figures: _Values) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in figures.items()}
 
 
-def _named(names: Sequence[str], outputs: int) -> list[str]:
-    """A name of its own for each output: ImageNet has two classes called crane."""
+def _unique_names(names: Sequence[str], outputs: int) -> list[str]:
+    """A different name for each output: ImageNet has two classes called crane."""
     known = list(names) if len(names) <= outputs else []
     given = [*known, *map(str, range(len(known), outputs))]
     uses = Counter(given)

@@ -1,4 +1,4 @@
-"""`crosstrain profile`: searches for the fastest loader settings."""
+"""`crosstrain profile`: prints what a step costs, and searches for the fastest loader settings."""
 
 import logging
 import math
@@ -23,11 +23,11 @@ from framework.host.resources import cpus_per_rank, local_ranks
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.loader.dataloader import worker_manager_of
+from framework.runs.build import Loader
 from framework.runs.run_dir import RUNS
 from framework.tools.profiler import (
     Batch,
     Costs,
-    Loader,
     Setting,
     Workload,
     costs_of,
@@ -39,34 +39,117 @@ from framework.tools.profiler import (
 log = logging.getLogger("crosstrain")
 
 TRIAL_SECONDS = 1.0
-LEAST_STEPS = 3
-WARM_UP_SHARE = 0.4
+_MIN_STEPS = 3
+_WARM_UP_SHARE = 0.4
 
 # No trial of a stage starts after its share of this time, so that a slow one leaves some for the others.
 SEARCH_SECONDS = 75.0
-MOST_WORKERS = 32
+MAX_WORKERS = 32
 # Less than this is noise, and is not worth a change or more memory.
-TIE = 0.04
-CLOSE = 0.15
-MOST_CONTENDERS = 4
+_TIE = 0.04
+_CLOSE = 0.15
+_MAX_CONTENDERS = 4
 REPEATS = 3
 
-BLOCK: KeyPath = ("training", "platform_settings", os_name())
-# What these two mean, where they are tuned at all.
-_MEANINGS: dict[tuple[str, Value], Value] = {("prefetch_factor", None): 2, ("pin_memory", "auto"): True}
+_BLOCK: KeyPath = ("training", "platform_settings", os_name())
+# What these two defaults come to, on a machine where they are tuned.
+_DEFAULTS_IN_EFFECT: dict[tuple[str, Value], Value] = {
+    ("prefetch_factor", None): 2,
+    ("pin_memory", "auto"): True,
+}
 
-WIDEST_NAME = 56
+_WIDEST_CELL = 56
+
+
+def profile(name: str, config: Config, *, tune: bool = False, write: bool = False) -> None:
+    """Profile `config`, which was read from the file `name`. `tune` searches, and `write` saves the best."""
+    with workload_of(config) as workload:
+        _print(_heading(workload))
+        _warm_up(workload)
+        # First, as torch.profiler leaves its hooks in CUDA, which slows every later launch.
+        search = _search(workload) if tune else None
+        pace = None if search else measure_speed(workload, workload.present, TRIAL_SECONDS)
+        costs = costs_of(workload)
+        _print("", *_cost_lines(costs, workload.can_pin), *_write_trace(costs), "")
+        if pace:
+            _print(_speed_line(workload.present, pace), "To try other settings, add --tune.")
+        if not search:
+            return
+        _print(*_search_lines(search, workload))
+        best = _tuned_keys(search.best, workload)
+    if not (changes := _changes_to(name, best)):
+        _print(f"{name} needs no change.")
+    elif write:
+        _print(keep(name, changes))
+    else:
+        _print(f"To use them, add --write, or put these lines in your config:\n\n{_as_yaml(changes)}")
+    for override in _hiding_overrides(config, best):
+        log.warning("The override %s would hide the tuned setting. Leave it out when you train.", override)
+
+
+def _warm_up(workload: Workload) -> None:
+    """Run two steps, which compile, choose kernels and allocate, while workers would fill their queue."""
+    with workload.batches(Setting(0)) as (_, batches):
+        for _, (_, micro_batches) in zip(range(2), filter(None, batches), strict=False):
+            workload.step(micro_batches)
+
+
+def _search(workload: Workload) -> "Search":
+    cpus, is_stream = cpus_per_rank(), isinstance(workload.source.splits["train"], IterableDataset)
+    counts = worker_counts(cpus, is_stream, shares_machine=local_ranks() > 1)
+    with closing(ProgressLine(sys.stderr)) as line:
+
+        def measure(setting: Setting) -> Throughput:
+            if line.due:
+                done = sum(map(len, search.paces.values()))
+                line.show("Tuning", done, None, f"trial {done + 1}, with num_workers: {setting.num_workers}")
+            return measure_speed(workload, setting, TRIAL_SECONDS)
+
+        search = Search(
+            measure, workload.present, counts, cpus, not workload.why_no_preload, workload.can_pin
+        )
+        search.run()
+    return search
+
+
+def _tuned_keys(best: Setting, workload: Workload) -> dict[str, Value]:
+    """The settings to write. One that has no effect here keeps its value, which another machine may need."""
+    counts = {"prefetch_factor": best.num_workers, "pin_memory": workload.can_pin}
+    counts["preload"] = not workload.why_no_preload
+    return {key: value for key, value in best._asdict().items() if counts.get(key, True)}
+
+
+def _write_trace(costs: Costs) -> list[str]:
+    # A file, which nothing takes for a run.
+    path = RUNS / f"profile-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    try:
+        write_trace(costs, path)
+    except (RunError, OSError) as error:
+        log.warning("There is no trace: %s", error)
+        return []
+    return [
+        f"Trace: {path.as_posix()}. Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing."
+    ]
+
+
+def _print(*lines: str) -> None:
+    print(*lines, sep="\n", flush=True)
+
+
+# Measuring one setting
 
 
 class Throughput(NamedTuple):
     samples_per_second: float
     wait_share: float
-    # Until the first step has ended, and all workers are ready.
+    # The seconds until the first step has ended, and all workers are ready.
     start_seconds: float
 
 
 @dataclass
 class _Span:
+    """The sums over some consecutive steps."""
+
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -75,11 +158,12 @@ class _Span:
 
 
 def measure_speed(workload: Workload, setting: Setting, seconds: float) -> Throughput:
+    """Train with one loader setting for about `seconds`, after a warm-up."""
     with workload.batches(setting) as (loader, batches):
         trial = _Trial(workload, loader, batches)
-        span = trial.warm_up(setting, seconds * WARM_UP_SHARE)
+        span = trial.warm_up(setting, seconds * _WARM_UP_SHARE)
         if not span.ended_epoch:
-            span = trial.take(lambda s: s.steps >= LEAST_STEPS and s.seconds >= seconds and trial.is_whole(s))
+            span = trial.take(lambda s: s.steps >= _MIN_STEPS and s.seconds >= seconds and trial.is_whole(s))
         if span.ended_epoch:
             # Each epoch starts with an empty queue, which counts when they are this short.
             span = _Span()
@@ -90,17 +174,17 @@ def measure_speed(workload: Workload, setting: Setting, seconds: float) -> Throu
 
 class _Trial:
     def __init__(self, workload: Workload, loader: Loader, batches: Iterator[Batch]) -> None:
-        self._workload, self._crew, self._batches = workload, worker_manager_of(loader), batches
+        self._workload, self._manager, self._batches = workload, worker_manager_of(loader), batches
         self.start_seconds = 0.0
 
     @property
     def _workers(self) -> int:
-        return len(self._crew.pool.workers)
+        return len(self._manager.pool.workers)
 
     def warm_up(self, setting: Setting, seconds: float) -> _Span:
-        """Until the queue is as it will stay: full if the workers keep up, and otherwise empty."""
+        """Step until the queue is as it will stay: full if the workers keep up, and otherwise empty."""
         self.start_seconds = self.take(self._all_ready).seconds
-        least, workers = LEAST_STEPS if setting.num_workers == "auto" else 1, -1
+        min_steps, workers = _MIN_STEPS if setting.num_workers == "auto" else 1, -1
 
         def is_past_queue(span: _Span) -> bool:
             return span.steps >= self._workers * setting.prefetch_factor
@@ -110,32 +194,32 @@ class _Trial:
             workers = self._workers
             while not self._all_ready():
                 self.start_seconds += self.take(self._all_ready).seconds
-            span = self.take(lambda s: s.steps >= least and (is_past_queue(s) or s.seconds > seconds))
+            span = self.take(lambda s: s.steps >= min_steps and (is_past_queue(s) or s.seconds > seconds))
         if span.ended_epoch or not workers or self._keeps_up(span):
             return span
         span = self.take(is_past_queue, trains=False)
         return span if span.ended_epoch else self.take(self.is_whole)
 
     def is_whole(self, span: _Span) -> bool:
-        """Workers deliver in rounds, and part of one would miss the wait for the next."""
+        """Whether the span has whole rounds of the workers. Part of one would miss the wait for the next."""
         return not self._workers or span.steps % self._workers == 0 or self._keeps_up(span)
 
     def _keeps_up(self, span: _Span) -> bool:
-        return self._crew.pace.cost * span.steps < (span.seconds - span.waited) * self._workers
+        return self._manager.pace.cost * span.steps < (span.seconds - span.waited) * self._workers
 
     def _all_ready(self, *_: _Span) -> bool:
-        """`auto` loads in this process while workers start, so a batch does not show it."""
-        return all(worker.ready for worker in self._crew.pool.workers)
+        """Whether all workers have started. `auto` loads in this process meanwhile, so a batch can't tell."""
+        return all(worker.ready for worker in self._manager.pool.workers)
 
     def take(
         self, is_enough: Callable[[_Span], bool], so_far: _Span | None = None, trains: bool = True
     ) -> _Span:
-        """Steps until there are enough, or the epoch ends."""
+        """Step until `is_enough`, or until the epoch ends."""
         span, use = so_far or _Span(), self._workload.step if trains else list
 
-        def timed(parts: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        def timed(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
             asked = time.perf_counter()
-            for part in parts:
+            for part in micro_batches:
                 span.waited += time.perf_counter() - asked
                 yield part
                 asked = time.perf_counter()
@@ -155,13 +239,21 @@ class _Trial:
                 return span
 
 
+# Searching
+
+
 def worker_counts(cpus: int, is_stream: bool, shares_machine: bool) -> list[int]:
-    """More than the cores help with a slow disk. Beside other ranks, a trial would borrow their cores."""
-    most = 1 if is_stream else min(MOST_WORKERS, cpus if shares_machine else 8 * cpus)
-    return sorted(count for count in {0, 1, 2, 4, 8, 16, 32, cpus - 1, cpus} if count <= most)
+    """The values of `num_workers` to try.
+
+    More than the cores help with a slow disk. Beside other ranks, such a trial would borrow their cores.
+    """
+    limit = 1 if is_stream else min(MAX_WORKERS, cpus if shares_machine else 8 * cpus)
+    return sorted(count for count in {0, 1, 2, 4, 8, 16, 32, cpus - 1, cpus} if count <= limit)
 
 
 class Search:
+    """Finds the fastest `Setting` in a limited time: workers, then preload, prefetch and pinning."""
+
     def __init__(
         self,
         measure: Callable[[Setting], Throughput],
@@ -189,12 +281,12 @@ class Search:
         self._share = 0.8
         for factor in 4, 8:
             leader = self._ranked()[0]
-            if leader.prefetch_factor * 2 >= factor and self.pace(leader).wait_share > TIE:
+            if leader.prefetch_factor * 2 >= factor and self.pace(leader).wait_share > _TIE:
                 self._try(leader._replace(prefetch_factor=factor))
         if self._can_pin:
             self._switch_pinning(self.best)
         self._share = 1.0
-        self._settle()
+        self._repeat_close_ones()
 
     def pace(self, setting: Setting) -> Throughput:
         """The median of its trials."""
@@ -205,13 +297,13 @@ class Search:
 
     @property
     def best(self) -> Setting:
-        """On a tie, the present one, or else the one that takes least memory."""
-        tied = self._within(TIE)
+        """The fastest setting. On a tie, the present one, or else the one that takes least memory."""
+        tied = self._within(_TIE)
         return self.present if self.present in tied else min(tied, key=_cost)
 
     def _climb(self, alone: Setting) -> None:
-        """From the count that should just keep up, upwards while that may help, then down while it's free."""
-        if not self._try(alone) or (waiting := self.pace(alone).wait_share) < TIE:
+        """Try worker counts: from the one that should just keep up, upwards while it helps, then down."""
+        if not self._try(alone) or (waiting := self.pace(alone).wait_share) < _TIE:
             return
         ladder = [alone._replace(num_workers=count) for count in self._counts]
         needed = min(self._cpus, math.ceil(waiting / max(1 - waiting, 1e-3)))
@@ -220,13 +312,13 @@ class Search:
         for setting in ladder[first:]:
             if not self._try(setting):
                 return
-            misses = 0 if self.rate(setting) > highest * (1 + TIE) else misses + 1
+            misses = 0 if self.rate(setting) > highest * (1 + _TIE) else misses + 1
             highest = max(highest, self.rate(setting))
             # One miss may be noise.
-            if misses == 2 or self.pace(setting).wait_share < TIE:
+            if misses == 2 or self.pace(setting).wait_share < _TIE:
                 break
         for above, setting in zip(ladder[first:1:-1], ladder[first - 1 : 0 : -1], strict=False):
-            if self.rate(above) < highest * (1 - CLOSE) and self.pace(above).wait_share > CLOSE:
+            if self.rate(above) < highest * (1 - _CLOSE) and self.pace(above).wait_share > _CLOSE:
                 return
             if not self._try(setting):
                 return
@@ -234,21 +326,21 @@ class Search:
 
     def _switch_pinning(self, leader: Setting) -> None:
         other = leader._replace(pin_memory=not leader.pin_memory)
-        if self._try(other) and self.pace(other).wait_share > self.pace(leader).wait_share + TIE:
+        if self._try(other) and self.pace(other).wait_share > self.pace(leader).wait_share + _TIE:
             # The step has become quicker, and now needs more workers.
             self._climb(Setting(0, pin_memory=other.pin_memory, preload=other.preload))
 
-    def _settle(self) -> None:
-        """In turns, so that a machine that slows down or a cache that warms up favours none."""
+    def _repeat_close_ones(self) -> None:
+        """Repeat the best in turns, so that a machine that slows or a cache that warms favours none."""
         while True:
-            close = self._within(CLOSE)
-            contenders = [*close[:MOST_CONTENDERS], self.best, *({self.present} & set(close))]
+            close = self._within(_CLOSE)
+            contenders = [*close[:_MAX_CONTENDERS], self.best, *({self.present} & set(close))]
             # The gain over a present setting that is far behind needs no third look, but it came first.
             wanted = {self.present: 2}
             repeats = REPEATS
             if any(map(self._is_noisy, contenders)):
                 # One unlucky trial may have put the quickest behind.
-                wanted |= dict.fromkeys(self._within(2 * CLOSE)[: 2 * MOST_CONTENDERS], 2)
+                wanted |= dict.fromkeys(self._within(2 * _CLOSE)[: 2 * _MAX_CONTENDERS], 2)
                 repeats = 2 * REPEATS + 1 if len(close) > 1 else REPEATS
             wanted |= dict.fromkeys(contenders, repeats)
             due = [setting for setting, trials in wanted.items() if len(self.paces[setting]) < trials]
@@ -258,7 +350,7 @@ class Search:
 
     def _is_noisy(self, setting: Setting) -> bool:
         rates = [pace.samples_per_second for pace in self.paces[setting]]
-        return max(rates) > min(rates) * (1 + 2 * TIE)
+        return max(rates) > min(rates) * (1 + 2 * _TIE)
 
     def _ranked(self) -> list[Setting]:
         return sorted(self.paces, key=self.rate, reverse=True)
@@ -268,7 +360,7 @@ class Search:
         return [setting for setting in ranked if self.rate(setting) >= self.rate(ranked[0]) * (1 - margin)]
 
     def _try(self, setting: Setting) -> bool:
-        """Whether it has been measured, now or before."""
+        """Measure a setting if it is new and there is time. Return whether it has been measured."""
         setting = _plain(setting)
         if setting not in self.paces and self._has_time():
             self._repeat(setting)
@@ -294,38 +386,46 @@ def _cost(setting: Setting) -> tuple[bool, float, int, bool]:
     return setting.preload, workers, setting.prefetch_factor, setting.pin_memory
 
 
-def changes_to(name: str, best: Mapping[str, Value]) -> dict[str, Value]:
-    """Those that the file, with what it extends but with no override, does not have already."""
+# Writing the result to the config
+
+
+def _changes_to(name: str, best: Mapping[str, Value]) -> dict[str, Value]:
+    """The tuned values that differ from those of the file and what it extends, without overrides."""
     layers = Layers()
     layers.add_file(find_config(name))
-    block = lookup(layers.data, BLOCK)
+    block = lookup(layers.data, _BLOCK)
     now = {**OsSettings().model_dump(), **(block if isinstance(block, dict) else {})}
-    return {key: value for key, value in best.items() if _MEANINGS.get((key, now[key]), now[key]) != value}
+    return {
+        key: value
+        for key, value in best.items()
+        if _DEFAULTS_IN_EFFECT.get((key, now[key]), now[key]) != value
+    }
 
 
-def as_lines(values: Mapping[str, Value]) -> str:
-    headings = [f"{'  ' * depth}{key}:" for depth, key in enumerate(BLOCK)]
+def _as_yaml(values: Mapping[str, Value]) -> str:
+    headings = [f"{'  ' * depth}{key}:" for depth, key in enumerate(_BLOCK)]
     return "\n".join(
         [*headings, *(f"      {key}: {format_yaml_value(value)}" for key, value in values.items())]
     )
 
 
 def keep(name: str, values: Mapping[str, Value]) -> str:
-    """Returns what to tell the user."""
+    """Write the values to the config file, and return what to tell the user."""
     file = find_config(name)
     if _is_shipped(name, file):
-        cure = f"Put these lines in a file of your own:\n\nextends: {file.stem}\n{as_lines(values)}"
-        return f"{name} came with Crosstrain, so it was left as it is. {cure}"
+        hint = f"Put these lines in a file of your own:\n\nextends: {file.stem}\n{_as_yaml(values)}"
+        return f"{name} came with Crosstrain, so it was left as it is. {hint}"
     try:
-        write_settings(file, BLOCK, values)
+        write_settings(file, _BLOCK, values)
     except (InputError, RunError) as error:
-        raise RunError(f"{error}\nSet these yourself:\n\n{as_lines(values)}") from None
-    return f"Wrote to {file}:\n\n{as_lines(values)}"
+        raise RunError(f"{error}\nSet these yourself:\n\n{_as_yaml(values)}") from None
+    return f"Wrote to {file}:\n\n{_as_yaml(values)}"
 
 
-def hiding_overrides(config: Config, best: Mapping[str, Value]) -> list[str]:
+def _hiding_overrides(config: Config, best: Mapping[str, Value]) -> list[str]:
+    """The command-line overrides that would hide a tuned value."""
     here, origins = config.training.platform_settings.here, config._origins.known
-    hidden = (origins.get((*BLOCK, key)) for key, value in best.items() if getattr(here, key) != value)
+    hidden = (origins.get((*_BLOCK, key)) for key, value in best.items() if getattr(here, key) != value)
     return list(dict.fromkeys(origin.argument for origin in hidden if origin and origin.argument))
 
 
@@ -336,7 +436,10 @@ def _is_shipped(name: str, file: Path) -> bool:
     return file.resolve().parent == SHIPPED.resolve() and (is_installed or from_elsewhere)
 
 
-def heading(workload: Workload) -> str:
+# Output
+
+
+def _heading(workload: Workload) -> str:
     config = workload.config
     how = f"{workload.device.type}, {config.training.precision}, {config.run.threads} thread(s)"
     line = f"Profiling batches of {config.training.batch_size:,} on {how}."
@@ -347,7 +450,7 @@ def heading(workload: Workload) -> str:
     return line
 
 
-def cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
+def _cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
     total = sum(costs.stages.values())
     stages = [
         (
@@ -358,26 +461,26 @@ def cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
         for stage, seconds in costs.stages.items()
     ]
     loading = {stage: seconds for stage, seconds in costs.stages.items() if stage.kind != "step"}
-    dearest = max(loading, key=loading.__getitem__)
+    slowest = max(loading, key=loading.__getitem__)
     operators = [(one.name, f"{one.seconds * 1e3:,.2f}", f"{one.calls:,.0f}") for one in costs.operators]
     return [
         f"One batch with no workers (the mean of {costs.steps}):",
         *_table([("stage", "ms", "share"), *stages, ("total", f"{total * 1e3:,.2f}", "")]),
-        f"Loading takes {sum(loading.values()) / total:.0%} of that. Its dearest stage is {dearest.name}.",
+        f"Loading takes {sum(loading.values()) / total:.0%} of that. Its dearest stage is {slowest.name}.",
         "",
         f"Top operators, by their own time on the {'GPU' if on_cuda else 'CPU'} in one step:",
         *_table([("operator", "ms", "calls"), *operators]),
     ]
 
 
-def pace_line(setting: Setting, pace: Throughput) -> str:
+def _speed_line(setting: Setting, pace: Throughput) -> str:
     speed = (
         f"{pace.samples_per_second:,.0f} samples a second, waiting for data {pace.wait_share:.0%} of the time"
     )
     return f"With num_workers: {setting.num_workers}, as now set: {speed}."
 
 
-def search_lines(search: Search, workload: Workload) -> list[str]:
+def _search_lines(search: Search, workload: Workload) -> list[str]:
     left_out = {"pin_memory": not workload.can_pin, "preload": workload.why_no_preload}
     keys = [key for key in Setting._fields if not left_out.get(key)]
     rows = [(*keys, "samples/s", "spread", "waiting", "start", "trials", "")]
@@ -406,83 +509,8 @@ def search_lines(search: Search, workload: Workload) -> list[str]:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cut = [[cell[:WIDEST_NAME] for cell in row] for row in rows]
+    cut = [[cell[:_WIDEST_CELL] for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cut, strict=True)]
     return [
         "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cut
     ]
-
-
-def profile(name: str, config: Config, *, tune: bool = False, write: bool = False) -> None:
-    """`name` is the file that `config` was read from."""
-    with workload_of(config) as workload:
-        _say(heading(workload))
-        warm_up(workload)
-        # First, as torch.profiler leaves its hooks in CUDA, which slows every later launch.
-        search = search_on(workload) if tune else None
-        pace = None if search else measure_speed(workload, workload.present, TRIAL_SECONDS)
-        costs = costs_of(workload)
-        _say("", *cost_lines(costs, workload.can_pin), *_leave_trace(costs), "")
-        if pace:
-            _say(pace_line(workload.present, pace), "To try other settings, add --tune.")
-        if not search:
-            return
-        _say(*search_lines(search, workload))
-        best = _tuned_keys(search.best, workload)
-    if not (changes := changes_to(name, best)):
-        _say(f"{name} needs no change.")
-    elif write:
-        _say(keep(name, changes))
-    else:
-        _say(f"To use them, add --write, or put these lines in your config:\n\n{as_lines(changes)}")
-    for override in hiding_overrides(config, best):
-        log.warning("The override %s would hide the tuned setting. Leave it out when you train.", override)
-
-
-def warm_up(workload: Workload) -> None:
-    """The first steps compile, choose kernels and allocate, while workers would fill their queue."""
-    with workload.batches(Setting(0)) as (_, batches):
-        for _, (_, parts) in zip(range(2), filter(None, batches), strict=False):
-            workload.step(parts)
-
-
-def search_on(workload: Workload) -> Search:
-    cpus, is_stream = cpus_per_rank(), isinstance(workload.source.splits["train"], IterableDataset)
-    counts = worker_counts(cpus, is_stream, shares_machine=local_ranks() > 1)
-    with closing(ProgressLine(sys.stderr)) as line:
-
-        def measure(setting: Setting) -> Throughput:
-            if line.due:
-                done = sum(map(len, search.paces.values()))
-                line.show("Tuning", done, None, f"trial {done + 1}, with num_workers: {setting.num_workers}")
-            return measure_speed(workload, setting, TRIAL_SECONDS)
-
-        search = Search(
-            measure, workload.present, counts, cpus, not workload.why_no_preload, workload.can_pin
-        )
-        search.run()
-    return search
-
-
-def _tuned_keys(best: Setting, workload: Workload) -> dict[str, Value]:
-    """A key that has no effect here keeps its value, which another machine may need."""
-    counts = {"prefetch_factor": best.num_workers, "pin_memory": workload.can_pin}
-    counts["preload"] = not workload.why_no_preload
-    return {key: value for key, value in best._asdict().items() if counts.get(key, True)}
-
-
-def _leave_trace(costs: Costs) -> list[str]:
-    # A file, which nothing takes for a run.
-    path = RUNS / f"profile-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    try:
-        write_trace(costs, path)
-    except (RunError, OSError) as error:
-        log.warning("There is no trace: %s", error)
-        return []
-    return [
-        f"Trace: {path.as_posix()}. Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing."
-    ]
-
-
-def _say(*lines: str) -> None:
-    print(*lines, sep="\n", flush=True)

@@ -1,4 +1,4 @@
-"""Times each stage of a training step."""
+"""Runs training steps outside a run, and times each of their stages, for `crosstrain profile`."""
 
 import logging
 import os
@@ -37,33 +37,31 @@ from framework.engine.devices import (
 from framework.engine.distributed import is_launched, join_ranks
 from framework.engine.evaluator import RunningMeans
 from framework.engine.precision import choose_precision, tf32_flags
-from framework.engine.prefetch import BatchPrefetcher
-from framework.engine.trainer import Trainer
-from framework.host.errors import InputError, SettingError
+from framework.engine.prefetch import BatchPrefetcher, empty_epoch_error
+from framework.engine.trainer import StepResult, Trainer
+from framework.host.errors import InputError
 from framework.host.files import write_atomically
 from framework.host.processes import StopSignals
 from framework.host.resources import record_spans
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.loader.tree import CONTAINERS, LONG, children_of, entry_count
-from framework.runs.build import build_trainer, copies_preloaded, loader_arguments, source_of
+from framework.runs.build import Loader, build_trainer, copies_preloaded, loader_arguments, source_of
 
-SECONDS_TO_PRELOAD = 5.0
-LEAST_BATCHES_PRELOADED = 8
-Loader = PlatformAgnosticDataLoader[MicroBatch]
-# Its samples and its shards. None marks the end of an epoch.
+# A batch's size and its micro-batches. None marks the end of an epoch.
 Batch = tuple[int, Iterator[MicroBatch]] | None
 
-MOST_PARTS = 20_000
-
-FORMAT = 1
-# The most steps, and the seconds after which no more begin.
+# A trial of `preload` holds as many batches as can be read in this time.
+SECONDS_TO_PRELOAD = 5.0
+_MIN_BATCHES_PRELOADED = 8
+# For each phase of a profile: the most steps, and the seconds after which no more begin.
 WARM_UP, TIMED, TRACED = (3, 3.0), (30, 3.0), (3, 2.0)
-TOP_OPERATORS = 10
-_KINDS = ("reading", "transform", "collation", "step")
+_MAX_OBJECTS_SEARCHED = 20_000
+_TOP_OPERATORS = 10
+_TRACE_FORMAT = 1
 
 
 class Setting(NamedTuple):
-    """By the names of `platform_settings`."""
+    """The loader settings to try, by their names in `platform_settings`."""
 
     num_workers: int | Literal["auto"]
     prefetch_factor: int = 2
@@ -72,9 +70,11 @@ class Setting(NamedTuple):
 
 
 class Workload:
-    def __init__(self, loop: Trainer, source: DataSplits, processes: int, preload: bool) -> None:
-        self.loop, self.source, self.processes = loop, source, processes
-        self.config, self.device = loop.run.config, loop.run.device
+    """A config's model and data, ready to be stepped under any `Setting`. Nothing is logged or saved."""
+
+    def __init__(self, trainer: Trainer, source: DataSplits, processes: int, preload: bool) -> None:
+        self.trainer, self.source, self.processes = trainer, source, processes
+        self.config, self.device = trainer.run.config, trainer.run.device
         self.can_pin = self.device.type == "cuda"
         self.why_no_preload = self._why_no_preload()
         here = self.config.training.platform_settings.here
@@ -88,20 +88,21 @@ class Workload:
         # The data in memory, and the position in epoch 1 from which it is held.
         self._preloaded: tuple[DataSplits, int] | None = None
 
-    def step(self, parts: Iterator[MicroBatch]) -> None:
+    def step(self, micro_batches: Iterator[MicroBatch]) -> None:
         # A schedule has no rate beyond the run's last step.
-        number = next(self._steps) % (self.loop.run.total_steps or 2**62)
-        if self.loop.stepper.step(number, parts, RunningMeans()) and self.loop.average:
-            self.loop.average.update(number + 1)
+        number = next(self._steps) % (self.trainer.run.total_steps or 2**62)
+        self.trainer.start_step(number, micro_batches)
+        if self.trainer.finish_step(RunningMeans()) is StepResult.UPDATED and self.trainer.state.average:
+            self.trainer.state.average.update(number + 1)
 
     @contextmanager
     def batches(self, setting: Setting) -> Iterator[tuple[Loader, Iterator[Batch]]]:
-        """A new loader, and its batches without end."""
+        """Yield a new loader, and an endless iterator over its batches."""
         source, start = self._in_memory() if setting.preload else (self.source, 0)
         # Each trial has its own epoch's order, or it would find its files in the page cache.
         epochs = repeat(1) if start else count(next(self._trials))
         with closing(self._loader(source, setting)) as loader:
-            yield loader, _endless(BatchPrefetcher(loader, self.loop.ranks), epochs, start)
+            yield loader, _endless(BatchPrefetcher(loader, self.trainer.ranks), epochs, start)
 
     def _loader(self, source: DataSplits, setting: Setting) -> Loader:
         config = self.config.model_copy(deep=True)
@@ -120,18 +121,19 @@ class Workload:
         return None
 
     def _in_memory(self) -> tuple[DataSplits, int]:
-        """As many of an epoch's last batches as can be read in a few seconds."""
+        """Preload as many of an epoch's last batches as can be read in a few seconds."""
         if self._preloaded is None:
-            train, plan = self.source.splits["train"], self._loader(self.source, Setting(0)).sampler
-            assert isinstance(plan, GlobalBatchSampler)
-            order, size = np.concatenate([shard.indices for shard in plan]), self.config.training.batch_size
+            train, sampler = self.source.splits["train"], self._loader(self.source, Setting(0)).sampler
+            assert isinstance(sampler, GlobalBatchSampler)
+            order, size = (
+                np.concatenate([micro_batch.indices for micro_batch in sampler]),
+                self.config.training.batch_size,
+            )
             start = 0
             if isinstance(train.inputs, ImageFiles):
                 began = time.perf_counter()
                 preloaded({"train": train.subset(order[:size])})
-                batches = max(
-                    LEAST_BATCHES_PRELOADED, int(SECONDS_TO_PRELOAD / (time.perf_counter() - began))
-                )
+                batches = max(_MIN_BATCHES_PRELOADED, int(SECONDS_TO_PRELOAD / (time.perf_counter() - began)))
                 start = max(0, len(order) // size - batches) * size
             held = preloaded({"train": train.subset(order[start:]) if start else train})["train"]
             self._preloaded = DataSplits({"train": replace(train, inputs=held.inputs)}), start
@@ -143,25 +145,24 @@ def wait_for(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
-def _endless(feed: BatchPrefetcher, epochs: Iterator[int], start: int) -> Iterator[Batch]:
+def _endless(prefetcher: BatchPrefetcher, epochs: Iterator[int], start: int) -> Iterator[Batch]:
     for epoch in epochs:
         batch = None
-        for batch in feed.batches(epoch, start):
+        for batch in prefetcher.batches(epoch, start):
             yield batch
         if batch is None:
-            cure = "A stream must start again each time that it is iterated."
-            raise SettingError("data.source", f"gave no training samples in epoch {epoch}. {cure}")
+            raise empty_epoch_error(epoch)
         yield None
 
 
 @contextmanager
 def workload_of(config: Config) -> Iterator[Workload]:
-    """With several processes, one's share: of each batch, of the cores and of the memory."""
+    """Build a config's workload. For several processes it is one's share of the batch, cores and memory."""
     if is_launched():
         raise InputError("profile runs in one process. Start it without torchrun, and set run.processes.")
     with ExitStack() as held:
         held.enter_context(locate_setting_errors(config))
-        held.enter_context(_each_notice_once())
+        held.enter_context(_each_warning_once())
         signals = held.enter_context(StopSignals())
         local = choose_processes(config.run)
         held.enter_context(_as_one_of(local))
@@ -176,18 +177,16 @@ def workload_of(config: Config) -> Iterator[Workload]:
         held.enter_context(explain_gpu_errors(config, BEFORE_TRAINING))
         source = source_of(config)
         # Nothing is written to the folder, as nothing is logged or saved.
-        loop = build_trainer(config, source, Path(), ranks, [], signals, None)
+        trainer = build_trainer(config, source, Path(), ranks, [], signals, None)
         held.enter_context(tf32_flags(training.precision))
-        out_of_memory = out_of_memory_hint(
-            config, ranks.size, can_accumulate=not hasattr(loop.run.task, "step")
-        )
+        out_of_memory = out_of_memory_hint(config, ranks.size, can_accumulate=not trainer.task_members.step)
         held.enter_context(explain_gpu_errors(config, out_of_memory))
-        yield Workload(loop, source, local * run.nodes, preload)
+        yield Workload(trainer, source, local * run.nodes, preload)
 
 
 @contextmanager
 def _as_one_of(processes: int) -> Iterator[None]:
-    """As a launcher tells its ranks, which then count only their share of the cores and memory."""
+    """Set LOCAL_WORLD_SIZE as a launcher would, so that only a share of the cores and memory is counted."""
     before = os.environ.get("LOCAL_WORLD_SIZE")
     os.environ["LOCAL_WORLD_SIZE"] = str(processes)
     try:
@@ -198,13 +197,13 @@ def _as_one_of(processes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """Each trial's loader would repeat it."""
-    log, said = logging.getLogger("crosstrain"), set[Any]()
+def _each_warning_once() -> Iterator[None]:
+    """Drop repeated warnings, as each trial's loader would give the same ones."""
+    log, seen = logging.getLogger("crosstrain"), set[Any]()
 
     def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in said
-        said.add(record.getMessage())
+        known = record.getMessage() in seen
+        seen.add(record.getMessage())
         return not known
 
     log.addFilter(is_new)
@@ -214,21 +213,23 @@ def _each_notice_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
+# Timing the stages
+
+
 class Stage(NamedTuple):
     # "reading", "transform", "collation" or "step".
     kind: str
     name: str
 
 
-READING, DECODING = Stage("reading", "reading"), Stage("reading", "decoding")
-COLLATION = Stage("collation", "collation")
-TRANSFER, FORWARD, BACKWARD, OPTIMISER, OTHER = (
-    Stage("step", name) for name in ("transfer", "forward", "backward", "optimiser", "checks and the rest")
-)
+# The order in which a batch goes through the stages. The names are those of the calls of `span`.
+_KINDS = "reading", "transform", "collation", "step"
+_READING, _OTHER = Stage("reading", "reading"), Stage("step", "checks and the rest")
+_STEP = *(Stage("step", name) for name in ("transfer", "forward", "backward", "optimiser")), _OTHER
 
 
-class Clock:
-    """A stage's time leaves out that of the stages inside it."""
+class _Clock:
+    """Adds up the time of each stage, without that of the stages inside it."""
 
     def __init__(self, device: torch.device) -> None:
         self.seconds: dict[Stage, float] = {}
@@ -256,10 +257,87 @@ class Clock:
             return function(*args, **named)
 
 
-class _Timed:
-    """Stands in for a callable, which a dataset may also look at."""
+class Operator(NamedTuple):
+    name: str
+    # For one step, without the operators that it calls. On CUDA, the GPU's time.
+    seconds: float
+    calls: float
 
-    def __init__(self, clock: Clock, stage: Stage, function: Any) -> None:
+
+class Costs(NamedTuple):
+    steps: int
+    # The mean for one step, in the order that a batch goes through them.
+    stages: dict[Stage, float]
+    operators: list[Operator]
+    profiler: profile
+
+
+def costs_of(workload: Workload) -> Costs:
+    """Time each stage of a step with no workers, then trace a few steps with torch.profiler."""
+    clock, on_cuda = _Clock(workload.device), workload.device.type == "cuda"
+    setting = workload.present._replace(num_workers=0)
+    with workload.batches(setting) as (loader, batches), _timing(loader.dataset, clock):
+        _run(workload, batches, clock, *WARM_UP)
+        clock.seconds = dict.fromkeys(clock.seconds, 0.0)
+        steps = _run(workload, batches, clock, *TIMED)
+        means = {stage: seconds / steps for stage, seconds in clock.seconds.items() if seconds}
+        clock.is_tracing = True
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_cuda]
+        # Above all its levels: it logs each start and stop, and an error where there is no GPU.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        with profile(activities=activities, acc_events=True) as profiler:
+            profiler.add_metadata_json("format", str(_TRACE_FORMAT))
+            traced = _run(workload, batches, clock, *TRACED)
+            wait_for(workload.device)
+    order = sorted(means, key=lambda one: (_KINDS.index(one.kind), one in _STEP and _STEP.index(one)))
+    operators = _operators(profiler.key_averages(), {stage.name for stage in clock.seconds}, traced, on_cuda)
+    return Costs(steps, {stage: means[stage] for stage in order}, operators, profiler)
+
+
+def _run(workload: Workload, batches: Iterator[Batch], clock: _Clock, max_steps: int, seconds: float) -> int:
+    def timed(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        while part := clock.run(_READING, next, micro_batches, None):
+            yield part
+
+    steps, began = 0, time.perf_counter()
+    # The second step is the first that is typical.
+    while steps < 2 or (steps < max_steps and time.perf_counter() - began < seconds):
+        if batch := clock.run(_READING, next, batches):
+            clock.run(_OTHER, workload.step, timed(batch[1]))
+            steps += 1
+    return steps
+
+
+def _operators(events: Any, ours: set[str], steps: int, on_cuda: bool) -> list[Operator]:
+    found = [
+        Operator(
+            event.key,
+            (event.self_device_time_total if on_cuda else event.self_cpu_time_total) / 1e6 / steps,
+            event.count / steps,
+        )
+        for event in events
+        # A kernel's time is also that of the operator that launched it.
+        if event.device_type.name == "CPU" and event.key not in ours
+        if not event.key.startswith(("Optimizer.", "autograd::engine"))
+    ]
+    return sorted(found, key=lambda operator: operator.seconds, reverse=True)[:_TOP_OPERATORS]
+
+
+def write_trace(costs: Costs, path: Path) -> None:
+    """Go through a temporary file: torch only logs a failure, and can't take long Windows paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        costs.profiler.export_chrome_trace(str(written := Path(folder, "trace.json")))
+        with written.open("rb") as source, write_atomically(path) as file:
+            shutil.copyfileobj(source, file)
+
+
+# Timing the user's transforms
+
+
+class _Timed:
+    """Wraps a transform to time it. A dataset that looks at it still sees the transform."""
+
+    def __init__(self, clock: _Clock, stage: Stage, function: Any) -> None:
         self._run, self._function = partial(clock.run, stage, function), function
 
     def __call__(self, *args: Any, **named: Any) -> Any:
@@ -281,63 +359,65 @@ class _Timed:
 
 
 @contextmanager
-def timing(split: Any, clock: Clock) -> Iterator[None]:
+def _timing(split: Any, clock: _Clock) -> Iterator[None]:
     """Time our own spans, and the user's transforms. `split` is the dataset of a loader with no workers."""
     with ExitStack() as undo, record_spans(clock.span):
-        wrapper = _Wrapper(clock, undo)
+        wrapper = _TransformTimer(clock, undo)
         if isinstance(split.dataset, BuiltInDataset):
-            wrapper.built_in(split.dataset)
+            wrapper.wrap_built_in(split.dataset)
         else:
-            wrapper.own(split.dataset)
+            wrapper.wrap_users(split.dataset)
         yield
 
 
-class _Wrapper:
-    def __init__(self, clock: Clock, undo: ExitStack) -> None:
+class _TransformTimer:
+    """Wraps a dataset's transforms in `_Timed`, until `undo` is closed."""
+
+    def __init__(self, clock: _Clock, undo: ExitStack) -> None:
         self._clock, self._undo = clock, undo
         self._names = Counter[str]()
 
-    def attribute(self, holder: Any, name: str, stage: Stage) -> None:
-        """Through the __dict__, which a frozen dataclass and a module have too."""
+    def _wrap_attribute(self, holder: Any, name: str, stage: Stage) -> None:
+        """Set it through `__dict__`, which works on a frozen dataclass and on a module too."""
         own = vars(holder)
         self._undo.callback(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name)))
         own[name] = _Timed(self._clock, stage, getattr(holder, name))
 
-    def _item(self, listed: Any, number: int, name: str) -> None:
+    def _wrap_item(self, listed: Any, number: int, name: str) -> None:
         self._undo.callback(listed.__setitem__, number, listed[number])
-        listed[number] = _Timed(self._clock, self._transform(name), listed[number])
+        listed[number] = _Timed(self._clock, self._new_stage(name), listed[number])
 
-    def _transform(self, name: str) -> Stage:
+    def _new_stage(self, name: str) -> Stage:
         self._names[name] += 1
         return Stage("transform", name if self._names[name] == 1 else f"{name} ({self._names[name]})")
 
-    def built_in(self, samples: BuiltInDataset) -> None:
+    def wrap_built_in(self, samples: BuiltInDataset) -> None:
         assert samples.augmentation
         for number, listed in enumerate(samples.augmentation.settings.transforms):
-            self._item(samples.augmentation.transforms, number, listed.name.rpartition(":")[2])
+            self._wrap_item(samples.augmentation.transforms, number, listed.name.rpartition(":")[2])
 
-    def own(self, dataset: Any) -> None:
-        """Every Compose that its code can reach, and the callables that it, or a dataset in it, holds."""
+    def wrap_users(self, dataset: Any) -> None:
+        """Wrap every Compose that the dataset can reach, and the callables that it or its datasets hold."""
         for value in _reachable(dataset):
             if _is_compose(value) and isinstance(value.transforms, list):
-                self._members(value.transforms)
+                self._wrap_items(value.transforms)
             elif (value is dataset or _is_dataset(value)) and hasattr(value, "__dict__"):
                 for name, held in list(vars(value).items()):
                     if type(held) is list and len(held) <= LONG:
-                        self._members(held)
-                    # That of torchvision's folders opens the file.
+                        self._wrap_items(held)
+                    # The `loader` of torchvision's folder datasets opens the file, so it counts as reading.
                     elif _is_transform(held) and name != "loader":
-                        self.attribute(value, name, self._transform(_name_of(held, name)))
+                        self._wrap_attribute(value, name, self._new_stage(_name_of(held, name)))
 
-    def _members(self, listed: list[Any]) -> None:
+    def _wrap_items(self, listed: list[Any]) -> None:
         for number, member in enumerate(listed):
             if _is_transform(member):
-                self._item(listed, number, _name_of(member, f"lambda at place {number + 1}"))
+                self._wrap_item(listed, number, _name_of(member, f"lambda at place {number + 1}"))
 
 
 def _reachable(root: Any) -> list[Any]:
     found, waiting = {id(root): root}, deque([root])
-    while waiting and len(found) < MOST_PARTS:
+    while waiting and len(found) < _MAX_OBJECTS_SEARCHED:
         value = waiting.popleft()
         for _, part in children_of(value) if entry_count(value) <= LONG else ():
             if id(part) not in found:
@@ -370,79 +450,3 @@ def _name_of(function: Any, otherwise: str) -> str:
         return _name_of(function.func, otherwise)
     name = getattr(function, "__name__", type(function).__name__)
     return otherwise if name == "<lambda>" else str(name)
-
-
-_STEP = (TRANSFER, FORWARD, BACKWARD, OPTIMISER, OTHER)
-
-
-class Operator(NamedTuple):
-    name: str
-    # For one step, without the operators that it calls. On CUDA, the GPU's time.
-    seconds: float
-    calls: float
-
-
-class Costs(NamedTuple):
-    steps: int
-    # The mean for one step, in the order that a batch goes through them.
-    stages: dict[Stage, float]
-    operators: list[Operator]
-    profiler: profile
-
-
-def costs_of(workload: Workload) -> Costs:
-    clock, on_cuda = Clock(workload.device), workload.device.type == "cuda"
-    setting = workload.present._replace(num_workers=0)
-    with workload.batches(setting) as (loader, batches), timing(loader.dataset, clock):
-        _run(workload, batches, clock, *WARM_UP)
-        clock.seconds = dict.fromkeys(clock.seconds, 0.0)
-        steps = _run(workload, batches, clock, *TIMED)
-        means = {stage: seconds / steps for stage, seconds in clock.seconds.items() if seconds}
-        clock.is_tracing = True
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_cuda]
-        # Above all its levels: it logs each start and stop, and an error where there is no GPU.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        with profile(activities=activities, acc_events=True) as profiler:
-            profiler.add_metadata_json("format", str(FORMAT))
-            traced = _run(workload, batches, clock, *TRACED)
-            wait_for(workload.device)
-    order = sorted(means, key=lambda one: (_KINDS.index(one.kind), one in _STEP and _STEP.index(one)))
-    operators = _operators(profiler.key_averages(), {stage.name for stage in clock.seconds}, traced, on_cuda)
-    return Costs(steps, {stage: means[stage] for stage in order}, operators, profiler)
-
-
-def _run(workload: Workload, batches: Iterator[Batch], clock: Clock, most: int, seconds: float) -> int:
-    def timed(parts: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-        while part := clock.run(READING, next, parts, None):
-            yield part
-
-    steps, began = 0, time.perf_counter()
-    # The second step is the first that is typical.
-    while steps < 2 or (steps < most and time.perf_counter() - began < seconds):
-        if batch := clock.run(READING, next, batches):
-            clock.run(OTHER, workload.step, timed(batch[1]))
-            steps += 1
-    return steps
-
-
-def _operators(events: Any, ours: set[str], steps: int, on_cuda: bool) -> list[Operator]:
-    found = [
-        Operator(
-            event.key,
-            (event.self_device_time_total if on_cuda else event.self_cpu_time_total) / 1e6 / steps,
-            event.count / steps,
-        )
-        for event in events
-        # A kernel's time is also that of the operator that launched it.
-        if event.device_type.name == "CPU" and event.key not in ours
-        if not event.key.startswith(("Optimizer.", "autograd::engine"))
-    ]
-    return sorted(found, key=lambda operator: operator.seconds, reverse=True)[:TOP_OPERATORS]
-
-
-def write_trace(costs: Costs, path: Path) -> None:
-    """torch's writer only logs a failure, and knows nothing of Windows' long paths."""
-    with tempfile.TemporaryDirectory() as folder:
-        costs.profiler.export_chrome_trace(str(written := Path(folder, "trace.json")))
-        with written.open("rb") as source, write_atomically(path) as file:
-            shutil.copyfileobj(source, file)

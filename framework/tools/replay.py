@@ -8,7 +8,6 @@ from pathlib import Path
 
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
-from framework.data.batching import MicroBatch
 from framework.data.source import DataSplits
 from framework.engine.callbacks import CallbackList
 from framework.engine.checkpoint import Checkpoints, DamagedError, file_checksum, read_checkpoint, verify
@@ -18,7 +17,7 @@ from framework.engine.distributed import Ranks, join_ranks
 from framework.engine.evaluator import RunningMeans
 from framework.engine.precision import tf32_flags
 from framework.engine.prefetch import BatchPrefetcher, sample_namer
-from framework.engine.trainer import Trainer, restore_state
+from framework.engine.trainer import StepResult, Trainer
 from framework.engine.update import NOT_FINITE_HINT
 from framework.host.errors import InputError, ResumeError, RunError
 from framework.host.files import host_path
@@ -34,7 +33,7 @@ log = logging.getLogger("crosstrain")
 
 @contextmanager
 def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Callable[[], str]]:
-    """Gives a function that runs the batch. It raises what the batch does, or else says how it went."""
+    """Yield a function that runs the batch. It raises the batch's error, or else returns a message."""
     folder, _ = folder_and_checkpoint(request)
     config = _config_of(folder, request)
     may_run_its_code(folder, request)
@@ -53,33 +52,32 @@ def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Call
         # A step starts from the weights of the one before it, and scoring follows its step.
         before = step - (split == "train")
         saved = _checkpoint_up_to(folder, before)
-        loop = _restored(config, source, host_path(scratch), ranks, saved)
-        weights = (
-            f"the weights of {saved.name}, after step {loop.progress.step:,}"
-            if saved
-            else "the first weights"
-        )
+        trainer = _restore_trainer(config, source, host_path(scratch), ranks, saved)
+        weights = "the first weights"
+        if saved:
+            weights = f"the weights of {saved.name}, after step {trainer.progress.step:,}"
         if split == "test":
-            loop.take_final_weights()
-        if loop.final_checkpoint == "best":
-            weights = f"the best weights, from step {loop.monitor.best_step:,}"
+            trainer.state.load_final_weights()
+        if trainer.state.final_checkpoint == "best":
+            weights = f"the best weights, from step {trainer.state.monitor.best_step:,}"
         try:
             with debug_mode(config), tf32_flags(config.training.precision):
-                yield _Replay(loop, step, split, weights, is_exact=loop.progress.step == before).run
+                yield _Replay(trainer, step, split, weights, is_exact=trainer.progress.step == before).run
         finally:
-            for loader in loop.loaders.values():
+            for loader in trainer.loaders.values():
                 loader.close()
 
 
 def _config_of(folder: RunFolder, request: InferenceRequest) -> Config:
+    """The run's config, changed to run in this process alone and with `run.debug`."""
     record = folder.record() or {}
     if not record["starts"]:
         raise InputError(f"{folder.path}: its run has not started to train, so there is nothing to replay.")
     config = config_for(folder, record, request)
     training, here = config.training, config.training.platform_settings.here
-    # Each rank's share has become an accumulation step, which a task with its own step can't have.
-    had_none = record["settings"]["training"]["accumulation_steps"] == 1
-    if had_none and ":" in config.task.name and not request.sets("training.accumulation_steps"):
+    # Each rank's part of a batch has become an accumulation step, which a task with its own step can't have.
+    did_not_accumulate = record["settings"]["training"]["accumulation_steps"] == 1
+    if did_not_accumulate and ":" in config.task.name and not request.sets("training.accumulation_steps"):
         training.accumulation_steps = 1
     if config.run.threads == "auto":
         config.run.threads = 1
@@ -91,8 +89,10 @@ def _config_of(folder: RunFolder, request: InferenceRequest) -> Config:
 
 
 def _checkpoint_up_to(folder: RunFolder, step: int) -> LoadedCheckpoint | None:
-    """Not Checkpoints.newest(), which renames those that are damaged."""
-    steps = {path: seal.step for path in Checkpoints(folder.path).files() if (seal := file_checksum(path))}
+    """The latest intact checkpoint at or before `step`. Unlike `Checkpoints.newest`, it renames nothing."""
+    steps = {
+        path: stored.step for path in Checkpoints(folder.path).files() if (stored := file_checksum(path))
+    }
     for path in sorted(steps, key=lambda path: (steps[path], path.name), reverse=True):
         with suppress(DamagedError):
             if steps[path] <= step:
@@ -103,15 +103,15 @@ def _checkpoint_up_to(folder: RunFolder, step: int) -> LoadedCheckpoint | None:
     return None
 
 
-def _restored(
+def _restore_trainer(
     config: Config, source: DataSplits, scratch: Path, ranks: Ranks, saved: LoadedCheckpoint | None
 ) -> Trainer:
     def attempt(config: Config) -> Trainer:
-        loop = build_trainer(config, source, scratch, ranks, [], StopSignals(), saved)
-        CallbackList(loop.callbacks).send(loop.event("start"))
+        trainer = build_trainer(config, source, scratch, ranks, [], StopSignals(), saved)
+        CallbackList(trainer.state.callbacks).send(trainer.event("start"))
         if saved:
-            restore_state(loop, saved.state, [], lenient=True)
-        return loop
+            trainer.state.load_state_dict(saved.state, [], lenient=True)
+        return trainer
 
     try:
         # Callbacks may log or upload, which a replay must not.
@@ -124,63 +124,65 @@ def _restored(
 
 
 class _Replay:
-    def __init__(self, loop: Trainer, step: int, split: str, weights: str, is_exact: bool) -> None:
-        self._loop, self._step, self._split = loop, step, split
+    """Runs one training step, or one split's evaluation. `is_exact`: the weights are those that it had."""
+
+    def __init__(self, trainer: Trainer, step: int, split: str, weights: str, is_exact: bool) -> None:
+        self._trainer, self._step, self._split = trainer, step, split
         self._weights, self._is_exact = weights, is_exact
 
     def run(self) -> str:
-        loop, is_training = self._loop, self._split == "train"
-        epoch, position = self._place() if is_training else (0, 0)
+        trainer, is_training = self._trainer, self._split == "train"
+        epoch, position = self._epoch_and_position() if is_training else (0, 0)
         what = f"step {self._step:,}, in epoch {epoch}" if is_training else f"the {self._split} set"
         log.warning("Replaying %s, with %s.", what, self._weights)
-        config, can_accumulate = loop.run.config, not hasattr(loop.run.task, "step")
+        config, can_accumulate = trainer.run.config, not trainer.task_members.step
         try:
             with explain_gpu_errors(config, out_of_memory_hint(config, 1, can_accumulate)):
                 scores = self._train(epoch, position) if is_training else self._score()
         except Exception as error:
-            name_samples(loop, error, self._split, position)
+            name_samples(trainer, error, self._split, position)
             raise
         lines = [f"It did not fail this time: the loss is {scores.get(f'{self._split}/loss', 0):.4g}."]
         if not self._is_exact:
-            cure = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
-            lines.append(f"Unless you have mended it, the fault may need the weights of that step. {cure}")
+            hint = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
+            lines.append(f"Unless you have mended it, the fault may need the weights of that step. {hint}")
         return "\n".join(lines)
 
-    def _place(self) -> tuple[int, int]:
-        """The step's epoch, and its first sample's position in that."""
-        progress, size = self._loop.progress, self._loop.run.config.training.batch_size
+    def _epoch_and_position(self) -> tuple[int, int]:
+        """The step's epoch, and the position of its first sample in that epoch."""
+        progress, size = self._trainer.progress, self._trainer.run.config.training.batch_size
         epoch, position = (
             (progress.epoch + 1, 0) if progress.epoch_done else (progress.epoch, progress.position)
         )
-        ahead, total = self._step - 1 - progress.step, self._loop.run.total_steps
+        ahead, total = self._step - 1 - progress.step, self._trainer.run.total_steps
         if total and self._step > total:
             raise InputError(f"argument --step: can't be {self._step}. The run ends with step {total}.")
         # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
-        if each := progress.steps_per_epoch:
-            left = each - -(-position // size)
+        if per_epoch := progress.steps_per_epoch:
+            left = per_epoch - -(-position // size)
             if ahead >= left:
-                epochs, ahead = divmod(ahead - left, each)
+                epochs, ahead = divmod(ahead - left, per_epoch)
                 epoch, position = epoch + 1 + epochs, 0
         return epoch, position + ahead * size
 
     def _train(self, epoch: int, position: int) -> dict[str, float]:
-        loop, tally = self._loop, RunningMeans()
-        feed = BatchPrefetcher(loop.loaders["train"], loop.ranks)
-        batch: tuple[int, Iterator[MicroBatch]] | None = next(feed.batches(epoch, position), None)
+        trainer, means = self._trainer, RunningMeans()
+        prefetcher = BatchPrefetcher(trainer.loaders["train"], trainer.ranks)
+        batch = next(prefetcher.batches(epoch, position), None)
         if batch is None:
-            cure = "A stream's step can be replayed only while the checkpoint before it is kept."
-            raise InputError(f"argument --step: epoch {epoch} has no batch for step {self._step}. {cure}")
-        samples, parts = batch
-        log.warning("It has the %s.", feed.name_samples(position, samples, most=16))
-        if not loop.stepper.step(self._step - 1, parts, tally) and not loop.stepper.was_empty:
+            hint = "A stream's step can be replayed only while the checkpoint before it is kept."
+            raise InputError(f"argument --step: epoch {epoch} has no batch for step {self._step}. {hint}")
+        samples, micro_batches = batch
+        log.warning("It has the %s.", prefetcher.name_samples(position, samples, limit=16))
+        trainer.start_step(self._step - 1, micro_batches)
+        if trainer.finish_step(means) is StepResult.NOT_FINITE:
             raise RunError(f"The loss or its gradient is not finite. {NOT_FINITE_HINT}")
-        return tally.means(loop.ranks, "train")
+        return means.means(trainer.ranks, "train")
 
     def _score(self) -> dict[str, float]:
-        loop = self._loop
-        if loop.average:
-            loop.average.follow_settings()
-        loop.stepper.modes.eval()
-        loader = loop.loaders[self._split]
-        parts = loop.stepper.checks.watch(loader)
-        return loop.evaluator.score(loop.final_model, self._split, parts, names=sample_namer(loader))
+        trainer = self._trainer
+        model, loader = trainer.state.model_to_evaluate(), trainer.loaders[self._split]
+        trainer.state.optimizer_modes.eval()
+        return trainer.evaluator.score(
+            model, self._split, trainer.checks.watch(loader), names=sample_namer(loader)
+        )

@@ -55,7 +55,8 @@ def test_the_quickstart_learns(change):
 @needs_real_gpu
 def test_it_learns_when_compiled_in_mixed_precision():
     summary = train(load_config("quickstart", *CUDA, "run.compile=true", "training.precision=auto"))
-    assert (summary["metrics"]["test/accuracy"] > 0.95, summary["skipped_steps"]) == (True, 0)
+    assert summary["metrics"]["test/accuracy"] > 0.95
+    assert summary["skipped_steps"] == 0
 
 
 def test_deterministic_runs_repeat_bit_for_bit():
@@ -85,7 +86,8 @@ def test_evaluation_has_its_own_randomness_on_the_gpu():
     for _ in range(2):
         with seeded_on(device, 7):
             draws.append(torch.rand(4, device=device))
-    assert (torch.equal(*draws), torch.equal(torch.cuda.get_rng_state(), before)) == (True, True)
+    assert torch.equal(*draws)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
 def test_more_processes_than_gpus_are_refused():
@@ -97,10 +99,8 @@ def test_more_processes_than_gpus_are_refused():
 def test_the_loader_pins_batches(workers):
     rows = torch.rand(64, 10_000)
     batches = list(PlatformAgnosticDataLoader(rows, 8, num_workers=workers, pin_memory=True))
-    assert (all(batch.is_pinned() for batch in batches), torch.equal(torch.cat(batches), rows)) == (
-        True,
-        True,
-    )
+    assert all(batch.is_pinned() for batch in batches)
+    assert torch.equal(torch.cat(batches), rows)
 
 
 def test_a_dataset_on_the_gpu_loads_in_the_main_process():
@@ -140,10 +140,10 @@ def _no_waiting(monkeypatch):
     """After the first epoch, which tunes kernels and checks labels, a wait for the GPU raises an error."""
     train_epoch = Trainer._train_epoch
 
-    def strictly(loop):
-        torch.cuda.set_sync_debug_mode("error" if loop.progress.epoch else "default")
+    def strictly(trainer):
+        torch.cuda.set_sync_debug_mode("error" if trainer.progress.epoch else "default")
         try:
-            train_epoch(loop)
+            train_epoch(trainer)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from test_resident import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
+from data_support import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
 from torch.utils.data import TensorDataset
 
 from framework import make_loader

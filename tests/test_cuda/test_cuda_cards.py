@@ -7,7 +7,7 @@ import torch
 
 from framework import train
 from framework.engine import devices
-from framework.engine.trainer import Stepper, Trainer
+from framework.engine.trainer import Trainer
 from gpus import CUDA, host_waits, needs_gpu, needs_pretend_gpu
 from support import GAN, checkpoint, config_of, crosstrain, quick_config, run
 from using import command, refusal
@@ -43,19 +43,19 @@ def test_where_triton_cannot_compile_the_run_says_why_and_trains_uncompiled(monk
 
 def waits_of(monkeypatch, config):
     """The most waits inside one step, and the waits of a whole epoch for each of its steps, by kind."""
-    inside, overall, begin, train_epoch = [], [], Stepper.begin, Trainer._train_epoch
+    inside, overall, start_step, train_epoch = [], [], Trainer.start_step, Trainer._train_epoch
 
-    def counted_step(stepper, number, parts):
+    def counted_step(trainer, number, parts):
         before = host_waits()
-        begin(stepper, number, parts)
+        start_step(trainer, number, parts)
         inside.append(int((host_waits() - before).sum()))
 
-    def counted_epoch(loop):
-        before, step = host_waits(), loop.progress.step
-        train_epoch(loop)
-        overall.append(((host_waits() - before) / (loop.progress.step - step)).tolist())
+    def counted_epoch(trainer):
+        before, step = host_waits(), trainer.progress.step
+        train_epoch(trainer)
+        overall.append(((host_waits() - before) / (trainer.progress.step - step)).tolist())
 
-    monkeypatch.setattr(Stepper, "begin", counted_step)
+    monkeypatch.setattr(Trainer, "start_step", counted_step)
     monkeypatch.setattr(Trainer, "_train_epoch", counted_epoch)
     summary = train(config)
     # The first step checks the labels.
@@ -82,7 +82,8 @@ def test_no_step_waits_and_the_host_then_waits_for_one_event(monkeypatch, precis
 def test_an_optimiser_with_no_fused_kernel_waits_once_even_as_fp16_overflows(monkeypatch, precision):
     steep = "training.optimizer={name: rmsprop, lr: 0.1}", f"training.precision={precision}"
     inside, overall, summary = waits_of(monkeypatch, config_of(*SHORT, *steep))
-    assert (inside, overall) == (1, [1, 0])
+    assert inside == 1
+    assert overall == [1, 0]
     assert precision != "fp16" or checkpoint(summary)["scaler"]["scale"] < 2**16
 
 

@@ -20,5 +20,7 @@ def test_the_shipped_config_is_stopped_resumed_and_learns_from_part_of_cifar():
         train(config)
     summary = train(config)
     assert summary["platform"]["device"] != "cpu"
-    assert (summary["steps"], summary["skipped_steps"], summary["metrics"]["test/count"]) == (20, 0, 2560)
+    assert summary["steps"] == 20
+    assert summary["skipped_steps"] == 0
+    assert summary["metrics"]["test/count"] == 2560
     assert summary["metrics"]["test/accuracy"] > 0.4

@@ -44,7 +44,8 @@ def test_photographs_train_alike_through_workers_and_without():
 def test_doctor_finds_the_card_and_no_fault_in_it():
     done = command("doctor", "--json")
     (check,) = [one for one in done._replace(status=0).json["checks"] if one["name"] == "gpu"]
-    assert (check["status"], torch.cuda.get_device_name() in check["finding"]) == ("ok", True)
+    assert check["status"] == "ok"
+    assert torch.cuda.get_device_name() in check["finding"]
 
 
 def test_profile_times_the_gpu():

@@ -46,7 +46,8 @@ def test_a_label_out_of_range_gets_the_message_of_a_cpu(change):
 
 def test_a_label_of_minus_100_is_still_left_out():
     there, here = (run(*ROWS, "data.args={wrong: 20, label: -100}", *on) for on in (CUDA, [CPU]))
-    assert (there["skipped_steps"], there["metrics"]) == (0, pytest.approx(here["metrics"], abs=1e-5))
+    assert there["skipped_steps"] == 0
+    assert there["metrics"] == pytest.approx(here["metrics"], abs=1e-5)
 
 
 @pytest.mark.parametrize("kept", ["false", pytest.param("true", marks=pytest.mark.full)])

@@ -85,5 +85,6 @@ def test_two_ranks_end_as_one_does_also_where_the_backend_cannot_reduce_on_the_g
     assert "run.strategy can't be fsdp: Windows can't reduce tensors on a GPU. Use ddp" in said
     for name, overrides in jobs.items():
         two, one = read_json(f"{name}/summary.json"), run(*overrides)
-        assert (two["platform"]["processes"], two["skipped_steps"]) == (2, one["skipped_steps"])
+        assert two["platform"]["processes"] == 2
+        assert two["skipped_steps"] == one["skipped_steps"]
         assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-3 if "fp16" in name else 1e-4), name

@@ -90,8 +90,10 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(damage, cap
     DAMAGES[damage](LAST)
     remains = LAST.read_bytes()
     assert_same_run(run(*OUT), run(HALT))
-    assert (f"{LAST} is damaged" in caplog.text, read_json("out/run.json")["starts"][1]["step"]) == (True, 16)
-    assert (LAST.with_suffix(".pt.damaged").read_bytes(), Path("ran").exists()) == (remains, False)
+    assert f"{LAST} is damaged" in caplog.text
+    assert read_json("out/run.json")["starts"][1]["step"] == 16
+    assert LAST.with_suffix(".pt.damaged").read_bytes() == remains
+    assert not Path("ran").exists()
 
 
 def test_any_changed_byte_or_lost_end_is_noticed():
@@ -165,7 +167,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint(size, monkeypatch):
     LAST.with_name(".step-000000004.pt.partial").symlink_to("/dev/full")
     with pytest.raises(RunError, match="The disk is full"):
         run(*OUT, *size)
-    assert (names(), torch.load(LAST)["step"]) == (["last.pt"], 2)
+    assert names() == ["last.pt"]
+    assert torch.load(LAST)["step"] == 2
     assert_same_run(run(*OUT, *size), run(HALT, *size))
 
 
@@ -200,7 +203,9 @@ def test_a_checkpoint_holds_only_tensors_and_plain_values_and_tied_weights_once(
     weight = torch.ones(4)
     plain = as_plain({"a": weight, "b": weight.detach(), "half": weight[:2]}, "")
     weight.zero_()
-    assert (plain["a"] is plain["b"], plain["a"].sum(), plain["half"].sum()) == (True, 4, 2)
+    assert plain["a"] is plain["b"]
+    assert plain["a"].sum() == 4
+    assert plain["half"].sum() == 2
 
 
 @pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").glob("run-*")), ids=lambda path: path.name)
@@ -224,7 +229,8 @@ def test_a_damaged_best_is_named_and_its_weights_are_written_again(damage, caplo
     halted("step 20 SIGTERM", *chosen)
     damage(LAST.with_name("best.pt"))
     summary = run(*OUT, *chosen)
-    assert ("best.pt is damaged" in caplog.text, summary["final_checkpoint"]) == (True, "best")
+    assert "best.pt is damaged" in caplog.text
+    assert summary["final_checkpoint"] == "best"
     assert weights_sha256(checkpoint(summary, "best")["model"]) == summary["weights_sha256"]
 
 

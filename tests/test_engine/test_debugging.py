@@ -149,23 +149,25 @@ def offered(text):
 
 def test_debug_is_a_preset_that_overrides_beat_and_the_config_repeats(cli):
     done = cli("train", "quick.yaml", "--debug", *MINE, "data.args.size=300", "model.name=mine.py:Watched")
-    assert (done.status, "--debug sets: " in done.err, "data.limit=100" in done.err) == (0, True, True)
+    assert done.status == 0
+    assert "--debug sets: " in done.err
+    assert "data.limit=100" in done.err
     summary = read_json(only_run() / "summary.json")
     assert summary["data"]["sizes"] == {"train": 100, "val": 100}
     assert [summary["platform"][name] for name in ("processes", "threads", "workers")] == [1, 1, 0]
     assert read_lines("switches.jsonl")[0] == [True, True, 1]
     assert train(load_config(only_run() / "config.yaml"))["weights_sha256"] == summary["weights_sha256"]
     assert not torch.is_anomaly_enabled()
-    assert ("..." in repr(torch.zeros(2000)), "..." in repr(np.zeros(2000))) == (True, True)
+    assert "..." in repr(torch.zeros(2000))
+    assert "..." in repr(np.zeros(2000))
 
     write("big.yaml", "extends: quick.yaml\nrun: {processes: 4, threads: 3, compile: true, max_restarts: 2}")
     done = cli("train", "big.yaml", "--debug", "data.limit=20", "run.dir=out")
     summary = read_json("out/summary.json")
-    assert (summary["data"]["sizes"], len(summary["data"]["classes"])) == (
-        {"train": 20, "val": 20, "test": 20},
-        10,
-    )
-    assert ("run.processes=1" in done.err, "run.compile=false" in done.err) == (True, True)
+    assert summary["data"]["sizes"] == {"train": 20, "val": 20, "test": 20}
+    assert len(summary["data"]["classes"]) == 10
+    assert "run.processes=1" in done.err
+    assert "run.compile=false" in done.err
     assert "data.limit" not in done.err
 
 
@@ -217,7 +219,8 @@ def test_a_trial_never_stands_in_for_a_real_run(cli, monkeypatch):
     (trial,) = Path("runs").glob("*-debug-*")
     for flag in "--debug", "--overfit":
         done = cli("train", "real.yaml", flag, "run.dir=runs/real", "--allow-changes")
-        assert (done.status, "holds a real run" in done.err) == (2, True)
+        assert done.status == 2
+        assert "holds a real run" in done.err
     assert "no unfinished run of --overfit" in cli("train", "--overfit", "--resume").err
     assert "holds a run of --debug" in cli("train", "quick.yaml", HALT, f"run.dir={trial}").err
     assert contents("runs/real") == before
@@ -243,7 +246,8 @@ def test_no_augment(cli):
     first, second = (sorted(torch.cat([batch[0] for batch in loader]).flatten(1).tolist()) for _ in "12")
     assert first == second
     done = cli("train", "quick.yaml", "--no-augment", *MINE)
-    assert (done.status, "can't reach into mine.py:data" in done.err) == (0, True)
+    assert done.status == 0
+    assert "can't reach into mine.py:data" in done.err
 
 
 @pytest.mark.parametrize("stream", ["false", "true"])
@@ -251,7 +255,8 @@ def test_overfit_trains_on_one_fixed_batch(cli, stream):
     watched = "model.name=mine.py:Watched", f"data.args.stream={stream}", "training.epochs=2"
     cli("train", "quick.yaml", "--overfit", *MINE, *watched, "training.optimizer.lr=0")
     batches = read_lines("inputs.jsonl")
-    assert (len(batches), len(batches[0])) == (50, 8)
+    assert len(batches) == 50
+    assert len(batches[0]) == 8
     assert all(batch == batches[0] for batch in batches)
 
 
@@ -291,11 +296,15 @@ def test_a_replay_loads_just_the_batch_with_its_randomness(cli, stream):
     done = cli("train", "quick.yaml", *MINE, "data.args.bad=13", f"data.args.stream={stream}", *WORKERS)
     before = contents("runs")
     again = cli(*offered(done.err))
-    assert (done.status, again.status, drawn(again.err)) == (1, 1, drawn(done.err))
-    assert ("in __getitem__" in again.err, "the weights of last.pt" in again.log) == (True, True)
+    assert done.status == 1
+    assert again.status == 1
+    assert drawn(again.err) == drawn(done.err)
+    assert "in __getitem__" in again.err
+    assert "the weights of last.pt" in again.log
     write("mended"), write("reads.jsonl")
     again = cli(*offered(done.err))
-    assert (again.status, "It did not fail this time" in again.out) == (0, True)
+    assert again.status == 0
+    assert "It did not fail this time" in again.out
     # A stream can only be read from its start.
     assert len(read_lines("reads.jsonl")) == (16 if stream == "true" else 8)
     assert contents("runs") == before
@@ -305,11 +314,14 @@ def test_a_replay_takes_the_newest_checkpoint_before_its_step(cli):
     done = cli("train", "quick.yaml", *MINE, "model.name=mine.py:FailsLater", "run.dir=my run's")
     assert offered(done.err) == ["replay", "my run's", "--step", "8"]
     again = cli(*offered(done.err))
-    assert (again.status, "last.pt, after step 5" in again.log) == (0, True)
+    assert again.status == 0
+    assert "last.pt, after step 5" in again.log
     assert "run.checkpoint_every_steps=1" in again.out
     cli("train", "--resume", "run.dir=my run's", "run.checkpoint_every_steps=1")
     again = cli(*offered(done.err))
-    assert (again.status, "after step 7" in again.log, drawn(again.err)) == (1, True, drawn(done.err))
+    assert again.status == 1
+    assert "after step 7" in again.log
+    assert drawn(again.err) == drawn(done.err)
 
 
 def test_any_step_of_a_finished_run_can_be_replayed(cli):
@@ -325,7 +337,8 @@ def test_any_step_of_a_finished_run_can_be_replayed(cli):
         (["gone", "--step", 1], "there is no such run"),
     ]:
         done = cli("replay", *words)
-        assert (done.status, message in done.err) == (2, True)
+        assert done.status == 2
+        assert message in done.err
 
 
 def test_a_failure_in_validation_is_replayed_and_opens_pdb(cli, monkeypatch):
@@ -333,7 +346,8 @@ def test_a_failure_in_validation_is_replayed_and_opens_pdb(cli, monkeypatch):
     assert offered(done.err)[2:] == ["--step", "5", "--split", "val"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("p 'stopped at', index\nquit\n"))
     again = cli(*offered(done.err), "--pdb")
-    assert (again.status, drawn(again.err)) == (1, drawn(done.err))
+    assert again.status == 1
+    assert drawn(again.err) == drawn(done.err)
     assert "('stopped at', 13)" in again.out
 
 
@@ -341,7 +355,8 @@ def test_an_unreadable_file_in_the_first_step_keeps_the_folder(cli):
     write(coloured_folders("photos/train") / "red" / "3.jpg", "no picture")
     photos = "data.source=folder", "data.root=photos", "data.image_size=8"
     done = cli("train", "quick.yaml", *photos, "data.val_fraction=0", "data.test_fraction=0")
-    assert (done.status, offered(done.err)[2:]) == (2, ["--step", "1"])
+    assert done.status == 2
+    assert offered(done.err)[2:] == ["--step", "1"]
     assert "3.jpg" in cli(*offered(done.err)).err
 
 
@@ -354,9 +369,12 @@ def test_steps_that_are_not_finite_are_offered_to_a_python_caller_too(cli):
 def test_no_replay_is_offered_where_no_batch_is_at_fault(cli):
     halt("step 2 crash")
     done = cli("train", "quick.yaml", HALT)
-    assert (done.status, "To replay" in done.err) == (1, False)
+    assert done.status == 1
+    assert "To replay" not in done.err
     done = cli("train", "quick.yaml", *MINE, "task.name=multilabel", "run.dir=out")
-    assert (done.status, "To replay" in done.err, Path("out").exists()) == (2, False, False)
+    assert done.status == 2
+    assert "To replay" not in done.err
+    assert not Path("out").exists()
 
 
 @pytest.mark.full
@@ -416,4 +434,5 @@ def test_a_run_whose_speed_is_not_judged_is_not_called_healthy(cli, monkeypatch)
     assert "speed is not judged" in Path("out/report.html").read_text("utf-8")
     monkeypatch.setattr("framework.host.system.debugger_attached", lambda: True)
     done = cli("train", "quick.yaml", *MINE)
-    assert (done.status, "healthy" in done.out) == (0, False)
+    assert done.status == 0
+    assert "healthy" not in done.out

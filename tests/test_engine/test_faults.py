@@ -45,7 +45,9 @@ def is_finite(weights):
 def test_a_bad_batch_is_skipped_and_leaves_batch_norm_alone(value, more, caplog):
     summary = run(*poisoned([7]), f"data.args.value='{value}'", more)
     weights = checkpoint(summary)["model"]
-    assert (summary["steps"], summary["skipped_steps"], is_finite(weights)) == (12, 2, True)
+    assert summary["steps"] == 12
+    assert summary["skipped_steps"] == 2
+    assert is_finite(weights)
     assert None not in [*summary["metrics"].values(), *logged(summary, "train/loss")]
     assert re.search(r"not finite in step \d+, on samples ([\d, ]*, )?7\b.*skipped \(2 of 10\)", caplog.text)
     if "precision" in more:
@@ -60,7 +62,8 @@ def test_a_skipped_step_changes_no_weight_and_no_momentum():
         "training.averaging={}",
     )
     before, after = (run(*chosen, f"training.max_steps={steps}") for steps in (2, 3))
-    assert (after["skipped_steps"], after["weights_sha256"]) == (1, before["weights_sha256"])
+    assert after["skipped_steps"] == 1
+    assert after["weights_sha256"] == before["weights_sha256"]
     assert checkpoint(after)["optimizers"]["adam"]["state"][0]["step"] == 2
 
 
@@ -69,7 +72,8 @@ def test_past_the_budget_the_run_stops_and_names_the_samples_as_the_user_numbers
     halted("step 9 SIGTERM", *chosen, "run.max_skipped_steps=3")
     with pytest.raises(RunError, match=r"on samples ([\d, ]*, )?41\b.*\n.*run.max_skipped_steps=3"):
         run(HALT, *chosen, "run.dir=out", "run.max_skipped_steps=3")
-    assert (read_json("out/summary.json")["skipped_steps"], checkpoint({"run_dir": "out"})["step"]) == (3, 12)
+    assert read_json("out/summary.json")["skipped_steps"] == 3
+    assert checkpoint({"run_dir": "out"})["step"] == 12
     assert_same_run(run(HALT, *chosen, "run.dir=out"), run(HALT, *chosen))
 
 
@@ -134,7 +138,8 @@ def test_buffers_of_every_kind_are_put_back(model, batch):
     with suppress(KeyboardInterrupt):
         run(HALT, *chosen, "run.dir=out")
     saved = checkpoint({"run_dir": "out"})
-    assert (saved["progress"]["skipped_steps"], is_finite(saved["model"])) == (1, True)
+    assert saved["progress"]["skipped_steps"] == 1
+    assert is_finite(saved["model"])
 
 
 def test_what_a_skipped_step_undoes_does_not_depend_on_where_the_run_was_resumed():

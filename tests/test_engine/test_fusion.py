@@ -33,7 +33,7 @@ def test_fused_steps_are_torchs_own_with_the_bad_ones_left_out(name, device):
     weights = [torch.randn(5, 3, 2, 2, device=device).contiguous(memory_format=torch.channels_last)] * 2
     ours, theirs = ([nn.Parameter(one.clone()) for one in weights] for _ in range(2))
     fused, plain = OPTIMIZERS[name](ours), OPTIMIZERS[name](theirs)
-    alarm = NonFiniteFlag(ranks)
+    flag = NonFiniteFlag(ranks)
     for step, is_bad in enumerate([True, False, False, True, False, True, False, False]):
         # The second weight is unfrozen in a step that goes wrong.
         for one, other in list(zip(ours, theirs, strict=True))[: 1 + (step >= 3)]:
@@ -44,8 +44,8 @@ def test_fused_steps_are_torchs_own_with_the_bad_ones_left_out(name, device):
             # As from a checkpoint of a run with another layout.
             for state in fused.state.values():
                 state.update({key: value.contiguous() for key, value in state.items()})
-        step_fused(fused, alarm.inspect(ready_to_fuse([fused], ranks.device), []))
-        assert alarm.has_rung() == is_bad
+        step_fused(fused, flag.check(ready_to_fuse([fused], ranks.device), []))
+        assert flag.read() == is_bad
         if not is_bad:
             plain.step()
         torch.testing.assert_close(ours, theirs)
@@ -69,30 +69,28 @@ def test_an_optimisers_hooks_see_only_the_good_steps():
         lambda optimizer, *_: seen.append(optimizer.param_groups[0]["params"][0].grad.isfinite().all())
     ):
         summary = run(*POISONED)
-    assert (summary["skipped_steps"] > 0, seen) == (
-        True,
-        [True] * (summary["steps"] - summary["skipped_steps"]),
-    )
+    assert summary["skipped_steps"] > 0
+    assert seen == [True] * (summary["steps"] - summary["skipped_steps"])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_alarm_takes_a_loss_from_the_cpu(device):
-    alarm = NonFiniteFlag(Ranks(torch.device(device)))
+    flag = NonFiniteFlag(Ranks(torch.device(device)))
     for loss in 1.0, torch.nan:
-        alarm.inspect([torch.ones(2, device=device)], [torch.tensor(loss)])
-        assert alarm.has_rung() == (loss != 1)
+        flag.check([torch.ones(2, device=device)], [torch.tensor(loss)])
+        assert flag.read() == (loss != 1)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_the_alarm_tells_large_numbers_from_infinite_ones(dtype, device):
-    alarm, rung = NonFiniteFlag(Ranks(torch.device(device))), []
+    flag, was_set = NonFiniteFlag(Ranks(torch.device(device))), []
     for value in 3e38, -torch.inf, 0.0, torch.nan:
         values = torch.tensor([value, value], dtype=dtype, device=device)
         for others in [values], [values[:1].expand(3)], [torch.ones(2, device=device).long(), values[0]]:
-            alarm.inspect([], others)
-            rung.append(alarm.has_rung())
-    assert rung == ([False] * 3 + [True] * 3) * 2
+            flag.check([], others)
+            was_set.append(flag.read())
+    assert was_set == ([False] * 3 + [True] * 3) * 2
 
 
 @pytest.mark.parametrize(
@@ -121,7 +119,8 @@ def test_it_changes_nothing_when_a_bad_step_is_found_out(optimizer, caplog):
     # A callback that sees each step must find it settled.
     at_once = run(*chosen, HALT)
     assert_same_run(late, at_once)
-    assert (late["skipped_steps"] > 2, "not finite for sample 7" in caplog.text) == (True, True)
+    assert late["skipped_steps"] > 2
+    assert "not finite for sample 7" in caplog.text
     assert warnings == caplog.messages
 
 

@@ -34,7 +34,8 @@ def as_card(monkeypatch, capability, name):
 )
 def test_auto_takes_what_the_card_has_hardware_for(monkeypatch, capability, name, choice):
     as_card(monkeypatch, capability, name)
-    assert (choose_precision("auto", GPU), precision_notice(choice, GPU)) == (choice, None)
+    assert choose_precision("auto", GPU) == choice
+    assert precision_notice(choice, GPU) is None
 
 
 def test_fp16_by_choice_on_a_card_without_tensor_cores_gets_a_notice(monkeypatch):
@@ -63,7 +64,8 @@ def test_tf32_is_on_under_tf32_alone_and_the_callers_flags_come_back(precision, 
     write("spy.py", f"{SPY}\n    def spy():\n        return flags\n")
     chosen = f"training={{precision: {precision}, max_steps: 1}}", "callbacks=[{name: 'spy.py:spy'}]"
     assert f"TF32: {flags}\n" in command("train", quick_config(), *chosen).out
-    assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(("precision", "inside"), [("fp32", "highest"), ("tf32", "high")])
@@ -93,7 +95,8 @@ def test_a_caller_may_have_used_torchs_newer_flags():
     matmul.fp32_precision, conv.fp32_precision = "tf32", "ieee"
     try:
         assert run("training.max_steps=1")["status"] == "finished"
-        assert (matmul.fp32_precision, conv.fp32_precision) == ("tf32", "ieee")
+        assert matmul.fp32_precision == "tf32"
+        assert conv.fp32_precision == "ieee"
     finally:
         matmul.fp32_precision, conv.fp32_precision = before
 
@@ -124,7 +127,8 @@ def test_fp16_overflows_are_left_out_alike_with_fused_kernels_and_without(optimi
         run(*chosen, f"training.optimizer={{name: {optimizer}, lr: 0.001, args: {args}}}")
         for args in ("{}", "{foreach: false}")
     )
-    assert (fused["skipped_steps"], plain["skipped_steps"]) == (0, 0)
+    assert fused["skipped_steps"] == 0
+    assert plain["skipped_steps"] == 0
     assert checkpoint(fused)["scaler"] == checkpoint(plain)["scaler"]
     assert 1 < checkpoint(fused)["scaler"]["scale"] < 2**12
     torch.testing.assert_close(checkpoint(fused)["model"], checkpoint(plain)["model"], atol=1e-4, rtol=0)

@@ -100,7 +100,8 @@ def test_a_stream_trains_alike_and_any_rank_can_stop_the_run():
         return run(*NOISY, f"data.source={own('stream')}", stop, f"run.processes={rank + 1}")
 
     many = stopped_by(1)
-    assert (many["steps"], many["stopped_early"]) == (5, "enough")
+    assert many["steps"] == 5
+    assert many["stopped_early"] == "enough"
     assert_alike(stopped_by(0), many)
 
 
@@ -112,7 +113,8 @@ def test_torchs_launchers(launcher):
     assert done.returncode == 0, done.stderr
     (folder,) = Path("runs").iterdir()
     many = read_json(folder / "summary.json")
-    assert (many["platform"]["processes"], done.stdout.count("Finished")) == (2, 1)
+    assert many["platform"]["processes"] == 2
+    assert done.stdout.count("Finished") == 1
     assert_alike(run(), many)
 
 
@@ -121,7 +123,8 @@ def test_the_first_real_error_is_reported_with_its_rank():
     with pytest.raises(RunError, match=r"(?s)Rank 1 failed.*own\.py.*the user's own fault"):
         run("run.processes=2", "run.dir=out", failing)
     summary = read_json("out/summary.json")
-    assert (summary["status"], "own fault" in summary["error"]) == ("failed", True)
+    assert summary["status"] == "failed"
+    assert "own fault" in summary["error"]
 
 
 @pytest.mark.full
@@ -147,10 +150,8 @@ def test_layers_unfrozen_on_the_way_train_alike_and_an_idle_rank_fits_torchmetri
         *(run(*chosen, callback("Unfreeze"), f"run.processes={n}") for n in (1, 2)),
     )
     first = [checkpoint(summary)["model"]["layers.0.weight"] for summary in (frozen, one, two)]
-    assert (torch.allclose(first[0], first[1]), torch.allclose(first[1], first[2], atol=1e-6)) == (
-        False,
-        True,
-    )
+    assert not torch.allclose(first[0], first[1])
+    assert torch.allclose(first[1], first[2], atol=1e-6)
     assert_alike(one, two)
 
 
@@ -167,7 +168,8 @@ def test_a_script_under_another_launcher_trains_twice_and_every_rank_hears_a_ref
     """
     quick_config()
     output = two_ranks(write("twice.py", script))
-    assert (output.count("Finished"), output.count("other experiment settings")) == (2, 2)
+    assert output.count("Finished") == 2
+    assert output.count("other experiment settings") == 2
 
 
 LAG = """
@@ -224,5 +226,6 @@ def test_a_kill_leaves_no_process_behind(victim):
     finally:
         job.kill()
     if victim == "rank":
-        assert (job.returncode, read_json("out/summary.json")["status"]) == (1, "failed")
+        assert job.returncode == 1
+        assert read_json("out/summary.json")["status"] == "failed"
         assert "Rank 1 " in output.splitlines()[-1]

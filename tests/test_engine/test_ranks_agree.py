@@ -101,4 +101,5 @@ def test_a_script_that_runs_train_py_is_not_run_again():
     source = f"import runpy; print('top', flush=True); runpy.run_path({script!r}, run_name='__main__')"
     env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
     done = python(write("own.py", source), "--help", env=env)
-    assert (done.returncode, done.stdout.splitlines().count("top")) == (0, 1)
+    assert done.returncode == 0
+    assert done.stdout.splitlines().count("top") == 1

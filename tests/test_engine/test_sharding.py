@@ -46,7 +46,8 @@ def test_each_rank_holds_a_slice_and_the_run_ends_as_with_one_process():
     assert many["metrics"] == pytest.approx(one["metrics"], abs=1e-4)
     assert logged(many, "train/loss") == pytest.approx(logged(one, "train/loss"), abs=1e-4)
     held = [read_lines(f"held-{rank}.jsonl")[-1] for rank in range(3)]
-    assert (sum(held), max(held) < 0.34 * sum(held)) == (one["parameters"], True)
+    assert sum(held) == one["parameters"]
+    assert max(held) < 0.34 * sum(held)
     ours, theirs = checkpoint(many, "best"), checkpoint(one, "best")
     assert weights_sha256(ours["model"]) == many["weights_sha256"]
     for part in lambda state: state["model"], lambda state: state["optimizers"]["sgd"]["state"]:

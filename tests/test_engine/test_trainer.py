@@ -74,7 +74,8 @@ def test_the_loop_equals_plain_torch_bit_for_bit(precision, dtype):
     models, losses, _ = plain_torch(sgd, dtype=dtype)
     summary = run("run.log_every_steps=1", f"training.precision={precision}")
     assert logged(summary, "train/loss") == pytest.approx(losses, abs=1e-12)
-    assert (summary["steps"], summary["weights_sha256"]) == (STEPS, weights_sha256(models[-1]))
+    assert summary["steps"] == STEPS
+    assert summary["weights_sha256"] == weights_sha256(models[-1])
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
@@ -214,7 +215,9 @@ def spoil(step, value):
 
 def test_early_stopping_ends_with_the_best_weights():
     summary = run("training.epochs=20", "training.early_stopping.patience=2", spoil(STEPS + 1, 0))
-    assert (summary["epochs"], summary["monitor"]["step"], summary["final_checkpoint"]) == (4, STEPS, "best")
+    assert summary["epochs"] == 4
+    assert summary["monitor"]["step"] == STEPS
+    assert summary["final_checkpoint"] == "best"
     assert summary["weights_sha256"] == weights_sha256(checkpoint(summary, "best")["model"])
     assert summary["metrics"] == run()["metrics"]
     assert checkpoint(summary)["step"] == 2 * STEPS
@@ -224,7 +227,8 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint():
     with pytest.raises(RunError, match="not finite after step 20"):
         run(spoil(20, "nan"), "run.dir=out")
     saved = checkpoint({"run_dir": "out"})
-    assert (saved["step"], math.isfinite(saved["model"]["1.weight"].sum())) == (13, True)
+    assert saved["step"] == 13
+    assert math.isfinite(saved["model"]["1.weight"].sum())
 
 
 def test_workers_change_no_weight():
@@ -234,7 +238,8 @@ def test_workers_change_no_weight():
         f"model={{name: '{own('Net')}', args: {{dropout: 0.5, norm: true}}}}",
     )
     alone, helped = (run(*chosen, "training.batch_size=8", f"{here}.num_workers={n}") for n in (0, 2))
-    assert (alone["weights_sha256"], alone["metrics"]) == (helped["weights_sha256"], helped["metrics"])
+    assert alone["weights_sha256"] == helped["weights_sha256"]
+    assert alone["metrics"] == helped["metrics"]
 
 
 @pytest.mark.skipif(not has_compiler(), reason="torch.compile needs a C++ compiler")

@@ -19,6 +19,7 @@ from framework.host.errors import InputError
 from framework.models.build import build_model
 from framework.report.console import score_table
 from framework.tasks.base import build_task
+from jobs_support import of
 from support import (
     HALT,
     assert_same_run,
@@ -29,42 +30,10 @@ from support import (
     read_json,
     read_lines,
     run,
-    write,
 )
 
 CPU = torch.device("cpu")
-SOURCES = """
-    import torch
-    from torch.utils.data import TensorDataset
-
-    def made(label, classes=()):
-        splits = {}
-        # 201 samples end on a batch of one, which leaves a second rank idle.
-        for name, size in {"train": 600, "val": 201, "test": 201}.items():
-            inputs = torch.randn(size, 4)
-            splits[name] = TensorDataset(inputs, label(inputs))
-            splits[name].classes = list(classes)
-        return splits
-
-    def houses():
-        return made(lambda x: (300_000 + 80_000 * x[:, 0] - 20_000 * x[:, 1]).long())
-
-    def prices_and_rates():
-        mean, std = torch.tensor([[3e5, 0], [8e4, 1e-3]])
-        return made(lambda x: x[:, :2] * std + mean, ["price", "rate"])
-
-    def tags():
-        return made(lambda x: x[:, :3] > 0.3, ["red", "round", "ripe"])
-
-    def signs():
-        return made(lambda x: x[:, :3].argmax(1), "abc")
-"""
 ADAM = "training.optimizer={name: adam, lr: 0.02}"
-
-
-def of(task, source):
-    write("sources.py", SOURCES)
-    return f"task.name={task}", f"data.source=sources.py:{source}"
 
 
 def scored(task, outputs, labels, classes=(), size=7, **args):
@@ -117,7 +86,8 @@ def test_many_classes_stay_small_and_odd_names_stay_apart_and_on_their_line():
     assert details["confusion"]["crane (0)"] == {"crane (1)": 1}
     assert len(json.dumps(details)) < 200_000
     lines = score_table(details)
-    assert (len(lines), all(map(str.isprintable, lines))) == (8, True)
+    assert len(lines) == 8
+    assert all(map(str.isprintable, lines))
     assert (
         lines[-1] == r"Commonest mistakes: crane (0) taken for crane (1) (1); a\n\x1b[2Jb taken for c3 (1)."
     )
@@ -151,10 +121,8 @@ def test_multilabel_and_regression_agree_with_torchmetrics():
 
 def test_a_column_of_outputs_meets_a_row_of_targets_and_a_constant_target_has_no_r2():
     metrics, details = scored("regression", torch.tensor([[1.0], [5.0]]), torch.tensor([2, 2]), loss="mae")
-    assert (metrics["val/loss"], details["classes"]["0"]) == (
-        2,
-        {"mae": 2, "rmse": 5**0.5, "r2": None, "count": 2},
-    )
+    assert metrics["val/loss"] == 2
+    assert details["classes"]["0"] == {"mae": 2, "rmse": 5**0.5, "r2": None, "count": 2}
 
 
 @pytest.mark.parametrize(
@@ -178,15 +146,18 @@ def test_labels_of_another_task_are_refused(task, outputs, labels, words):
 
 def test_house_prices_are_learnt_with_the_default_optimiser_and_come_out_in_real_units():
     summary = run(*of("regression", "houses"), "training.epochs=8")
-    assert (summary["metrics"]["test/r2"] > 0.98, 100 < summary["metrics"]["test/mae"] < 9000) == (True, True)
-    assert (summary["metrics"]["test/loss"] < 0.02, summary["monitor"]["name"]) == (True, "val/loss")
+    assert summary["metrics"]["test/r2"] > 0.98
+    assert 100 < summary["metrics"]["test/mae"] < 9000
+    assert summary["metrics"]["test/loss"] < 0.02
+    assert summary["monitor"]["name"] == "val/loss"
     shapes = Examples({"train": [(torch.zeros(4), 0.0)]}, None, 0)
     model = build_model(ModelConfig(name="mlp", args={"hidden": [32]}), shapes, "regression", fresh=False)
     model.load_state_dict(checkpoint(summary)["model"])
     inputs, prices = next(iter(make_loader(config_of(*of("regression", "houses")), "test")))
     with torch.autocast("cpu", torch.float16):
         answers = model(inputs)
-    assert (answers.dtype, (answers[:, 0] - prices).abs().mean() < 9000) == (torch.float32, True)
+    assert answers.dtype == torch.float32
+    assert (answers[:, 0] - prices).abs().mean() < 9000
 
 
 def test_targets_of_other_units_are_learnt_alike_under_averaging_and_a_resume(caplog):
@@ -210,7 +181,8 @@ def test_a_users_own_model_is_not_scaled_and_is_told_so(caplog):
 
 def test_multilabel_learns_and_ends_with_its_figures_and_the_next_step(capsys):
     summary = run(*of("multilabel", "tags"), ADAM, "training.epochs=8", "run.dir=my run")
-    assert (summary["monitor"]["name"], summary["metrics"]["test/f1"] > 0.9) == ("val/f1", True)
+    assert summary["monitor"]["name"] == "val/f1"
+    assert summary["metrics"]["test/f1"] > 0.9
     lines = capsys.readouterr().out.splitlines()
     starts = " ".join(line.split()[0] for line in lines[-10:-1])
     assert starts == "label red round ripe mean Test Finished Verdict Report"
@@ -227,10 +199,8 @@ def test_a_run_that_is_resumed_at_its_very_end_has_the_same_figures():
     assert not Path("out/scores.json").exists()
     assert_same_run(run(HALT, "run.dir=out"), whole)
     scores = read_json("out/scores.json")
-    assert (scores, list(scores)) == (
-        read_json(Path(whole["run_dir"], "scores.json")),
-        ["format", "test", "val"],
-    )
+    assert scores == read_json(Path(whole["run_dir"], "scores.json"))
+    assert list(scores) == ["format", "test", "val"]
     assert not any("f1" in name for line in read_lines("out/metrics.jsonl") for name in line)
     # They are not those of the weights that come next.
     halted("step 28 SIGINT", "training.epochs=3")
@@ -254,5 +224,6 @@ def test_mixup_trains_both_kinds_of_classifier():
         ["task.name=multilabel", "data.source=arrays", "data.root=tags.npz"],
     ):
         plain, mixed = (run(*chosen, "training.max_steps=2", f"data.augment.mixup={n}") for n in (0, 1))
-        assert (mixed["skipped_steps"], list(mixed["metrics"])) == (0, list(plain["metrics"]))
+        assert mixed["skipped_steps"] == 0
+        assert list(mixed["metrics"]) == list(plain["metrics"])
         assert mixed["metrics"]["train/loss"] != plain["metrics"]["train/loss"]

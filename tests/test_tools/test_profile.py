@@ -74,7 +74,7 @@ CODE = """
 def _briefly(monkeypatch):
     monkeypatch.setattr(autotune, "TRIAL_SECONDS", 0.05)
     monkeypatch.setattr(profiler, "TIMED", (4, 60))
-    monkeypatch.setattr(autotune, "MOST_WORKERS", 2)
+    monkeypatch.setattr(autotune, "MAX_WORKERS", 2)
     monkeypatch.setattr(autotune, "REPEATS", 1)
     write("mine.py", CODE)
 
@@ -104,7 +104,9 @@ def test_it_leaves_a_trace_and_no_run_and_fires_no_callback(profile):
     assert trace.as_posix() in printed
     assert "aten::" in printed
     assert {"reading", "transfer", "forward", "backward", "optimiser"} <= set(stages(printed))
-    assert (list(unfinished_runs()), Path("out").exists(), list(Path().rglob("*.pt"))) == ([], False, [])
+    assert list(unfinished_runs()) == []
+    assert not Path("out").exists()
+    assert list(Path().rglob("*.pt")) == []
 
 
 def test_each_built_in_stage_is_named_and_a_slow_transform_is_the_dearest(profile):
@@ -189,7 +191,7 @@ def test_a_sleeping_dataset_gets_workers_and_trains_as_before(profile, caplog):
 
 
 def test_tuning_alone_tries_preloading_and_writes_nothing(profile, monkeypatch):
-    monkeypatch.setattr(autotune, "MOST_WORKERS", 0)
+    monkeypatch.setattr(autotune, "MAX_WORKERS", 0)
     coloured_folders("data")
     printed = profile(quick_config(), *FOLDER, NO_WORKERS, "--tune")
     assert set(re.findall(r"^  0 +- +(true|false) ", printed, re.MULTILINE)) == {"true", "false"}
@@ -217,7 +219,8 @@ def test_a_shipped_config_is_left_alone():
             (SHIPPED / "quickstart.yaml").write_bytes(before)
     assert after == before
     config = load_config(write("c.yaml", told.partition("\n\n")[2]))
-    assert (config.data.source, config.training.platform_settings.here.num_workers) == ("digits", 3)
+    assert config.data.source == "digits"
+    assert config.training.platform_settings.here.num_workers == 3
 
 
 def machine(disk, decoding, step, cpus, noise=0.0, seed=0):
@@ -270,7 +273,9 @@ def test_a_tie_goes_to_the_present_setting_or_else_the_cheapest():
 def test_the_search_stops_when_time_is_up(monkeypatch):
     monkeypatch.setattr(autotune, "SEARCH_SECONDS", -1)
     found = searched(machine(20, 1, 1, 2), Setting(1), 2)
-    assert (list(found.paces), found.best, found.ran_out_of_time) == ([Setting(1)], Setting(1), True)
+    assert list(found.paces) == [Setting(1)]
+    assert found.best == Setting(1)
+    assert found.ran_out_of_time
 
 
 @pytest.mark.full
