@@ -50,7 +50,7 @@ def do(job: str, root: Path) -> int:
 
 
 def measure(job: str, root: Path, count: int) -> tuple[float, float]:
-    """Seconds and megabytes."""
+    """Return the seconds and the megabytes that the work takes."""
     do(job, root.with_name("100"))
     # Freed memory that the process still holds would hide the first megabytes.
     gc.collect()

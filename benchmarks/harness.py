@@ -21,7 +21,7 @@ OURS = "Crosstrain"
 INSTALL = 'install it with `pip install -e ".[bench]"`'
 # Long enough for the 10 ms ticks in which systems count another process's CPU time.
 WINDOW_SECONDS = 0.05
-MOST_WINDOWS = 1200
+MAX_WINDOWS = 1200
 
 # Does a side's work once, and gives the seconds that it took.
 Turn = Callable[[], float]
@@ -46,7 +46,7 @@ class Setup:
 
 
 def say(text: str) -> None:
-    """Progress stays out of the Markdown, which goes to stdout."""
+    """Print progress to stderr, so that it stays out of the Markdown on stdout."""
     print(text, file=sys.stderr, flush=True)
 
 
@@ -55,7 +55,7 @@ def is_installed(module: str) -> bool:
 
 
 def rotations(names: Iterable[str], rounds: int) -> Iterator[str]:
-    """A machine's speed drifts, so each side goes first in turn."""
+    """The sides' order in each round. A machine's speed drifts, so each goes first in turn."""
     order = list(names)
     for _ in range(rounds):
         yield from order
@@ -70,7 +70,7 @@ def in_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]:
 
 
 def medians_of_turns(sides: Mapping[str, Turn], rounds: int, turns: int) -> dict[str, list[float]]:
-    """For short turns. They are shuffled, or one side would always pay for what another leaves behind."""
+    """Time many short turns. They are shuffled, or one side would always pay for what another left."""
     order = random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
@@ -90,7 +90,7 @@ def search(
     notes: list[str],
     rounds: int = 2,
 ) -> str:
-    """The name of the quickest settings. Each has a turn to warm up, which is not counted."""
+    """Return the name of the fastest settings. Each first has a turn to warm up, which is not counted."""
     with ExitStack() as stack:
         sides = {name: stack.enter_context(one) for name, one in candidates.items()}
         in_turns(sides, 1)
@@ -103,7 +103,7 @@ def search(
 
 
 def counts_to_try(cpus: int) -> list[int]:
-    """Of workers or threads."""
+    """The numbers of workers or threads to try."""
     return sorted({max(min(2, cpus), cpus // 2), cpus, cpus + max(1, cpus // 4), 2 * cpus})
 
 
@@ -129,7 +129,7 @@ def wait_for_quiet() -> float:
     children, total = psutil.Process().children(recursive=True), 0.0
     # A busy side goes on working while its processes are listed.
     uncounted = time.perf_counter() - began
-    for _ in range(MOST_WINDOWS):
+    for _ in range(MAX_WINDOWS):
         used = _cpu_seconds_in(WINDOW_SECONDS, children)
         if used < WINDOW_SECONDS / 10:
             return total
@@ -160,7 +160,7 @@ def kinds_of(batches: Iterable[Any]) -> Counter[str]:
 
 
 def same_batches(kinds: Mapping[str, Counter[str]]) -> str:
-    """Raises unless all sides gave the same. Returns a note of what that was."""
+    """Raise unless all sides gave the same kind of batches. Return a note that describes them."""
     told = {
         name: ", ".join(f"{n:,} of {kind}" for kind, n in sorted(one.items())) for name, one in kinds.items()
     }

@@ -23,7 +23,7 @@ from framework import PlatformAgnosticDataLoader
 from framework.host.resources import usable_cpus
 
 ROUNDS_TO_CHOOSE = 3
-LEAST_SECONDS = 25
+MIN_SECONDS = 25
 
 
 def samples_per_second(loader: DataLoader[Any]) -> float:
@@ -45,7 +45,7 @@ def compare_epochs(name: str, dataset: Dataset[Any], batch: int, rounds: int, me
     pairs: list[tuple[float, float]] = []
     started = time.monotonic()
     # A machine's speed drifts, so short epochs get many pairs, and the two take turns to go first.
-    while len(pairs) < rounds or time.monotonic() - started < LEAST_SECONDS:
+    while len(pairs) < rounds or time.monotonic() - started < MIN_SECONDS:
         turn = -1 if len(pairs) % 2 else 1
         mine, theirs = [samples_per_second(loader) for loader in (ours, stock[best])[::turn]][::turn]
         pairs.append((mine, theirs))

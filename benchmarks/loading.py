@@ -23,7 +23,7 @@ from framework import Config, make_loader
 
 Side = AbstractContextManager[Epoch]
 # A quick side takes several epochs a turn, as one would be too short to time.
-LEAST_TURN_SECONDS = 1.0
+MIN_TURN_SECONDS = 1.0
 
 
 def config_of(setup: Setup, data: Mapping[str, Any], batch: int) -> Config:
@@ -69,7 +69,7 @@ def images_a_second(
             epoch = stack.enter_context(side)
             started = time.perf_counter()
             kinds[name] = kinds_of(epoch())
-            repeats = round(LEAST_TURN_SECONDS / (time.perf_counter() - started))
+            repeats = round(MIN_TURN_SECONDS / (time.perf_counter() - started))
             wait_for_quiet()
             turns[name] = until_quiet(epoch, setup.size(max(1, repeats), 1))
         notes += [same_batches(kinds), idle_note()]

@@ -43,7 +43,7 @@ def contestants() -> dict[str, Callable[..., DataLoader[Any]]]:
 
 
 def epoch_seconds(make: Callable[..., DataLoader[Any]], dataset: Photographs) -> list[float]:
-    """The first holds the start, and the last the end."""
+    """The time of each epoch. The first includes starting the workers, and the last ending them."""
     marks = [time.perf_counter()]
     loader = make(dataset, BATCH, shuffle=True)
     for _ in range(EPOCHS):

@@ -52,8 +52,8 @@ def read_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     if "photos" in options.parts and not (options.photos and options.photos.is_dir()):
         parser.error("the part photos needs a folder that exists. Give one with --photos.")
     if set(options.parts) - {"tests", "photos"} and not (options.data / "cifar-10-batches-py").is_dir():
-        cure = "Unpack cifar-10-python.tar.gz there, or name another folder with --data"
-        parser.error(f"{options.data} has no cifar-10-batches-py. {cure}.")
+        hint = "Unpack cifar-10-python.tar.gz there, or name another folder with --data"
+        parser.error(f"{options.data} has no cifar-10-batches-py. {hint}.")
     if options.out.is_dir():
         parser.error(f"--out {options.out} is a folder. Name a file.")
     if not torch.cuda.is_available():
@@ -72,7 +72,7 @@ def measure(part: str, options: argparse.Namespace) -> Result:
 
 
 def run_python(arguments: list[str], seconds: float) -> tuple[int | None, str]:
-    """Its status, or None if it was stopped, and its output. Not through a pipe, which workers keep open."""
+    """Return its exit status, or None if stopped, and its output. A pipe would be kept open by workers."""
     with tempfile.TemporaryFile() as log:
         child = psutil.Popen([sys.executable, *arguments], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
         try:
@@ -87,7 +87,7 @@ def run_python(arguments: list[str], seconds: float) -> tuple[int | None, str]:
 
 
 def run_part(part: str, options: argparse.Namespace, seconds: float) -> tuple[bool, Result]:
-    """In a process of its own, since a fault of CUDA's spoils all that follows it."""
+    """Run one part in a process of its own, since after a CUDA error nothing else works in that process."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         file = Path(scratch, "result.json")
         if part == "tests":

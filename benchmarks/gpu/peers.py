@@ -36,7 +36,7 @@ Loader = DataLoader[Any]
 
 @dataclass
 class Clock:
-    """To Crosstrain it is a callback, which `current` hands over."""
+    """Times the steps. Crosstrain gets it as a callback, through `current`."""
 
     running: ClassVar["Clock"]
     marks: list[tuple[int, float]] = field(default_factory=list)

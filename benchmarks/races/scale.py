@@ -30,10 +30,10 @@ from benchmarks.user_datasets import in_class_folders
 from framework import Config
 from framework.host.system import os_name
 
-MOST_ROUNDS = 3
+MAX_ROUNDS = 3
 SAMPLE_SECONDS = 0.005
 # Below this, a peak is the allocator's noise.
-LEAST_MEGABYTES = 1.0
+MIN_MEGABYTES = 1.0
 # A run's fingerprint copies tensors of up to 64 MiB, and reads a few rows of larger ones. Both sizes must
 # be larger: if only one paid for the copy, memory would seem to shrink as the data grows.
 FEATURES = 288
@@ -90,13 +90,13 @@ def building(setup: Setup, size: int) -> Callable[[], object]:
 
 
 def reading(setup: Setup, size: int) -> Callable[[], object]:
-    """`building` has gone before, and left its cache."""
+    """Runs after `building`, whose cache it reads."""
     config = _photos(setup, size, "decoded")
     return lambda: _epoch(config, size)
 
 
 def training(setup: Setup, size: int) -> Callable[[], object]:
-    """The tensors are the user's, so they are made before."""
+    """The tensors are the user's, so they are made before the measurement."""
     step.source(steps=size, features=FEATURES)
     folder = Path(tempfile.mkdtemp(dir=setup.scratch))
     return lambda: step.ours(step.Trial(size, {}, folder, features=FEATURES))
@@ -113,7 +113,7 @@ JOBS: dict[str, tuple[Job, str, int, int]] = {
 
 
 def _megabytes() -> tuple[float, float]:
-    """The process's own, and those of files."""
+    """The process's private memory, and its memory that is mapped from files."""
     lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text("utf-8").splitlines())
     own, shared, files = (int(lines[f"Rss{kind}"].split()[0]) * 1024e-6 for kind in ("Anon", "Shmem", "File"))
     return own + shared, files
@@ -138,7 +138,7 @@ def measure(job: Job, setup: Setup, little: int, size: int) -> Cost:
     work()
     seconds = time.perf_counter() - started
     done.set()
-    return Cost(seconds, max(peak[0] - base[0], LEAST_MEGABYTES), peak[1] - base[1])
+    return Cost(seconds, max(peak[0] - base[0], MIN_MEGABYTES), peak[1] - base[1])
 
 
 def race(setup: Setup) -> Result:
@@ -151,7 +151,7 @@ def race(setup: Setup) -> Result:
         few = setup.size(few, little + 10)
         sizes = {f"{size:,} {unit}": size for size in (few, 10 * few)}
         costs: dict[str, list[Cost]] = {one: [] for one in sizes}
-        for one in rotations(sizes, min(setup.rounds, MOST_ROUNDS)):
+        for one in rotations(sizes, min(setup.rounds, MAX_ROUNDS)):
             with ProcessPoolExecutor(1, context) as process:
                 costs[one].append(process.submit(measure, job, setup, little, sizes[one]).result())
         (less, small), (more, large) = ((one, list(zip(*own, strict=True))) for one, own in costs.items())
@@ -165,5 +165,5 @@ def race(setup: Setup) -> Result:
     result.notes.append(
         f"The MLP's rows have {FEATURES} numbers. Data of up to 64 MiB also costs a run's fingerprint a copy."
     )
-    result.notes.insert(0, f"{fixed} Under {LEAST_MEGABYTES:g} MB counts as that much.")
+    result.notes.insert(0, f"{fixed} Under {MIN_MEGABYTES:g} MB counts as that much.")
     return result

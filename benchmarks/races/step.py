@@ -53,7 +53,7 @@ def source(steps: int, features: int) -> dict[str, TensorDataset]:
 
 @dataclass
 class Trial:
-    """One side's run. To Crosstrain it is a callback, which `current` hands over."""
+    """One side's run. Crosstrain gets it as a callback, through `current`."""
 
     running: ClassVar["Trial"]
     steps: int

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -25,7 +26,7 @@ from torch import nn
 
 from framework.config.edit import LENGTH, settings_of
 from framework.engine.callbacks import Monitor, Progress, Run
-from framework.engine.distributed import Ranks, fsdp_error
+from framework.engine.distributed import Ranks
 from framework.engine.evaluator import RunningMeans
 from framework.engine.model_state import (
     BufferBackup,
@@ -100,14 +101,12 @@ class TrainState:
     monitor: Monitor
     amp: MixedPrecision
     scheduler: LRScheduler
+    task_weights: TaskWeights
     average: WeightAverage | None
     is_sharded: bool
 
     def __post_init__(self) -> None:
         model, optimizers, settings = self.run.model, self.run.optimizers, self.run.config.model
-        self.task_weights = TaskWeights(self.run.task, model, optimizers.values(), self.ranks)
-        for name in self.task_weights.trained if self.is_sharded else ():
-            raise fsdp_error(f"the task holds the parameter {name}", "move it into the model")
         self._initial_settings = initial_settings(optimizers)
         self.optimizer_modes = OptimizerModes(optimizers.values())
         self.optimizer_modes.train()
@@ -281,9 +280,8 @@ class TrainState:
 
         states = [own.get(number, state) for number, state in enumerate([saved["task"], *saved["callbacks"]])]
         unused = list(zip(names(saved["settings"]), states, strict=True))
-        for name, component in zip(
-            names(settings_of(self.run.config)), self._components().values(), strict=True
-        ):
+        now = names(settings_of(self.run.config))
+        for name, component in zip(now, self._components().values(), strict=True):
             if (index := next((n for n, one in enumerate(unused) if one[0] == name), None)) is not None:
                 load_component(component, unused.pop(index)[1])
         move_task(self.run.task, self.ranks.device)
@@ -361,9 +359,8 @@ class Checkpoints:
         self._not_renamed = new, state["step"]
         self.take_usual_names()
         others = [path for path in self._named("step-") if path != new]
-        same_step = [
-            path for path in others if path.name.startswith(self._numbered("step", state["step"]).stem)
-        ]
+        stem = self._numbered("step", state["step"]).stem
+        same_step = [path for path in others if path.name.startswith(stem)]
         earlier = [path for path in others if path not in same_step]
         self._remove([*same_step, *earlier[::-1][self._keep - 1 :]])
 
@@ -415,9 +412,8 @@ class Checkpoints:
         """Keep last.pt under its step's number. False if it must stay where it is."""
         last = self.folder / LAST
         try:
-            stored = (
-                file_checksum(last) if LAST in self._locked else retry_if_locked(lambda: file_checksum(last))
-            )
+            read = partial(file_checksum, last)
+            stored = read() if LAST in self._locked else retry_if_locked(read)
         except FileNotFoundError:
             return True
         except PermissionError:
@@ -453,9 +449,8 @@ class Checkpoints:
         try:
             return retry_if_locked(self._newest)
         except OSError as error:
-            raise ResumeError(
-                f"{without_long_prefix(str(error.filename or self.folder))}: {why_unreadable(error)}"
-            ) from None
+            path = without_long_prefix(str(error.filename or self.folder))
+            raise ResumeError(f"{path}: {why_unreadable(error)}") from None
 
     def _newest(self) -> Path | None:
         damaged: dict[Path, DamagedError] = {}
@@ -548,7 +543,7 @@ def verify(path: Path) -> None:
         if running.hexdigest() != stored.checksum:
             raise DamagedError("its checksum does not match")
         if _stored_step(path) not in (None, stored.step):
-            raise DamagedError("its seal names another step")
+            raise DamagedError("its trailer names another step")
         return
     # One that a user has edited and saved again has no trailer, but still the archive's own checksums.
     try:

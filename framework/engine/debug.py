@@ -104,11 +104,8 @@ class BatchChecks:
             return
         self.finding, batch, index = None, 0, 0
         for micro_batch in micro_batches:
-            check, fields = (
-                partial(self._check, (batch, index, micro_batch.share)),
-                self._fields(micro_batch.batch),
-            )
-            check(fields)
+            check = partial(self._check, (batch, index, micro_batch.share))
+            check(self._fields(micro_batch.batch))
             with ExitStack() as hooks:
                 if self._task.has_class_labels:
                     hook = partial(_check_labels, check, inputs_and_labels(micro_batch.batch)[1])
@@ -159,9 +156,8 @@ def find_bad_samples(
     """
     found: dict[str, str] = {}
     # A user's loss may call on the other ranks, as a sharded model does.
-    may_run = ranks.size == 1 or (
-        members_of(run.task).has_standard_loss and run.config.run.strategy != "fsdp"
-    )
+    calls_no_rank = members_of(run.task).has_standard_loss and run.config.run.strategy != "fsdp"
+    may_run = ranks.size == 1 or calls_no_rank
     non_finite: list[tuple[Any, list[str]]] = []
     for batch, names in named_batches:
         # A batch may have any form.
@@ -221,12 +217,10 @@ def skip_nan_samples(
     for index, micro_batch in enumerate(micro_batches):
         info = micro_batch.share
         found = non_finite_rows(micro_batch.batch, info.samples * info.repeats) if info.samples else []
-        rows = [row for row in found if row < info.samples]
-        yield (
-            without_rows(micro_batch, rows, names(progress.position, index, micro_batch), "train")
-            if rows
-            else micro_batch
-        )
+        if rows := [row for row in found if row < info.samples]:
+            yield without_rows(micro_batch, rows, names(progress.position, index, micro_batch), "train")
+        else:
+            yield micro_batch
 
 
 def describe_bad_samples(causes: Mapping[str, str], run: Run) -> str:
@@ -247,9 +241,9 @@ def non_finite_rows(batch: Any, count: int) -> list[int]:
         if tensor.shape[:1] == (count,) and tensor.numel() and tensor.is_floating_point():
             rows = ~tensor.isfinite().reshape(count, -1).all(1).cpu()
             # An infinity that all samples have, as in a mask, points to none.
-            non_finite |= (
-                rows if count == 1 or not rows.all() else tensor.isnan().reshape(count, -1).any(1).cpu()
-            )
+            if count > 1 and rows.all():
+                rows = tensor.isnan().reshape(count, -1).any(1).cpu()
+            non_finite |= rows
     return list(non_finite.nonzero().flatten().tolist())
 
 

@@ -68,7 +68,7 @@ def require_sizes(model: nn.Module) -> None:
     """Refuse a model that still has lazy parameters."""
     for name in (name for name, one in model.named_parameters() if is_lazy(one)):
         problem = (
-            f"has {name}, whose size a trial in eval mode did not settle, and ranks need it before a step"
+            f"has {name}, whose size a trial in eval mode did not determine, and ranks need it before a step"
         )
         raise SettingError("model.name", f"{problem}. Give its layer a size, or set run.processes=1.")
 

@@ -103,10 +103,8 @@ class Evaluator:
         """Return the metrics of `split`, the same on every rank; none if any rank was `cancelled`."""
         ranks, sums = self._ranks, _Sums()
         if detailed := self._members.detailed:
-            sums.classes, sums.worst = (
-                detailed.new_class_metrics(),
-                _WorstSamples(detailed, model, ranks.rank),
-            )
+            sums.classes = detailed.new_class_metrics()
+            sums.worst = _WorstSamples(detailed, model, ranks.rank)
         with tag_errors(split), self._evaluating(model, split):
             position = index = 0
             for micro_batch in micro_batches:
@@ -270,7 +268,8 @@ def metrics_of(task: Any, device: torch.device) -> dict[str, Metric]:
     if not hasattr(given, "items") or not all(hasattr(m, name) for _, m in given.items() for name in methods):
         hint = "Return a dict of objects with reset(), update(...) and compute()."
         raise SettingError("task.name", f"has a metrics() that returned a {type(given).__name__}. {hint}")
-    return {name: m.to(device) if isinstance(m, nn.Module) else m for name, m in given.items()}
+    metrics: dict[str, Any] = {n: m.to(device) if isinstance(m, nn.Module) else m for n, m in given.items()}
+    return metrics
 
 
 def _outputs(result: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -125,7 +125,7 @@ def _resize_and_recast(model: nn.Module, weights: dict[str, Any]) -> None:
     for path, layer in model.named_modules():
         for name, own in (*parameters_dict(layer).items(), *buffers_dict(layer).items()):
             saved = weights.get(f"{path}.{name}".lstrip("."))
-            if not isinstance(saved, Tensor) or is_lazy(own) or is_sharded(own):
+            if not isinstance(saved, Tensor) or (own is not None and is_lazy(own)) or is_sharded(own):
                 continue
             if name in buffers_dict(layer) and (own is None or own.shape != saved.shape):
                 buffers_dict(layer)[name] = saved.to(device if own is None else own.device, copy=True)

@@ -360,6 +360,7 @@ def _forbids_fusion(group: dict[str, Any]) -> bool:
 
 
 def _is_plain(weight: Tensor, device: torch.device) -> bool:
+    """Whether the fused kernels take this weight."""
     if type(weight) is not nn.Parameter or weight.dtype is not torch.float32 or weight.device != device:
         return False
     return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
@@ -411,7 +412,7 @@ class OptimizerModes:
         self._optimizers: list[Any] = [
             one for one in optimizers if all(callable(getattr(one, name, None)) for name in ("train", "eval"))
         ]
-        # A copy, while in eval mode: switching back and forth rounds, and a save must change no result.
+        # A copy, while in eval mode: switching back and forth rounds, which must not change the result.
         self.train_weights: dict[int, Tensor] | None = None
 
     def eval(self) -> None:
@@ -511,7 +512,7 @@ def load_optimizers(
 
 
 def _match_groups(optimizer: Optimizer, model: nn.Module, layout: Mapping[str, Any]) -> bool:
-    """Whether the optimiser has the checkpoint's parameters. Groups that the run had added are added again."""
+    """Whether the optimiser has the checkpoint's parameters. It adds the groups that the run had added."""
     now, parameters = _describe(optimizer, model), dict(model.named_parameters())
     # Such as a callback adds when it unfreezes layers.
     added = layout["groups"][len(now["groups"]) :]
@@ -624,7 +625,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        """Take in the weights as they are after `step`, counted from 1."""
+        """Add the weights to the average, as they are after `step`, counted from 1."""
         # A run that is given more epochs has a later start, but goes on with the average that it has.
         if step <= self._start and not self.updates:
             return
@@ -667,7 +668,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def _follow_layers(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The averaged and the live parameters. A callback may have added, removed or resized some."""
+        """Return the averaged and the live parameters, after any that a callback added or resized."""
         ours: dict[str, Tensor] = dict(self.model.named_parameters())
         theirs: dict[str, Tensor] = dict(self._live.named_parameters())
         same_layers = list(map(type, self.model.modules())) == list(map(type, self._live.modules()))
@@ -702,8 +703,8 @@ def _frozen_copy(model: nn.Module) -> nn.Module:
     memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
     # It would keep an expanded buffer expanded, and that can't be written to.
     memo |= {id(one): one.clone() for one in model.buffers() if not one.is_sparse and 0 in one.stride()}
-    averaged_copy = copy.deepcopy(model, memo)
+    result = copy.deepcopy(model, memo)
     # A TorchScript copy has no requires_grad_(), and its parameters are no leaves.
-    for parameter in averaged_copy.parameters():
+    for parameter in result.parameters():
         parameter.requires_grad_(False) if parameter.is_leaf else parameter.detach_()
-    return averaged_copy
+    return result

@@ -144,9 +144,10 @@ class BatchPrefetcher:
             waits.in_steps += waited
             waits.unshared += waited
             waits.for_workers_in_steps += seconds - waited
-            self.kept, self._dropped = (
-                ([*self.kept, micro_batch], 0) if keeps else ([micro_batch], self._dropped + 1)
-            )
+            if keeps:
+                self.kept = [*self.kept, micro_batch]
+            else:
+                self.kept, self._dropped = [micro_batch], self._dropped + 1
             yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
 
     def _start_transfer(self, micro_batch: MicroBatch) -> MicroBatch:
@@ -186,9 +187,8 @@ class BatchPrefetcher:
         waits.unshared = 0.0
         high, low = Checksum(highest[0], highest[2] / 1e9), Checksum(-highest[1], -highest[3] / 1e9)
         if not (self.has_given_up or high.matches(low)):
-            raise _different_samples_error(
-                "training", "data.source" if self._sampler is None else "data.sampler"
-            )
+            key = "data.source" if self._sampler is None else "data.sampler"
+            raise _different_samples_error("training", key)
 
     @property
     def has_changed_stream(self) -> bool:
@@ -250,9 +250,8 @@ def sample_namer(loader: PlatformAgnosticDataLoader[MicroBatch]) -> Namer:
     reader: Any = loader.dataset if sampler is None else sampler
 
     def names(position: int, index: int, micro_batch: MicroBatch) -> list[str]:
-        return HeldBatch([micro_batch], index, reader.cut, sampler).named_shards(
-            position, micro_batch.share.total
-        )[0][1]
+        held = HeldBatch([micro_batch], index, reader.cut, sampler)
+        return held.named_shards(position, micro_batch.share.total)[0][1]
 
     return names
 
@@ -267,11 +266,10 @@ def require_same_samples(per_rank: list[Checksum | None], split: str) -> None:
 def _different_samples_error(split: str, key: str = "data.source") -> SettingError:
     problem = f"gives the ranks different {split} samples, so some would be lost and others repeated"
     hint = (
-        "Give every rank all of them, with no DistributedSampler or split by rank: each batch is cut later."
+        "Give every rank all of them, with no DistributedSampler or split by rank: each batch is cut later. "
+        "If it shuffles or draws by a generator of its own, seed that."
     )
-    return SettingError(
-        key, f"{problem}. {hint} If it shuffles or draws by a generator of its own, seed that."
-    )
+    return SettingError(key, f"{problem}. {hint}")
 
 
 def empty_epoch_error(epoch: int) -> SettingError:

@@ -387,10 +387,8 @@ class Trainer:
         self.checkpoints.raise_failure()
         minutes = self.run.config.run.checkpoint_every_minutes
         is_due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        wants_to_stop = self.run.stop_reason is not None
-        self.signal, is_stopping, save_is_due = self.ranks.highest(
-            self.signals.received, wants_to_stop, is_due
-        )
+        own = self.signals.received, self.run.stop_reason is not None, is_due
+        self.signal, is_stopping, save_is_due = self.ranks.highest(*own)
         self._save_is_due = bool(save_is_due)
         if is_stopping and not self._is_stopping:
             self.run.stop_reason = next(filter(None, self.ranks.gather(self.run.stop_reason)))
@@ -413,9 +411,8 @@ class Trainer:
     def _screened(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """Drop and record samples under `data.on_error=skip`, and preview the first batch for the report."""
         if self.progress.culprits and self.run.config.data.on_error == "skip":
-            micro_batches = skip_nan_samples(
-                micro_batches, self.progress, sample_namer(self.loaders["train"])
-            )
+            names = sample_namer(self.loaders["train"])
+            micro_batches = skip_nan_samples(micro_batches, self.progress, names)
         return self.preview.watch(self._skipped_samples.watch(micro_batches))
 
     def _after_step(self, samples: int) -> None:

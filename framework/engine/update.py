@@ -31,7 +31,7 @@ from framework.tasks.base import as_result, members_of
 Count = float | Tensor
 
 NOT_FINITE_HINT = "Lower training.optimizer.lr, set training.clip_grad_norm, or look for NaN in the data."
-FIX_DATA_HINT = "Mend that data, or leave it out of data.source."
+FIX_DATA_HINT = "Fix that data, or leave it out of data.source."
 _MIN_LOSS_SCALE = 1
 
 

@@ -45,7 +45,7 @@ from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
 from framework.data.streams import StreamMicroBatches
 from framework.engine.callbacks import Event, Monitor, Progress, Run, build_callbacks
 from framework.engine.checkpoint import TrainState
-from framework.engine.distributed import Fsdp, Parallelism, Ranks, can_sync, uses_batch_statistics
+from framework.engine.distributed import Fsdp, Parallelism, Ranks, can_sync, fsdp_error, uses_batch_statistics
 from framework.engine.dry_run import (
     MAX_SAMPLES,
     SplitCheck,
@@ -54,7 +54,7 @@ from framework.engine.dry_run import (
     require_sizes,
 )
 from framework.engine.evaluator import Evaluator
-from framework.engine.model_state import freeze_task
+from framework.engine.model_state import TaskWeights, freeze_task
 from framework.engine.optim import WeightAverage, build_optimizers, scale_lr
 from framework.engine.precision import (
     MixedPrecision,
@@ -124,13 +124,16 @@ def build_trainer(
 
     amp = MixedPrecision(training.precision, device)
     scheduler = LRScheduler(optimizers.values(), build_schedule(training.schedule, length))
-    _check_step(config, task, list(optimizers.values()), amp, is_sharded)
+    task_weights = TaskWeights(task, model, optimizers.values(), ranks)
+    _check_step(config, task, task_weights, list(optimizers.values()), amp, is_sharded)
     parallelism = Parallelism(config, model, task, ranks, fsdp)
     evaluator = Evaluator(task, amp, ranks, config.seed, fsdp, skips=config.data.on_error == "skip")
     monitor = _build_monitor(config, task, evaluator, has_val="val" in loaders)
 
     run = Run(folder, config, model, task, optimizers, device, ranks.is_main, length.steps)
-    state = TrainState(run, ranks, progress, callbacks, monitor, amp, scheduler, average, is_sharded)
+    state = TrainState(
+        run, ranks, progress, callbacks, monitor, amp, scheduler, task_weights, average, is_sharded
+    )
     return Trainer(state, parallelism, loaders, evaluator, reports, signals)
 
 
@@ -267,8 +270,16 @@ def _seed_other_ranks(seed: int, ranks: Ranks) -> None:
 
 
 def _check_step(
-    config: Config, task: Any, optimizers: list[Optimizer], amp: MixedPrecision, is_sharded: bool
+    config: Config,
+    task: Any,
+    task_weights: TaskWeights,
+    optimizers: list[Optimizer],
+    amp: MixedPrecision,
+    is_sharded: bool,
 ) -> None:
+    """Refuse the combinations of task, optimisers and settings with which no step can be taken."""
+    for name in task_weights.trained if is_sharded else ():
+        raise fsdp_error(f"the task holds the parameter {name}", "move it into the model")
     if not members_of(task).step:
         check_optimizers(optimizers, amp, is_sharded)
     elif config.training.accumulation_steps > 1:
@@ -397,7 +408,7 @@ def _resident(
     shifts = (
         isinstance(dataset, BuiltInDataset) and dataset.augmentation and dataset.augmentation.settings.shift
     )
-    # Our own steps on a CPU take far longer than their batches. Whoever calls make_loader may have a GPU.
+    # On a CPU, our own steps take far longer than loading. But the caller of make_loader may have a GPU.
     saves_padding = on_cpu and platform.num_workers in (0, "auto") and shifts
     if not (on_gpu or saves_padding if setting == "auto" else setting):
         return None
@@ -457,9 +468,8 @@ def loader_arguments(
     micro_batches: Dataset[MicroBatch]
     if sampler is None:
         # In lockstep, every rank has the checksum of every batch.
-        micro_batches = StreamMicroBatches(
-            *how, replace(batch_split, in_lockstep=batch_split.in_lockstep or not batch_split.training)
-        )
+        in_lockstep = batch_split.in_lockstep or not batch_split.training
+        micro_batches = StreamMicroBatches(*how, replace(batch_split, in_lockstep=in_lockstep))
     else:
         micro_batches = resident or micro_batch_dataset(*how)
     return {
@@ -574,23 +584,19 @@ def micro_batches_of(
     """
     training, processes = trainer.run.config.training, trainer.ranks.size
     steps, syncs = training.accumulation_steps, training.sync_batch_norm is not False
-    now = {
-        _BATCH_NORM: _micro_batches_for_batch_norm(trainer, processes, steps, syncs),
-        _LOSS: 1,
-        _BUFFERS: 1,
-    }
+    for_batch_norm = _micro_batches_for_batch_norm(trainer, processes, steps, syncs)
+    now = {_BATCH_NORM: for_batch_norm, _LOSS: 1, _BUFFERS: 1}
     parts, state = processes * steps, saved.state if saved else None
     before: MicroBatches | None = state.get("micro_batches") if state else None
     parts_before = len(state["ranks"]) * state["settings"]["training"]["accumulation_steps"] if state else 0
     if parts > 1 and not trainer.task_members.step:
         now[_BUFFERS] = _micro_batches_for_buffers(trainer, source)
+        is_as_before = parts == parts_before
         if training.loss_per_micro_batch:
             now[_LOSS] = parts
-        elif (
-            saved and before is not None and parts == parts_before and (_LOSS in before or not saved.changed)
-        ):
+        elif saved and before is not None and is_as_before and (_LOSS in before or not saved.changed):
             now[_LOSS] = before.get(_LOSS, 1)
-        elif not _loss_splits(trainer, source, is_accepted=before is None and parts == parts_before):
+        elif not _loss_splits(trainer, source, is_accepted=before is None and is_as_before):
             now[_LOSS] = parts
     if saved and before is None:
         # Without this record, a checkpoint is from a run whose ranks each had their own statistics.
@@ -632,9 +638,8 @@ def _split_check(trainer: Trainer, source: DataSplits, max_samples: int) -> tupl
     config, ranks = trainer.run.config, trainer.ranks
     training, collate = config.training, collate_of(config)
     size = -(-training.batch_size // (ranks.size * training.accumulation_steps))
-    samples = Examples(source.splits, collate, config.seed, skips=True).for_a_trial(
-        min(max_samples, 8 * size)
-    )
+    examples = Examples(source.splits, collate, config.seed, skips=True)
+    samples = examples.for_a_trial(min(max_samples, 8 * size))
     collated, accumulates = partial(collate_samples, collate=collate), training.accumulation_steps > 1
     check = SplitCheck(
         trainer.run.model, trainer.run.task, collated, ranks, trainer.parallelism.fsdp, accumulates, size

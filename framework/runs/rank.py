@@ -123,7 +123,7 @@ def _join_and_lock(
         join_ranks(config.run) as ranks,
         _quiet_unless(ranks.is_main),
         ExitStack() as held,
-        # Again, so that the lock is released for the error that the user will see.
+        # Again, so that the lock's clean-up sees the error as the user will.
         locate_setting_errors(config),
         explain_lost_ranks(config.run),
     ):
@@ -277,9 +277,8 @@ class _RankRun:
 
     def watchdog(self) -> AbstractContextManager[None]:
         trainer, who = self.trainer, f"Rank {self._ranks.rank}" if self._ranks.size > 1 else "The run"
-        return watchdog(
-            trainer.signals, lambda: trainer.progress.step, 60 * self._config.run.timeout_minutes, who
-        )
+        seconds = 60 * self._config.run.timeout_minutes
+        return watchdog(trainer.signals, lambda: trainer.progress.step, seconds, who)
 
     def after_fit(self) -> None:
         """Add the last scores and the verdict on speed to the summary."""
@@ -405,11 +404,8 @@ def name_samples(trainer: Trainer, error: BaseException, split: str, position: i
     if finding is None:
         return
     batch_split, sampler = batch_split_of(trainer.run.config, split), trainer.loaders[split].sampler
-    start = (
-        position
-        + finding.batch * batch_split.batch_size
-        + batch_split.own(finding.info.total)[finding.micro_batch][0].start
-    )
+    rows, _ = batch_split.own(finding.info.total)[finding.micro_batch]
+    start = position + finding.batch * batch_split.batch_size + rows.start
 
     def name(row: int) -> str:
         if isinstance(sampler, GlobalBatchSampler):
@@ -520,11 +516,9 @@ class _Exhibits:
         """A split is scored in order, so a sample's place tells which it is."""
         place, dataset = mistake.place, self._source.splits[split]
         batch_split = replace(batch_split_of(self._config, split), rank=place.rank)
-        part, start = (
-            batch_split.own(mistake.info.total)[place.micro_batch][0],
-            place.batch * batch_split.batch_size,
-        )
-        indices = range(start + part.start, start + part.stop)
+        rows, _ = batch_split.own(mistake.info.total)[place.micro_batch]
+        start = place.batch * batch_split.batch_size
+        indices = range(start + rows.start, start + rows.stop)
         # A user's function may sort the samples, or drop some.
         if self._config.data.collate:
             return f"one of {split} samples {indices[0]} to {indices[-1]}"

@@ -466,7 +466,7 @@ def _cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
     return [
         f"One batch with no workers (the mean of {costs.steps}):",
         *_table([("stage", "ms", "share"), *stages, ("total", f"{total * 1e3:,.2f}", "")]),
-        f"Loading takes {sum(loading.values()) / total:.0%} of that. Its dearest stage is {slowest.name}.",
+        f"Loading takes {sum(loading.values()) / total:.0%} of that. Its slowest stage is {slowest.name}.",
         "",
         f"Top operators, by their own time on the {'GPU' if on_cuda else 'CPU'} in one step:",
         *_table([("operator", "ms", "calls"), *operators]),

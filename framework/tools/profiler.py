@@ -125,10 +125,8 @@ class Workload:
         if self._preloaded is None:
             train, sampler = self.source.splits["train"], self._loader(self.source, Setting(0)).sampler
             assert isinstance(sampler, GlobalBatchSampler)
-            order, size = (
-                np.concatenate([micro_batch.indices for micro_batch in sampler]),
-                self.config.training.batch_size,
-            )
+            order = np.concatenate([micro_batch.indices for micro_batch in sampler])
+            size = self.config.training.batch_size
             start = 0
             if isinstance(train.inputs, ImageFiles):
                 began = time.perf_counter()

@@ -145,7 +145,7 @@ class _Replay:
         lines = [f"It did not fail this time: the loss is {scores.get(f'{self._split}/loss', 0):.4g}."]
         if not self._is_exact:
             hint = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
-            lines.append(f"Unless you have mended it, the fault may need the weights of that step. {hint}")
+            lines.append(f"Unless you have fixed it, the failure may need the weights of that step. {hint}")
         return "\n".join(lines)
 
     def _epoch_and_position(self) -> tuple[int, int]:

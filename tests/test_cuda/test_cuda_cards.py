@@ -23,7 +23,9 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_and_never_used(monkeypatc
     for arguments in ["train", quick_config(), "run.device=auto", "run.processes=1"], ["evaluate", "out"]:
         devices._warn_once.cache_clear()
         done = command(*arguments)
-        assert (done.status, why in done.err, "install torch" in done.err) == (0, True, True), done.err
+        assert done.status == 0, done.err
+        assert why in done.err, done.err
+        assert "install torch" in done.err, done.err
     assert run("run.device=auto", "run.processes=1", "run.max_restarts=1")["platform"]["device"] == "cpu"
 
 

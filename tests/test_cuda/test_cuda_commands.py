@@ -50,7 +50,8 @@ def test_doctor_finds_the_card_and_no_fault_in_it():
 
 def test_profile_times_the_gpu():
     done = command("profile", quick_config(), *CUDA)
-    assert (done.status, "backward" in done.out) == (0, True), done.err
+    assert done.status == 0, done.err
+    assert "backward" in done.out, done.err
 
 
 def test_a_sweep_trains_on_the_gpu():
@@ -64,4 +65,5 @@ def test_replay_finds_the_bad_sample_that_stopped_a_run():
     failed = command("train", quick_config(), *NOISY, *CUDA, *bad, "run.dir=out")
     assert failed.status == 2, failed.err
     done = command("replay", "out", "--step", read_json("out/summary.json")["steps"] + 1)
-    assert (done.status, "sample 7" in done.err) == (1, True), done.err
+    assert done.status == 1, done.err
+    assert "sample 7" in done.err, done.err

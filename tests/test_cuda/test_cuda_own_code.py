@@ -54,7 +54,8 @@ def test_a_label_of_minus_100_is_still_left_out():
 def test_an_assert_in_the_users_own_loss_is_explained_and_the_process_does_not_abort(kept):
     own = f"task.name={cpu_code('CrossEntropy')}", f"training.platform_settings.{os_name()}.on_device={kept}"
     done = crosstrain("train", quick_config(), *ROWS, *CUDA, *own, "data.args.wrong=20")
-    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert done.returncode == 1, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     assert "a label or an index that is out of range" in done.stderr
     assert "run.device=cpu" in done.stderr
 
@@ -74,7 +75,8 @@ def test_an_assert_behind_a_librarys_error_is_found_and_an_earlier_run_causes_no
     done = python(
         write("twice.py", script), quick_config(), *ROWS, *CUDA, f"task.name={cpu_code('LateAssert')}"
     )
-    assert (done.returncode, "an index that is out of range" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "an index that is out of range" in done.stdout, done.stderr
 
 
 def test_another_cuda_error_is_not_taken_for_an_assert():
@@ -159,7 +161,9 @@ def test_code_that_only_a_cpu_can_run_gets_its_line_and_the_way_out(how, precisi
     assert run(*chosen, CPU)["status"] == "finished"
     done = command("train", quick_config(), *chosen, *CUDA, f"training.precision={precision}")
     assert done.status in (1, 2)
-    assert (line in done.err, hint in done.err, "Traceback" in done.err) == (True, True, False), done.err
+    assert line in done.err, done.err
+    assert hint in done.err, done.err
+    assert "Traceback" not in done.err, done.err
 
 
 @pytest.mark.parametrize("task", ["Weighted", "frozen"])
@@ -195,8 +199,10 @@ def test_a_model_that_is_larger_than_the_card_gets_a_message_from_every_command(
         (["predict", "out", "inputs.npy"], "run.device=cpu"),
     ]:
         done = command(*arguments, *CUDA)
-        assert (done.status, "Traceback" in done.err) == (1, False), done.err
-        assert ("The GPU ran out of memory" in done.err, hint in done.err) == (True, True), done.err
+        assert done.status == 1, done.err
+        assert "Traceback" not in done.err, done.err
+        assert "The GPU ran out of memory" in done.err, done.err
+        assert hint in done.err, done.err
 
 
 def test_an_optimiser_whose_state_does_not_fit_gets_no_advice_to_accumulate(request):

@@ -202,9 +202,11 @@ def test_a_limit_leaves_the_model_as_it_is(cli, stream):
 @pytest.mark.filterwarnings("ignore:Error detected in")
 def test_the_checks_name_the_sample_and_the_field(cli, overrides, message):
     done = cli("train", "quick.yaml", "--debug", *MINE, "data.args.bad=13", *overrides)
-    assert (done.status, message in done.err) == (1, True), done.err
+    assert done.status == 1, done.err
+    assert message in done.err, done.err
     again = cli(*offered(done.err))
-    assert (again.status, message in again.err) == (1, True), again.err
+    assert again.status == 1, again.err
+    assert message in again.err, again.err
 
 
 def test_a_trial_never_stands_in_for_a_real_run(cli, monkeypatch):
@@ -281,7 +283,8 @@ OWN_TASK = *MINE, "task.name=mine.py:Task", "training.optimizer={name: adam, lr:
 def test_the_verdict_of_overfit(cli, overrides, learnt, words):
     done = cli("train", "quick.yaml", "--overfit", *overrides)
     summary = read_json(only_run() / "summary.json")
-    assert (summary["overfit"]["learnt"], done.status) == (learnt, int(learnt is False)), summary["overfit"]
+    assert summary["overfit"]["learnt"] == learnt, summary["overfit"]
+    assert done.status == int(learnt is False), summary["overfit"]
     assert words in summary["overfit"]["verdict"]
     assert (done.err if learnt is False else done.out).rstrip().endswith(summary["overfit"]["verdict"])
     assert summary["steps"] < 500
@@ -385,12 +388,14 @@ def test_the_command_that_another_rank_prints_can_be_pasted(cli, monkeypatch):
     model = "model.name=mine.py:Allergic", f"model.args.to={last_of_first_batch}"
     settings = *MINE, *model, "run.processes=2", "run.dir=a $run"
     done = python(ROOT / "train.py", "quick.yaml", *settings, timeout=600)
-    assert (done.returncode, "Rank 1 failed" in done.stderr) == (1, True), done.stderr
+    assert done.returncode == 1, done.stderr
+    assert "Rank 1 failed" in done.stderr, done.stderr
     command = done.stderr.splitlines()[-1]
     # Wine has no PowerShell, but a command line is split alike.
     shell = shlex.split(command.strip(" &")) if ON_WINDOWS else ["sh", "-c", command]
     again = subprocess.run(shell, capture_output=True, text=True, timeout=600, check=False)
-    assert (again.returncode, drawn(again.stderr)) == (1, drawn(done.stderr)), again.stderr
+    assert again.returncode == 1, again.stderr
+    assert drawn(again.stderr) == drawn(done.stderr), again.stderr
 
 
 @pytest.mark.parametrize(
@@ -416,7 +421,8 @@ def test_in_the_container_the_command_is_one_for_compose(monkeypatch):
 def test_overfit_with_no_finite_step_says_so(cli):
     spoilt = f"task={{name: '{lasting('RootOfZero')}', args: {{always: true}}}}", "training.max_steps=3"
     done = cli("train", "quick.yaml", "--overfit", *MINE, *spoilt)
-    assert (done.status, "not finite in any step" in done.err) == (1, True), done.err
+    assert done.status == 1, done.err
+    assert "not finite in any step" in done.err, done.err
 
 
 def test_a_replay_passes_over_a_best_that_was_written_again(cli):
@@ -426,7 +432,8 @@ def test_a_replay_passes_over_a_best_that_was_written_again(cli):
     run(*chosen, "training.epochs=3", "run.keep_checkpoints=1")
     assert Path("out/checkpoints/best.pt").exists()
     done = cli("replay", "out", "--step", 7)
-    assert (done.status, "with the first weights" in done.log) == (0, True), done.err
+    assert done.status == 0, done.err
+    assert "with the first weights" in done.log, done.err
 
 
 def test_a_run_whose_speed_is_not_judged_is_not_called_healthy(cli, monkeypatch):

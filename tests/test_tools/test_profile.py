@@ -109,7 +109,7 @@ def test_it_leaves_a_trace_and_no_run_and_fires_no_callback(profile):
     assert list(Path().rglob("*.pt")) == []
 
 
-def test_each_built_in_stage_is_named_and_a_slow_transform_is_the_dearest(profile):
+def test_each_built_in_stage_is_named_and_a_slow_transform_is_the_slowest(profile):
     coloured_folders("data", per_class=6)
     augment = "{shift: 1, color: 0.2, erasing: 0.5, mixup: 0.2, transforms: [{name: 'mine.py:dragging'}]}"
     printed = profile(quick_config(), *FOLDER, NO_WORKERS, f"data.augment={augment}")
@@ -117,17 +117,17 @@ def test_each_built_in_stage_is_named_and_a_slow_transform_is_the_dearest(profil
     assert {"reading", "decoding", "collation", *(f"transform {name}" for name in named)} <= set(
         stages(printed)
     )
-    assert "dearest stage is dragging" in printed
+    assert "slowest stage is dragging" in printed
 
 
 @pytest.mark.full_after_first
 @pytest.mark.parametrize(
     "source", [["composed", "data.args.version=1"], ["composed", "data.args.version=2"], ["plain"]]
 )
-def test_a_slow_transform_of_ones_own_is_the_dearest(profile, source):
+def test_a_slow_transform_of_ones_own_is_the_slowest(profile, source):
     settings = f"data.source=mine.py:{source[0]}", *source[1:], "training.batch_size=3", NO_WORKERS
     printed = profile(quick_config(), *settings)
-    assert "dearest stage is drag." in printed
+    assert "slowest stage is drag." in printed
     # Three samples sleep for 30 ms each, give or take a tick of Windows' timer.
     assert stages(printed)["transform drag"] > 45
     assert ("transform RandomHorizontalFlip" in printed) == (source != ["plain"])
