@@ -439,7 +439,7 @@ def test_a_replay_passes_over_a_best_that_was_written_again(cli):
 def test_a_run_whose_speed_is_not_judged_is_not_called_healthy(cli, monkeypatch):
     cli("train", "quick.yaml", *MINE, "run.debug=true", "run.dir=out")
     assert "speed is not judged" in Path("out/report.html").read_text("utf-8")
-    monkeypatch.setattr("framework.host.system.debugger_attached", lambda: True)
+    monkeypatch.setattr("framework.report.bottlenecks.debugger_attached", lambda: True)
     done = cli("train", "quick.yaml", *MINE)
     assert done.status == 0
     assert "healthy" not in done.out

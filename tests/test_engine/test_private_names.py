@@ -43,7 +43,9 @@ def test_print_options():
 
 
 def test_sparse_values():
-    assert devices.sparse_values(torch.sparse_coo_tensor([[0, 0]], [1, 2], (3,))).tolist() == [1, 2]
+    table = nn.Embedding(3, 1, sparse=True)
+    table(torch.tensor([0, 0])).sum().backward()
+    assert devices.sparse_values(table.weight.grad).tolist() == [[1], [1]]
 
 
 def test_tensor_version():
