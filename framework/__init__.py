@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.config.load import load_config
     from framework.config.schema import Config
+    from framework.data.source import Source
     from framework.engine.callbacks import Callback, Event, Run
     from framework.loader.collate import PadCollate, check_batch
     from framework.loader.dataloader import PlatformAgnosticDataLoader
@@ -29,6 +30,7 @@ __all__ = [
     "PlatformAgnosticDataLoader",
     "PreloadedDataset",
     "Run",
+    "Source",
     "Task",
     "check_batch",
     "explain_pickle",
@@ -50,6 +52,7 @@ _MODULES = {
     "PlatformAgnosticDataLoader": "loader.dataloader",
     "PreloadedDataset": "loader.datasets",
     "Run": "engine.callbacks",
+    "Source": "data.source",
     "Task": "tasks.base",
     "check_batch": "loader.collate",
     "explain_pickle": "loader.pickling",
