@@ -1,4 +1,4 @@
-# This CUDA 12.6 build runs on older drivers, but not on Blackwell cards: see docs/docker.md.
+# This CUDA 12.6 build runs on older drivers, but not on Blackwell cards: see docs/platforms.md.
 ARG BASE_IMAGE=pytorch/pytorch:2.14.1-cuda12.6-cudnn9-runtime
 
 # A stage of its own, so that an edit elsewhere in pyproject.toml installs nothing.

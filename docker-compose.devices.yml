@@ -1,4 +1,4 @@
-# What docker-compose.yml extends: TRAIN_ON in .env chooses one for `train`. See docs/docker.md.
+# What docker-compose.yml extends: TRAIN_ON in .env chooses one for `train`. See docs/platforms.md.
 # The names hold the variable's, as Compose's error for a wrong value shows nothing else of it.
 services:
   TRAIN_ON-cpu:

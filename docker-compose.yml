@@ -1,4 +1,4 @@
-# Settings for .env: TRAIN_ON, DATA_DIR, RUNS_DIR, CONFIG and more. See docs/docker.md.
+# Settings for .env: TRAIN_ON, DATA_DIR, RUNS_DIR, CONFIG and more. See docs/platforms.md.
 x-build: &build
   context: .
   target: environment

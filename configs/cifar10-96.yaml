@@ -1,4 +1,4 @@
-# CIFAR-10 for a GPU, aimed at 96%. See docs/recipes.md.
+# CIFAR-10 for a GPU, aimed at 96%. See docs/training.md.
 # The method and its settings are Keller Jordan's: "94% on CIFAR-10 in 3.29 Seconds on a Single GPU"
 # (arXiv:2404.00498), and airbench96.py in github.com/KellerJordan/cifar10-airbench.
 data:

@@ -1,4 +1,4 @@
-# CIFAR-10 to 77% in the least time on two CPU cores. See docs/recipes.md.
+# CIFAR-10 to 77% in the least time on two CPU cores. See docs/training.md.
 # The method is Keller Jordan's, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (arXiv:2404.00498)
 # and its Muon follow-up, on a much cheaper net.
 data:

@@ -24,7 +24,7 @@ from framework.engine.distributed import Ranks
 from framework.engine.prefetch import BatchPrefetcher
 from framework.host.files import host_path
 from framework.host.system import os_name
-from framework.runs.build import part_loaders, source_of
+from framework.runs.build import micro_batch_loaders, source_of
 from support import config_of, fake_archive
 
 HERE = f"training.platform_settings.{os_name()}"
@@ -48,7 +48,7 @@ def fed(loader, epoch=1, position=0, device=CPU):
 
 def loaders_of(*overrides, splits=None, cuda=False):
     config = config_of(*overrides)
-    return part_loaders(config, DataSplits(splits) if splits else source_of(config), cuda)
+    return micro_batch_loaders(config, DataSplits(splits) if splits else source_of(config), cuda)
 
 
 def assert_same(batches, expected):

@@ -1,4 +1,4 @@
-"""For the tests that need CUDA. Most run on a pretend GPU too: a stand-in for the runtime (docs/gpu.md)."""
+"""For the tests that need CUDA. Most also run on a pretend GPU, a stand-in runtime (docs/scaling.md)."""
 
 import ctypes
 import os

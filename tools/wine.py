@@ -3,7 +3,7 @@
     python tools/wine.py -m pytest -k resume
     python tools/wine.py train.py quickstart
 
-WINE_PYTHON names the python.exe. docs/windows.md shows how to get one, and has the other settings.
+WINE_PYTHON names the python.exe. docs/platforms.md shows how to get one, and has the other settings.
 """
 
 import os
@@ -34,7 +34,7 @@ def refuse(message: str) -> NoReturn:
 
 def find_python() -> Path:
     named = os.environ.get("WINE_PYTHON")
-    hint = "Set it to the python.exe of a Windows Python; docs/windows.md shows how to get one."
+    hint = "Set it to the python.exe of a Windows Python; docs/platforms.md shows how to get one."
     if not named:
         refuse(f"WINE_PYTHON is not set. {hint}")
     python = Path(named).expanduser().absolute()

@@ -25,13 +25,16 @@ from benchmarks.results import Result, Row, figure
 from framework import load_config
 from framework.engine.precision import choose_precision
 from framework.host.resources import usable_cpus
-from framework.host.system import LARGEST_BLOCK_KEPT, MOST_KEPT
+from framework.host.system import MALLOC_MMAP_THRESHOLD, MALLOC_TRIM_THRESHOLD
 
 GOAL = 0.77
 SPRINT, PLAIN, UNDER_OURS = "`cifar10-sprint`", "ResNet-18 in a plain script", "ResNet-18 under Crosstrain"
 QUICK_IMAGES = 64
 # What Crosstrain's command line sets for itself under glibc. It is no part of the framework's gain.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(LARGEST_BLOCK_KEPT), "MALLOC_TRIM_THRESHOLD_": str(MOST_KEPT)}
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(MALLOC_MMAP_THRESHOLD),
+    "MALLOC_TRIM_THRESHOLD_": str(MALLOC_TRIM_THRESHOLD),
+}
 
 
 class Run(NamedTuple):

@@ -16,7 +16,7 @@ from framework.cli.inference import evaluate, export, predict
 from framework.cli.project import new, update
 from framework.cli.tools import check, doctor, profile, replay, report
 from framework.cli.train import sweep, train
-from framework.host.errors import escape_what_cannot_be_printed
+from framework.host.errors import escape_unprintable_output
 from framework.host.system import restart_with_hash_seed
 
 # To add a command, write a function whose parameters are its options, and list it here.
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command that `arguments` name; by default, the one on the command line."""
     if arguments is None and Path(sys.argv[0]).stem == "crosstrain":
         restart_with_hash_seed()
-    escape_what_cannot_be_printed()
+    escape_unprintable_output()
     # A script that passes arguments, as train.py does, has already chosen its copy by importing it.
     if arguments is None:
         arguments = sys.argv[1:]

@@ -139,10 +139,10 @@ def _project_with_another_copy() -> Path | None:
     project = find_project(here)
     if project is None or (project / "framework").samefile(PACKAGE):
         return None
-    from framework.runs.trust import run_around
+    from framework.runs.trust import enclosing_run
 
     # A run folder is untrusted data, even one that looks like a project.
-    if run_around(project / "framework"):
+    if enclosing_run(project / "framework"):
         return None
     if not (project / "framework" / "__init__.py").is_file():
         raise InputError(f"{project / 'framework'}: has no __init__.py. Restore it from version control.")

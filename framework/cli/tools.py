@@ -251,6 +251,6 @@ def report(
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
 ) -> None:
     """Write one HTML page about a run, or a comparison of several."""
-    from framework.report.html import report_on
+    from framework.report.html import report_command
 
-    print(f"Wrote {report_on(runs, output)}")
+    print(f"Wrote {report_command(runs, output)}")

@@ -388,9 +388,6 @@ class VectorizedMicroBatches(MapMicroBatches, SeedsItself):
         return self.reader.fetch(indices, self._bits(requests[0].epoch, positions, indices), None)
 
 
-TensorMicroBatches = VectorizedMicroBatches
-
-
 def micro_batch_dataset(
     dataset: Any, name: str, seed: int, collate: Collate | None, skips: bool = False
 ) -> Dataset[MicroBatch]:

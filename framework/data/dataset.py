@@ -146,7 +146,7 @@ class BuiltInDataset:
         return self._needs_no_resizing and not (self.augmentation and self.augmentation.is_per_image)
 
     @property
-    def fills_the_cpus(self) -> bool:
+    def uses_all_cpus(self) -> bool:
         """Whether threads do all of a batch's work on every core, so that workers would only add a copy."""
         has_more = self.augmentation and (self.augmentation.settings.shift or self.augmentation.mixes)
         return self._suits_threads and not has_more and cpu_share() <= MAX_THREADS
@@ -185,7 +185,7 @@ class BuiltInDataset:
         if isinstance(self.inputs, ArrayStore) and self._needs_no_resizing and bits is None:
             if errors is None:
                 return torch.from_numpy(self.inputs[rows])
-            values, found = self.inputs.with_faults(rows)
+            values, found = self.inputs.read_with_errors(rows)
             errors.update(found)
             return torch.from_numpy(values)
         with span("collation"):
@@ -309,7 +309,7 @@ class Examples:
             raise _unusable_samples(f"a {type(inputs).__name__} as inputs")
         return inputs
 
-    def for_a_trial(self, count: int) -> list[Any]:
+    def copied_samples(self, count: int) -> list[Any]:
         """Read training samples from a copy, so that training is unaffected. Empty if that fails."""
         samples: list[Any] = []
         reading: Any = nullcontext if isinstance(self._train, BuiltInDataset) else reading_a_copy
@@ -512,7 +512,7 @@ def preloaded(splits: Mapping[str, Any], copies: int = 1) -> dict[str, Any]:
 
     Only the stored bytes are held. They are still decoded and augmented for each batch, so no batch changes.
     """
-    check_room(splits, copies)
+    check_memory_for_preload(splits, copies)
     stores = {store: _in_memory(store, rows, copies) for store, rows in _rows_by_store(splits).items()}
     changed = (name for name in READ_EVERY_EPOCH if has_files(splits.get(name)))
     return {**splits, **{name: replace(splits[name], inputs=stores[splits[name].inputs]) for name in changed}}
@@ -525,7 +525,7 @@ def has_files(dataset: Any) -> bool:
     return isinstance(dataset.inputs, ImageFiles) or _mapped_array(dataset.inputs) is not None
 
 
-def check_room(splits: Mapping[str, Any], copies: int) -> None:
+def check_memory_for_preload(splits: Mapping[str, Any], copies: int) -> None:
     """Raise MemoryError if `copies` of the preloaded data would not fit, judging by a few of the files."""
     size = 0.0
     for store, rows in _rows_by_store(splits).items():

@@ -145,11 +145,11 @@ class DuplicateFinder:
 def _are_common(table: ArrayStore, rows: Indices, train: ArrayStore, distinct: Indices) -> NDArray[np.bool_]:
     """Whether each row would likely equal one of train's `distinct` rows, if columns were independent."""
     step = max(2, 2**22 // train.shape[1])
-    counted = train.with_faults(distinct[: min(step, _MAX_ROWS_COUNTED)])[0]
+    counted = train.read_with_errors(distinct[: min(step, _MAX_ROWS_COUNTED)])[0]
     columns = [(feature, np.sort(_value_of(feature, counted))) for feature in _features(counted)]
     expected_matches = np.full(len(rows), float(len(distinct)))
     for chunk in chunks(len(rows), step):
-        values = table.with_faults(rows[chunk])[0]
+        values = table.read_with_errors(rows[chunk])[0]
         for feature, known in columns:
             if expected_matches[chunk].max() < 0.5:
                 break
@@ -327,7 +327,7 @@ class _ContentHashes:
             self._digests[new] = _hash_files(store, new, None)
         else:
             self._digests[new] = _hash_values(
-                lambda some: store.with_faults(some)[0], new, int(self._sizes[0])
+                lambda some: store.read_with_errors(some)[0], new, int(self._sizes[0])
             )
         self._is_known[new] = True
         return self._digests[rows]

@@ -102,7 +102,7 @@ class ArrayStore(ABC):
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
         """Return the rows in a new array, which the caller may change."""
 
-    def with_faults(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
+    def read_with_errors(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
         """Like indexing, but a bad row is zeroed and its error returned, not raised."""
         return self[rows], {}
 

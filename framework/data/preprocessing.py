@@ -211,7 +211,7 @@ def _measure_statistics(inputs: ArrayStore, rows: Indices) -> _Statistics:
     step = -(-len(rows) * math.prod(shape) // _MAX_MEASURED_VALUES)
     # The first axis counts as channels only if no other is shorter.
     groups = shape[0] if inputs.holds_images or shape[0] == min(shape) else 1
-    sample, errors = inputs.with_faults(rows[::step])
+    sample, errors = inputs.read_with_errors(rows[::step])
     if len(errors) == len(sample):
         raise SettingError("data.source", f"gives no train sample that can be read. The first: {errors[0]}")
     if errors:

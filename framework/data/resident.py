@@ -135,7 +135,7 @@ class ResidentSamples:
             variants = first.new_empty(shape, device=device)
         step = max(1, _CHUNK_BYTES // max(1, first.nbytes))
         for chunk in chunks(len(rows), step):
-            values, errors = dataset.inputs.with_faults(rows[chunk])
+            values, errors = dataset.inputs.read_with_errors(rows[chunk])
             if errors:
                 raise UnreadableSampleError(errors[min(errors)])
             for number, variant in enumerate(_variants(dataset, torch.from_numpy(values).to(device))):
@@ -156,7 +156,7 @@ class ResidentSamples:
 
 def _first_input(dataset: BuiltInDataset) -> Tensor:
     assert isinstance(dataset.inputs, ArrayStore)
-    return torch.from_numpy(dataset.inputs.with_faults(dataset.rows[:1])[0])
+    return torch.from_numpy(dataset.inputs.read_with_errors(dataset.rows[:1])[0])
 
 
 def _variants(dataset: BuiltInDataset, inputs: Tensor) -> list[Tensor]:

@@ -20,18 +20,15 @@ from framework.config.schema import DATA_ROOT, TORCHVISION, DataConfig, LabelKin
 from framework.data.cache import with_decoded_cache
 from framework.data.dataset import BuiltInDataset
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
-from framework.data.fingerprint import data_fingerprint
 from framework.data.image_files import ImageFiles
 from framework.data.listing import SPLITS, Indices, Listing, SourceRequest, Split, cache_of, size_of
 from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
-from framework.data.streams import balanced_rows, kept_apart, limit_stream, splits_to_overfit
+from framework.data.streams import balanced_rows, limit_stream, protect_stream_splits, splits_to_overfit
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.loader.rng import derive_seed, seeded
-
-__all__ = ["DataSplits", "Source", "data_fingerprint", "open_source", "with_held_out"]
 
 # Each takes a `SourceRequest` and returns a `Listing`, and is imported on use. A new source needs an entry
 # here, and one in `DataConfig.built_in_args`, which lets a config be checked without importing torch.
@@ -104,7 +101,7 @@ def open_source(
 ) -> DataSplits:
     """Open `data.source`. `root` replaces `data.root`, and `wanted` is the input a trained model needs."""
     folder = root or data.root
-    if ":" in data.source:
+    if data.is_callable:
         source = _from_datasets(data, _call_source(data, root, seed), seed, recorded)
     else:
         listing = list_source(data, local_path(folder), label_kind, recorded.is_lenient)
@@ -242,7 +239,7 @@ def _from_datasets(
     elif fraction:
         train_rows, val_rows = random_split(len(train), fraction, seed)
         datasets |= {"train": subset(train, train_rows), "val": subset(train, val_rows)}
-    return DataSplits(kept_apart(datasets), record=record)
+    return DataSplits(protect_stream_splits(datasets), record=record)
 
 
 def _limit(datasets: dict[str, Any], limit: int, seed: int) -> dict[str, Indices]:

@@ -159,7 +159,7 @@ def _view(stream: Any, **options: Any) -> _StreamView:
     return (_SizedStreamView if isinstance(stream, Sized) else _StreamView)(stream, **options)
 
 
-def kept_apart(splits: dict[str, Any]) -> dict[str, Any]:
+def protect_stream_splits(splits: dict[str, Any]) -> dict[str, Any]:
     """Keep held-out samples out of a training stream.
 
     A run seeds a stream's generators and calls its `set_epoch`. If the stream does its own splitting, that

@@ -52,15 +52,13 @@ from framework.engine.optim import (
 )
 from framework.engine.precision import MixedPrecision
 from framework.engine.schedules import LRScheduler
-from framework.host.errors import InputError, ResumeError, RunError, newer_format_message
+from framework.host.errors import InputError, RunError, newer_format_message
 from framework.host.files import (
     CAN_RENAME_MAPPED_FILES,
     DiskFullError,
     FileLockedError,
     replace_file,
     retry_if_locked,
-    why_unreadable,
-    without_long_prefix,
     write_atomically,
     write_durably,
 )
@@ -444,38 +442,6 @@ class Checkpoints:
             with suppress(OSError):
                 path.unlink()
 
-    def newest(self) -> Path | None:
-        """The latest checkpoint that is intact. Damaged later ones are reported and renamed."""
-        try:
-            return retry_if_locked(self._newest)
-        except OSError as error:
-            path = without_long_prefix(str(error.filename or self.folder))
-            raise ResumeError(f"{path}: {why_unreadable(error)}") from None
-
-    def _newest(self) -> Path | None:
-        damaged: dict[Path, DamagedError] = {}
-        steps = {path: _step_of(path) for path in reversed(self.files())}
-        for path in sorted(steps, key=lambda path: (-steps[path], path.name != LAST)):
-            try:
-                verify(path)
-                read_checkpoint(path)
-            except DamagedError as error:
-                damaged[path] = error
-            else:
-                # The run may never write another best.
-                for best in (other for other in steps if other.name == BEST and other != path):
-                    try:
-                        verify(best)
-                    except DamagedError as error:
-                        damaged[best] = error
-                _set_aside(damaged, path)
-                return path
-        if damaged:
-            lines = [f"{path} is damaged: {error}." for path, error in damaged.items()]
-            hint = f"No checkpoint is whole. Restore one, or move {self.folder} away to train from the start."
-            raise ResumeError("\n".join([*lines, hint]))
-        return None
-
 
 def _step_of(path: Path) -> float:
     if stored := file_checksum(path):
@@ -486,19 +452,6 @@ def _step_of(path: Path) -> float:
     except DamagedError:
         # It may have been the latest, so it sorts first and gets reported.
         return math.inf
-
-
-def _set_aside(damaged: Mapping[Path, DamagedError], used: Path) -> None:
-    for path, error in damaged.items():
-        names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
-        aside = next(name for name in names if not name.exists())
-        try:
-            replace_file(path, aside)
-        except PermissionError:
-            outcome = "Another program holds it"
-        else:
-            outcome = f"It is kept as {aside.name}"
-        log.warning("%s is damaged: %s. %s; using %s.", path, error, outcome, used.name)
 
 
 class FileChecksum(NamedTuple):

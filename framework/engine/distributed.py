@@ -34,7 +34,7 @@ from framework.engine.devices import (
 from framework.host.errors import InputError, RunError, SettingError
 from framework.host.resources import local_ranks
 from framework.host.system import ALWAYS_HAS_LIBUV, REDUCES_ON_GPU
-from framework.loader.epochs import end_without_the_gil, has_group, rank_and_world_size, wait_at_exit
+from framework.loader.epochs import free_without_the_gil, has_group, rank_and_world_size, wait_at_exit
 from framework.loader.rng import derive_seed
 from framework.tasks.base import as_result, members_of, modules_of
 
@@ -243,7 +243,7 @@ def join_ranks(run: RunConfig) -> Iterator[Ranks]:
         limits = (timeout, max(timeout, _LONG_TIMEOUT)) if size > 1 else ()
         groups = [dist.new_group(backend="gloo", timeout=limit) for limit in limits]
         for group in groups:
-            end_without_the_gil(group)
+            free_without_the_gil(group)
         ranks = Ranks(device, rank, size, local_rank, *groups)
         yield ranks
         ranks.highest(0)
@@ -291,7 +291,7 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     fresh = _c10d.PrefixStore(_agree_on_prefix(store, rank, size, timeout), store)
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
     if backend == "gloo":
-        end_without_the_gil(dist.group.WORLD)
+        free_without_the_gil(dist.group.WORLD)
 
 
 def _agree_on_prefix(store: Any, rank: int, size: int, timeout: timedelta) -> str:

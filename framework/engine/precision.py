@@ -160,10 +160,10 @@ def optimize_model(model: nn.Module, config: Config, ranks: Ranks) -> None:
     choose_layout(model, config, ranks.device)
     if config.run.compile:
         on_cuda, training = ranks.device.type == "cuda", config.training
-        fixed_shapes = ":" not in config.data.source and config.data.collate is None
+        fixed_shapes = not config.data.is_callable and config.data.collate is None
         # A CUDA graph writes its results to the same memory each time. So a step must call the model once,
         # and keep no gradient, as it would of a weight that a user's optimiser leaves out.
-        is_ours = ":" not in config.task.name and ":" not in training.optimizer.name
+        is_ours = not config.task.is_callable and not training.optimizer.is_callable
         fits_graphs = is_ours and training.accumulation_steps == 1 and ranks.size == 1
         _compile(model, ranks.device, fixed_shapes, graphs=on_cuda and fixed_shapes and fits_graphs)
 
@@ -171,7 +171,7 @@ def optimize_model(model: nn.Module, config: Config, ranks: Ranks) -> None:
 def choose_layout(model: nn.Module, config: Config, device: torch.device) -> None:
     """Give the model its images in channels-last, if `run.channels_last` says so."""
     # A user's code may call `view` on activations, which this layout refuses.
-    is_safe = ":" not in config.task.name and ":" not in config.model.name and config.model.name != "mlp"
+    is_safe = not config.task.is_callable and not config.model.is_callable and config.model.name != "mlp"
     setting = config.run.channels_last
     if (device.type == "cuda" and is_safe) if setting == "auto" else setting:
         model.register_forward_pre_hook(_with_channels_last)

@@ -16,14 +16,13 @@ from framework.data.batching import (
     Gatherer,
     GlobalBatchSampler,
     MicroBatch,
-    TensorMicroBatches,
     VectorizedMicroBatches,
 )
 from framework.engine.callbacks import Progress, Run
 from framework.engine.distributed import Ranks
 from framework.host.errors import Interrupted, SettingError
 from framework.host.processes import StopSignals
-from framework.host.resources import LEAST_JUMP, ThreadTime, is_jump, knows_queueing, span
+from framework.host.resources import MIN_JUMP_SECONDS, ThreadTime, is_jump, knows_queueing, span
 from framework.loader.dataloader import PlatformAgnosticDataLoader, worker_manager_of
 from framework.loader.rng import SeedsItself
 from framework.loader.tree import Checksum
@@ -52,7 +51,7 @@ class HeldBatch(NamedTuple):
     cut: BatchSplit
     sampler: GlobalBatchSampler | None
 
-    def named_shards(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
+    def named_micro_batches(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
         """Each micro-batch with the names of its samples. The batch is at `position` in the epoch."""
         if self.sampler is None:
             names = [f"{place} of the stream" for place in range(position, position + total)]
@@ -84,7 +83,7 @@ class BatchPrefetcher:
         self._to_gpu = ranks.device.type == "cuda"
         self._gatherer = None
         is_plain = not (loader.num_workers or loader.pin_memory)
-        if is_plain and isinstance(loader.dataset, VectorizedMicroBatches | TensorMicroBatches):
+        if is_plain and isinstance(loader.dataset, VectorizedMicroBatches):
             self._gatherer = Gatherer(loader.dataset)
         self._workers_started = self._dropped = 0
 
@@ -165,8 +164,8 @@ class BatchPrefetcher:
                 is_usual = not is_atypical and micro_batch.share.total == self._reader.cut.batch_size
                 if is_usual and not isinstance(self._loader.dataset, SeedsItself):
                     waits.loads.compare(cost)
-        if workers.pool.debuts != self._workers_started:
-            self._workers_started = workers.pool.debuts
+        if workers.pool.startup_events != self._workers_started:
+            self._workers_started = workers.pool.startup_events
             waits.for_workers += seconds
             return 0.0
         waits.own += seconds
@@ -251,7 +250,7 @@ def sample_namer(loader: PlatformAgnosticDataLoader[MicroBatch]) -> Namer:
 
     def names(position: int, index: int, micro_batch: MicroBatch) -> list[str]:
         held = HeldBatch([micro_batch], index, reader.cut, sampler)
-        return held.named_shards(position, micro_batch.share.total)[0][1]
+        return held.named_micro_batches(position, micro_batch.share.total)[0][1]
 
     return names
 
@@ -346,7 +345,7 @@ class Costs:
     high: float = 0.0
     previous: tuple[float, int] | None = None
     min_jump: float = field(
-        default_factory=lambda: LEAST_JUMP if knows_queueing() else _MIN_JUMP_WITH_QUEUEING
+        default_factory=lambda: MIN_JUMP_SECONDS if knows_queueing() else _MIN_JUMP_WITH_QUEUEING
     )
 
     def add(self, cost: ThreadTime) -> None:

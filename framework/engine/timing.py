@@ -25,7 +25,7 @@ from framework.host.resources import (
     local_ranks,
     machine_seconds,
     memory_with,
-    own_memory,
+    private_memory,
     usable_cpus,
 )
 from framework.loader.dataloader import PlatformAgnosticDataLoader, worker_manager_of
@@ -198,7 +198,7 @@ class Timer:
             step_costs=self._costs,
             usage=usage,
             workers=len(manager.pool.workers),
-            lacks_workers=manager.is_short_handed,
+            lacks_workers=manager.has_reduced_workers,
         )
 
 
@@ -227,7 +227,7 @@ class ResourceMonitor:
 
     def read(self, now: float, step: int) -> float:
         """Take a reading, and return the time at which the next is due."""
-        own = own_memory(os.getpid())
+        own = private_memory(os.getpid())
         self._growth["main"].add(now, step, own)
         sizes, added = self._workers_memory()
         self._memory = max(self._memory, own + added)
@@ -256,7 +256,7 @@ class ResourceMonitor:
     def _workers_memory(self) -> tuple[dict[int, int], int]:
         """Each worker's memory, and what they add in all. Only a survey sees inherited pages being copied."""
         inherited = self._workers()
-        sizes = {pid: size for pid in inherited if (size := own_memory(pid))}
+        sizes = {pid: size for pid in inherited if (size := private_memory(pid))}
         return sizes, sum(max(0, size - inherited[pid]) for pid, size in sizes.items())
 
     def _record(self, memory: int, shared: int | None) -> None:

@@ -28,9 +28,7 @@ from framework.engine.debug import (
 from framework.engine.devices import move_to_device
 from framework.engine.distributed import Parallelism
 from framework.engine.evaluator import Entry, Evaluator, RunningMeans, entries_of
-from framework.engine.model_state import BufferBackup, plain_state_dict
-from framework.engine.model_state import load_model as load_model
-from framework.engine.model_state import load_task as load_task
+from framework.engine.model_state import BufferBackup, load_task, plain_state_dict
 from framework.engine.optim import clear_gradients
 from framework.engine.prefetch import (
     BatchPrefetcher,
@@ -439,7 +437,7 @@ class Trainer:
             # If this ends the run, the run ends before that step.
             progress.undo_step(samples)
             self.updater.check_weights(progress.step)
-            named = batch.named_shards(progress.position, samples)
+            named = batch.named_micro_batches(progress.position, samples)
             found = find_bad_samples(named, self.run, state.amp, self.ranks)
             describe_batch = partial(self.prefetcher.name_samples, progress.position, samples)
             record_bad_step(found, self.run, progress, describe_batch, self._save_if_unsaved)

@@ -85,12 +85,12 @@ def short_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {line[:200]}{'...' * (len(line) > 200)}"
 
 
-def describe_error(error: BaseException, with_offer: bool = True) -> str:
+def describe_error(error: BaseException, with_replay_hint: bool = True) -> str:
     """The text to print: the message of one of our errors, or else a traceback; then any replay hint."""
     known = isinstance(error, InputError | RunError | Interrupted)
     text, hint = str(error) if known else _user_traceback(error), replay_hint(error)
     if hint is not None:
-        text = text.replace(f"\n{hint}", "") + f"\n{hint}" * with_offer
+        text = text.replace(f"\n{hint}", "") + f"\n{hint}" * with_replay_hint
     return sanitize(text)
 
 
@@ -148,7 +148,7 @@ def _installed_in(folder: str) -> tuple[str, ...]:
     return tuple(os.path.normcase(Path(folder, top)) + os.sep * top.endswith("/") for top in tops)
 
 
-def escape_what_cannot_be_printed() -> None:
+def escape_unprintable_output() -> None:
     """Make stdout and stderr escape what they can't encode, such as a Chinese path in a cp1252 pipe."""
     for stream in sys.stdout, sys.stderr:
         if hasattr(stream, "reconfigure"):

@@ -32,7 +32,7 @@ log = logging.getLogger("crosstrain")
 _IS_WINDOWS = os_name() == "windows"
 CAN_RENAME_MAPPED_FILES = not _IS_WINDOWS
 # Seconds between retries. Windows refuses a file while a virus scanner has it open, which is never long.
-PAUSES = (0.05, 0.2, 0.75, 2.0) if _IS_WINDOWS else ()
+RETRY_DELAYS = (0.05, 0.2, 0.75, 2.0) if _IS_WINDOWS else ()
 
 # Windows' limits. MAX_PATH counts the terminating null, so the longest path has 259 characters.
 MAX_PATH = 260
@@ -244,7 +244,7 @@ def remove_folder(path: Path) -> bool:
 
 def retry_if_locked(action: Callable[[], _T]) -> _T:
     """Call `action`, and retry for a few seconds on Windows if another program has its file locked."""
-    for pause in PAUSES:
+    for pause in RETRY_DELAYS:
         with suppress(PermissionError):
             return action()
         time.sleep(pause)

@@ -33,7 +33,7 @@ from typing import Any, NamedTuple, Self, TextIO, TypeVar
 
 import psutil
 
-from framework.host.errors import Interrupted, escape_what_cannot_be_printed
+from framework.host.errors import Interrupted, escape_unprintable_output
 from framework.host.files import replace_file, retry_if_locked
 from framework.host.system import job_objects, tie_to_parent
 
@@ -174,7 +174,7 @@ class _EarlySetup:
 
 def _early_setup() -> None:
     leave_console_keys_to_parent()
-    escape_what_cannot_be_printed()
+    escape_unprintable_output()
     # As in lasting_imports. `_child_main` enables it again.
     gc.disable()
 
@@ -507,7 +507,7 @@ class Mailbox:
         """Each rank's message of this kind, OUTCOME or FAILURE."""
         return {int(file.suffix[1:]): self.read(file.name) for file in self.path.glob(f"{kind}.*")}
 
-    def forget_attempt(self) -> None:
+    def clear_attempt(self) -> None:
         """Clear what the last attempt left, before the ranks restart."""
         for pattern in LEAVE, f"{OUTCOME}.*", f"{FAILURE}.*":
             for file in self.path.glob(pattern):

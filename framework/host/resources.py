@@ -33,7 +33,7 @@ _NETWORK |= {"sshfs", "s3fs", "gcsfuse", "rclone", "blobfuse2", "mountpoint-s3"}
 _COPY_HINT = "Copy the data to a local disk."
 
 # A jump is a rise in duration from one interval to the next, by this factor and by this many seconds.
-_JUMP_FACTOR, LEAST_JUMP = 2.5, 0.005
+_JUMP_FACTOR, MIN_JUMP_SECONDS = 2.5, 0.005
 # Splitting an interval into CPU time and waiting takes tens of microseconds, so Stopwatch only samples.
 SECONDS_BETWEEN_SPLITS = 0.2
 # After a jump it samples a burst of intervals more densely, since only a split shows the cause.
@@ -151,9 +151,6 @@ def private_memory(pid: int) -> int:
         return 0
     # On Windows, psutil's vms is the memory that is committed to this process alone.
     return int(info.vms if sys.platform == "win32" else info.rss - getattr(info, "shared", 0))
-
-
-own_memory = private_memory
 
 
 def memory_with(children: Collection[int]) -> tuple[int, int | None]:
@@ -310,7 +307,9 @@ class Stopwatch:
         """End the interval and set `seconds`. Return its split, if it is one of the sample."""
         before, self.seconds = self.seconds, perf_counter() - self.started
         cost = self._split() if self._count >= self._next_split else None
-        may_burst = self.seconds > LEAST_JUMP and self._count > max(1, self._burst_end + _BURST_COOLDOWN)
+        may_burst = self.seconds > MIN_JUMP_SECONDS and self._count > max(
+            1, self._burst_end + _BURST_COOLDOWN
+        )
         if may_burst and is_jump(before, self.seconds):
             self._burst_end, self._next_split = self._count + _BURST_LENGTH, self._count + 1
         return cost
@@ -330,7 +329,7 @@ class Stopwatch:
         return ThreadTime(self.seconds, cpu, queued)
 
 
-def is_jump(low: float, high: float, least: float = LEAST_JUMP) -> bool:
+def is_jump(low: float, high: float, least: float = MIN_JUMP_SECONDS) -> bool:
     return high > _JUMP_FACTOR * low and high - low > least
 
 

@@ -30,9 +30,9 @@ REDUCES_ON_GPU = sys.platform != "win32"
 # mallopt's parameters, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The highest mmap threshold that glibc picks by itself. Larger blocks still go back to the system at once.
-LARGEST_BLOCK_KEPT = 32 << 20
+MALLOC_MMAP_THRESHOLD = 32 << 20
 # The trim threshold: how many freed bytes malloc keeps.
-MOST_KEPT = 512 << 20
+MALLOC_TRIM_THRESHOLD = 512 << 20
 
 _HASH_SEED_VARIABLE, _HASH_SEED = "PYTHONHASHSEED", "0"
 
@@ -140,8 +140,8 @@ def keep_freed_memory() -> None:
 
     mallopt = ctypes.CDLL(None).mallopt
     # Setting either threshold stops glibc from tuning both, so setting only the second would do harm.
-    if mallopt(_M_MMAP_THRESHOLD, LARGEST_BLOCK_KEPT):
-        mallopt(_M_TRIM_THRESHOLD, MOST_KEPT)
+    if mallopt(_M_MMAP_THRESHOLD, MALLOC_MMAP_THRESHOLD):
+        mallopt(_M_TRIM_THRESHOLD, MALLOC_TRIM_THRESHOLD)
 
 
 def return_freed_memory() -> None:

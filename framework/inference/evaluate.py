@@ -23,7 +23,7 @@ from framework.data.dataset import (
     unwrap_subset,
 )
 from framework.data.duplicates import DuplicateFinder, LeakedSamples
-from framework.data.fingerprint import fingerprint_differences
+from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.data.image_files import ImageFiles, contents_of
 from framework.data.listing import (
     ArrayStore,
@@ -38,12 +38,12 @@ from framework.data.listing import (
     split_in,
 )
 from framework.data.preprocessing import Preprocessing
-from framework.data.source import DataSplits, data_fingerprint, list_source, with_held_out
+from framework.data.source import DataSplits, list_source
 from framework.data.sources.folder import list_folder
-from framework.data.splits import RecordedSplit
+from framework.data.splits import RecordedSplit, with_held_out
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
-from framework.engine.model_state import load_task_weights
+from framework.engine.model_state import load_task, load_task_weights
 from framework.engine.precision import (
     MixedPrecision,
     Precision,
@@ -53,7 +53,6 @@ from framework.engine.precision import (
     tf32_flags,
 )
 from framework.engine.prefetch import sample_namer
-from framework.engine.trainer import load_task
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import local_path
 from framework.host.system import os_name
@@ -126,7 +125,7 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
     """Score a run on `split`; by default test, or else val."""
     with open_run(request, ALL_CODE) as run:
         config, device = run.config, run.device
-        data = _callable_data(run, split) if ":" in config.data.source else _built_in_data(run, split)
+        data = _callable_data(run, split) if config.data.is_callable else _built_in_data(run, split)
         precision = _precision(run)
         model, task = run.model_and_task(precision, device)
         # Another memory format would round otherwise than the run did.
@@ -341,7 +340,7 @@ def _list_data(run: TrainedRun, root: Path, asked: str | None) -> Listing:
 
 def _applies_to_scoring(record: logging.LogRecord) -> bool:
     """Drop the warning about a folder with one class, which is a problem only for training."""
-    return "nothing to tell apart" not in str(record.msg)
+    return not hasattr(record, "training_only")
 
 
 def _restore_splits(

@@ -33,8 +33,8 @@ from framework.engine.devices import (
     select_device,
     torch_settings,
 )
+from framework.engine.model_state import load_model
 from framework.engine.precision import Precision, cast_weights, was_left_in_16_bits
-from framework.engine.trainer import load_model
 from framework.host.errors import InputError, ResumeError, is_users_file, short_error
 from framework.host.files import host_path, is_foreign, latest_version, local_path
 from framework.loader.rng import derive_seed, seeded
@@ -45,7 +45,7 @@ from framework.runs.build import collate_of, recorded_data, source_of
 from framework.runs.provenance import OUTSIDE, SIGNATURE_KEY, InputSpec, ModelSignature
 from framework.runs.resume import Weights, load_weights
 from framework.runs.run_dir import CONFIG, SOURCE, RunFolder
-from framework.runs.trust import RunsCode
+from framework.runs.trust import RunCode
 from framework.tasks.base import build_task
 
 log = logging.getLogger("crosstrain")
@@ -94,10 +94,10 @@ def open_run(request: InferenceRequest, code: Sequence[str] = _MODEL_CODE) -> It
     threads = choose_threads(config.run)
     # Without a recorded input, a built-in model takes its sizes from the data, which may need any code.
     knows_input = isinstance(stored := record.get(SIGNATURE_KEY), dict) and stored.get("input")
-    needs_data = not (stored and (knows_input or ":" in config.model.name))
+    needs_data = not (stored and (knows_input or config.model.is_callable))
     keys = ALL_CODE if needs_data else [*dict.fromkeys([*code, *code_before_model(config)])]
     transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
-    is_trusted = may_run_its_code(folder, request, [*keys, *transforms * ("data.source" in keys)])
+    is_trusted = check_trust(folder, request, [*keys, *transforms * ("data.source" in keys)])
     with (
         _use_trained_code(config, folder, keys, prefers_current, is_trusted),
         locate_setting_errors(config),
@@ -248,9 +248,9 @@ def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | P
     raise InputError(f"{request.run}: {problem}. {hint}")
 
 
-def may_run_its_code(folder: RunFolder, request: InferenceRequest, keys: Sequence[str] | None = None) -> bool:
+def check_trust(folder: RunFolder, request: InferenceRequest, keys: Sequence[str] | None = None) -> bool:
     """Whether the run is trusted. If not, it raises unless `keys` name only the project's own code."""
-    return RunsCode(folder.path).check(request.trust, keys, request.overridden)
+    return RunCode(folder.path).check(request.trust, keys, request.overridden)
 
 
 def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequest) -> Config:
@@ -305,7 +305,7 @@ def _signature_from_data(config: Config, recorded: RecordedData) -> ModelSignatu
     """For a run whose run.json has none."""
     source = source_of(config, settled=recorded)
     signature = ModelSignature.of(config, source)
-    if signature.input or ":" in config.task.name:
+    if signature.input or config.task.is_callable:
         return signature
     examples = Examples(source.splits, collate_of(config), config.seed)
     return replace(signature, input=InputSpec.of(examples.inputs(1)))
@@ -328,7 +328,7 @@ def _check_same_signature(weights: Weights, folder: RunFolder, ours: ModelSignat
 def code_before_model(config: Config) -> list[str]:
     """The settings that name such code. The inputs of a callable source come ready for the model."""
     names = {"data.collate": config.data.collate or "", "task.name": config.task.name}
-    return [key for key, name in names.items() if ":" in name and ":" not in config.data.source]
+    return [key for key, name in names.items() if ":" in name and not config.data.is_callable]
 
 
 class _ModelCalled(BaseException):

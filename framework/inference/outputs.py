@@ -21,9 +21,9 @@ from framework.engine.checkpoint import FOLDER
 from framework.host.errors import InputError
 from framework.host.files import why_path_refused, why_unwritable
 from framework.inference.load import TrainedRun
-from framework.report.console import SCORES, escape_control
+from framework.report.console import escape_control
 from framework.report.json_logs import METRICS, SUMMARY
-from framework.report.run_files import EXHIBITS, RECORD, REPORT
+from framework.report.run_files import EXHIBITS, RECORD, REPORT, SCORES
 from framework.runs.run_dir import CONFIG, LOCK, SOURCE
 
 # One sample's prediction, as JSON Lines holds it.
@@ -63,7 +63,7 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 def output_kind(run: TrainedRun, outputs: int) -> str | None:
     """The kind of label that `outputs` numbers for a sample stand for, if that is known."""
-    is_users_task = ":" in run.config.task.name
+    is_users_task = run.config.task.is_callable
     return None if is_users_task and outputs != len(run.signature.classes) else run.signature.label_kind
 
 

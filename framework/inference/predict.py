@@ -395,8 +395,7 @@ class _InputReader:
 
 
 def _row_number(store: ArrayStore, row: int) -> int:
-    # A table's row is named FILE:LINE.
-    return int(store.name(row).rpartition(":")[2]) if isinstance(store, TableRows) else row
+    return int(store.lines[row]) if isinstance(store, TableRows) else row
 
 
 def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStore:

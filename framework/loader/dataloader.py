@@ -419,7 +419,7 @@ class BatchIterator:
     def __next__(self) -> Any:
         with self._manager.lock:
             if self._returned_at is not None:
-                self._manager.pace.steps.append(time.perf_counter() - self._returned_at)
+                self._manager.load_times.steps.append(time.perf_counter() - self._returned_at)
             elif self._remaining is None:
                 self._begin()
             while (pending := self._next_finished()) is not None:
@@ -505,7 +505,7 @@ class BatchIterator:
         workers = manager.workers_for(worker_options, self._total - self._progress.position)
         if not workers:
             return False
-        ahead = worker_options.batches_ahead(len(workers), manager.pace.batch_bytes)
+        ahead = worker_options.batches_ahead(len(workers), manager.load_times.batch_bytes)
         self._request_more(ahead - len(self._window))
         for pending in self._window:
             if pending.result is None and pending.worker is None:
@@ -521,7 +521,7 @@ class BatchIterator:
                 manager.workers_have_loaded = True
                 if manager.mismatch_risk and not self._matches_main_process(pending):
                     return
-                manager.pace.record(cost, 1, size)
+                manager.load_times.record(cost, 1, size)
                 if pinner:
                     pending.result = result._replace(batch=pinner.start(result.batch))
 
@@ -549,7 +549,7 @@ class BatchIterator:
 
     def _load_in_main_process(self) -> None:
         """Load the next batch, or a chunk of them if they are very cheap."""
-        options, pace, window = self._worker_options, self._manager.pace, self._window
+        options, pace, window = self._worker_options, self._manager.load_times, self._window
         fetcher, chunk = self._manager.main_fetcher_for(options), 1
         may_chunk = options.adaptive and fetcher.may_run_ahead
         if may_chunk and pace.cost and pace.too_cheap_to_send(using_workers=False):

@@ -388,7 +388,7 @@ def batches_per_rank(samples: int, batch_size: int, ranks: int, drop_last: bool)
     return samples // global_batch_size if drop_last else -(-samples // global_batch_size)
 
 
-def end_without_the_gil(group: Any) -> None:
+def free_without_the_gil(group: Any) -> None:
     """Keep a gloo group from deadlocking when it is freed.
 
     It then waits for its threads, which need the GIL to drop tensors. torch 2.6 frees a group with the GIL

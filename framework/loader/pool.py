@@ -158,7 +158,7 @@ class WorkerPool:
         self.max_growth: int | None = None
         self.restarts = 0
         # Counts workers' starts and first results: a wait during which this rises is start-up time.
-        self.debuts = 0
+        self.startup_events = 0
         # Why a worker could not be started. Once it is set, the pool does not grow.
         self.start_error = ""
         # Each process, with its channel once it is ready. Not the workers themselves: through the user's job
@@ -190,7 +190,7 @@ class WorkerPool:
             self.start_error = f"a worker could not start ({type(error).__name__}: {error})"
             return
         self._processes[process] = None
-        self.debuts += 1
+        self.startup_events += 1
         worker = Worker(
             number, process, Channel(ours), set(memory), snapshot, failed_starts, method == "fork"
         )
@@ -263,7 +263,7 @@ class WorkerPool:
             self._kill(worker)
         else:
             payload, seconds = content
-            self.debuts += not worker.has_sent_result
+            self.startup_events += not worker.has_sent_result
             worker.has_sent_result = True
             pending = worker.assigned[0]
             pieces = worker.inbox.take(payload, segments, self.prefetch + _SPARE_SLOTS)

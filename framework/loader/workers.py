@@ -96,7 +96,7 @@ class WorkerManager:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.lock = threading.RLock()
-        self.pace = LoadTimes()
+        self.load_times = LoadTimes()
         self.pool = WorkerPool()
         self.workers_have_loaded = False
         # Why a worker's batch may differ from this process's, until the two have been compared.
@@ -119,7 +119,7 @@ class WorkerManager:
         _managers.add(self)
 
     @property
-    def is_short_handed(self) -> bool:
+    def has_reduced_workers(self) -> bool:
         """Whether it has warned that it uses fewer workers than it would like."""
         return not self._reported.isdisjoint({"unpicklable", "disabled", "memory", "fewer"})
 
@@ -157,7 +157,7 @@ class WorkerManager:
         """The workers to send requests to now, starting more if needed. With none, the main process loads."""
         if not options.max_workers or self._disabled:
             return []
-        needed = self.pace.workers_needed(batches_left) if options.adaptive else options.max_workers
+        needed = self.load_times.workers_needed(batches_left) if options.adaptive else options.max_workers
         needed = min(needed, options.max_workers)
         if needed > self._wanted or (self._wanted and not (options.snapshot and self.pool.workers)):
             self._start_workers(options, max(needed, self._wanted))
@@ -168,7 +168,7 @@ class WorkerManager:
         if not options.adaptive:
             return self.pool.workers
         ready = [worker for worker in self.pool.workers if worker.ready]
-        self._using_workers = bool(ready) and not self.pace.too_cheap_to_send(self._using_workers)
+        self._using_workers = bool(ready) and not self.load_times.too_cheap_to_send(self._using_workers)
         return ready if self._using_workers else []
 
     def assign(self, pending: PendingBatch, options: WorkerOptions, workers: list[Worker]) -> None:
@@ -190,7 +190,7 @@ class WorkerManager:
         if count <= len(pool.workers) and not shared:
             return
         job_bytes = snapshot.size if snapshot.is_kept else 0
-        each = worker_bytes(options.method, job_bytes, self.pace.batch_bytes)
+        each = worker_bytes(options.method, job_bytes, self.load_times.batch_bytes)
         self._make_room(shared + each * (count - len(pool.workers)))
         available = available_memory()
         fitting = _workers_that_fit(available + each * len(pool.workers), shared, each)

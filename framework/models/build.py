@@ -73,7 +73,7 @@ def build_model(
 
 def resolve_model_name(settings: ModelConfig) -> Literal["callable", "mlp", "convnet", "timm", "torchvision"]:
     """Where `model.name` comes from. A name that is none of the others must be one of torchvision's."""
-    if ":" in settings.name:
+    if settings.is_callable:
         return "callable"
     if settings.name == "mlp":
         return "mlp"

@@ -124,7 +124,7 @@ def backbone_mismatch_error(settings: ModelConfig, names: list[str]) -> SettingE
     if settings.is_pretrained:
         hint += " To load what fits, set model.pretrained: false and model.partial_weights: true."
     else:
-        if ":" not in settings.name:
+        if not settings.is_callable:
             hint += " For published weights, set model.pretrained: true."
         hint += " To load what fits, set model.partial_weights: true."
     return SettingError(_SETTING, f"names {settings.weights}, in which {problem}. {hint}")
@@ -268,7 +268,7 @@ def head_of(model: nn.Module, settings: ModelConfig) -> list[str]:
         if name not in weighted:
             hint = suggestion(name, weighted) or _layers_hint(weighted)
             raise SettingError("model.head", f"names {name}, which is no layer with parameters. {hint}")
-    if names := names or _usual_head(model, weighted, is_built_in=":" not in settings.name):
+    if names := names or _usual_head(model, weighted, is_built_in=not settings.is_callable):
         return names
     problem = "is needed, as the model's head can't be told from its backbone. Name the layer to train"
     raise SettingError("model.head", f"{problem}. {_layers_hint(weighted)}")

@@ -174,7 +174,7 @@ class _SpeedAdvisor:
         self._share = measured.wait_share or 0.0
         self._is_blocked = measured.blocked > self._loads.cpu
         self._settings = f"training.platform_settings.{os_name()}"
-        self._is_users_source = ":" in run.config.data.source
+        self._is_users_source = run.config.data.is_callable
 
     def findings(self) -> _Findings:
         found = self._slow_data()
@@ -249,7 +249,7 @@ class _SpeedAdvisor:
         is_stream = isinstance(self._dataset, IterableDataset)
         if is_stream and workers:
             return f"A stream has one reader, so raising {setting} won't help. Give the dataset indices."
-        has_no_free_core = workers >= cores or cores == 1 or getattr(self._dataset, "fills_the_cpus", False)
+        has_no_free_core = workers >= cores or cores == 1 or getattr(self._dataset, "uses_all_cpus", False)
         # Workers that wait for the disk need no core.
         if not self._is_blocked and (has_no_free_core or (measured.cpu_share or 0) > _BUSY_CPU_SHARE):
             return f"The cores are full, so raising {setting} won't help. Do less to each sample."

@@ -23,12 +23,12 @@ from framework.report.json_logs import write_json
 from framework.report.run_files import (
     CLASS_NOUNS,
     REPORT,
+    SCORES,
     confused_pairs,
     discard_report,
-    is_someone_elses,
+    is_users_report,
     weakest_classes,
 )
-from framework.report.run_files import SCORES as SCORES
 
 _SCORES_FORMAT = 1
 
@@ -113,7 +113,7 @@ class ConsoleReport:
         if summary["status"] == "interrupted":
             resumes_by_itself = event.run.config.run.dir or event.run.config.run.nodes > 1 or in_container()
             say(f"To go on, run this again{'' if resumes_by_itself else ' with --resume'}.")
-        elif ":" not in event.run.config.task.name:
+        elif not event.run.config.task.is_callable:
             folder = as_argument(event.run.dir)
             say(f"Next: `crosstrain predict {folder} FILES`, or `crosstrain export {folder}`.")
 
@@ -129,7 +129,7 @@ class ConsoleReport:
             # In a short run, a large share may be too little time to count as a finding.
             remark = " (too brief to act on)" if waited > MAX_WAIT_SHARE else ""
             say(f"Verdict healthy: {speed}, {waited:.0%} waiting for data{remark}{gpu}.")
-        if (run.dir / REPORT).is_file() and not is_someone_elses(run.dir / REPORT):
+        if (run.dir / REPORT).is_file() and not is_users_report(run.dir / REPORT):
             say(f"Report  {run.dir / REPORT}")
 
     def _print_score_table(self) -> None:
@@ -146,7 +146,7 @@ class ConsoleReport:
         return f"{(event.samples - self._epoch_start_samples) / seconds:,.0f} {self._unit}/s"
 
 
-def say_finished(summary: Mapping[str, Any]) -> None:
+def print_already_finished(summary: Mapping[str, Any]) -> None:
     """Tell the user that the run had already finished, and how to train it further."""
     say = ProgressLine(sys.stdout).say
     say(f"{summary['run_dir']} has already finished, after {_counted(summary['steps'], 'step')}.")
@@ -221,7 +221,7 @@ class ScoresFile:
 
     def on_start(self, event: Event) -> None:
         discard_report(event.run.dir)
-        if ":" not in event.run.config.task.name:
+        if not event.run.config.task.is_callable:
             remove_all_versions(event.run.dir / SCORES)
 
 

@@ -32,7 +32,7 @@ from framework.report.run_files import (
     confused_pairs,
     is_number,
     is_run,
-    is_someone_elses,
+    is_users_report,
     read_runs,
     redact,
     section,
@@ -76,7 +76,7 @@ class Html(str):
     """Text that is markup already. Any other text is redacted and escaped on its way into the page."""
 
 
-def report_on(names: Sequence[str], named_output: str | None = None) -> Path:
+def report_command(names: Sequence[str], named_output: str | None = None) -> Path:
     """The `report` command: check what the user typed, write the report, and return its path."""
     runs = [_run_folder(name) for name in _without_sweeps(names)]
     if named_output is None:
@@ -163,7 +163,7 @@ def _run_folder(name: str) -> Path:
 def _why_refused(output: Path, is_named: bool) -> str | None:
     if os.path.exists(output) and not os.path.isfile(output):  # noqa: PTH110, PTH113 - never raise
         return "is a folder or a device, not a file"
-    if not is_named and is_someone_elses(output):
+    if not is_named and is_users_report(output):
         return "is not a report of Crosstrain's, so it was left alone"
     if output.suffix.lower() not in (".html", ".htm") and any(map(is_run, output.resolve().parents)):
         return "would be among a run's own files, and does not end in .html"

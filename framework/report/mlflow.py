@@ -29,7 +29,7 @@ from framework.report.run_files import (
     SWEEP_RECORD,
     StoredRun,
     flatten_settings,
-    is_someone_elses,
+    is_users_report,
     redact,
 )
 
@@ -246,7 +246,7 @@ class MlflowSync:
             return page([run]).encode(errors="backslashreplace").decode()
         text = read_latest(self._folder / name).decode()
         # Our report is redacted already, and a second pass over its markup could cut out tags.
-        return text if name == REPORT and not is_someone_elses(self._folder / name) else redact(text)
+        return text if name == REPORT and not is_users_report(self._folder / name) else redact(text)
 
     @property
     def _is_trial(self) -> bool:

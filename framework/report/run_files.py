@@ -159,7 +159,7 @@ def is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (RECORD, SUMMARY, METRICS))  # noqa: PTH110
 
 
-def is_someone_elses(path: Path) -> bool:
+def is_users_report(path: Path) -> bool:
     """Whether `path` exists, and is not a report that Crosstrain wrote."""
     try:
         with path.open("rb") as file:
@@ -170,7 +170,7 @@ def is_someone_elses(path: Path) -> bool:
 
 def discard_report(folder: Path) -> bool:
     """Delete a run's report and its exhibits, but never a user's file. Return whether they are gone."""
-    is_gone = is_someone_elses(folder / REPORT) or remove_file(folder / REPORT)
+    is_gone = is_users_report(folder / REPORT) or remove_file(folder / REPORT)
     return remove_all_versions(folder / EXHIBITS) and is_gone
 
 

@@ -152,7 +152,7 @@ def _encode_events(events: list[dict[str, Any]]) -> bytes:
 # Pictures of samples, for TensorBoard and the HTML report
 
 
-def pictures_of(samples: Sequence[Tensor], preprocessing: Mapping[str, Any] | None) -> list[Image.Image]:
+def to_thumbnails(samples: Sequence[Tensor], preprocessing: Mapping[str, Any] | None) -> list[Image.Image]:
     """Turn CHW tensors into thumbnails. Undo `preprocessing`, or else stretch them from black to white."""
     arrays = [one.numpy() for one in samples]
     if preprocessing:

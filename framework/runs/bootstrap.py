@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from framework.config.schema import RunConfig
-from framework.host.errors import escape_what_cannot_be_printed
+from framework.host.errors import escape_unprintable_output
 from framework.host.processes import (
     Mailbox,
     StopSignals,
@@ -21,7 +21,7 @@ def rank_main(mailbox: str, agent_pid: str) -> NoReturn:
     """A rank, started by the agent."""
     die_with_parent()
     leave_console_keys_to_parent()
-    escape_what_cannot_be_printed()
+    escape_unprintable_output()
     survive_dead_console()
     with lasting_imports():
         # Optimisers import it anyway.

@@ -87,7 +87,7 @@ Loader = PlatformAgnosticDataLoader[MicroBatch]
 # How much of the free memory one split may take on the device. The model has not yet taken its part.
 _MAX_SHARE_OF_FREE_MEMORY = 0.15
 # If recording the split must read more than this, it does so in a thread, during training.
-MOST_BYTES_FIRST = 2**28
+MAX_BYTES_BEFORE_TRAINING = 2**28
 
 # What can depend on the split of a batch. Checkpoints store how many micro-batches each sees, by name.
 _LOSS, _BATCH_NORM, _BUFFERS = "loss", "BatchNorm", "buffers"
@@ -108,7 +108,7 @@ def build_trainer(
     assert training.precision != "auto"
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
-    loaders = part_loaders(config, source, cuda=device.type == "cuda")
+    loaders = micro_batch_loaders(config, source, cuda=device.type == "cuda")
     samples = _samples_per_epoch(loaders["train"], source.splits["train"])
     progress = _initial_progress(config, loaders["train"], samples, saved)
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
@@ -174,12 +174,12 @@ def _build_model_and_task(
     members = members_of(task)
     if members.has_class_labels:
         check_numbering(source.splits)
-    if members.has_standard_loss and ":" not in config.model.name:
+    if members.has_standard_loss and not config.model.is_callable:
         examples.check_dtype()
     _warn_of_fine_tuning(config)
 
     if ranks.size * training.accumulation_steps > 1 and not (is_sharded and device.type != "cpu"):
-        first = partial(examples.for_a_trial, min(training.batch_size, 2))
+        first = partial(examples.copied_samples, min(training.batch_size, 2))
         initialize_lazy_layers(model, task, lambda: collate_samples(first(), collate_of(config)), device)
     if ranks.size > 1 and not is_sharded:
         require_sizes(model)
@@ -227,10 +227,10 @@ def prepare_task(task: Any, model: nn.Module, saved: LoadedCheckpoint | None) ->
 
 def _warn_of_fine_tuning(config: Config) -> None:
     model = config.model
-    if ":" in config.data.source and (needs := input_format(model)):
+    if config.data.is_callable and (needs := input_format(model)):
         pixels = f"RGB from 0 to 1, less the mean {list(needs.mean)}, over the std {list(needs.std)}"
         log.warning("%s was trained on %s. Your source must give images that way.", model.name, pixels)
-    if ":" in model.name or model.is_pretrained or model.weights:
+    if model.is_callable or model.is_pretrained or model.weights:
         return
     if model.freeze_backbone:
         log.warning("The frozen backbone has random weights. Set model.pretrained or model.weights.")
@@ -324,7 +324,7 @@ def source_of(
 ) -> DataSplits:
     """Open the config's data. `preprocessing` is that of a trained model, to read new data as it did."""
     data, root = config.data, config.training.platform_settings.here.data_root
-    wanted = None if ":" in data.source else preprocessing or input_format(config.model)
+    wanted = None if data.is_callable else preprocessing or input_format(config.model)
     return open_source(data, config.seed, root, label_kind_of(config), wanted, settled)
 
 
@@ -343,7 +343,7 @@ def collate_of(config: Config) -> Collate | None:
     return collate
 
 
-def part_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
+def micro_batch_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
     """The trainer's loaders by split. They yield micro-batches, each with its place in the global batch."""
     source = _preloaded_if_set(config, source)
     return {
@@ -356,9 +356,9 @@ def _preloaded_if_set(config: Config, source: DataSplits) -> DataSplits:
     platform = config.training.platform_settings.here
     if not platform.preload:
         return source
-    if ":" in config.data.source:
+    if config.data.is_callable:
         why = "your source may augment as it reads, and keeping its samples would repeat that in every epoch"
-        hint = "Wrap the part that only reads in a PreloadedDataset (docs/loader-tools.md)."
+        hint = "Wrap the part that only reads in a PreloadedDataset (docs/loader.md)."
         log.warning("preload is ignored: %s. %s", why, hint)
         return source
     if config.data.cache:
@@ -435,7 +435,7 @@ def _needs_no_workers(config: Config, dataset: Any) -> bool:
     return (
         steps_on_cpu
         and isinstance(dataset, BuiltInDataset)
-        and dataset.fills_the_cpus
+        and dataset.uses_all_cpus
         and not config.data.collate
     )
 
@@ -516,7 +516,7 @@ class SplitRecorder:
             except Exception as error:
                 self._error = error
 
-        if record.copies.bytes_to_read <= MOST_BYTES_FIRST:
+        if record.copies.bytes_to_read <= MAX_BYTES_BEFORE_TRAINING:
             write()
             self.wait()
         else:
@@ -625,7 +625,7 @@ def _micro_batches_for_batch_norm(trainer: Trainer, processes: int, steps: int, 
 
 def _micro_batches_for_buffers(trainer: Trainer, source: DataSplits) -> int:
     config = trainer.run.config
-    if not (":" in config.model.name and has_stored_buffers(trainer.run.model)):
+    if not (config.model.is_callable and has_stored_buffers(trainer.run.model)):
         return 1
     check, samples = _split_check(trainer, source, max_samples=4)
     # Ranks take the main one's buffers.
@@ -639,7 +639,7 @@ def _split_check(trainer: Trainer, source: DataSplits, max_samples: int) -> tupl
     training, collate = config.training, collate_of(config)
     size = -(-training.batch_size // (ranks.size * training.accumulation_steps))
     examples = Examples(source.splits, collate, config.seed, skips=True)
-    samples = examples.for_a_trial(min(max_samples, 8 * size))
+    samples = examples.copied_samples(min(max_samples, 8 * size))
     collated, accumulates = partial(collate_samples, collate=collate), training.accumulation_steps > 1
     check = SplitCheck(
         trainer.run.model, trainer.run.task, collated, ranks, trainer.parallelism.fsdp, accumulates, size
@@ -653,7 +653,7 @@ def _loss_splits(trainer: Trainer, source: DataSplits, is_accepted: bool) -> boo
     if not _has_users_loss(config):
         return True
     check, samples = _split_check(trainer, source, MAX_SAMPLES)
-    if not samples and ":" in config.task.name:
+    if not samples and config.task.is_callable:
         hint = "Open its files, and make its generators, inside __iter__."
         log.warning("The loss can't be checked, as no copy of the training data could be read. %s", hint)
         return False
@@ -681,4 +681,4 @@ def _loss_splits(trainer: Trainer, source: DataSplits, is_accepted: bool) -> boo
 
 
 def _has_users_loss(config: Config) -> bool:
-    return ":" in config.task.name or ":" in config.model.name or config.data.collate is not None
+    return config.task.is_callable or config.model.is_callable or config.data.collate is not None

@@ -294,7 +294,7 @@ class _Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self.before_start(worker_group)
-        self.mailbox.forget_attempt()
+        self.mailbox.clear_attempt()
         with hash_seed_for_children():
             pids: dict[int, Any] = super()._start_workers(worker_group)
         handlers = cast(SubprocessContext, self._pcontext).subprocess_handlers
@@ -567,7 +567,7 @@ def _post_failure_and_exit(mailbox: Mailbox, error: BaseException) -> NoReturn:
     line = str(error)
     if kind is FailureKind.CRASH:
         line = f"Rank {rank} failed: {error_line(error)}"
-        traceback = describe_error(error, with_offer=False)
+        traceback = describe_error(error, with_replay_hint=False)
         error = keep_replay_hint(RunError(f"Rank {rank} failed:\n{traceback}"), error)
     elif error.__context__:
         # Pickling keeps an error's own notes, but not its context.

@@ -44,7 +44,7 @@ from framework.runs.run_dir import LOCK, TrainJob, changes_to, last_run_folder
 log = logging.getLogger("crosstrain")
 
 
-def launch_with_others(job: TrainJob, signals: StopSignals, processes: int) -> Outcome:
+def launch_multinode(job: TrainJob, signals: StopSignals, processes: int) -> Outcome:
     """Train in `processes` ranks here, as one of run.nodes machines, with up to run.max_restarts restarts."""
     run = job.config.run
     if run.rendezvous is None:

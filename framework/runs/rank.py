@@ -47,11 +47,18 @@ from framework.host.resources import usable_cpus
 from framework.host.system import os_name
 from framework.host.terminal import shell_command
 from framework.report.bottlenecks import find_bottlenecks
-from framework.report.console import Captions, ConsoleReport, Details, ScoresFile, say_finished, write_scores
+from framework.report.console import (
+    Captions,
+    ConsoleReport,
+    Details,
+    ScoresFile,
+    print_already_finished,
+    write_scores,
+)
 from framework.report.html import write_report
 from framework.report.json_logs import MetricsFile, write_json, write_summary
-from framework.report.run_files import EXHIBITS, REPORT, is_someone_elses
-from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, pictures_of
+from framework.report.run_files import EXHIBITS, REPORT, is_users_report
+from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, to_thumbnails
 from framework.runs.build import (
     SplitRecorder,
     batch_split_of,
@@ -63,13 +70,13 @@ from framework.runs.build import (
     source_of,
     warn_of_duplicates,
 )
-from framework.runs.resume import LoadedCheckpoint, RunRecorder, newest_checkpoint, resolved
+from framework.runs.resume import LoadedCheckpoint, RunRecorder, load_resume_checkpoint, resolved
 from framework.runs.run_dir import (
     RunFolder,
     RunLock,
     TrainJob,
-    claimed_together,
     error_line,
+    lock_run_folder_on_all_ranks,
     refusal,
     same_data,
 )
@@ -94,13 +101,13 @@ def run_rank(
     with _join_and_lock(job, claim, memo) as (ranks, lock):
         if lock.finished:
             if ranks.is_main:
-                say_finished(lock.finished)
+                print_already_finished(lock.finished)
             return Outcome(lock.finished, 0)
         started = time.perf_counter()
         config = resolved(job.config, lock.folder, ranks)
         assert config.run.threads != "auto"
         with (
-            torch_settings(config.run.threads, config.run.deterministic, ":" not in config.data.source),
+            torch_settings(config.run.threads, config.run.deterministic, not config.data.is_callable),
             explain_gpu_errors(config, BEFORE_TRAINING),
         ):
             run = _RankRun(job, config, lock.folder, ranks, signals, started)
@@ -127,7 +134,7 @@ def _join_and_lock(
         locate_setting_errors(config),
         explain_lost_ranks(config.run),
     ):
-        yield ranks, claim or held.enter_context(claimed_together(job, ranks, memo))
+        yield ranks, claim or held.enter_context(lock_run_folder_on_all_ranks(job, ranks, memo))
 
 
 @contextmanager
@@ -184,7 +191,7 @@ class _RankRun:
         self._split_recorder = SplitRecorder(self._source.record)
 
     def _find_checkpoint(self) -> LoadedCheckpoint | None:
-        saved = newest_checkpoint(self._config, self._folder, self._ranks)
+        saved = load_resume_checkpoint(self._config, self._folder, self._ranks)
         if saved and self._job.allow_changes:
             saved.allows_changes = True
             saved.state["progress"]["stream_checksum"] = None
@@ -434,7 +441,7 @@ def _write_report(trainer: Trainer, source: DataSplits) -> None:
 
 
 def _write_page(folder: Path) -> None:
-    if is_someone_elses(page := folder / REPORT):
+    if is_users_report(page := folder / REPORT):
         hint = "`crosstrain report RUN --output FILE` writes another."
         raise RunError(f"{page}: is not a report of Crosstrain's, so it was left alone. {hint}")
     write_report([folder], page)
@@ -472,7 +479,7 @@ class _Exhibits:
     def _pictures(self, previews: list[SamplePreview]) -> list[Image.Image]:
         """A picture for each sample, or none if any of them is no image."""
         planes = [preview.planes for preview in previews if preview.planes is not None]
-        return pictures_of(planes, self._preprocessing) if len(planes) == len(previews) else []
+        return to_thumbnails(planes, self._preprocessing) if len(planes) == len(previews) else []
 
     def _batch(self, captions: Captions) -> dict[str, Any] | None:
         preview = self._trainer.preview

@@ -49,8 +49,8 @@ from framework.host.files import (
 )
 from framework.host.resources import kernel_id, physical_cores
 from framework.host.system import is_hash_seed_random
-from framework.report.console import SCORES
 from framework.report.json_logs import SUMMARY
+from framework.report.run_files import SCORES
 from framework.runs.provenance import (
     SIGNATURE_KEY,
     InputWatcher,
@@ -60,7 +60,7 @@ from framework.runs.provenance import (
     record_environment,
 )
 from framework.runs.run_dir import CONFIG, SOURCE, RunFolder, TrainJob, changes_since, changes_to, refusal
-from framework.runs.trust import RunsCode
+from framework.runs.trust import RunCode
 
 log = logging.getLogger("crosstrain")
 
@@ -108,7 +108,7 @@ class LoadedCheckpoint:
         return Progress(**{name: value for name, value in stored.items() if name in known})
 
 
-def newest_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> LoadedCheckpoint | None:
+def load_resume_checkpoint(config: Config, folder: RunFolder, ranks: Ranks) -> LoadedCheckpoint | None:
     """Load the checkpoint to resume from, on all ranks. None if the run starts from step 0."""
     path = ranks.from_main(lambda: _resume_path(folder))
     if path is None:
@@ -253,7 +253,7 @@ class RunRecorder:
         if folder.has_results and differences:
             if not job.allow_changes:
                 hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."
-                needs_hint = is_hash_seed_random() and ":" in job.config.data.source
+                needs_hint = is_hash_seed_random() and job.config.data.is_callable
                 raise refusal(folder, "other data", differences + [hint] * needs_hint)
             self._changes += differences
 
@@ -282,7 +282,7 @@ class RunRecorder:
         }
         folder.write_record(self._record)
         if is_trusted:
-            RunsCode(folder.path).remember()
+            RunCode(folder.path).remember()
         # If another program holds the old summary, it does no harm: it names the start that wrote it.
         remove_all_versions(folder.path / SUMMARY)
         run.summary["starts"] = len(starts) + 1
@@ -355,7 +355,7 @@ class RunRecorder:
 
 def _is_trusted(folder: RunFolder) -> bool:
     with suppress(InputError):
-        return RunsCode(folder.path).is_trusted
+        return RunCode(folder.path).is_trusted
     return False
 
 

@@ -21,8 +21,8 @@ from framework.config.imports import import_callable
 from framework.config.schema import Config
 from framework.config.yaml_io import to_yaml
 from framework.data.dataset import class_names
-from framework.data.fingerprint import fingerprint_differences
-from framework.data.source import DataSplits, data_fingerprint
+from framework.data.fingerprint import data_fingerprint, fingerprint_differences
+from framework.data.source import DataSplits
 from framework.data.sources.cifar import CIFAR
 from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
@@ -51,10 +51,9 @@ from framework.host.files import (
     write_latest,
 )
 from framework.host.system import in_container, os_name
-from framework.report.console import SCORES
 from framework.report.html import write_report
 from framework.report.json_logs import METRICS, SUMMARY, read_summary, write_json, write_summary
-from framework.report.run_files import EXHIBITS, RECORD, REPORT, discard_report, is_someone_elses
+from framework.report.run_files import EXHIBITS, RECORD, REPORT, SCORES, discard_report, is_users_report
 
 log = logging.getLogger("crosstrain")
 
@@ -182,7 +181,7 @@ class RunFolder:
             return
         write_summary(self.path, summary)
         # The main rank may have been killed, or have failed after it wrote its report.
-        if summary != before and not is_someone_elses(self.path / REPORT):
+        if summary != before and not is_users_report(self.path / REPORT):
             with suppress(Exception):
                 write_report([self.path], self.path / REPORT)
 
@@ -405,10 +404,10 @@ def nothing_to_resume(trial: str | None = None) -> InputError:
 def _new_folder(job: TrainJob) -> Path:
     _check_writable(RUNS)
     names = job.trial, job.config.data.source, job.config.model.name
-    return dated_folder(*(name.rpartition(":")[2] for name in names if name))
+    return new_dated_folder(*(name.rpartition(":")[2] for name in names if name))
 
 
-def dated_folder(*names: str) -> Path:
+def new_dated_folder(*names: str) -> Path:
     """Create a folder under runs/, named after the time and `names`."""
     stem = re.sub(r"[^\w-]+", "_", "-".join([time.strftime("%Y%m%d-%H%M%S"), *names]))[:80]
     for attempt in count(1):
@@ -424,7 +423,7 @@ def dated_folder(*names: str) -> Path:
 
 
 @contextmanager
-def claimed_together(job: TrainJob, ranks: Ranks, restart_dir: Path | None) -> Iterator[RunLock]:
+def lock_run_folder_on_all_ranks(job: TrainJob, ranks: Ranks, restart_dir: Path | None) -> Iterator[RunLock]:
     """`lock_run_folder` for all ranks: the main one holds the lock.
 
     A restart runs the same command, which must not mean a new run, nor some other unfinished one. So each

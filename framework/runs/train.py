@@ -80,9 +80,9 @@ def _choose_runner(run: RunConfig) -> Callable[["TrainJob", StopSignals], "Outco
         return run_rank
     processes = choose_processes(run)
     if run.nodes > 1:
-        from framework.runs.multinode import launch_with_others
+        from framework.runs.multinode import launch_multinode
 
-        return lambda job, signals: launch_with_others(job, signals, processes)
+        return lambda job, signals: launch_multinode(job, signals, processes)
     if processes == 1 and not run.max_restarts:
         return run_rank
     if debugger_attached():

@@ -29,11 +29,11 @@ def check_config(file: Path, trust: bool, overridden: Collection[str]) -> None:
     for origin in dict.fromkeys([*filter(None, origins.values()), *[file] * trust]):
         keys = [key for key in origins if origins[key] == origin]
         is_in_sweep = (origin.parent / SWEEP_RECORD).is_file()
-        if folder := run_around(origin) or (origin.parent if is_in_sweep else None):
-            RunsCode(folder, origin).check(trust, keys, overridden)
+        if folder := enclosing_run(origin) or (origin.parent if is_in_sweep else None):
+            RunCode(folder, origin).check(trust, keys, overridden)
 
 
-def run_around(file: Path) -> Path | None:
+def enclosing_run(file: Path) -> Path | None:
     """The run folder that contains `file`, at any depth."""
     return next(filter(_is_run, file.resolve().parents), None)
 
@@ -45,7 +45,7 @@ def _is_run(folder: Path) -> bool:
     return False
 
 
-class RunsCode:
+class RunCode:
     """The code in a run or sweep folder, and the callables that a config there names."""
 
     def __init__(self, folder: Path, file: Path | None = None) -> None:
@@ -124,11 +124,11 @@ class RunsCode:
 def _is_project_file(file: Path) -> bool:
     file = file.resolve()
     is_here = file.is_relative_to(host_path(".").resolve()) and file.is_file()
-    return is_here and is_users_file(str(file)) and run_around(file) is None
+    return is_here and is_users_file(str(file)) and enclosing_run(file) is None
 
 
 def _trust_stores() -> list[Path]:
     """The folders for digests. A container and its host have two homes, so the project gets one too."""
     compose = Path("docker-compose.yml")
-    is_shared = compose.is_file() and run_around(compose) is None
+    is_shared = compose.is_file() and enclosing_run(compose) is None
     return [default_cache() / "trusted", *[Path(".crosstrain", "trusted")] * is_shared]

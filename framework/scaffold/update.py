@@ -184,7 +184,7 @@ def _plan_file(
 def change_for(
     name: str, base: bytes | None, found: bytes | None, new: bytes | None, moved_to: str | None = None
 ) -> Change | None:
-    """Decide what to do with one file, recorded its pristine, current and new content (None if absent)."""
+    """Decide what to do with one file, given its pristine, current and new content (None if absent)."""
     yours = found and normalized(found)
     if new in (base, yours):
         return None

@@ -115,7 +115,7 @@ def members_of(task: Any) -> TaskMembers:
 
 def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str] = ()) -> Any:
     """Build the task that `task.name` names. `classes` are the names of the model's outputs."""
-    if ":" not in settings.name:
+    if not settings.is_callable:
         return BUILT_IN[settings.name](settings.args, classes)
     task = instantiate("task", settings.name, settings.args)
     if not callable(getattr(task, "loss", None)):

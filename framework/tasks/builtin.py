@@ -1,4 +1,4 @@
-"""The classification, multilabel and regression tasks (docs/tasks.md)."""
+"""The classification, multilabel and regression tasks (docs/training.md)."""
 
 import logging
 import math
@@ -218,7 +218,7 @@ class Regression(BuiltInTask):
         outputs, targets = _as_rows(model, batch, "regression", hint)
         std = getattr(model, STD, None)
         if self._is_first_batch() and std is None and (largest := targets.abs().max()) > _LARGE_TARGET:
-            hint = f"If it does not learn, scale its outputs, and give it a buffer {STD} (docs/tasks.md)."
+            hint = f"If it does not learn, scale its outputs, and give it a buffer {STD} (docs/training.md)."
             log.warning("Targets reach %s, and your model is not scaled to them. %s", f"{largest:,.0f}", hint)
         errors = outputs - targets
         loss = self._loss_of(errors, std, "mean")

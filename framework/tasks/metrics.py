@@ -15,7 +15,7 @@ _Values = dict[str, float | None]
 class Scores(NamedTuple):
     # To be logged, beside the means of what the task's loss returned.
     metrics: dict[str, float]
-    # Plain JSON, as docs/tasks.md describes it.
+    # Plain JSON, as docs/training.md describes it.
     details: dict[str, Any]
 
 

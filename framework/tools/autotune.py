@@ -205,7 +205,7 @@ class _Trial:
         return not self._workers or span.steps % self._workers == 0 or self._keeps_up(span)
 
     def _keeps_up(self, span: _Span) -> bool:
-        return self._manager.pace.cost * span.steps < (span.seconds - span.waited) * self._workers
+        return self._manager.load_times.cost * span.steps < (span.seconds - span.waited) * self._workers
 
     def _all_ready(self, *_: _Span) -> bool:
         """Whether all workers have started. `auto` loads in this process meanwhile, so a batch can't tell."""

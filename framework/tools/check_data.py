@@ -26,10 +26,10 @@ from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
 from framework.data.batching import name_in_source
 from framework.data.dataset import BuiltInDataset, check_numbering, class_names
-from framework.data.fingerprint import as_array, is_numeric
+from framework.data.fingerprint import as_array, data_fingerprint, is_numeric
 from framework.data.image_files import ImageFiles
 from framework.data.listing import ArrayStore, ImageStore, Labels, UnreadableSampleError
-from framework.data.source import DataSplits, data_fingerprint
+from framework.data.source import DataSplits
 from framework.host.resources import usable_cpus
 from framework.host.terminal import ProgressLine
 from framework.loader.collate import LABEL_NAMES
@@ -107,7 +107,7 @@ def audit(config: Config) -> Audit:
         _report_unreadable(scans, config.data.on_error == "skip", result)
         _report_duplicates(scans, result)
         result.table.append(f"Fingerprint: {fingerprint}")
-    if ":" in config.data.source and scans:
+    if config.data.is_callable and scans:
         _report_limits(scans, result)
     return result
 
@@ -184,7 +184,7 @@ def _image_digest(store: ImageStore, row: int) -> _DigestOrError:
 def _array_digests(store: ArrayStore, samples: BuiltInDataset) -> Iterator[_DigestOrError]:
     step = max(1, _VALUES_PER_CHUNK // max(1, math.prod(store.shape[1:])))
     for start in range(0, len(samples), step):
-        values, errors = store.with_faults(samples.rows[start : start + step])
+        values, errors = store.read_with_errors(samples.rows[start : start + step])
         # Each split's file may have its own dtype. Adding zero turns -0 into 0.
         values = values if store.holds_images else values.astype(np.float64) + 0.0
         for index, row in enumerate(values.reshape(len(values), -1)):

@@ -23,7 +23,7 @@ from torch.utils.data import Dataset
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
 from framework.data.batching import GlobalBatchSampler, MicroBatch
-from framework.data.dataset import BuiltInDataset, check_room, has_files, preloaded
+from framework.data.dataset import BuiltInDataset, check_memory_for_preload, has_files, preloaded
 from framework.data.image_files import ImageFiles
 from framework.data.source import DataSplits
 from framework.engine.devices import (
@@ -115,7 +115,7 @@ class Workload:
             return "it applies only to a built-in source's image files and arrays"
         with_workers = self.config.training.platform_settings.here.model_copy(update={"num_workers": 1})
         try:
-            check_room(self.source.splits, copies_preloaded(with_workers))
+            check_memory_for_preload(self.source.splits, copies_preloaded(with_workers))
         except MemoryError as error:
             return str(error)
         return None
@@ -171,7 +171,7 @@ def workload_of(config: Config) -> Iterator[Workload]:
         training.precision = choose_precision(training.precision, ranks.device)
         training.batch_size = -(-training.batch_size // (local * run.nodes))
         config.callbacks, preload, here.preload = [], here.preload, False
-        held.enter_context(torch_settings(threads, run.deterministic, ":" not in config.data.source))
+        held.enter_context(torch_settings(threads, run.deterministic, not config.data.is_callable))
         held.enter_context(explain_gpu_errors(config, BEFORE_TRAINING))
         source = source_of(config)
         # Nothing is written to the folder, as nothing is logged or saved.

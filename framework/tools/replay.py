@@ -22,7 +22,7 @@ from framework.engine.update import NOT_FINITE_HINT
 from framework.host.errors import InputError, ResumeError, RunError
 from framework.host.files import host_path
 from framework.host.processes import StopSignals
-from framework.inference.load import InferenceRequest, config_for, folder_and_checkpoint, may_run_its_code
+from framework.inference.load import InferenceRequest, check_trust, config_for, folder_and_checkpoint
 from framework.runs.build import build_trainer, recorded_data, source_of
 from framework.runs.rank import name_samples
 from framework.runs.resume import LoadedCheckpoint
@@ -36,7 +36,7 @@ def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Call
     """Yield a function that runs the batch. It raises the batch's error, or else returns a message."""
     folder, _ = folder_and_checkpoint(request)
     config = _config_of(folder, request)
-    may_run_its_code(folder, request)
+    check_trust(folder, request)
     assert config.run.threads != "auto"
     assert config.training.precision != "auto"
     with (
@@ -77,7 +77,7 @@ def _config_of(folder: RunFolder, request: InferenceRequest) -> Config:
     training, here = config.training, config.training.platform_settings.here
     # Each rank's part of a batch has become an accumulation step, which a task with its own step can't have.
     did_not_accumulate = record["settings"]["training"]["accumulation_steps"] == 1
-    if did_not_accumulate and ":" in config.task.name and not request.sets("training.accumulation_steps"):
+    if did_not_accumulate and config.task.is_callable and not request.sets("training.accumulation_steps"):
         training.accumulation_steps = 1
     if config.run.threads == "auto":
         config.run.threads = 1
@@ -89,7 +89,7 @@ def _config_of(folder: RunFolder, request: InferenceRequest) -> Config:
 
 
 def _checkpoint_up_to(folder: RunFolder, step: int) -> LoadedCheckpoint | None:
-    """The latest intact checkpoint at or before `step`. Unlike `Checkpoints.newest`, it renames nothing."""
+    """The latest intact checkpoint at or before `step`. Unlike a resume, it renames nothing."""
     steps = {
         path: stored.step for path in Checkpoints(folder.path).files() if (stored := file_checksum(path))
     }

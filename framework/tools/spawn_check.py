@@ -150,7 +150,7 @@ def _open(config: Config, root: Root) -> DataSplits:
 
 
 def _reads_root(data: DataConfig) -> bool:
-    if ":" not in data.source:
+    if not data.is_callable:
         return data.source != "digits"
     signature = signature_of(import_callable("data.source", data.source))
     return bool(signature and "root" in signature.parameters and "root" not in data.args)
@@ -170,7 +170,7 @@ def _build_steps(config: Config, source: DataSplits) -> dict[KeyPath, Callable[[
 def _build_model(config: Config, source: DataSplits) -> None:
     seed_global_rng(derive_seed(config.seed, "globals"))
     torch.manual_seed(config.seed)
-    if ":" in config.model.name:
+    if config.model.is_callable:
         instantiate("model", config.model.name, config.model.args)
         return
     # A built-in model may download weights, and touches the user's code only to read a sample, which can

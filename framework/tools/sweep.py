@@ -18,7 +18,7 @@ from framework.config.edit import stored_form
 from framework.config.load import callables_in, locate_setting_errors
 from framework.config.schema import Config, RunConfig
 from framework.config.yaml_io import to_yaml
-from framework.data.source import data_fingerprint
+from framework.data.fingerprint import data_fingerprint
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
 from framework.engine.evaluator import metrics_of
@@ -45,9 +45,8 @@ from framework.report.html import write_report
 from framework.report.run_files import REPORT
 from framework.runs.build import source_of
 from framework.runs.run_dir import CONFIG, error_line
-from framework.runs.trust import RunsCode
-from framework.tasks.base import build_task
-from framework.tasks.builtin import BuiltInTask
+from framework.runs.trust import RunCode
+from framework.tasks.base import build_task, members_of
 from framework.tools.sweep_plan import LOG, Goal, Plan, Sweep, Trial, open_sweep, propose
 from framework.tools.sweep_trial import TrialResult
 
@@ -135,7 +134,7 @@ def _goal_of(config: Config) -> tuple[Goal, dict[str, Any]]:
         if not monitor.name.startswith("val/"):
             problem = f"is {monitor.name}, but a sweep chooses on validation data only"
             raise SettingError("training.monitor", f"{problem}. Set it to val/loss, say.")
-        monitor.check(task.gives if isinstance(task, BuiltInTask) else [monitor.name])
+        monitor.check(detailed.gives if (detailed := members_of(task).detailed) else [monitor.name])
         source = source_of(config)
         if "val" not in source.splits:
             key = "data.source" if config.data.val_fraction is None else "data.val_fraction"
@@ -427,7 +426,7 @@ def _write_best(sweep: Sweep, plan: Plan, best: Trial) -> None:
         settings = to_yaml(stored_form(config)).encode()
     heading = f"# Trial {best.number} of the sweep, which had {sweep.goal}: {best.score:.5g}\n"
     write_latest(sweep.path / _BEST_CONFIG, heading.encode() + settings)
-    RunsCode(sweep.path, sweep.path / _BEST_CONFIG).remember()
+    RunCode(sweep.path, sweep.path / _BEST_CONFIG).remember()
 
 
 def _write_report(sweep: Sweep, ranked: list[Trial]) -> bool:

@@ -31,8 +31,8 @@ from framework.runs.run_dir import (
     SECONDS_FOR_LOCK,
     RunFolder,
     changes_to,
-    dated_folder,
     error_line,
+    new_dated_folder,
 )
 
 log = logging.getLogger("crosstrain")
@@ -424,7 +424,7 @@ def _matching_folder(wanted: Sweep, plan: Plan) -> Path | None:
 def _new_folder(plan: Plan) -> Path:
     _require_writable(RUNS)
     source = re.sub(r"[^\w-]+", "_", plan.first.data.source.rpartition(":")[2])[:40]
-    return dated_folder("sweep", source)
+    return new_dated_folder("sweep", source)
 
 
 def _require_writable(folder: Path) -> None:

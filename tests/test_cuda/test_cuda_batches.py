@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from data_support import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
 from torch.utils.data import TensorDataset
 
+from data_support import ARRAYS, AUGMENTED, HERE, OFF, assert_same, fed, loaders_of, save_images
 from framework import make_loader
 from framework.engine.prefetch import to_device_async
 from gpus import CUDA, needs_gpu, needs_real_gpu

@@ -161,7 +161,7 @@ def test_damage_anywhere_gives_an_image_or_a_named_fault(recwarn):
 
 @pytest.mark.windows
 def test_a_held_file_is_waited_for_and_then_named(monkeypatch):
-    monkeypatch.setattr(files, "PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(files, "RETRY_DELAYS", (0.01, 0.01))
     path, refusals = saved("a.png", flat("RGB", RED)), [True, True]
     with ruled_by(lambda _, name: name.endswith("a.png") and refusals and refusals.pop() and refuse(name)):
         assert open_image(path).getpixel((0, 0)) == RED

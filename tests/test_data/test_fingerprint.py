@@ -14,8 +14,8 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from torchvision import datasets, transforms
 
 from framework import MappedDataset
-from framework.data.fingerprint import fingerprint_differences
-from framework.data.source import DataSplits, data_fingerprint
+from framework.data.fingerprint import data_fingerprint, fingerprint_differences
+from framework.data.source import DataSplits
 from framework.runs.build import source_of
 from support import config_of, fake_cifar
 
@@ -267,8 +267,8 @@ def test_a_column_of_large_numbers_does_not_hide_the_others():
 def test_every_value_of_a_large_array_counts_and_rounding_does_not(dtype):
     from torch.utils.data import TensorDataset
 
-    from framework.data.fingerprint import fingerprint_differences
-    from framework.data.source import DataSplits, data_fingerprint
+    from framework.data.fingerprint import data_fingerprint, fingerprint_differences
+    from framework.data.source import DataSplits
 
     def of(array):
         return data_fingerprint(DataSplits({"train": TensorDataset(torch.from_numpy(array))}))

@@ -121,7 +121,7 @@ def test_given_splits_stay_and_are_also_scored_without_their_copies():
 @pytest.mark.parametrize("is_large", [False, True])
 def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(build, "MOST_BYTES_FIRST", 0)
+        monkeypatch.setattr(build, "MAX_BYTES_BEFORE_TRAINING", 0)
         monkeypatch.setattr(duplicates, "MAX_CHECKED_BYTES", 0)
     inputs = np.random.default_rng(0).normal(size=(5000, 4)).astype("f4")
     np.save(write("a/x.npy"), inputs)

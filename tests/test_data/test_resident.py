@@ -149,7 +149,7 @@ def test_a_batch_can_be_named_after_the_next_has_been_fetched():
     list(next(batches)[1])
     held = feed.held()
     list(next(batches)[1])
-    named = held.named_shards(0, 6)
+    named = held.named_micro_batches(0, 6)
     assert [len(names) for _, names in named] == [3, 3]
     assert all(list(map(str, numbers.tolist())) == names for (numbers,), names in named)
 

@@ -34,12 +34,12 @@ from support import (
 pytestmark = pytest.mark.windows
 OUT = HALT, "run.dir=out"
 SAVED = Path("out/checkpoints")
-USUAL_PAUSES = files.PAUSES
+USUAL_PAUSES = files.RETRY_DELAYS
 
 
 @pytest.fixture(autouse=True)
 def _short_patience(monkeypatch):
-    monkeypatch.setattr(files, "PAUSES", (0.01,))
+    monkeypatch.setattr(files, "RETRY_DELAYS", (0.01,))
 
 
 def files_in(folder):
@@ -198,7 +198,7 @@ def test_no_folder_is_renamed_and_no_lock_is_read():
 
 @pytest.mark.skipif(not ON_WINDOWS, reason="only Windows makes one process wait for another's open file")
 def test_a_brief_hold_is_waited_for(monkeypatch, caplog):
-    monkeypatch.setattr(files, "PAUSES", USUAL_PAUSES)
+    monkeypatch.setattr(files, "RETRY_DELAYS", USUAL_PAUSES)
     with held("backup", write("summary.json", "old"), seconds=0.2):
         files.write_latest(Path("summary.json"), b"new")
     assert names(".") == ["summary.json"]
@@ -209,7 +209,7 @@ def test_a_brief_hold_is_waited_for(monkeypatch, caplog):
         with held("backup", mailbox.path / f"{OUTCOME}.0", seconds=0.2):
             assert mailbox.by_rank(OUTCOME) == {0: "done"}
         with held("viewer", mailbox.path / f"{OUTCOME}.0", seconds=0.2):
-            mailbox.forget_attempt()
+            mailbox.clear_attempt()
         assert mailbox.by_rank(OUTCOME) == {}
 
 

@@ -16,7 +16,11 @@ from framework import PadCollate, check_batch
 from support import ROOT
 
 Pair = namedtuple("Pair", "tokens label")
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/loader.md").read_text("utf-8").partition("\n## Tools\n")[2], re.DOTALL)
+EXAMPLES = re.findall(
+    r"```python\n(.*?)```",
+    (ROOT / "docs/loader.md").read_text("utf-8").partition("\n## Tools\n")[2],
+    re.DOTALL,
+)
 
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))

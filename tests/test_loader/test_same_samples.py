@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from framework.data.streams import kept_apart
+from framework.data.streams import protect_stream_splits
 from framework.host.errors import is_users_file
 from framework.loader.epochs import call_set_epoch
 from framework.loader.rng import Generators
@@ -224,14 +224,14 @@ def test_a_run_does_too(kind):
             generators.seed(sample + epoch)
         return samples
 
-    splits = kept_apart({"train": kind(False), "val": kind(True)})
+    splits = protect_stream_splits({"train": kind(False), "val": kind(True)})
     assert [read(splits["train"], epoch) for epoch in (0, 1, 2)] == [set(kind(False))] * 3
     assert read(splits["val"], 0) == set(kind(True))
 
 
 def test_a_stream_that_is_separate_data_still_follows_the_epochs():
     train = ByEpoch(False)
-    call_set_epoch(kept_apart({"train": train, "val": [100, 101]})["train"], 2)
+    call_set_epoch(protect_stream_splits({"train": train, "val": [100, 101]})["train"], 2)
     assert train.epoch == 2
 
 
@@ -255,7 +255,9 @@ def test_a_library_outside_site_packages_is_one_and_its_set_epoch_is_left_alone(
     assert is_users_file(str(own))
     for name, expected in ("library", [0, 0]), ("own", [0, 1]):
         assert flat(flat(epochs(load(importlib.import_module(name).Stream(), workers=0)))) == expected
-    held_out = kept_apart({"train": importlib.import_module("library").Stream(), "val": [5]})["train"]
+    held_out = protect_stream_splits({"train": importlib.import_module("library").Stream(), "val": [5]})[
+        "train"
+    ]
     call_set_epoch(held_out, 1)
     assert list(held_out) == [0]
 

@@ -8,6 +8,7 @@ import torch
 
 from framework import PadCollate, load_config, train
 from framework.config.imports import import_callable
+from jobs_support import of
 from support import (
     ROOT,
     assert_same_run,
@@ -20,7 +21,6 @@ from support import (
     two_ranks,
     write,
 )
-from test_tasks import of
 
 QUIET = "run.device=cpu", "run.threads=1", "training.platform_settings.linux.num_workers=0"
 SHORT = "data.args.size=1024", "training.epochs=3", "run.checkpoint_every_steps=5"

@@ -310,7 +310,7 @@ def test_broken_gauges_cost_only_their_figures(monkeypatch):
     def broken(*_):
         raise psutil.AccessDenied(os.getpid())
 
-    for name in "own_memory", "memory_with":
+    for name in "private_memory", "memory_with":
         monkeypatch.setattr(timing, name, broken)
     summary = run()
     assert summary["status"] == "finished"

@@ -135,12 +135,12 @@ class MappedArray(ArrayStore):
             self._dtype = np.dtype(np.float64)
 
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        batch, errors = self.with_faults(rows)
+        batch, errors = self.read_with_errors(rows)
         if errors:
             raise UnreadableSampleError(errors[min(errors)])
         return batch
 
-    def with_faults(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
+    def read_with_errors(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
         batch = np.ascontiguousarray(self._array[rows], self._dtype)
         errors: ReadErrors = {}
         # Checked for each batch, as a pass over a large file at the start could take minutes.
@@ -163,7 +163,7 @@ class MappedArray(ArrayStore):
         """Look for NaN and Inf now: one in the test set would otherwise show only after training."""
         rows = np.arange(len(self)) if self.stored.size <= MAX_CHECKED_BYTES else _spread_rows(self)
         for some in np.array_split(rows, 16) if self.stored.dtype.kind == "f" else ():
-            if errors := self.with_faults(some)[1]:
+            if errors := self.read_with_errors(some)[1]:
                 raise InputError(f"{errors[min(errors)]}\n{SKIP_HINT}")
 
     def name(self, row: int) -> str:
@@ -250,7 +250,7 @@ def arrays_fingerprint(splits: Mapping[str, Split], classes: Sequence[str]) -> s
     digest = hashlib.sha256(json.dumps(list(classes)).encode())
     for name, (inputs, labels, _) in splits.items():
         assert isinstance(inputs, ArrayStore)
-        spread, _ = inputs.with_faults(_spread_rows(inputs))
+        spread, _ = inputs.read_with_errors(_spread_rows(inputs))
         digest.update(f"{name}{list(inputs.shape)}".encode())
         for values in spread, labels:
             digest.update(np.ascontiguousarray(values, "u1" if values.dtype == np.uint8 else "<f8").data)

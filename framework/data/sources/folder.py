@@ -184,7 +184,8 @@ def _training_split(folder: Path, walk: ImageWalk) -> tuple[_Images, list[str]]:
     walk.leave_out(_EMPTY, folder, [name for name in found.folders if name not in counts])
     classes = sorted(set(map(portable_name, counts)))
     if len(classes) == 1:
-        log.warning("%s holds only the class %s, so a model has nothing to tell apart.", folder, classes[0])
+        message = "%s holds only the class %s, so a model has nothing to tell apart."
+        log.warning(message, folder, classes[0], extra={"training_only": True})
     return _Images(files, counts), classes
 
 

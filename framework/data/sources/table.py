@@ -89,10 +89,10 @@ class TableRows(InMemoryArray):
 
     def __init__(self, values: Values, path: str, lines: Indices) -> None:
         super().__init__(values, holds_images=False)
-        self.values, self._path, self._lines = values, path, lines
+        self.values, self._path, self.lines = values, path, lines
 
     def name(self, row: int) -> str:
-        return f"{self._path}:{self._lines[row]}"
+        return f"{self._path}:{self.lines[row]}"
 
 
 @dataclass
