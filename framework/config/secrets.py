@@ -46,7 +46,7 @@ _ASSIGNMENT = re.compile(r"(?<![^?&; ])([\w-]{1,60})=([^&; ]+)")
 def secrets_in(data: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
     """Every secret in nested mappings and lists, by its key path."""
     found: dict[KeyPath, Any] = {}
-    _replace_secrets(data, found.setdefault, path)
+    replace_secrets(data, found.setdefault, path)
     return found
 
 
@@ -64,12 +64,12 @@ def as_variables(data: Any, known: Mapping[KeyPath, str]) -> Any:
         name = known.get(path) or PREFIX + re.sub(r"\W", "_", dotted(path), flags=re.ASCII).upper()
         return f"${{env:{name}}}"
 
-    return _replace_secrets(data, variable)
+    return replace_secrets(data, variable)
 
 
 def without_secrets(data: Any) -> Any:
     """Remove the secrets, so that adding, dropping or changing one does not count as a change."""
-    return _drop_blank_secrets(_replace_secrets(data, lambda *_: ""))
+    return _drop_blank_secrets(replace_secrets(data, lambda *_: ""))
 
 
 def is_secret(key: Any, value: Any) -> bool:
@@ -100,15 +100,15 @@ def _snake_case(key: Any) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(key)).lower()
 
 
-def _replace_secrets(data: Any, replace: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+def replace_secrets(data: Any, replace: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
     """Copy `data`, with `replace(path, secret)` for each secret.
 
     For a secret inside a string, such as a URL's password, the path ends with a name for that part.
     """
     if isinstance(data, Mapping):
-        return {key: _replace_secrets(value, replace, (*path, key)) for key, value in data.items()}
+        return {key: replace_secrets(value, replace, (*path, key)) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        items = [_replace_secrets(value, replace, (*path, place)) for place, value in enumerate(data)]
+        items = [replace_secrets(value, replace, (*path, place)) for place, value in enumerate(data)]
         return items if isinstance(data, list) else tuple(items)
     if any(is_secret(key, data) for key in path):
         return replace(path, data)

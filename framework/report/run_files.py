@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from framework.config.secrets import is_secret, names_a_secret, replaced, secrets_in
+from framework.config.secrets import is_secret, names_a_secret, replace_secrets, secrets_in
 from framework.host.errors import HIDDEN, newer_format_message
 from framework.host.files import read_latest, remove_all_versions, remove_file, why_unreadable
 from framework.report.json_logs import METRICS, SUMMARY
@@ -243,4 +243,4 @@ def _is_secret_setting(key: str, value: Any) -> bool:
 def _shown_value(value: Any) -> Any:
     if isinstance(value, list):
         return json.dumps(list(map(_shown_value, value)), ensure_ascii=False)
-    return replaced(redact(value), lambda *_: HIDDEN) if isinstance(value, str) else value
+    return replace_secrets(redact(value), lambda *_: HIDDEN) if isinstance(value, str) else value
