@@ -295,7 +295,7 @@ def _weighted_sums(values: NDArray[Any], number: int) -> tuple[float, float]:
     flat, is_pixels = torch.from_numpy(values).float(), values.dtype == np.uint8
     if not is_pixels:
         # On a log scale, or a column of large numbers would swamp the others.
-        flat = flat.nan_to_num(1e3, 1e30, -1e30)
+        flat = flat.nan_to_num(1e3).clamp_(-1e30, 1e30)
         flat = flat.abs().log1p_().copysign_(flat)
     flat = flat.double()
     weighted = sum(float(part @ _weights()[: len(part)]) for part in flat.split(_CHUNK_VALUES))
