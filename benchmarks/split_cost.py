@@ -28,7 +28,7 @@ from framework.engine.distributed import SyncedBatchNorm, join_ranks
 ROOT = Path(__file__).parent.parent
 CHECKS = {
     "framework.runs.rank": (
-        *("micro_batches_of", "same_data"),
+        *("count_micro_batches", "same_data"),
         *("reject_unused_settings", "reject_unused_augmentation", "reject_unused_optimizer"),
     ),
     "framework.runs.build": ("initialize_lazy_layers", "prepare_modes"),

@@ -41,7 +41,7 @@ from framework.loader.tree import Checksum
 # With data.on_error=skip: how many samples are tried, to find one that can be read.
 _MAX_TRIES = 200
 
-# `Gatherer` joins only small micro-batches. Larger ones take longer to copy out than the saved calls do.
+# `JoinedReader` joins only small micro-batches. Larger ones take longer to copy out than the saved calls do.
 _MAX_BYTES_TO_JOIN, _MAX_JOINED_BYTES, _MAX_JOINED = 2**16, 2**19, 64
 
 
@@ -423,7 +423,7 @@ def name_in_source(dataset: Any, index: int) -> str:
     return str(dataset.rows[index]) if type(dataset.inputs) is InMemoryArray else dataset.name(index)
 
 
-class Gatherer:
+class JoinedReader:
     """Replaces the loader for vectorized data, and reads small micro-batches several at a time."""
 
     def __init__(self, dataset: VectorizedMicroBatches) -> None:

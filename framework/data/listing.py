@@ -133,7 +133,13 @@ class Split(NamedTuple):
 
 @dataclass
 class Listing:
-    """What a built-in source returns: where each input is stored, and its label."""
+    """What a built-in source returns: where each input is stored, and its label.
+
+    For uint8 images in memory, as samples x channels x height x width:
+
+        train = Split(InMemoryArray(pixels, holds_images=True), labels, np.arange(len(labels)))
+        Listing({"train": train}, "classification", class_names, sha256_of_the_files)
+    """
 
     # "train", and any of "val" and "test" that the data comes with.
     splits: dict[str, Split]
@@ -155,7 +161,7 @@ class Listing:
     augment: dict[str, Any] = field(default_factory=dict)
     # The share that is held out for val, and for test, unless the config sets one.
     default_fraction: float = 0.1
-    # If samples may be added later, the split must keep the earlier ones in place. Else it is a plain draw.
+    # True if samples may be added later: each then keeps its split. False: split at random.
     may_grow: bool = True
 
 

@@ -73,7 +73,7 @@ class Callback(Protocol):
         """Before the first step. In a resumed run, before the checkpoint is restored."""
 
     def on_step(self, event: Event) -> None:
-        """After each step, a skipped one too."""
+        """After each step, a skipped one too. Defining it makes each step wait for the GPU."""
 
     def on_log(self, event: Event) -> None:
         """For each line of metrics.jsonl, and for the test scores."""
@@ -151,7 +151,7 @@ class Progress:
     # For each sample that was found to have made a step NaN: the cause, by the sample's name.
     culprits: dict[str, str] = field(default_factory=dict)
     steps_per_epoch: int | None = None
-    # Steps beyond those that the epochs so far would take now, if the batch size or data changed on the way.
+    # Added to the schedule's length if a resume changed the steps per epoch. It may be negative.
     extra_steps: int = 0
     seconds: float = 0.0
     # The metrics of the latest epoch that has ended.

@@ -119,7 +119,7 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def highest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over all ranks."""
         if self.size == 1:
             return list(numbers)
@@ -127,7 +127,7 @@ class Ranks:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
         return list(values.tolist())
 
-    def raise_to_highest(self, flag: Tensor) -> None:
+    def all_reduce_max_on_device(self, flag: Tensor) -> None:
         """The maximum over all ranks, in place and on the device, so that the host does not wait."""
         if self.size > 1:
             self._reduce(flag, dist.ReduceOp.MAX)
@@ -195,7 +195,9 @@ class Ranks:
         if self.size == 1:
             return
         gradients = [parameter.grad for parameter in parameters]
-        kinds = self.highest(*(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients))
+        kinds = self.all_reduce_max(
+            *(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients)
+        )
         for parameter in (one for one, kind in zip(parameters, kinds, strict=True) if kind == _SPARSE):
             self._average_sparse(parameter)
         if dense := [one for one, kind in zip(parameters, kinds, strict=True) if kind == _DENSE]:
@@ -246,7 +248,7 @@ def join_ranks(run: RunConfig) -> Iterator[Ranks]:
             free_without_the_gil(group)
         ranks = Ranks(device, rank, size, local_rank, *groups)
         yield ranks
-        ranks.highest(0)
+        ranks.all_reduce_max(0)
     for group in groups:
         dist.destroy_process_group(group)
     if launched:
@@ -437,7 +439,7 @@ def share_buffers(model: nn.Module, ranks: Ranks, except_batch_norm: bool = Fals
         return
     writable = {path: one for path, one in buffers.items() if one is not None and _can_be_written(one)}
     layout = {path: (tuple(one.shape), str(one.dtype)) for path, one in writable.items()}
-    highest, lowest = ranks.highest(number := derive_seed(repr(layout)) >> 2, -number)
+    highest, lowest = ranks.all_reduce_max(number := derive_seed(repr(layout)) >> 2, -number)
     # A cache may have grown on one rank. It stays that rank's own.
     layouts = [] if highest == -lowest else ranks.gather(layout)
     ranks.copy_from_main(

@@ -32,7 +32,7 @@ from framework.host.errors import InputError, SettingError
 from framework.loader.rng import derive_seed
 from framework.loader.tree import Checksum
 from framework.tasks.base import DetailedTask, Metric, as_result, members_of
-from framework.tasks.metrics import ClassMetrics
+from framework.tasks.metrics import SplitMetrics
 
 # A value to log: its name, a mean or the values to take the mean of, and the weight of that mean.
 Entry = tuple[str, Tensor, Count]
@@ -103,7 +103,7 @@ class Evaluator:
         """Return the metrics of `split`, the same on every rank; none if any rank was `cancelled`."""
         ranks, sums = self._ranks, _Sums()
         if detailed := self._members.detailed:
-            sums.classes = detailed.new_class_metrics()
+            sums.classes = detailed.new_split_metrics()
             sums.worst = _WorstSamples(detailed, model, ranks.rank)
         with tag_errors(split), self._evaluating(model, split):
             position = index = 0
@@ -116,7 +116,7 @@ class Evaluator:
                 self._add(sums, batch, info, result)
             if self._fsdp:
                 self._fsdp.release(model)
-            return {} if ranks.highest(bool(cancelled()))[0] else self._merge_ranks(sums, split)
+            return {} if ranks.all_reduce_max(bool(cancelled()))[0] else self._merge_ranks(sums, split)
 
     @contextmanager
     def _evaluating(self, model: nn.Module, split: str) -> Iterator[None]:
@@ -129,7 +129,7 @@ class Evaluator:
 
     def _on_any_sharded_rank(self, condition: Any) -> bool:
         """Under FSDP all ranks run each forward pass together, so they must take the same branch."""
-        return bool(self._ranks.highest(bool(condition))[0] if self._fsdp else condition)
+        return bool(self._ranks.all_reduce_max(bool(condition))[0] if self._fsdp else condition)
 
     def _add(self, sums: "_Sums", batch: Any, info: MicroBatchInfo, result: dict[str, Any]) -> None:
         count, sums.checksum = as_count(result.get("count"), info), info.checksum
@@ -210,7 +210,7 @@ class _Sums:
         self.checksum: Checksum | None = None
         # For the metrics that are given every rank's outputs.
         self.outputs: list[Any] = []
-        self.classes: ClassMetrics | None = None
+        self.classes: SplitMetrics | None = None
         self.worst: _WorstSamples | None = None
 
 

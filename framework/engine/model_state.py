@@ -203,7 +203,7 @@ class BufferBackup:
             if held is not None and backup is None and name == "running_mean" and not is_lazy(held):
                 getattr(layer, "reset_running_stats", bool)()
 
-    def find_constants(self) -> None:
+    def stop_copying_unchanged(self) -> None:
         """After the first good step, stop copying the large buffers that it left unchanged."""
         if self.constants is None:
             large = [

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from framework.data.batching import (
     BatchSplit,
-    Gatherer,
     GlobalBatchSampler,
+    JoinedReader,
     MicroBatch,
     VectorizedMicroBatches,
 )
@@ -84,7 +84,7 @@ class BatchPrefetcher:
         self._gatherer = None
         is_plain = not (loader.num_workers or loader.pin_memory)
         if is_plain and isinstance(loader.dataset, VectorizedMicroBatches):
-            self._gatherer = Gatherer(loader.dataset)
+            self._gatherer = JoinedReader(loader.dataset)
         self._workers_started = self._dropped = 0
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
@@ -179,7 +179,9 @@ class BatchPrefetcher:
             exact = self._sampler.checksum()
         exact += micro_batch.share.total if micro_batch else 0
         micros = round(waited * 1e6), round(waits.unshared * 1e6)
-        highest = self._ranks.highest(exact, -exact, rough, -rough, *micros, self._signals.has_given_up)
+        highest = self._ranks.all_reduce_max(
+            exact, -exact, rough, -rough, *micros, self._signals.has_given_up
+        )
         before_step, in_step, self.has_given_up = *highest[4:6], bool(highest[6])
         waits.before_steps += before_step / 1e6
         waits.in_steps += in_step / 1e6 - waits.unshared

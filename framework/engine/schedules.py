@@ -26,7 +26,7 @@ class RunLength:
 
     @classmethod
     def of(cls, training: TrainingConfig, steps_per_epoch: int | None, extra_steps: int = 0) -> "RunLength":
-        """See Progress for `extra_steps`."""
+        """`extra_steps` corrects for a resume that changed the steps per epoch."""
         by_epochs = None
         if training.epochs and steps_per_epoch:
             by_epochs = max(1, training.epochs * steps_per_epoch + extra_steps)
@@ -73,7 +73,9 @@ def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int
                 return _cosine(1, schedule.final_factor, progress)
             case "step":
                 return schedule.gamma ** sum(step >= drop for drop in drops)
-        return 1.0
+            case "constant":
+                return 1.0
+        raise NotImplementedError(f"build_schedule has no case for {schedule.name}")
 
     return factor
 

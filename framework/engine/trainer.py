@@ -1,8 +1,7 @@
 """The training loop: epochs, batches, forward, backward, update, validate, save.
 
-It differs from a plain PyTorch loop in one way: a step has two halves. `start_step` queues all of its work
-on the device. `finish_step` asks whether that met NaN or Inf, and is called only after the next batch has
-been loaded, so that a GPU never waits for the host.
+A step has two halves. `start_step` queues all of its work on the device. `finish_step` asks whether that met
+NaN or Inf, and is called only after the next batch has been loaded, so that a GPU never waits for the host.
 """
 
 import math
@@ -74,7 +73,7 @@ class Trainer:
         reports: Sequence[Any],
         signals: StopSignals,
     ) -> None:
-        """`reports` are our own callbacks, which write the logs."""
+        """`reports` write the logs, on the main rank only. The config's callbacks are in `state`."""
         run, ranks, config = state.run, state.ranks, state.run.config
         self.state, self.run, self.ranks, self.progress = state, run, ranks, state.progress
         self.parallelism, self.loaders, self.evaluator = parallelism, loaders, evaluator
@@ -111,8 +110,8 @@ class Trainer:
     def fit(self) -> None:
         """Train until the run is over or a signal stops it, then score the test set."""
         progress = self.progress
-        # Now, as a callback's on_start freezes the same layers again on a resume, even if it has since
-        # unfrozen them.
+        # Record what on_start froze. A resume runs on_start again, so the checkpoint must say which layers
+        # were unfrozen later.
         self.state.freeze_state.record_changes()
         self._agree_to_stop_or_save()
         while not self.signal:
@@ -146,7 +145,7 @@ class Trainer:
 
             self.timer.begin_step()
             self._before_step()
-            self.start_step(progress.step, self._screened(micro_batches))
+            self.start_step(progress.step, self._skip_bad_and_preview(micro_batches))
             self._after_step(samples)
             self.timer.end_step(samples)
 
@@ -219,7 +218,7 @@ class Trainer:
         """Wait for the step that has started, and add its values to `means` unless it was skipped."""
         if self._entries is not None and not self.updater.was_skipped():
             means.extend(self._entries)
-            self.state.buffers.find_constants()
+            self.state.buffers.stop_copying_unchanged()
             self.unfinished_step = self.checks.finding = None
             return StepResult.UPDATED
         self.state.buffers.restore()
@@ -386,7 +385,7 @@ class Trainer:
         minutes = self.run.config.run.checkpoint_every_minutes
         is_due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         own = self.signals.received, self.run.stop_reason is not None, is_due
-        self.signal, is_stopping, save_is_due = self.ranks.highest(*own)
+        self.signal, is_stopping, save_is_due = self.ranks.all_reduce_max(*own)
         self._save_is_due = bool(save_is_due)
         if is_stopping and not self._is_stopping:
             self.run.stop_reason = next(filter(None, self.ranks.gather(self.run.stop_reason)))
@@ -406,7 +405,7 @@ class Trainer:
             self.state.freeze_state.train_unfrozen()
         self._undo_step = self.state.bookmark() if self._can_undo_step else None
 
-    def _screened(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    def _skip_bad_and_preview(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """Drop and record samples under `data.on_error=skip`, and preview the first batch for the report."""
         if self.progress.culprits and self.run.config.data.on_error == "skip":
             names = sample_namer(self.loaders["train"])
@@ -434,7 +433,7 @@ class Trainer:
         elif result is StepResult.EMPTY:
             progress.empty_steps += 1
         else:
-            # If this ends the run, the run ends before that step.
+            # Take the step back while it is examined, so that a checkpoint saved on failure precedes it.
             progress.undo_step(samples)
             self.updater.check_weights(progress.step)
             named = batch.named_micro_batches(progress.position, samples)

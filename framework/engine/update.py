@@ -42,9 +42,8 @@ class NotFiniteError(Exception):
 class GradientAccumulator:
     """Runs each micro-batch's backward pass, weighted so that the gradients are those of the whole batch.
 
-    The whole batch's count is known only at its last micro-batch. So the gradients are held over a
-    provisional divisor, and rescaled when that changes. They then never grow with the number of tokens,
-    which would overflow under fp16.
+    The whole batch's count is known only at its last micro-batch. So gradients are divided by the count so
+    far, and rescaled as it grows. An undivided sum could overflow under fp16.
     """
 
     def __init__(self, run: Run, amp: MixedPrecision, ranks: Ranks, in_lockstep: bool) -> None:
@@ -68,7 +67,7 @@ class GradientAccumulator:
         """Backpropagate the task's `result`, and detach its loss. Return the micro-batch's count."""
         given = result.get("count")
         if self._has_count is None:
-            self._has_count = bool(self._ranks.highest(given is not None)[0])
+            self._has_count = bool(self._ranks.all_reduce_max(given is not None)[0])
         if self._is_split and (given is not None) != self._has_count:
             raise SettingError("task.name", "returned a count for some batches only. Return it for all.")
         count = self.weighted_backward(result["loss"], given, info)
@@ -82,7 +81,7 @@ class GradientAccumulator:
     def weighted_backward(
         self, loss: Tensor, given_count: Any, info: MicroBatchInfo, inputs: list[Tensor] | None = None
     ) -> Count | None:
-        # Only a standard loss is known to have finite gradients where it counts nothing.
+        # A user's loss may have NaN gradients when its count is 0, so read its count on the host.
         count = as_count(given_count, info, on_host=self._is_split and not self._has_standard_loss)
         if isinstance(count, float) and not count:
             _clear_nan_gradients(loss)
@@ -180,7 +179,7 @@ class Updater:
         self._has_unscaled = False
 
     def update(self, losses: list[Tensor]) -> None:
-        """With fused kernels, the device skips a bad step by itself, and `was_skipped` tells later."""
+        """Check, clip and step. Fused kernels skip a bad step on the device: ask `was_skipped` later."""
         optimizers = list(self.optimizers.values())
         gradients = ready_to_fuse(optimizers, self.ranks.device)
         if gradients is None:
@@ -311,7 +310,7 @@ class NonFiniteFlag:
         floats = [self._as_floats(one) for one in others]
         # The loss scaler's kernel: one pass over them all, which writes back what it read.
         check_non_finite_and_unscale(gradients + floats, self._flag, self._one)
-        self._ranks.raise_to_highest(self._flag)
+        self._ranks.all_reduce_max_on_device(self._flag)
         if self._copied:
             self._on_host.copy_(self._flag, non_blocking=True)
             self._copied.record()
@@ -351,7 +350,7 @@ def _are_finite(ranks: Ranks, *groups: list[Tensor]) -> list[bool]:
         finite = list(map(math.isfinite, torch.stack(largest).tolist()))
     else:
         finite = list(map(_is_finite, dense))
-    return [not anywhere for anywhere in ranks.highest(*(not one for one in finite))]
+    return [not anywhere for anywhere in ranks.all_reduce_max(*(not one for one in finite))]
 
 
 def _is_finite(tensors: list[Tensor]) -> bool:

@@ -78,7 +78,7 @@ def newer_format_message(version: int, known: int) -> str:
 
 
 def short_error(error: BaseException) -> str:
-    """The first line of the innermost cause: torch's exporters wrap user_frames in pages of advice."""
+    """The first line of the innermost cause: torch's exporters wrap theirs in pages of advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     line = next(filter(None, map(str.strip, str(error).splitlines())), "").rstrip(".")

@@ -54,7 +54,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def random_bits(stream: int, start: int, count: int) -> NDArray[np.uint64]:
-    """Random 64-bit values number `start` to `start + count` of the sequence that the seed `stream` gives."""
+    """`count` random 64-bit values, from position `start` of the seed `stream`."""
     return bits_at(stream, np.arange(start, start + count, dtype=np.uint64))
 
 

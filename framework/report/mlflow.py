@@ -66,13 +66,8 @@ class MlflowReport:
         self._pipe: Any = None
         self._has_started = False
 
-    def on_step(self, event: "Event") -> None:
-        # Not in on_start: a resume may still be refused then, and metrics.jsonl still has steps to drop.
-        if not self._has_started:
-            self._has_started = True
-            self._start_child(event)
-
     def on_log(self, event: "Event") -> None:
+        self._start_child(event)
         with suppress(EOFError, OSError):
             while self._pipe and self._pipe.poll():
                 _, problem = self._pipe.recv()
@@ -81,7 +76,7 @@ class MlflowReport:
     def on_end(self, event: "Event") -> None:
         # A run that ends before its first step gives up its folder, and leaves nothing in MLflow either.
         if event.step:
-            self.on_step(event)
+            self._start_child(event)
         if child := self._child:
             try:
                 log.warning("MLflow: %s.", self._wait_for_upload(child, event.run.summary["status"]))
@@ -92,10 +87,12 @@ class MlflowReport:
                 self._child = self._pipe = None
 
     def _start_child(self, event: "Event") -> None:
+        """Not from on_start: a resume may still be refused then, and metrics.jsonl has steps to drop."""
         run = event.run
-        # Only the main rank's summary counts the starts, and only once this one is recorded.
-        if "starts" not in run.summary:
+        # Main rank only, once this start is recorded: only then does the summary have `starts`.
+        if self._has_started or "starts" not in run.summary:
             return
+        self._has_started = True
         folder, is_resume = str(run.dir.absolute()), run.summary["starts"] > 1
         job = SyncJob(self._uri, self._experiment, folder, settings_of(run.config), is_resume, self._samples)
         try:

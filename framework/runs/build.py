@@ -89,7 +89,7 @@ _MAX_SHARE_OF_FREE_MEMORY = 0.15
 # If recording the split must read more than this, it does so in a thread, during training.
 MAX_BYTES_BEFORE_TRAINING = 2**28
 
-# What can depend on the split of a batch. Checkpoints store how many micro-batches each sees, by name.
+# The parts of a run whose result may depend on the number of micro-batches. Checkpoints store these names.
 _LOSS, _BATCH_NORM, _BUFFERS = "loss", "BatchNorm", "buffers"
 MicroBatches = dict[str, int]
 
@@ -289,7 +289,7 @@ def _check_step(
 def _build_monitor(config: Config, task: Any, evaluator: Evaluator, has_val: bool) -> Monitor:
     monitor, detailed = Monitor(config.training, task, evaluator.metrics, has_val), members_of(task).detailed
     # Any other task's metrics are known only after an epoch: a trial batch could change its state.
-    monitor.check(detailed.gives if detailed else [monitor.name])
+    monitor.check(detailed.metric_names if detailed else [monitor.name])
     return monitor
 
 
@@ -430,7 +430,7 @@ def _resident(
 
 
 def _needs_no_workers(config: Config, dataset: Any) -> bool:
-    """Whether workers would be useless: with a GPU they load during the step, but a CPU's leaves no core."""
+    """Whether workers would only compete with a step on the CPU, as the dataset loads on all cores."""
     steps_on_cpu = config.run.device == "cpu" or not torch.accelerator.is_available()
     return (
         steps_on_cpu
@@ -575,7 +575,7 @@ def score_without_duplicates(
 # What the split of a batch into micro-batches changes
 
 
-def micro_batches_of(
+def count_micro_batches(
     trainer: Trainer, source: DataSplits, saved: LoadedCheckpoint | None
 ) -> tuple[MicroBatches, list[str]]:
     """How many micro-batches the loss, BatchNorm and other buffers see, where that changes the result.

@@ -63,8 +63,8 @@ from framework.runs.build import (
     SplitRecorder,
     batch_split_of,
     build_trainer,
+    count_micro_batches,
     has_batch_statistics,
-    micro_batches_of,
     recorded_data,
     score_without_duplicates,
     source_of,
@@ -117,7 +117,7 @@ def run_rank(
                     run.trainer.fit()
                 run.after_fit()
             summary = run.finish()
-        return Outcome(summary, *ranks.highest(signals.received))
+        return Outcome(summary, *ranks.all_reduce_max(signals.received))
 
 
 @contextmanager
@@ -216,7 +216,7 @@ class _RankRun:
         if self._is_new:
             task_has_own = trainer.task_members.optimizers is not None
             reject_unused_optimizer(self._config, task_has_own, bool(norm_biases(run.model)))
-        run.summary["micro_batches"], changes = micro_batches_of(trainer, self._source, self._saved)
+        run.summary["micro_batches"], changes = count_micro_batches(trainer, self._source, self._saved)
         if changes and not self._job.allow_changes:
             raise refusal(self._folder, "another split of its batches, which decides its result", changes)
         self._ranks.from_main(lambda: self._run_recorder.note_changes(changes))
@@ -308,7 +308,7 @@ class _RankRun:
         buffers = BufferBackup(model)
         buffers.save()
         if not trainer.evaluator.score(model, "val", trainer.loaders["val"], trainer.is_signalled):
-            (trainer.signal,) = self._ranks.highest(trainer.signals.received)
+            (trainer.signal,) = self._ranks.all_reduce_max(trainer.signals.received)
         buffers.restore()
 
     def _score_without_duplicates(self) -> None:
@@ -461,7 +461,7 @@ class _Exhibits:
         trainer, summary = self._trainer, self._trainer.run.summary
         kind = self._source.facts.get("label_kind", self._config.task.name)
         captions = Captions(kind, list(map(str, class_names(self._source.splits["train"]))))
-        # Those of a run that has not finished may be of other weights than its last.
+        # In an unfinished run, the mistakes may come from earlier weights.
         found = trainer.evaluator.mistakes if summary["status"] == "finished" else {}
         mistakes = {split: self._mistakes(split, each, captions) for split, each in sorted(found.items())}
         exhibits = {"starts": summary["starts"], "batch": self._batch(captions), "mistakes": mistakes}

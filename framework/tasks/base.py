@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from framework.config.imports import instantiate
 from framework.config.schema import TaskConfig
 from framework.host.errors import SettingError
-from framework.tasks.builtin import BUILT_IN
-from framework.tasks.metrics import ClassMetrics
+from framework.tasks.builtin import BUILT_IN_TASKS
+from framework.tasks.metrics import SplitMetrics
 
 # A longer list or dict in a task is taken for data, and is not searched for parameters.
 _MAX_ENTRIES_SEARCHED = 256
@@ -72,10 +72,10 @@ class DetailedTask(Task, Protocol):
     scoring: str | None
 
     @property
-    def gives(self) -> list[str]:
+    def metric_names(self) -> list[str]:
         """The names of all its metrics, so that `training.monitor` can be checked before training."""
 
-    def new_class_metrics(self) -> ClassMetrics: ...
+    def new_split_metrics(self) -> SplitMetrics: ...
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         """From the "outputs" of `loss`: each sample's loss, or minus infinity if it is predicted right."""
@@ -109,14 +109,14 @@ def members_of(task: Any) -> TaskMembers:
         after_skipped_step=method("after_skipped_step"),
         has_class_labels=getattr(task, "has_class_labels", False),
         has_standard_loss=getattr(task, "has_standard_loss", False),
-        detailed=task if method("new_class_metrics") else None,
+        detailed=task if method("new_split_metrics") else None,
     )
 
 
 def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str] = ()) -> Any:
     """Build the task that `task.name` names. `classes` are the names of the model's outputs."""
     if not settings.is_callable:
-        return BUILT_IN[settings.name](settings.args, classes)
+        return BUILT_IN_TASKS[settings.name](settings.args, classes)
     task = instantiate("task", settings.name, settings.args)
     if not callable(getattr(task, "loss", None)):
         hint = "Return an object with the method loss(model, batch)."

@@ -16,9 +16,9 @@ from framework.host.errors import SettingError
 from framework.models.weights import STD
 from framework.tasks.metrics import (
     ClassificationMetrics,
-    ClassMetrics,
     MultilabelMetrics,
     RegressionMetrics,
+    SplitMetrics,
 )
 
 log = logging.getLogger("crosstrain")
@@ -29,11 +29,11 @@ IGNORE_INDEX = -100
 
 
 class BuiltInTask(ABC):
-    """Follows the `DetailedTask` protocol. The "outputs" of its `loss` go to its `ClassMetrics`."""
+    """Follows the `DetailedTask` protocol. The "outputs" of its `loss` go to its `SplitMetrics`."""
 
     has_standard_loss = True
     monitor: ClassVar[str]
-    # Those that `loss` returns for each batch, and those that need a whole split.
+    # The metrics that `training.monitor` may name: from `loss`, and from `SplitMetrics.scores`.
     batch_metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
     split_metrics: ClassVar[tuple[str, ...]] = ()
 
@@ -46,7 +46,7 @@ class BuiltInTask(ABC):
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def new_class_metrics(self) -> ClassMetrics: ...
+    def new_split_metrics(self) -> SplitMetrics: ...
 
     @abstractmethod
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor: ...
@@ -55,7 +55,7 @@ class BuiltInTask(ABC):
         return outputs, None
 
     @property
-    def gives(self) -> list[str]:
+    def metric_names(self) -> list[str]:
         of_val = self.batch_metrics + self.split_metrics
         return [f"train/{name}" for name in self.batch_metrics] + [f"val/{name}" for name in of_val]
 
@@ -78,8 +78,8 @@ class Classification(BuiltInTask):
         self._wrong_labels: tuple[int, Tensor] | None = None
 
     @property
-    def gives(self) -> list[str]:
-        return super().gives + ["val/tta_accuracy"] * self._tta_on_val
+    def metric_names(self) -> list[str]:
+        return super().metric_names + ["val/tta_accuracy"] * self._tta_on_val
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         inputs, labels = inputs_and_labels(batch)
@@ -130,7 +130,7 @@ class Classification(BuiltInTask):
             if any(found := extremes.tolist()):
                 raise _label_error(classes, *found)
 
-    def new_class_metrics(self) -> ClassMetrics:
+    def new_split_metrics(self) -> SplitMetrics:
         return ClassificationMetrics()
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ class Multilabel(BuiltInTask):
         right = (chosen == true).all(1)
         return {"loss": loss, "count": len(labels), "accuracy": right, "outputs": (logits.detach(), true)}
 
-    def new_class_metrics(self) -> ClassMetrics:
+    def new_split_metrics(self) -> SplitMetrics:
         return MultilabelMetrics(self.threshold)
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -225,7 +225,7 @@ class Regression(BuiltInTask):
         mae = errors.detach().abs()
         return {"loss": loss, "count": len(targets), "mae": mae, "outputs": (outputs.detach(), targets)}
 
-    def new_class_metrics(self) -> ClassMetrics:
+    def new_split_metrics(self) -> SplitMetrics:
         return RegressionMetrics()
 
     def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -254,7 +254,7 @@ def _describe_shapes(outputs: Any, labels: Tensor) -> str:
     return f"the model gave {given} for {labels.dtype} labels of shape {list(labels.shape)}"
 
 
-BUILT_IN: dict[str, type[BuiltInTask]] = {
+BUILT_IN_TASKS: dict[str, type[BuiltInTask]] = {
     "classification": Classification,
     "multilabel": Multilabel,
     "regression": Regression,

@@ -19,8 +19,11 @@ class Scores(NamedTuple):
     details: dict[str, Any]
 
 
-class ClassMetrics(ABC):
-    """Keeps running sums, and no tensor for each batch: those stop malloc from reusing the logits' memory."""
+class SplitMetrics(ABC):
+    """A built-in task's metrics over a whole split.
+
+    It keeps running sums: a tensor for each batch would stop malloc from reusing the logits' memory.
+    """
 
     @abstractmethod
     def add(self, outputs: Tensor, labels: Tensor) -> None: ...
@@ -34,7 +37,7 @@ class ClassMetrics(ABC):
         """Combine the `state()` of each rank that had samples. `names` are those of the classes."""
 
 
-class ClassificationMetrics(ClassMetrics):
+class ClassificationMetrics(SplitMetrics):
     """A sparse confusion matrix: a dense one for 20,000 classes would take 3 GB."""
 
     def __init__(self) -> None:
@@ -64,7 +67,7 @@ class ClassificationMetrics(ClassMetrics):
         return Scores({}, {"task": "classification", **details, "confusion": dict(confusion)})
 
 
-class MultilabelMetrics(ClassMetrics):
+class MultilabelMetrics(SplitMetrics):
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self._sums: Tensor | None = None
@@ -102,7 +105,7 @@ class _Errors(NamedTuple):
         return _Errors(samples, self.absolute + other.absolute, self.squared + other.squared, mean, spread)
 
 
-class RegressionMetrics(ClassMetrics):
+class RegressionMetrics(SplitMetrics):
     def __init__(self) -> None:
         self._errors: _Errors | None = None
 

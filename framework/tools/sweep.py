@@ -134,7 +134,7 @@ def _goal_of(config: Config) -> tuple[Goal, dict[str, Any]]:
         if not monitor.name.startswith("val/"):
             problem = f"is {monitor.name}, but a sweep chooses on validation data only"
             raise SettingError("training.monitor", f"{problem}. Set it to val/loss, say.")
-        monitor.check(detailed.gives if (detailed := members_of(task).detailed) else [monitor.name])
+        monitor.check(detailed.metric_names if (detailed := members_of(task).detailed) else [monitor.name])
         source = source_of(config)
         if "val" not in source.splits:
             key = "data.source" if config.data.val_fraction is None else "data.val_fraction"
