@@ -35,7 +35,7 @@ import psutil
 
 from framework.host.errors import Interrupted, escape_unprintable_output
 from framework.host.files import replace_file, retry_if_locked
-from framework.host.system import job_objects, tie_to_parent
+from framework.host.system import freeze_objects, job_objects, tie_to_parent
 
 # Unlike the "crosstrain" logger, this one also prints on ranks other than the main one.
 log = logging.getLogger("crosstrain.watchdog")
@@ -183,7 +183,7 @@ def _child_main(
     _: object, parent: int, is_direct_child: bool, target: Callable[..., None], arguments: tuple[Any, ...]
 ) -> None:
     # After a fork, a collection would also touch, and so copy, every page.
-    gc.freeze()
+    freeze_objects()
     gc.enable()
     survive_dead_console()
     _leave_signals_to_parent()

@@ -3,6 +3,7 @@
 Every start imports this module, twice if it restarts, so the slower imports are inside the functions.
 """
 
+import atexit
 import bdb
 import gc
 import getpass
@@ -122,8 +123,20 @@ def lasting_imports() -> Iterator[None]:
         yield
     finally:
         # Otherwise the collector walks all of torch's objects again and again, and once more at exit.
-        gc.freeze()
+        freeze_objects()
         gc.enable()
+
+
+def freeze_objects() -> None:
+    """Hide every object that exists now from the garbage collector."""
+    gc.freeze()
+    atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    # Its bindings print a page of "nanobind: leaked" lines if their objects outlive the interpreter.
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def keep_freed_memory() -> None:

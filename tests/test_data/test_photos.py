@@ -146,8 +146,8 @@ def digest_of_crops():
 @pytest.mark.full
 def test_crops_are_the_same_on_every_system_and_without_vector_instructions():
     plain = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
-    code = "import sys; sys.path.append(sys.argv[1]); import test_photos as t; print(t.digest_of_crops())"
-    done = python("-c", code, Path(__file__).parent, env=plain)
+    code = "import sys; sys.path += sys.argv[1:]; import test_photos as t; print(t.digest_of_crops())"
+    done = python("-c", code, Path(__file__).parent, Path(__file__).parent.parent, env=plain)
     assert digest_of_crops() == done.stdout.strip() == "5c6a72d411e452e0", done.stderr
 
 
