@@ -146,7 +146,11 @@ class SplitCheck:
         """
 
         def after(*batches: list[Any]) -> dict[str, Tensor]:
-            with preserved(self.model, self.task):
+            with preserved(self.model, self.task) as weights:
+                # Spectral norm's vectors may have converged, and move only once training changes the weights.
+                with seeded_on(self.ranks.device, 0):
+                    for weight in (one for one in weights if one.ndim > 1 and one.is_floating_point()):
+                        weight.mul_(1 + torch.randn_like(weight) / 10)
                 for batch in batches:
                     self._result(self._collated(batch, 0), True, 0, _NoRandomness(), keeps_buffers=True)
                 return {name: one.clone() for name, one in _stored_buffers(self.model)}

@@ -42,6 +42,7 @@ def test_a_killed_run_resumes_exactly_and_evaluates_as_it_scored(name):
         assert scores == pytest.approx(scores_in(resumed, "val"))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_torchscript_resumes_to_rounding_as_it_optimises_itself_after_its_first_calls():
     chosen = *settings("scripted"), EMA
