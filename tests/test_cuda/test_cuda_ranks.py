@@ -42,7 +42,7 @@ RANKS = """
     import torch.distributed as dist
     from framework import load_config
     from framework import train
-    from framework.host import system as network
+    from framework.engine import distributed
 
     def reducing_only(allowed):
         '''As a backend that fails on the other CUDA tensors. DDP's reducer comes through here too.'''
@@ -59,7 +59,7 @@ RANKS = """
         config, jobs = sys.argv[1], json.loads(sys.argv[2])
         for name, overrides in jobs.items():
             system = name.partition("-")[0]
-            network.REDUCES_ON_GPU &= system != "windows"
+            distributed.REDUCES_ON_GPU &= system != "windows"
             library = reducing_only(set() if system == "windows" else {"CUDA"})
             try:
                 train(load_config(config, *overrides, f"run.dir={name}"))
