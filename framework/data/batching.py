@@ -9,7 +9,7 @@ from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -51,6 +51,7 @@ class MicroBatchInfo(NamedTuple):
     samples: int  # 0 for the dummy micro-batch that an idle rank runs, to take part in the step
     total: int  # the samples in the global batch
     last: bool  # whether it is this rank's last micro-batch of the step
+    position: int = 0  # of its first sample in the epoch
     # The name and error of each sample that could not be read. They count in `total`, but not in `samples`.
     skipped: tuple[tuple[str, str], ...] = ()
     # How often each sample is in the micro-batch.
@@ -66,16 +67,15 @@ class MicroBatchInfo(NamedTuple):
 
 class MicroBatch(NamedTuple):
     batch: Any
-    share: MicroBatchInfo
+    info: MicroBatchInfo
 
 
 class MicroBatchIndices(NamedTuple):
     """Which samples make up one micro-batch. The sampler yields these, and the dataset reads them."""
 
     epoch: int
-    position: int  # of its first sample in the epoch
     indices: Indices
-    share: MicroBatchInfo
+    info: MicroBatchInfo
     # For MixUp: the position and index of the sample after its last, wrapping around the global batch.
     following: tuple[int, int]
 
@@ -97,11 +97,11 @@ class BatchSplit:
     in_lockstep: bool = False
     # For SyncBatchNorm: the batch is cut into accumulation steps first, so that the samples which
     # share statistics don't depend on the number of ranks. Every rank takes part in each of them.
-    by_steps: bool = False
+    accumulation_first: bool = False
 
     def sizes(self, total: int) -> list[int]:
         """The size of each micro-batch of `total` samples, over all ranks. An idle rank's may be 0."""
-        if not self.by_steps:
+        if not self.accumulation_first:
             return _divide_evenly(total, self.batch_size, self.ranks * self.accumulation)
         largest = -(-self.batch_size // self.accumulation)
         steps = [_divide_evenly(size, largest, self.ranks) for size in self.step_sizes(total)]
@@ -110,11 +110,13 @@ class BatchSplit:
     def step_sizes(self, total: int) -> list[int]:
         """The sizes of the groups of samples that share BatchNorm statistics."""
         return (
-            _divide_evenly(total, self.batch_size, self.accumulation) if self.by_steps else self.sizes(total)
+            _divide_evenly(total, self.batch_size, self.accumulation)
+            if self.accumulation_first
+            else self.sizes(total)
         )
 
-    def own(self, total: int) -> list[tuple[slice, MicroBatchInfo]]:
-        """This rank's micro-batches of a global batch of `total` samples, each with its slice of that."""
+    def micro_batches(self, total: int) -> list[tuple[slice, MicroBatchInfo]]:
+        """This rank's micro-batches of a global batch of `total` samples, each with its rows in that."""
         sizes = self.sizes(total)
         ends = zip(accumulate(sizes), sizes, strict=True)
         dummy = slice(0, sizes[0]), 0
@@ -128,7 +130,7 @@ class BatchSplit:
         """Whether an epoch of `samples`, read from `start` on, would end on a training batch of one."""
         return self.training and samples > 1 and (samples - start) % self.batch_size == 1
 
-    def totals(self, samples: int, start: int = 0) -> list[int]:
+    def batch_sizes(self, samples: int, start: int = 0) -> list[int]:
         """The size of each global batch of an epoch, from its sample `start` on."""
         full, rest = divmod(max(0, samples - start - self.drops_last(samples, start)), self.batch_size)
         return [self.batch_size] * full + [rest] * (rest > 0)
@@ -146,9 +148,9 @@ class GlobalBatchSampler(SeedsItself):
     """Orders a split's samples for each epoch, and yields this rank's `MicroBatchIndices`."""
 
     def __init__(
-        self, dataset: Any, cut: BatchSplit, seed: int, make_sampler: Callable[..., Any] | None
+        self, dataset: Any, batch_split: BatchSplit, seed: int, make_sampler: Callable[..., Any] | None
     ) -> None:
-        self.cut = cut
+        self.batch_split = batch_split
         self.epoch = 0
         # After a resume: how many samples of the epoch to skip.
         self.start = 0
@@ -166,28 +168,29 @@ class GlobalBatchSampler(SeedsItself):
         return len(self._order() if self._make_sampler else self._dataset)
 
     def __len__(self) -> int:
-        return sum(len(self.cut.own(total)) for total in self.cut.totals(self.samples, self.start))
+        split = self.batch_split
+        return sum(len(split.micro_batches(total)) for total in split.batch_sizes(self.samples, self.start))
 
     def __iter__(self) -> Iterator[MicroBatchIndices]:
-        order, epoch = self._order(), self.epoch
-        totals = self.cut.totals(len(order), self.start)
-        own = {total: self.cut.own(total) for total in set(totals)}
-        for start, total in zip(range(self.start, len(order), self.cut.batch_size), totals, strict=False):
-            for rows, info in own[total]:
-                first, after = start + rows.start, start + rows.stop % total
-                indices = order[first : start + rows.stop]
-                yield MicroBatchIndices(epoch, first, indices, info, (after, order.item(after)))
+        order, epoch, split = self._order(), self.epoch, self.batch_split
+        totals = split.batch_sizes(len(order), self.start)
+        own = {total: split.micro_batches(total) for total in set(totals)}
+        for start, total in zip(count(self.start, split.batch_size), totals):
+            for rows, template in own[total]:
+                info = MicroBatchInfo(template.samples, total, template.last, start + rows.start)
+                indices, after = order[info.position : start + rows.stop], start + rows.stop % total
+                yield MicroBatchIndices(epoch, indices, info, (after, order.item(after)))
 
     def checksum(self) -> int:
         """A checksum of this epoch's order under a user's sampler, for the ranks to compare."""
         return xxhash.xxh3_64_intdigest(self._order().tobytes()) >> 2 if self._make_sampler else 0
 
-    def names(self, position: int, count: int) -> list[str]:
-        """The names of `count` samples of this epoch, from `position` on."""
-        return [name_in_source(self._dataset, i) for i in self._order()[position : position + count].tolist()]
+    def names(self, position: int, samples: int) -> list[str]:
+        """The names of so many samples of this epoch, from `position` on."""
+        return [name_in_source(self._dataset, i) for i in self._order()[position:][:samples].tolist()]
 
     def _order(self) -> Indices:
-        if not self.cut.training:
+        if not self.batch_split.training:
             return np.arange(len(self._dataset))
         if self._make_sampler is None:
             return permutation(derive_seed(self._seed, self.epoch, "order"), len(self._dataset))
@@ -262,7 +265,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
 
     def __getitem__(self, request: Any) -> MicroBatch:
         errors: ReadErrors = {}
-        data, info = self._read(request, errors if self.skips else None), request.share
+        data, info = self._read(request, errors if self.skips else None), request.info
         if errors:
             data, info = self._drop_unreadable(data, request, errors)
         if self.reader is not None:
@@ -275,7 +278,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
         def names() -> list[str]:
             return [name_in_source(self.dataset, index) for index in request.indices.tolist()]
 
-        return MicroBatch(self._collate(data, request.epoch, request.position, names), info)
+        return MicroBatch(self._collate(data, request.epoch, request.info.position, names), info)
 
     def _read(self, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
         """With `errors`, a sample that can't be read is noted there, and a placeholder keeps its place."""
@@ -288,7 +291,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
 
     def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
         """Index the user's dataset, seeding the generators for each sample."""
-        seeds = random_bits(self._seed_for(request.epoch), request.position, len(request.indices))
+        seeds = random_bits(self._seed_for(request.epoch), request.info.position, len(request.indices))
         samples: list[Any] = []
         for index, seed in zip(request.indices.tolist(), seeds.tolist(), strict=True):
             reseed(seed)
@@ -307,7 +310,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
         augmentation, indices = self._augmentation, request.indices
         if augmentation is None:
             return reader.fetch(indices, None, errors)
-        positions = np.arange(request.position, request.position + len(indices))
+        positions = np.arange(request.info.position, request.info.position + len(indices))
         if not augmentation.mixes:
             return reader.fetch(indices, self._bits(request.epoch, positions, indices), errors)
 
@@ -342,7 +345,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
     ) -> tuple[Any, MicroBatchInfo]:
         kept = [place for place in range(len(request.indices)) if place not in errors]
         skipped = tuple((self._sample_name(int(request.indices[at])), error) for at, error in errors.items())
-        info = request.share._replace(samples=min(request.share.samples, len(kept)), skipped=skipped)
+        info = request.info._replace(samples=min(request.info.samples, len(kept)), skipped=skipped)
         if not kept:
             # The other ranks would wait for this one, so it runs a sample of weight zero.
             data, kept = self._read_any_sample(request, skipped[0][1]), [0]
@@ -383,7 +386,7 @@ class VectorizedMicroBatches(MapMicroBatches, SeedsItself):
         if self._augmentation.mixes:
             return None
         sizes = np.array([len(request.indices) for request in requests])
-        gaps = np.array([request.position for request in requests]) - (sizes.cumsum() - sizes)
+        gaps = np.array([request.info.position for request in requests]) - (sizes.cumsum() - sizes)
         positions = np.arange(len(indices)) + gaps.repeat(sizes)
         return self.reader.fetch(indices, self._bits(requests[0].epoch, positions, indices), None)
 
@@ -409,7 +412,7 @@ def resident_micro_batches(dataset: Any, name: str, seed: int, device: torch.dev
     return VectorizedMicroBatches(rows, name, seed, None, False, rows)
 
 
-def unchanged(micro_batch: MicroBatch) -> MicroBatch:
+def already_collated(micro_batch: MicroBatch) -> MicroBatch:
     """The loader's `collate_fn`, since a `MicroBatch` is collated already."""
     return micro_batch
 
@@ -431,7 +434,9 @@ class JoinedReader:
         # How many are read together: 0 until the size of one is known.
         self._joined = 0
 
-    def parts(self, sampler: GlobalBatchSampler, note: Callable[[ThreadTime], None]) -> Iterator[MicroBatch]:
+    def read_epoch(
+        self, sampler: GlobalBatchSampler, note: Callable[[ThreadTime], None]
+    ) -> Iterator[MicroBatch]:
         """Yield an epoch's micro-batches. Now and then, `note` is called with the time that one took."""
         waiting = iter(sampler)
         while requests := list(islice(waiting, self._joined or 1)):
@@ -439,7 +444,7 @@ class JoinedReader:
             ready = (len(requests) > 1 and self._read_together(requests)) or [self._read_one(requests[0])]
             if cost := self._stopwatch.stop():
                 note(ThreadTime(*(seconds / len(ready) for seconds in cost)))
-            self._joined = self._joined or _how_many_to_join(ready[0].batch, sampler.cut)
+            self._joined = self._joined or _how_many_to_join(ready[0].batch, sampler.batch_split)
             yield from ready
             yield from map(self._read_one, requests[len(ready) :])
 
@@ -459,7 +464,7 @@ class JoinedReader:
                 batches = zip(*(torch.split_with_sizes_copy(one, sizes) for one in joined), strict=True)  # type: ignore[func-returns-value]
                 kind: Any = type(joined)
                 return [
-                    MicroBatch(kind(batch), one.share) for batch, one in zip(batches, requests, strict=True)
+                    MicroBatch(kind(batch), one.info) for batch, one in zip(batches, requests, strict=True)
                 ]
         return []
 

@@ -35,6 +35,7 @@ from framework.loader.collate import LABEL_NAMES
 
 Digests = NDArray[np.uint64]
 
+MAX_BYTES_BEFORE_TRAINING = 2**28
 _FIRST_BLOCK_BYTES = 4096
 _CHUNK_BYTES, _CHUNK_FILES, _THREADS = 2**22, 256, 4
 # Opening a file takes about as long as reading this many bytes.
@@ -68,6 +69,11 @@ class DuplicateFinder:
     @property
     def bytes_to_read(self) -> int:
         return sum(one.bytes_to_read for one in self._hashes.values())
+
+    @property
+    def is_slow_to_read(self) -> bool:
+        """Whether hashing the rest of the inputs would hold up the first step."""
+        return self.bytes_to_read > MAX_BYTES_BEFORE_TRAINING
 
     @property
     def is_in_files(self) -> bool:
@@ -106,23 +112,23 @@ class DuplicateFinder:
         groups[others] = own[others]
         return groups
 
-    def shared(self, splits: Mapping[str, Split]) -> dict[str, LeakedSamples]:
+    def leaked(self, splits: Mapping[str, Split]) -> dict[str, LeakedSamples]:
         """Find the samples of val that are also in train, and those of test that are in either."""
-        found, earlier = {}, ["train"]
+        found, others = {}, {"train": self.groups(splits["train"])}
         for name in (name for name in ("val", "test") if name in splits):
-            own, others = self.groups(splits[name]), {one: self.groups(splits[one]) for one in earlier}
+            own = self.groups(splits[name])
             if (is_copy := np.isin(own, np.concatenate(list(others.values())))).any():
                 first = int(is_copy.argmax())
                 other = next(one for one, theirs in others.items() if own[first] in theirs)
                 places = (name, first), (other, int((others[other] == own[first]).argmax()))
                 copy, original = (splits[one].inputs.name(int(splits[one].rows[at])) for one, at in places)
                 found[name] = LeakedSamples(is_copy, f"{copy} is the same as {original} ({other})")
-            earlier.append(name)
+            others[name] = own
         return found
 
     def ids(self, split: Split, with_labels: bool) -> Digests:
-        """A content hash for each of the split's samples. This reads all of its store."""
-        ids = self._hashes[self._name_of(split)].all_hashes()[split.rows]
+        """A content hash for each of the split's samples."""
+        ids = self._hashes[self._name_of(split)].full_hashes(split.rows)
         if not with_labels:
             return ids
         labels = split.labels[split.rows]

@@ -24,7 +24,7 @@ from framework.data.image_files import ImageFiles
 from framework.data.listing import SPLITS, Indices, Listing, SourceRequest, Split, cache_of, size_of
 from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
-from framework.data.streams import balanced_rows, limit_stream, protect_stream_splits, splits_to_overfit
+from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
@@ -67,15 +67,17 @@ class Source(Protocol):
 class SplitToRecord(NamedTuple):
     """Which samples went to which split, for the run to save as a `RecordedSplit`."""
 
-    copies: DuplicateFinder
+    finder: DuplicateFinder
     splits: dict[str, Split]
     before: RecordedSplit | None
     # False for arrays that a user's code computes, which another machine may round differently.
     is_exact: bool = True
+    # True if the data was taken to be that of `before`, and most of it has yet to be compared.
+    is_unchecked: bool = False
 
-    @property
     def has_changed(self) -> bool:
-        return self.before is not None and self.copies.digest() != self.before.digest
+        """It reads all of the data whose hashes are not cached."""
+        return self.before is not None and self.finder.digest() != self.before.digest
 
 
 @dataclass
@@ -88,7 +90,7 @@ class DataSplits:
     # None if the inputs can't be hashed.
     record: SplitToRecord | None = None
     # For val and test: the samples that are duplicates of those in an earlier split.
-    shared: dict[str, LeakedSamples] = field(default_factory=dict)
+    leaked: dict[str, LeakedSamples] = field(default_factory=dict)
 
 
 def open_source(
@@ -115,7 +117,7 @@ def open_source(
     elif source.record:
         used = dict(source.record.splits)
         used |= {name: used[name]._replace(rows=used[name].rows[rows]) for name, rows in kept.items()}
-        source.shared = source.record.copies.shared(used)
+        source.leaked = source.record.finder.leaked(used)
     if data.cache:
         source.splits = with_decoded_cache(source.splits, data, local_path(folder))
 
@@ -177,11 +179,14 @@ def _root_argument(source: Source, root: str | None) -> dict[str, str]:
 
 def _assign_splits(data: DataConfig, listing: Listing, seed: int, recorded: RecordedData) -> SplitToRecord:
     """Hold out val and test. Samples that the run has recorded stay in the split that they were in."""
-    copies = DuplicateFinder(listing, cache_of(data))
-    splits = with_held_out(data, listing, seed, None if recorded.is_lenient else copies)
-    if recorded.split and copies.is_readable:
-        splits = recorded.split.applied(copies, for_new=splits)
-    return SplitToRecord(copies, splits, recorded.split)
+    finder = DuplicateFinder(listing, cache_of(data))
+    splits = with_held_out(data, listing, seed, None if recorded.is_lenient else finder)
+    if not (recorded.split and finder.is_readable):
+        return SplitToRecord(finder, splits, recorded.split)
+    is_large = recorded.must_be_unchanged and finder.is_in_files and finder.is_slow_to_read
+    is_unchecked = is_large and recorded.split.seems_unchanged(finder)
+    splits = recorded.split.apply(finder, for_new=splits, is_unchanged=is_unchecked)
+    return SplitToRecord(finder, splits, recorded.split, is_unchecked=is_unchecked)
 
 
 def _from_listing(
@@ -218,7 +223,7 @@ def _from_listing(
         "preprocessing": preprocessing.as_record(),
         "augment": augmentation.settings.model_dump(),
     }
-    return DataSplits(datasets, facts, record if record.copies.is_readable else None)
+    return DataSplits(datasets, facts, record if record.finder.is_readable else None)
 
 
 def _from_datasets(
@@ -231,7 +236,7 @@ def _from_datasets(
     record = None
     if listing := listing_of({name: datasets[name] for name in SPLITS if name in datasets}):
         record = _assign_splits(data, listing, seed, recorded)
-        record = record._replace(is_exact=record.copies.is_in_files)
+        record = record._replace(is_exact=record.finder.is_in_files)
         given, datasets = datasets, {}
         for name, split in record.splits.items():
             whole = given.get(name, train)
@@ -247,7 +252,8 @@ def _limit(datasets: dict[str, Any], limit: int, seed: int) -> dict[str, Indices
     kept = {}
     for name, dataset in datasets.items():
         if isinstance(dataset, IterableDataset):
-            datasets[name] = limit_stream(dataset, limit)
+            # Its first samples: to choose among them, one would have to read them all.
+            datasets[name] = stream_view(dataset, limit=limit)
         elif len(dataset) > limit:
             kept[name] = balanced_rows(dataset, limit, derive_seed(seed, "limit", name))
             datasets[name] = subset(dataset, kept[name])

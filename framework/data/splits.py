@@ -43,15 +43,16 @@ FORMAT = 1
 # table's target may be its last column, class codes are respelt, and duplicates may land in different splits.
 RULES = 2
 
+_SPOT_CHECKS = 64
 # Each sample's point lies below this.
 _POINTS = 100 * 2**32
 _LAST_NUMBER = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL | re.ASCII)
 
 
 def with_held_out(
-    data: DataConfig, listing: Listing, seed: int, copies: DuplicateFinder | None
+    data: DataConfig, listing: Listing, seed: int, finder: DuplicateFinder | None
 ) -> dict[str, Split]:
-    """Add the splits that the data lacks, taken from train. With `copies`, duplicates stay together."""
+    """Add the splits that the data lacks, taken from train. With `finder`, duplicates stay together."""
     splits, train, default = dict(listing.splits), listing.splits["train"], listing.default_fraction
     val = default if data.val_fraction is None else data.val_fraction
     test = default * (len(splits) == 1) if data.test_fraction is None else data.test_fraction
@@ -63,7 +64,7 @@ def with_held_out(
         return splits
 
     # Only the first of each group of duplicates is drawn, and the others follow it.
-    groups = copies.groups(train) if copies else train.rows
+    groups = finder.groups(train) if finder else train.rows
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
     distinct = train.rows[np.sort(firsts)]
     try:
@@ -155,12 +156,12 @@ def _points(split: Split, classes: Indices, seed: int) -> Indices:
         # A class is known by its first row, as its label changes when another class is added.
         first_rows = split.rows[np.unique(classes, return_index=True)[1]]
         hundreds, numbers = np.divmod(_rank_in_class(classes, split.rows), 100)
-        series = _hash(_hash(np.zeros(1, np.uint64), first_rows[classes]), hundreds)
+        series = bits_at(bits_at(np.zeros(1, np.uint64), first_rows[classes]), hundreds)
     series = series ^ np.uint64(xxh3_64_intdigest(f"split/{seed}".encode()))
     tens, units = np.divmod(numbers, 10)
-    tenth = _shuffle_digits(_hash(series, 100 + tens), units)
-    hundredth = _shuffle_digits(_hash(series, 200 + tenth), tens)
-    return (tenth * 10 + hundredth) * 2**32 + (_hash(series, numbers) >> np.uint64(32)).astype(np.int64)
+    tenth = _shuffle_digits(bits_at(series, 100 + tens), units)
+    hundredth = _shuffle_digits(bits_at(series, 200 + tenth), tens)
+    return (tenth * 10 + hundredth) * 2**32 + (bits_at(series, numbers) >> np.uint64(32)).astype(np.int64)
 
 
 def _series_and_numbers(paths: FlatPaths) -> tuple[Bits, Indices]:
@@ -177,15 +178,10 @@ def _series_and_numbers(paths: FlatPaths) -> tuple[Bits, Indices]:
 
 def _shuffle_digits(keys: Bits, digits: Indices) -> Indices:
     """Map each digit through the permutation of 0 to 9 that its key chooses."""
-    own, places = _hash(keys, digits), np.zeros(len(keys), np.int64)
+    own, places = bits_at(keys, digits), np.zeros(len(keys), np.int64)
     for digit in range(10):
-        places += _hash(keys, np.array([digit])) < own
+        places += bits_at(keys, np.array([digit])) < own
     return places
-
-
-def _hash(keys: Any, numbers: Indices) -> Bits:
-    """Hash each number under its sample's own key. Under one key, no two numbers collide."""
-    return bits_at(keys, numbers)
 
 
 @dataclass(frozen=True)
@@ -201,20 +197,21 @@ class RecordedSplit:
     rows: dict[str, Indices]
 
     @classmethod
-    def of(cls, copies: DuplicateFinder, splits: Mapping[str, Split], before: "RecordedSplit | None") -> Self:
+    def of(cls, finder: DuplicateFinder, splits: Mapping[str, Split], before: "RecordedSplit | None") -> Self:
         """Record `splits`. `before` is the run's earlier record, if it has one."""
-        ids = {name: copies.ids(split, with_labels=False) for name, split in splits.items()}
+        digest = finder.digest()
+        ids = {name: finder.ids(split, with_labels=False) for name, split in splits.items()}
         # Where equal inputs lie in several splits that were drawn, the labels help to tell them apart.
-        drawn = [name for name in splits if name not in copies.listing.splits]
+        drawn = [name for name in splits if name not in finder.listing.splits]
         distinct = [np.unique(ids[name]) for name in ("train", *drawn)]
         overlap = len(np.unique(np.concatenate(distinct))) < sum(map(len, distinct))
         with_labels = before.with_labels if before else overlap
         if with_labels:
-            ids = {name: copies.ids(split, with_labels) for name, split in splits.items()}
+            ids = {name: finder.ids(split, with_labels) for name, split in splits.items()}
         if before:
             # Samples that are gone have still been trained on.
             ids["train"] = np.union1d(ids["train"], before.ids["train"])
-        return cls(copies.digest(), with_labels, ids, {name: splits[name].rows for name in drawn})
+        return cls(digest, with_labels, ids, {name: splits[name].rows for name in drawn})
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {"format": FORMAT, "digest": self.digest, "with_labels": self.with_labels}
@@ -242,22 +239,33 @@ class RecordedSplit:
             raise ResumeError(f"{path}: can't be read. {hint}") from None
         raise ResumeError(f"{path}: {newer_format_message(version, FORMAT)}")
 
-    def applied(
-        self, copies: DuplicateFinder, for_new: Mapping[str, Split] | None = None
+    def seems_unchanged(self, finder: DuplicateFinder) -> bool:
+        """Whether the recorded rows are still there, and samples from all over the data are in the record."""
+        splits, known = finder.listing.splits, np.concatenate(list(self.ids.values()))
+        if any(rows.max() >= len(splits["train"].inputs) for rows in self.rows.values()):
+            return False
+        some = (one._replace(rows=one.rows[:: 1 + len(one.rows) // _SPOT_CHECKS]) for one in splits.values())
+        return all(np.isin(finder.ids(split, self.with_labels), known).all() for split in some)
+
+    def apply(
+        self, finder: DuplicateFinder, for_new: Mapping[str, Split] | None = None, is_unchanged: bool = False
     ) -> dict[str, Split]:
-        """Split the listing so that each sample is where the run had it. New ones follow `for_new`."""
-        splits, train = dict(copies.listing.splits), copies.listing.splits["train"]
+        """Split the listing so that each sample is where the run had it. New ones follow `for_new`.
+
+        It reads all of the data, unless the caller says that that `is_unchanged`.
+        """
+        splits, train = dict(finder.listing.splits), finder.listing.splits["train"]
         drawn = [name for name in ("val", "test") if name not in splits]
         # For each row: 0 for train, or the number of the drawn split that it goes to.
         targets = np.zeros(len(train.inputs), np.int8)
-        if copies.digest() == self.digest:
+        if is_unchanged or finder.digest() == self.digest:
             for number, name in enumerate(drawn, 1):
                 targets[self.rows.get(name, [])] = number
         else:
             for name in splits:
                 if name in self.ids and name != "train":
-                    splits[name] = self._without_trained(copies, name)
-            ids = copies.ids(train, self.with_labels)
+                    splits[name] = self._without_trained(finder, name)
+            ids = finder.ids(train, self.with_labels)
             is_new = ~np.isin(ids, np.concatenate(list(self.ids.values())))
             for number, name in enumerate(drawn, 1):
                 if for_new and name in for_new:
@@ -269,18 +277,18 @@ class RecordedSplit:
             splits[name] = train._replace(rows=train.rows[targets[train.rows] == number])
         return {name: split for name, split in splits.items() if len(split.rows) or name == "train"}
 
-    def met(self, copies: DuplicateFinder, split: Split, names: Sequence[str]) -> NDArray[np.bool_]:
+    def was_in(self, finder: DuplicateFinder, split: Split, names: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each sample was in one of the run's splits of these names."""
         known = np.concatenate([self.ids[name] for name in names if name in self.ids])
-        found = np.isin(copies.ids(split, self.with_labels), known)
-        found[found] = ~copies.equal_by_chance(split._replace(rows=split.rows[found]))
+        found = np.isin(finder.ids(split, self.with_labels), known)
+        found[found] = ~finder.equal_by_chance(split._replace(rows=split.rows[found]))
         return found
 
-    def _without_trained(self, copies: DuplicateFinder, name: str) -> Split:
+    def _without_trained(self, finder: DuplicateFinder, name: str) -> Split:
         """Drop samples that the run trained on: a source's own split may move them when the data changes."""
-        split = copies.listing.splits[name]
-        was_here = np.isin(copies.ids(split, self.with_labels), self.ids[name])
-        moved = self.met(copies, split, ["train"]) & ~was_here
+        split = finder.listing.splits[name]
+        was_here = np.isin(finder.ids(split, self.with_labels), self.ids[name])
+        moved = self.was_in(finder, split, ["train"]) & ~was_here
         if moved.any():
             message = "The run was trained on %s samples that are now in %s, so they are left out."
             log.warning(message, f"{moved.sum():,} of the {len(moved):,}", name)
@@ -299,6 +307,8 @@ class RecordedData(NamedTuple):
     rules: int = RULES
     preprocessing: Preprocessing | None = None
     split: RecordedSplit | None = None
+    # True if other data ends the run, so that large data can be compared beside training.
+    must_be_unchanged: bool = False
 
     @property
     def is_lenient(self) -> bool:

@@ -51,7 +51,7 @@ _CHECK_FIRST, _THEN_CHECK_EVERY = 64, 13
 class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[MicroBatch]):
     """Micro-batches of a stream. Every rank reads all of the stream, and keeps its own share."""
 
-    cut: BatchSplit
+    batch_split: BatchSplit
     epoch: int = 0
     # After a resume: the epoch, and how many of its samples to skip. It is never reset, as any change
     # would send the worker a new copy of the stream.
@@ -91,22 +91,23 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
             )
             hint = "Seed its shuffle, by the epoch alone. To go on all the same, pass --allow-changes."
             raise SettingError("data.source", f"{problem}. {hint}")
-        for start in count(first, self.cut.batch_size):
-            batch = list(islice(samples, self.cut.batch_size))
-            if not batch or self.cut.drops_last(start + len(batch), start):
+        for start in count(first, self.batch_split.batch_size):
+            batch = list(islice(samples, self.batch_split.batch_size))
+            if not batch or self.batch_split.drops_last(start + len(batch), start):
                 return
-            for rows, info in self.cut.own(len(batch)):
-                names = partial(_sample_names, range(start + rows.start, start + rows.stop))
-                collated = self._collate(batch[rows], self.epoch, start + rows.start, names)
-                yield MicroBatch(collated, info._replace(checksum=checksum.value))
+            for rows, info in self.batch_split.micro_batches(len(batch)):
+                position = start + rows.start
+                names = partial(stream_names, position, rows.stop - rows.start)
+                collated = self._collate(batch[rows], self.epoch, position, names)
+                yield MicroBatch(collated, info._replace(position=position, checksum=checksum.value))
 
     def _samples(self, epoch: int, checksum: RunningChecksum) -> Iterator[Any]:
         self._passes += 1
         reseed(self._seed_for(epoch, "start"))
         reseed_stream(self._seed_for(epoch, "start"))
-        if self.cut.training:
+        if self.batch_split.training:
             call_set_epoch(self.dataset, epoch)
-        before = held_state(self.dataset) if self.cut.training and not epoch else {}
+        before = held_state(self.dataset) if self.batch_split.training and not epoch else {}
         stream = iter(self.dataset)
         for position in count():
             reseed(self._seed_for(epoch, position))
@@ -123,8 +124,8 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
             yield sample
 
 
-def _sample_names(positions: range) -> list[str]:
-    return [f"{position} of the stream" for position in positions]
+def stream_names(position: int, samples: int) -> list[str]:
+    return [f"{place} of the stream" for place in range(position, position + samples)]
 
 
 class _StreamView(IterableDataset[Any]):
@@ -155,7 +156,7 @@ class _SizedStreamView(_StreamView):
         return len(self.stream) if self._limit is None else min(self._limit, len(self.stream))
 
 
-def _view(stream: Any, **options: Any) -> _StreamView:
+def stream_view(stream: Any, **options: Any) -> _StreamView:
     return (_SizedStreamView if isinstance(stream, Sized) else _StreamView)(stream, **options)
 
 
@@ -181,7 +182,7 @@ def protect_stream_splits(splits: dict[str, Any]) -> dict[str, Any]:
             log.warning("The stream starts each epoch alike: seeding it, or set_epoch, would move its split.")
 
     return splits | {
-        name: _view(splits[name], unseeded=generators, follows_epochs=follows_epochs)
+        name: stream_view(splits[name], unseeded=generators, follows_epochs=follows_epochs)
         for name, generators in unseeded.items()
         if not follows_epochs or generators != Unseeded({})
     }
@@ -205,11 +206,6 @@ def _seeding_leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> boo
         )
         return any(not held_out.isdisjoint(one) for one in later) and held_out.isdisjoint(as_given("train"))
     return False
-
-
-def limit_stream(stream: Any, limit: int) -> IterableDataset[Any]:
-    """Keep a stream's first samples. To choose among them, one would have to read them all."""
-    return _view(stream, limit=limit)
 
 
 def balanced_rows(dataset: Any, limit: int, seed: int) -> Indices:

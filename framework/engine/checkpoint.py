@@ -333,7 +333,7 @@ class Checkpoints:
             self._rename(self._write_numbered("best", weights), self.folder / BEST)
 
     def best(self) -> Path | None:
-        return retry_if_locked(lambda: max(self._named("best"), key=_step_of, default=None))
+        return retry_if_locked(lambda: max(self._named("best"), key=step_of, default=None))
 
     def wait(self) -> None:
         """Wait until the latest save is on the disk, and raise its error if it failed."""
@@ -370,7 +370,7 @@ class Checkpoints:
         """Rename the latest files to best.pt and last.pt, unless another program still locks those."""
         if numbered := self._named("best-"):
             with suppress(PermissionError):
-                best = max(self._named("best"), key=_step_of)
+                best = max(self._named("best"), key=step_of)
                 if best in numbered and file_checksum(best) and self._rename(best, self.folder / BEST):
                     self._remove(numbered)
         if self._not_renamed:
@@ -397,8 +397,8 @@ class Checkpoints:
         except DiskFullError:
             # The steps since the latest checkpoint are worth more than those before it.
             last = self.folder / LAST
-            latest = _step_of(last) if last.exists() else -1
-            spare = [one for one in self._named("step-") if _step_of(one) < latest < math.inf]
+            latest = step_of(last) if last.exists() else -1
+            spare = [one for one in self._named("step-") if step_of(one) < latest < math.inf]
             if not spare:
                 raise
             log.warning("The disk is full, so the checkpoints before %s are removed to make room.", last)
@@ -443,7 +443,8 @@ class Checkpoints:
                 path.unlink()
 
 
-def _step_of(path: Path) -> float:
+def step_of(path: Path) -> float:
+    """The step that a checkpoint file holds."""
     if stored := file_checksum(path):
         return stored.step
     try:
@@ -517,8 +518,11 @@ def _stored_step(path: Path) -> Any:
         return next((after for before, after in pairwise(islice(values, 16)) if before == "step"), None)
 
 
-def read_checkpoint(source: Path | BinaryIO) -> dict[str, Any]:
-    """Load a checkpoint. Its tensors may be mapped from the file, so copy those that are kept."""
+def read_checkpoint(source: Path | BinaryIO, whole_run: bool = True) -> dict[str, Any]:
+    """Load a checkpoint. Its tensors may be mapped from a path, so copy those that are kept.
+
+    Without `whole_run`, weights are enough: a best.pt that was lost is written again with those alone.
+    """
     try:
         if isinstance(source, Path) and not CAN_RENAME_MAPPED_FILES:
             with source.open("rb") as file:
@@ -531,7 +535,9 @@ def read_checkpoint(source: Path | BinaryIO) -> dict[str, Any]:
         raise DamagedError("it holds something other than tensors and plain values") from None
     version = state.get("format") if isinstance(state, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{source}: {newer_format_message(version, FORMAT)}")
-    if not isinstance(version, int) or not {"step", "model", "progress", "ranks"} <= state.keys():
-        raise DamagedError("it does not hold a whole run")
+        name = source if isinstance(source, Path) else getattr(source, "name", "The checkpoint")
+        raise InputError(f"{name}: {newer_format_message(version, FORMAT)}")
+    needed = {"step", "model", "progress", "ranks"} if whole_run else {"step", "model"}
+    if not isinstance(version, int) or not needed <= state.keys():
+        raise DamagedError("it does not hold a whole run" if whole_run else "no run wrote it")
     return dict(state)

@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.schema import Config
-from framework.data.batching import MicroBatch, MicroBatchInfo
+from framework.data.batching import MicroBatch
 from framework.data.dataset import inputs_and_labels
 from framework.engine.callbacks import Progress, Run
 from framework.engine.devices import move_to_device, print_options, seeded_on
@@ -27,7 +26,7 @@ from framework.engine.precision import MixedPrecision
 from framework.engine.prefetch import Namer
 from framework.engine.update import FIX_DATA_HINT, NOT_FINITE_HINT
 from framework.host.errors import InputError, RunError, SettingError
-from framework.loader.collate import check_batch
+from framework.loader.collate import BatchError, check_batch
 from framework.loader.workers import array_bytes
 from framework.tasks.base import as_result, members_of
 
@@ -59,59 +58,32 @@ def debug_mode(config: Config) -> Iterator[None]:
         yield
 
 
-class BadBatchError(RunError):
-    """`run.debug` has found a value in a batch that the task can't take."""
-
-
-class Finding(NamedTuple):
-    """What `BatchChecks` found in a micro-batch, and where."""
-
-    problems: str
-    # The batch, counted from the start of `watch`, and the micro-batch's index among this rank's.
-    batch: int
-    micro_batch: int
-    info: MicroBatchInfo
-
-    def with_sample_names(self, names: Callable[[int], str]) -> str:
-        """The problems, with each row number replaced by the name of its sample."""
-
-        def named(rows: re.Match[str]) -> str:
-            numbers = [int(row) for row in rows[1].split(", ")]
-            # A collate may make other rows, and those after a skipped sample have moved up.
-            if self.info.skipped or max(numbers) >= self.info.samples:
-                return rows[0]
-            return f"in sample{'s' * (len(numbers) > 1)} {', '.join(map(names, numbers))}"
-
-        return re.sub(r"in rows? (\d+(?:, \d+)*)", named, self.problems)
-
-
 class BatchChecks:
     """Under `run.debug`, finds NaN and Inf in batches, and labels for which the model has no output."""
 
     def __init__(self, model: nn.Module, task: Any, is_on: bool) -> None:
         self._model, self._task, self._is_on = model, members_of(task), is_on
         self._has_warned = False
-        # From the latest micro-batch that had a problem, since `watch` began.
-        self.finding: Finding | None = None
+        # The problems of the latest micro-batch that had any, since `watch` began.
+        self.finding: str | None = None
 
-    def watching(self, micro_batches: Iterable[MicroBatch]) -> AbstractContextManager[Iterable[MicroBatch]]:
+    def watching(self, micro_batches: Iterable[MicroBatch], names: Namer) -> AbstractContextManager[Any]:
         """`watch` for a block, which leaves no hook on the model if it raises."""
-        return closing(self.watch(micro_batches)) if self._is_on else nullcontext(micro_batches)
+        return closing(self.watch(micro_batches, names)) if self._is_on else nullcontext(micro_batches)
 
-    def watch(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
+    def watch(self, micro_batches: Iterable[MicroBatch], names: Namer) -> Generator[MicroBatch, None, None]:
         if not self._is_on:
             yield from micro_batches
             return
-        self.finding, batch, index = None, 0, 0
+        self.finding = None
         for micro_batch in micro_batches:
-            check = partial(self._check, (batch, index, micro_batch.share))
+            check = partial(self._check, partial(names, micro_batch.info))
             check(self._fields(micro_batch.batch))
             with ExitStack() as hooks:
                 if self._task.has_class_labels:
                     hook = partial(_check_labels, check, inputs_and_labels(micro_batch.batch)[1])
                     hooks.enter_context(self._model.register_forward_hook(hook))
                 yield micro_batch
-            batch, index = (batch + 1, 0) if micro_batch.share.last else (batch, index + 1)
 
     def _fields(self, batch: Any) -> Any:
         if not self._task.has_standard_loss:
@@ -121,21 +93,28 @@ class BatchChecks:
             return {name: value for name, value in batch.items() if any(value is one for one in used)}
         return {"inputs": used[0], "labels": used[1]}
 
-    def _check(self, place: tuple[int, int, MicroBatchInfo], fields: Any, **expected: Any) -> None:
+    def _check(self, names: Callable[[], list[str]], fields: Any, **expected: Any) -> None:
         try:
             check_batch(fields, same_size=False, **expected)
-        except ValueError as error:
-            # Otherwise it holds no tensors, as a task that takes text may want.
-            if "\n" not in str(error):
-                return
-            self.finding = Finding(str(error), *place)
-        else:
-            return
+        except BatchError as error:
+            self._report(f"{error}{_name_rows(error.rows, names())}")
+        except ValueError:
+            # It holds no tensors, as a task that takes text may want.
+            pass
+
+    def _report(self, problems: str) -> None:
         if self._task.has_standard_loss:
-            raise BadBatchError(self.finding.problems)
+            raise RunError(problems) from None
+        self.finding = problems
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s\nThe run goes on, as your task may expect that.", self.finding.problems)
+            log.warning("%s\nThe run goes on, as your task may expect that.", problems)
+
+
+def _name_rows(rows: list[int], names: list[str]) -> str:
+    # A collate function may make other rows.
+    known = rows if rows and max(rows) < len(names) else []
+    return "".join(f"\nRow {row} is sample {names[row]}." for row in known)
 
 
 def _check_labels(check: Callable[..., None], labels: Tensor, _: nn.Module, __: Any, logits: Any) -> None:
@@ -184,7 +163,7 @@ def record_bad_step(
     describe_batch: Callable[[int], str],
     save: Callable[[], None],
 ) -> None:
-    """Count a step that was skipped for NaN or Inf and warn of it, or raise if the run can't go on.
+    """LossCount a step that was skipped for NaN or Inf and warn of it, or raise if the run can't go on.
 
     `found` comes from `find_bad_samples`. `describe_batch` names up to so many of the batch's samples.
     """
@@ -214,11 +193,11 @@ def skip_nan_samples(
     if _IN_DATA not in progress.culprits.values():
         yield from micro_batches
         return
-    for index, micro_batch in enumerate(micro_batches):
-        info = micro_batch.share
+    for micro_batch in micro_batches:
+        info = micro_batch.info
         found = non_finite_rows(micro_batch.batch, info.samples * info.repeats) if info.samples else []
         if rows := [row for row in found if row < info.samples]:
-            yield without_rows(micro_batch, rows, names(progress.position, index, micro_batch), "train")
+            yield without_rows(micro_batch, rows, names(info), "train")
         else:
             yield micro_batch
 
@@ -328,7 +307,7 @@ class BatchPreview:
     def __init__(self) -> None:
         self.fields: list[Field] = []
         # Only of images.
-        self.looks: list[SamplePreview] = []
+        self.images: list[SamplePreview] = []
         self.labels: Tensor | None = None
         self._is_done = False
 
@@ -337,7 +316,7 @@ class BatchPreview:
 
     def _preview_first(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         for micro_batch in micro_batches:
-            if micro_batch.share.samples and not self._is_done:
+            if micro_batch.info.samples and not self._is_done:
                 self._is_done = True
                 # A batch may be anything at all, and is no less fit for training if it can't be shown.
                 with suppress(Exception):
@@ -355,7 +334,7 @@ class BatchPreview:
                 self.labels = labels[:_MAX_SAMPLES].detach().to("cpu", copy=True)
         for one in candidates:
             if isinstance(one, Tensor) and one.ndim and len(one) and _as_planes(one[0]) is not None:
-                self.looks = [preview_sample(sample) for sample in one[:_MAX_SAMPLES]]
+                self.images = [preview_sample(sample) for sample in one[:_MAX_SAMPLES]]
                 return
 
 

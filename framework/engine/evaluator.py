@@ -27,39 +27,35 @@ from framework.engine.devices import move_to_device, seeded_on
 from framework.engine.distributed import Fsdp, Ranks, share_buffers
 from framework.engine.precision import MixedPrecision
 from framework.engine.prefetch import Namer, require_same_samples, tag_errors, to_device_async
-from framework.engine.update import Count, as_count
+from framework.engine.update import LossCount, as_count
 from framework.host.errors import InputError, SettingError
 from framework.loader.rng import derive_seed
 from framework.loader.tree import Checksum
-from framework.tasks.base import DetailedTask, Metric, as_result, members_of
+from framework.tasks.base import DetailedTask, Metric, as_result, members_of, metrics_of
 from framework.tasks.metrics import SplitMetrics
 
 # A value to log: its name, a mean or the values to take the mean of, and the weight of that mean.
-Entry = tuple[str, Tensor, Count]
+LoggedValue = tuple[str, Tensor, LossCount]
 
 _MAX_PENDING = 1000
 _MAX_MISTAKES = 12
 _CPU = torch.device("cpu")
 
 
-class Place(NamedTuple):
-    """Where a sample was: its global batch, the micro-batch's index on its rank, that rank, and the row."""
-
-    batch: int
-    micro_batch: int
-    rank: int
-    row: int
-
-
 class Mistake(NamedTuple):
     """A sample that the model got wrong, for the report."""
 
     loss: float
-    place: Place
+    # Its micro-batch, and its row in that.
     info: MicroBatchInfo
+    row: int
     preview: SamplePreview
     outputs: Tensor
     label: Tensor
+
+
+def _by_position(info: MicroBatchInfo) -> list[str]:
+    return [str(info.position + row) for row in range(info.samples)]
 
 
 class Evaluator:
@@ -71,12 +67,12 @@ class Evaluator:
         amp: MixedPrecision,
         ranks: Ranks,
         seed: int,
-        sharding: Fsdp | None,
+        fsdp: Fsdp | None,
         skips: bool = False,
     ) -> None:
         """With `skips`, a sample whose NaN reaches the scores is left out, and listed in `skipped`."""
         self._task, self._members = task, members_of(task)
-        self._amp, self._ranks, self._seed, self._fsdp, self._skips = amp, ranks, seed, sharding, skips
+        self._amp, self._ranks, self._seed, self._fsdp, self._skips = amp, ranks, seed, fsdp, skips
         self.skipped: dict[str, str] = {}
         self.metrics = metrics_of(task, ranks.device)
         # For a DetailedTask, by split: the latest scores of each class, and the worst samples.
@@ -98,21 +94,18 @@ class Evaluator:
         split: str,
         micro_batches: Iterable[MicroBatch],
         cancelled: Callable[[], Any] = bool,
-        names: Namer | None = None,
+        names: Namer = _by_position,
     ) -> dict[str, float]:
         """Return the metrics of `split`, the same on every rank; none if any rank was `cancelled`."""
         ranks, sums = self._ranks, _Sums()
         if detailed := self._members.detailed:
             sums.classes = detailed.new_split_metrics()
-            sums.worst = _WorstSamples(detailed, model, ranks.rank)
+            sums.worst = _WorstSamples(detailed, model)
         with tag_errors(split), self._evaluating(model, split):
-            position = index = 0
             for micro_batch in micro_batches:
                 if self._on_any_sharded_rank(cancelled()):
                     break
-                sample_names = partial(names or _by_position, position, index, micro_batch)
-                (batch, info), result = self._forward_without_nan(model, split, micro_batch, sample_names)
-                position, index = (position + info.total, 0) if info.last else (position, index + 1)
+                (batch, info), result = self._forward_without_nan(model, split, micro_batch, names)
                 self._add(sums, batch, info, result)
             if self._fsdp:
                 self._fsdp.release(model)
@@ -173,19 +166,19 @@ class Evaluator:
             return as_result((self._fsdp or self._task).loss(model, moved))
 
     def _forward_without_nan(
-        self, model: nn.Module, split: str, micro_batch: MicroBatch, names: Callable[[], list[str]]
+        self, model: nn.Module, split: str, micro_batch: MicroBatch, names: Namer
     ) -> tuple[MicroBatch, dict[str, Any]]:
         """Run a micro-batch, and again without the samples that hold NaN if that reached the result."""
-        result, info = self._forward(model, micro_batch.batch), micro_batch.share
+        result, info = self._forward(model, micro_batch.batch), micro_batch.info
         rows = non_finite_rows(micro_batch.batch, info.samples) if info.samples and _has_nan(result) else []
         if not self._on_any_sharded_rank(rows):
             return micro_batch, result
-        rest = without_rows(micro_batch, rows, names(), split) if rows else micro_batch
+        rest = without_rows(micro_batch, rows, names(info), split) if rows else micro_batch
         again = self._forward(model, rest.batch)
         # If it is NaN without them too, the cause is in the weights.
-        if not rows or (rest.share.samples and _has_nan(again)):
+        if not rows or (rest.info.samples and _has_nan(again)):
             return micro_batch, result
-        errors = dict(rest.share.skipped[len(info.skipped) :])
+        errors = dict(rest.info.skipped[len(info.skipped) :])
         if not self._skips:
             found = ", ".join(list(errors)[:MAX_NAMED]) + ", ..." * (len(errors) > MAX_NAMED)
             raise InputError(
@@ -212,10 +205,6 @@ class _Sums:
         self.outputs: list[Any] = []
         self.classes: SplitMetrics | None = None
         self.worst: _WorstSamples | None = None
-
-
-def _by_position(position: int, _: int, micro_batch: MicroBatch) -> list[str]:
-    return [str(position + row) for row in range(micro_batch.share.samples)]
 
 
 def _has_nan(result: Mapping[str, Any]) -> bool:
@@ -252,24 +241,11 @@ def _scoring(task: DetailedTask | None, split: str) -> Iterator[None]:
     if task is None:
         yield
         return
-    task.scoring = split
+    task.current_split = split
     try:
         yield
     finally:
-        task.scoring = None
-
-
-def metrics_of(task: Any, device: torch.device) -> dict[str, Metric]:
-    """The task's metrics by name, on `device`."""
-    given: Any = getattr(task, "metrics", {})
-    # It may be the mapping itself. A torchmetrics collection is one, though it is callable too.
-    given = given if hasattr(given, "items") else given()
-    methods = "reset", "update", "compute"
-    if not hasattr(given, "items") or not all(hasattr(m, name) for _, m in given.items() for name in methods):
-        hint = "Return a dict of objects with reset(), update(...) and compute()."
-        raise SettingError("task.name", f"has a metrics() that returned a {type(given).__name__}. {hint}")
-    metrics: dict[str, Any] = {n: m.to(device) if isinstance(m, nn.Module) else m for n, m in given.items()}
-    return metrics
+        task.current_split = None
 
 
 def _outputs(result: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -293,9 +269,8 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
 class _WorstSamples:
     """One rank's worst mistakes. They are copied as they pass, so that the report reads no dataset."""
 
-    def __init__(self, task: DetailedTask, model: nn.Module, rank: int) -> None:
-        self._task, self._model, self._rank = task, model, rank
-        self._batch = self._index = 0
+    def __init__(self, task: DetailedTask, model: nn.Module) -> None:
+        self._task, self._model = task, model
         # None once a batch has turned out to have an unknown form, which must not stop the evaluation.
         self.found: list[Mistake] | None = []
 
@@ -306,12 +281,13 @@ class _WorstSamples:
                 self.found = _worst([*self.found, *worse])
         except Exception:
             self.found = None
-        self._batch, self._index = (self._batch + 1, 0) if info.last else (self._batch, self._index + 1)
 
     def _worse_than(
         self, found: list[Mistake], batch: Any, info: MicroBatchInfo, outputs: Tensor, labels: Tensor
     ) -> Iterable[Mistake]:
-        losses = self._task.faults(self._model, outputs, labels).nan_to_num(math.inf, math.inf, -math.inf)
+        losses = self._task.mistake_losses(self._model, outputs, labels).nan_to_num(
+            math.inf, math.inf, -math.inf
+        )
         ranked = losses.cpu().sort(descending=True, stable=True)
         threshold = found[-1].loss if len(found) == _MAX_MISTAKES else -math.inf
         for loss, row in zip(*(one[:_MAX_MISTAKES].tolist() for one in ranked), strict=True):
@@ -319,8 +295,7 @@ class _WorstSamples:
                 inputs = inputs_and_labels(batch)[0]
                 preview = preview_sample(inputs[row] if _has_rows(inputs, len(losses)) else None)
                 answer, label = (one[row].to("cpu", copy=True) for one in (outputs, labels))
-                place = Place(self._batch, self._index, self._rank, row)
-                yield Mistake(loss, place, info, preview, answer, label)
+                yield Mistake(loss, info, row, preview, answer, label)
 
 
 def _has_rows(inputs: Any, count: int) -> bool:
@@ -331,15 +306,15 @@ def _has_rows(inputs: Any, count: int) -> bool:
 
 def _worst(mistakes: Iterable[Mistake]) -> list[Mistake]:
     """Of equal losses the first in the split wins, whatever the number of ranks."""
-    return sorted(mistakes, key=lambda one: (-one.loss, one.place))[:_MAX_MISTAKES]
+    return sorted(mistakes, key=lambda one: (-one.loss, one.info.position, one.row))[:_MAX_MISTAKES]
 
 
 # Means of what the task returns, in training too
 
 
-def entries_of(
-    result: Mapping[str, Any], info: MicroBatchInfo, count: Count | None = None, copy: bool = True
-) -> list[Entry]:
+def values_to_log(
+    result: Mapping[str, Any], info: MicroBatchInfo, count: LossCount | None = None, copy: bool = True
+) -> list[LoggedValue]:
     """The values of a task's result that are to be logged.
 
     Without `copy`, no tensor may be one that later steps change, such as a weight. With a `count`, a
@@ -369,15 +344,15 @@ class RunningMeans:
     """Weighted means by name. Values stay on the device until a mean is needed, to avoid a sync."""
 
     def __init__(self) -> None:
-        self._pending: list[Entry] = []
+        self._pending: list[LoggedValue] = []
         self._sums: dict[str, tuple[float, float]] = {}
 
-    def add(self, result: Mapping[str, Any], info: MicroBatchInfo, count: Count | None = None) -> None:
+    def add(self, result: Mapping[str, Any], info: MicroBatchInfo, count: LossCount | None = None) -> None:
         """Add a result at once: small tensors that are kept stop malloc from reusing the logits' memory."""
-        self.extend(entries_of(result, info, count, copy=False))
+        self.extend(values_to_log(result, info, count, copy=False))
         self._flush()
 
-    def extend(self, entries: list[Entry]) -> None:
+    def extend(self, entries: list[LoggedValue]) -> None:
         self._pending += entries
         if len(self._pending) >= _MAX_PENDING:
             self._flush()
@@ -404,7 +379,7 @@ class RunningMeans:
 
     def _flush(self) -> None:
         """Copy pending tensors to the host in groups. Each is summed alone, so grouping changes nothing."""
-        by_name: dict[str, list[Entry]] = defaultdict(list)
+        by_name: dict[str, list[LoggedValue]] = defaultdict(list)
         for entry in self._pending:
             by_name[entry[0]].append(entry)
         self._pending = []

@@ -116,7 +116,7 @@ def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
     except RuntimeError as error:
         found = "\n".join(f"  {line.strip()[:200]}" for line in str(error).splitlines()[1:4])
         hint = "Restore the model that it was trained with, or start a new run."
-        raise ResumeError(f"The checkpoint's weights don't fit the model:\n{found}\n{hint}") from None
+        raise ResumeError(f"The checkpoint's weights don't fit the model:\n{found}", hint) from None
 
 
 def _resize_and_recast(model: nn.Module, weights: dict[str, Any]) -> None:

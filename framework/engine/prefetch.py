@@ -1,23 +1,25 @@
 """Feeds training batches to the device, from any position of any epoch, and times the waits for them."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.data.batching import (
-    BatchSplit,
     GlobalBatchSampler,
     JoinedReader,
     MicroBatch,
+    MicroBatchInfo,
     VectorizedMicroBatches,
 )
+from framework.data.streams import stream_names
 from framework.engine.callbacks import Progress, Run
 from framework.engine.distributed import Ranks
 from framework.host.errors import Interrupted, SettingError
@@ -36,33 +38,10 @@ _MIN_JUMP_WITH_QUEUEING = 0.03
 # Micro-batches are kept to find the samples behind a NaN. Gradient accumulation is there to save memory,
 # so of a batch that is larger than this, only the latest is kept.
 _MAX_BYTES_KEPT = 2**24
-# Names the samples of a micro-batch, from its batch's position, its index in that batch, and itself.
-Namer = Callable[[int, int, MicroBatch], list[str]]
+# Names the samples of a micro-batch.
+Namer = Callable[[MicroBatchInfo], list[str]]
 
 _MAX_WARNINGS, _MAX_NAMES_IN_SUMMARY = 10, 100
-
-
-class HeldBatch(NamedTuple):
-    """The micro-batches kept of one batch. Their samples can be named until the next epoch begins."""
-
-    kept: list[MicroBatch]
-    # How many of this rank's micro-batches came before those.
-    dropped: int
-    cut: BatchSplit
-    sampler: GlobalBatchSampler | None
-
-    def named_micro_batches(self, position: int, total: int) -> list[tuple[Any, list[str]]]:
-        """Each micro-batch with the names of its samples. The batch is at `position` in the epoch."""
-        if self.sampler is None:
-            names = [f"{place} of the stream" for place in range(position, position + total)]
-        else:
-            names = self.sampler.names(position, total)
-        named = []
-        for (rows, _), micro_batch in zip(self.cut.own(total)[self.dropped :], self.kept, strict=False):
-            skipped = {name.removeprefix("train sample ") for name, _ in micro_batch.share.skipped}
-            if micro_batch.share.samples:
-                named.append((micro_batch.batch, [name for name in names[rows] if name not in skipped]))
-        return named
 
 
 class BatchPrefetcher:
@@ -81,11 +60,11 @@ class BatchPrefetcher:
         self._sampler = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
         self._reader: Any = loader.dataset if self._sampler is None else self._sampler
         self._to_gpu = ranks.device.type == "cuda"
-        self._gatherer = None
+        self._joined_reader = None
         is_plain = not (loader.num_workers or loader.pin_memory)
         if is_plain and isinstance(loader.dataset, VectorizedMicroBatches):
-            self._gatherer = JoinedReader(loader.dataset)
-        self._workers_started = self._dropped = 0
+            self._joined_reader = JoinedReader(loader.dataset)
+        self._workers_started = 0
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
         """Yield each batch's size, and this rank's micro-batches of it. `epoch` counts from 1."""
@@ -100,7 +79,7 @@ class BatchPrefetcher:
                 micro_batch = next(micro_batches, None)
                 # A stream opens its files for the first batch.
                 waited = self._record_load(perf_counter() - asked, micro_batch, is_atypical=is_first)
-                total = 0 if micro_batch is None else micro_batch.share.total
+                total = 0 if micro_batch is None else micro_batch.info.total
                 if self._ranks.size == 1:
                     self.waits.before_steps += waited
                     self.has_given_up = self._signals.has_given_up
@@ -108,7 +87,7 @@ class BatchPrefetcher:
                     self._compare_ranks(micro_batch, waited, is_first)
                 if micro_batch is None or self.has_given_up:
                     return
-                self.kept, self._dropped = [micro_batch], 0
+                self.kept = [micro_batch]
                 yield total, self._one_batch(micro_batch, micro_batches)
                 self.kept, asked, is_first = [], perf_counter(), False
 
@@ -120,18 +99,18 @@ class BatchPrefetcher:
             raise
 
     def _iterate(self, epoch: int) -> Iterator[MicroBatch]:
-        if self._gatherer is None:
+        if self._joined_reader is None:
             self._loader.set_epoch(epoch)
             return iter(self._loader)
         self._reader.set_epoch(epoch)
-        return self._gatherer.parts(self._reader, lambda cost: self.waits.loads.add(cost))
+        return self._joined_reader.read_epoch(self._reader, lambda cost: self.waits.loads.add(cost))
 
     def _one_batch(self, micro_batch: MicroBatch, following: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """Load each further micro-batch only when it is needed."""
         yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
-        if not micro_batch.share.last:
-            keeps = array_bytes(micro_batch.batch) * self._reader.cut.accumulation <= _MAX_BYTES_KEPT
-        while not micro_batch.share.last:
+        if not micro_batch.info.last:
+            keeps = array_bytes(micro_batch.batch) * self._reader.batch_split.accumulation <= _MAX_BYTES_KEPT
+        while not micro_batch.info.last:
             asked = perf_counter()
             if (later := next(following, None)) is None:
                 self.has_given_up = True
@@ -143,15 +122,12 @@ class BatchPrefetcher:
             waits.in_steps += waited
             waits.unshared += waited
             waits.for_workers_in_steps += seconds - waited
-            if keeps:
-                self.kept = [*self.kept, micro_batch]
-            else:
-                self.kept, self._dropped = [micro_batch], self._dropped + 1
+            self.kept = [*self.kept, micro_batch] if keeps else [micro_batch]
             yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
 
     def _start_transfer(self, micro_batch: MicroBatch) -> MicroBatch:
         with span("step", "transfer"):
-            return MicroBatch(to_device_async(micro_batch.batch, self._ranks.device), micro_batch.share)
+            return MicroBatch(to_device_async(micro_batch.batch, self._ranks.device), micro_batch.info)
 
     def _record_load(self, seconds: float, micro_batch: MicroBatch | None, is_atypical: bool) -> float:
         """Return the seconds that count as waiting for data. An atypical load is not compared with others."""
@@ -161,7 +137,7 @@ class BatchPrefetcher:
             if cost := workers.latest_cost:
                 waits.loads.add(cost)
                 # Our own quick sources do the same work each time.
-                is_usual = not is_atypical and micro_batch.share.total == self._reader.cut.batch_size
+                is_usual = not is_atypical and micro_batch.info.total == self._reader.batch_split.batch_size
                 if is_usual and not isinstance(self._loader.dataset, SeedsItself):
                     waits.loads.compare(cost)
         if workers.pool.startup_events != self._workers_started:
@@ -173,11 +149,11 @@ class BatchPrefetcher:
 
     def _compare_ranks(self, micro_batch: MicroBatch | None, waited: float, is_first: bool) -> None:
         """Check that all ranks have the same batch. The same collective shares the waits, and giving up."""
-        waits, checksum = self.waits, micro_batch and micro_batch.share.checksum
+        waits, checksum = self.waits, micro_batch and micro_batch.info.checksum
         exact, rough = (checksum.exact, round(1e9 * checksum.rough)) if checksum else (0, 0)
         if is_first and self._sampler is not None and not self._signals.has_given_up:
             exact = self._sampler.checksum()
-        exact += micro_batch.share.total if micro_batch else 0
+        exact += micro_batch.info.total if micro_batch else 0
         micros = round(waited * 1e6), round(waits.unshared * 1e6)
         highest = self._ranks.all_reduce_max(
             exact, -exact, rough, -rough, *micros, self._signals.has_given_up
@@ -202,10 +178,6 @@ class BatchPrefetcher:
         names = self._sampler.names(position, min(count, limit))
         rest = f" and {count - limit:,} more" if count > limit else ""
         return f"samples {', '.join(names)}{rest}"
-
-    def held(self) -> HeldBatch:
-        """The current batch, as far as it has been read."""
-        return HeldBatch(self.kept, self._dropped, self._reader.cut, self._sampler)
 
 
 def to_device_async(batch: Any, device: torch.device) -> Any:
@@ -247,12 +219,13 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def sample_namer(loader: PlatformAgnosticDataLoader[MicroBatch]) -> Namer:
-    sampler = loader.sampler if isinstance(loader.sampler, GlobalBatchSampler) else None
-    reader: Any = loader.dataset if sampler is None else sampler
+    """Return a function that names a micro-batch's samples. It works until the next epoch begins."""
+    names_at = loader.sampler.names if isinstance(loader.sampler, GlobalBatchSampler) else stream_names
 
-    def names(position: int, index: int, micro_batch: MicroBatch) -> list[str]:
-        held = HeldBatch([micro_batch], index, reader.cut, sampler)
-        return held.named_micro_batches(position, micro_batch.share.total)[0][1]
+    def names(info: MicroBatchInfo) -> list[str]:
+        skipped = {re.sub(r"^(train|val|test) sample ", "", name) for name, _ in info.skipped}
+        drawn = names_at(info.position, info.samples + len(info.skipped)) if info.samples else []
+        return [name for name in drawn if name not in skipped]
 
     return names
 
@@ -303,11 +276,12 @@ class SkippedSamples:
 
     def watch(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         for micro_batch in micro_batches:
-            self._new.update(one for one in micro_batch.share.skipped if one[0] not in self._known)
+            if micro_batch.info.skipped:
+                self.add(dict(micro_batch.info.skipped))
             yield micro_batch
 
     def add(self, errors: Mapping[str, str]) -> None:
-        self._new.update(one for one in errors.items() if one[0] not in self._known)
+        self._new |= {name: error for name, error in errors.items() if name not in self._known}
 
     def sync(self) -> None:
         """Merge and report what the ranks have collected. All ranks call this together."""
@@ -357,7 +331,7 @@ class Costs:
         self.queued += cost.queued
 
     def compare(self, cost: ThreadTime, size: int = 0) -> None:
-        """Count a jump from the previous cost. With a batch `size`, only if that changed the same way."""
+        """LossCount a jump from the previous cost. With a batch `size`, only if that changed the same way."""
         latest = cost.seconds - cost.queued, size
         if self.previous:
             self.pairs += 1

@@ -26,12 +26,11 @@ from framework.engine.debug import (
 )
 from framework.engine.devices import move_to_device
 from framework.engine.distributed import Parallelism
-from framework.engine.evaluator import Entry, Evaluator, RunningMeans, entries_of
+from framework.engine.evaluator import Evaluator, LoggedValue, RunningMeans, values_to_log
 from framework.engine.model_state import BufferBackup, load_task, plain_state_dict
 from framework.engine.optim import clear_gradients
 from framework.engine.prefetch import (
     BatchPrefetcher,
-    HeldBatch,
     SkippedSamples,
     empty_epoch_error,
     sample_namer,
@@ -81,6 +80,7 @@ class Trainer:
         self.task_members = members_of(run.task)
 
         self.prefetcher = BatchPrefetcher(loaders["train"], ranks, signals)
+        self._sample_names = sample_namer(loaders["train"])
         self.accumulator = GradientAccumulator(run, state.amp, ranks, parallelism.in_lockstep)
         self.updater = Updater(run, state.amp, ranks, state.buffers)
         self.checkpoints = Checkpoints(run.dir, config.run.keep_checkpoints)
@@ -95,9 +95,9 @@ class Trainer:
         # The step, counted from 0, that has started and not succeeded.
         self.unfinished_step: int | None = None
         # What the task returned in the step that has started, or None if that is known to be skipped.
-        self._entries: list[Entry] | None = None
+        self._logged: list[LoggedValue] | None = None
         # The size and the micro-batches of that step's batch.
-        self._in_flight: tuple[int, HeldBatch] | None = None
+        self._in_flight: tuple[int, list[MicroBatch]] | None = None
         # With gradient accumulation, loading may fail in the middle of a step, which is then undone.
         self._can_undo_step = ranks.size == 1 and config.training.accumulation_steps > 1
         self._undo_step: Callable[[], None] | None = None
@@ -179,26 +179,28 @@ class Trainer:
         self.state.buffers.save()
         self.unfinished_step = step
         try:
-            with self.checks.watching(micro_batches) as checked:
+            with self.checks.watching(micro_batches, self._sample_names) as checked:
                 if self.task_members.step:
-                    self._entries = self._run_task_step(self.task_members.step, checked)
+                    self._logged = self._run_task_step(self.task_members.step, checked)
                 elif self._needs_closure:
-                    self._entries = self._run_closure_step(list(checked))
+                    self._logged = self._run_closure_step(list(checked))
                 else:
-                    self._entries, losses = self._forward_backward(checked)
+                    self._logged, losses = self._forward_backward(checked)
                     with span("step", "optimiser"):
                         self.updater.update(losses)
         except NotFiniteError:
-            self._entries = None
+            self._logged = None
             clear_gradients(self.run.optimizers.values())
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
             raise single_sample_error() from None
 
-    def _forward_backward(self, micro_batches: Iterable[MicroBatch]) -> tuple[list[Entry], list[Tensor]]:
+    def _forward_backward(
+        self, micro_batches: Iterable[MicroBatch]
+    ) -> tuple[list[LoggedValue], list[Tensor]]:
         """Accumulate one batch's gradients. Return the values to log, and the losses to check for NaN."""
-        parallelism, entries = self.parallelism, []
+        parallelism, logged = self.parallelism, []
         compute_loss = parallelism.loss_function()
         self.accumulator.start()
         for batch, info in micro_batches:
@@ -209,15 +211,15 @@ class Trainer:
                     result = as_result(compute_loss(batch))
                 parallelism.end_forward()
                 count = self.accumulator.backward(result, info)
-            entries += entries_of(result, info, count, copy=not self.task_members.has_standard_loss)
+            logged += values_to_log(result, info, count, copy=not self.task_members.has_standard_loss)
         parallelism.average_gradients()
         self.state.task_weights.after_backward()
-        return entries, self.accumulator.finish()
+        return logged, self.accumulator.finish()
 
     def finish_step(self, means: RunningMeans) -> StepResult:
         """Wait for the step that has started, and add its values to `means` unless it was skipped."""
-        if self._entries is not None and not self.updater.was_skipped():
-            means.extend(self._entries)
+        if self._logged is not None and not self.updater.was_skipped():
+            means.extend(self._logged)
             self.state.buffers.stop_copying_unchanged()
             self.unfinished_step = self.checks.finding = None
             return StepResult.UPDATED
@@ -292,9 +294,10 @@ class Trainer:
         buffers.save()
         # Under FSDP, one rank can't stop loading without the others.
         loaded = loader if self.parallelism.fsdp else self.signals.loading(loader)
-        batches = self._skipped_samples.watch(self.checks.watch(loaded))
+        names = sample_namer(loader)
+        batches = self._skipped_samples.watch(self.checks.watch(loaded, names))
         with self.timer.measure("evaluation"), self.state.optimizer_modes.evaluating():
-            scores = self.evaluator.score(model, split, batches, self.is_signalled, sample_namer(loader))
+            scores = self.evaluator.score(model, split, batches, self.is_signalled, names)
         self._skipped_samples.add(self.evaluator.skipped)
         self._skipped_samples.sync()
         if not scores:
@@ -408,14 +411,13 @@ class Trainer:
     def _skip_bad_and_preview(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """Drop and record samples under `data.on_error=skip`, and preview the first batch for the report."""
         if self.progress.culprits and self.run.config.data.on_error == "skip":
-            names = sample_namer(self.loaders["train"])
-            micro_batches = skip_nan_samples(micro_batches, self.progress, names)
+            micro_batches = skip_nan_samples(micro_batches, self.progress, self._sample_names)
         return self.preview.watch(self._skipped_samples.watch(micro_batches))
 
     def _after_step(self, samples: int) -> None:
         self.progress.add_step(samples)
-        self._in_flight, self._undo_step = (samples, self.prefetcher.held()), None
-        if checksum := self.prefetcher.kept[-1].share.checksum:
+        self._in_flight, self._undo_step = (samples, self.prefetcher.kept), None
+        if checksum := self.prefetcher.kept[-1].info.checksum:
             self.progress.stream_checksum = checksum.exact, checksum.rough
 
     def _wait_for_step(self) -> None:
@@ -423,7 +425,7 @@ class Trainer:
         if self._in_flight is None:
             return
         state, progress, began = self.state, self.progress, time.perf_counter()
-        (samples, batch), self._in_flight = self._in_flight, None
+        (samples, micro_batches), self._in_flight = self._in_flight, None
         result = self.finish_step(state.unlogged_means)
         if result is StepResult.UPDATED:
             if state.average:
@@ -436,7 +438,7 @@ class Trainer:
             # Take the step back while it is examined, so that a checkpoint saved on failure precedes it.
             progress.undo_step(samples)
             self.updater.check_weights(progress.step)
-            named = batch.named_micro_batches(progress.position, samples)
+            named = [(batch, self._sample_names(info)) for batch, info in micro_batches if info.samples]
             found = find_bad_samples(named, self.run, state.amp, self.ranks)
             describe_batch = partial(self.prefetcher.name_samples, progress.position, samples)
             record_bad_step(found, self.run, progress, describe_batch, self._save_if_unsaved)
@@ -445,7 +447,9 @@ class Trainer:
 
     # The two unusual kinds of step
 
-    def _run_task_step(self, step: Callable[..., Any], micro_batches: Iterable[MicroBatch]) -> list[Entry]:
+    def _run_task_step(
+        self, step: Callable[..., Any], micro_batches: Iterable[MicroBatch]
+    ) -> list[LoggedValue]:
         """For a task with its own `step`, such as a GAN's."""
         ((batch, info),) = micro_batches
         update = TaskUpdate(self.updater, self.accumulator, self.parallelism, info)
@@ -454,18 +458,18 @@ class Trainer:
         with span("step", "forward"), autocast, self.parallelism.synced_batch_norm(info):
             result = as_result(step(self.run.model, move_to_device(batch, self.ranks.device), update))
             self.parallelism.end_forward()
-        return entries_of(result, info, as_count(result.get("count"), info))
+        return values_to_log(result, info, as_count(result.get("count"), info))
 
-    def _run_closure_step(self, micro_batches: list[MicroBatch]) -> list[Entry]:
+    def _run_closure_step(self, micro_batches: list[MicroBatch]) -> list[LoggedValue]:
         """For L-BFGS, which evaluates the same batch several times. The first evaluation is logged."""
         evaluations = []
 
         def evaluate() -> float:
-            entries, losses = self._forward_backward(micro_batches)
+            logged, losses = self._forward_backward(micro_batches)
             self.updater.check_and_clip(losses)
-            evaluations.append(entries)
+            evaluations.append(logged)
             means = RunningMeans()
-            means.extend(entries)
+            means.extend(logged)
             return means.means(self.ranks, "train")["train/loss"]
 
         self.updater.update_with_closure(evaluate)

@@ -28,7 +28,7 @@ from framework.host.resources import span
 from framework.tasks.base import as_result, members_of
 
 # What a loss is a mean over. It is a tensor only on a GPU, where reading it would be a sync.
-Count = float | Tensor
+LossCount = float | Tensor
 
 NOT_FINITE_HINT = "Lower training.optimizer.lr, set training.clip_grad_norm, or look for NaN in the data."
 FIX_DATA_HINT = "Fix that data, or leave it out of data.source."
@@ -58,12 +58,12 @@ class GradientAccumulator:
     def start(self) -> None:
         """Begin a new batch."""
         self._losses: list[Tensor] = []
-        self._own_count: Count = 0.0
-        self._divisor: Count | None = None
+        self._own_count: LossCount = 0.0
+        self._divisor: LossCount | None = None
         # The count over all ranks, after the last micro-batch. None if the task returns no count.
-        self._total: Count | None = None
+        self._total: LossCount | None = None
 
-    def backward(self, result: dict[str, Any], info: MicroBatchInfo) -> Count | None:
+    def backward(self, result: dict[str, Any], info: MicroBatchInfo) -> LossCount | None:
         """Backpropagate the task's `result`, and detach its loss. Return the micro-batch's count."""
         given = result.get("count")
         if self._has_count is None:
@@ -80,7 +80,7 @@ class GradientAccumulator:
 
     def weighted_backward(
         self, loss: Tensor, given_count: Any, info: MicroBatchInfo, inputs: list[Tensor] | None = None
-    ) -> Count | None:
+    ) -> LossCount | None:
         # A user's loss may have NaN gradients when its count is 0, so read its count on the host.
         count = as_count(given_count, info, on_host=self._is_split and not self._has_standard_loss)
         if isinstance(count, float) and not count:
@@ -104,7 +104,7 @@ class GradientAccumulator:
         """Whether the whole batch's count was 0. It waits for a GPU."""
         return self._total is not None and not self._total
 
-    def _weight(self, count: Count | None, info: MicroBatchInfo) -> Count:
+    def _weight(self, count: LossCount | None, info: MicroBatchInfo) -> LossCount:
         """The factor on this micro-batch's loss. It allows for the ranks' gradients being averaged."""
         ranks = self._ranks
         if count is None:
@@ -122,18 +122,18 @@ class GradientAccumulator:
             self._rescale(before / self._divisor)
         return count / self._divisor
 
-    def _rescale(self, factor: Count) -> None:
+    def _rescale(self, factor: LossCount) -> None:
         if isinstance(factor, Tensor) or factor != 1:
             with torch.no_grad():
                 if gradients := list(map(_local_values, _gradients_of(self._optimizers.values()))):
                     foreach_mul(gradients, factor)
 
 
-def as_count(given: Any, info: MicroBatchInfo, on_host: bool = False) -> Count | None:
+def as_count(given: Any, info: MicroBatchInfo, on_host: bool = False) -> LossCount | None:
     """Validate the `count` that a task returned, and weight it for repeated or stand-in samples."""
     if given is None:
         return None
-    count: Count
+    count: LossCount
     if isinstance(given, Tensor) and not (on_host or given.is_cpu) and given.numel() == 1:
         count = given.detach().reshape(()).float()
     else:

@@ -1,4 +1,4 @@
-"""Entry points of the launcher's child processes. They set the process up before they import torch."""
+"""LoggedValue points of the launcher's child processes. They set the process up before they import torch."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

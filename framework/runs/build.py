@@ -22,9 +22,9 @@ from framework.data.batching import (
     BatchSplit,
     GlobalBatchSampler,
     MicroBatch,
+    already_collated,
     micro_batch_dataset,
     resident_micro_batches,
-    unchanged,
 )
 from framework.data.dataset import (
     BuiltInDataset,
@@ -86,12 +86,10 @@ Loader = PlatformAgnosticDataLoader[MicroBatch]
 
 # How much of the free memory one split may take on the device. The model has not yet taken its part.
 _MAX_SHARE_OF_FREE_MEMORY = 0.15
-# If recording the split must read more than this, it does so in a thread, during training.
-MAX_BYTES_BEFORE_TRAINING = 2**28
 
 # The parts of a run whose result may depend on the number of micro-batches. Checkpoints store these names.
 _LOSS, _BATCH_NORM, _BUFFERS = "loss", "BatchNorm", "buffers"
-MicroBatches = dict[str, int]
+MicroBatchCounts = dict[str, int]
 
 
 def build_trainer(
@@ -146,10 +144,10 @@ def _initial_progress(
     if samples is None:
         progress.steps_per_epoch = None
         return progress
-    before, progress.steps_per_epoch = progress.steps_per_epoch, len(batch_split.totals(samples))
+    before, progress.steps_per_epoch = progress.steps_per_epoch, len(batch_split.batch_sizes(samples))
     # If an epoch now takes another number of steps, the schedule must still end where the run does.
     if before not in (None, progress.steps_per_epoch):
-        left = 0 if progress.epoch_done else len(batch_split.totals(samples, progress.position))
+        left = 0 if progress.epoch_done else len(batch_split.batch_sizes(samples, progress.position))
         progress.extra_steps = progress.step + left - progress.epoch * progress.steps_per_epoch
     return progress
 
@@ -240,7 +238,7 @@ def _warn_of_fine_tuning(config: Config) -> None:
 
 def _check_batch_norm(model: nn.Module, batch_split: BatchSplit, samples: int | None) -> None:
     """Refuse a micro-batch of one for BatchNorm1d. BatchNorm2d often works; if not, the step says so."""
-    totals = {batch_split.batch_size} if samples is None else set(batch_split.totals(samples))
+    totals = {batch_split.batch_size} if samples is None else set(batch_split.batch_sizes(samples))
     normalises = any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules())
     if normalises and any(1 in batch_split.step_sizes(total) for total in totals):
         raise single_sample_error()
@@ -320,12 +318,12 @@ class _BatchLoader(PlatformAgnosticDataLoader[Any]):
 
 
 def source_of(
-    config: Config, preprocessing: Preprocessing | None = None, settled: RecordedData = NEW_RUN
+    config: Config, preprocessing: Preprocessing | None = None, recorded: RecordedData = NEW_RUN
 ) -> DataSplits:
     """Open the config's data. `preprocessing` is that of a trained model, to read new data as it did."""
     data, root = config.data, config.training.platform_settings.here.data_root
     wanted = None if data.is_callable else preprocessing or input_format(config.model)
-    return open_source(data, config.seed, root, label_kind_of(config), wanted, settled)
+    return open_source(data, config.seed, root, label_kind_of(config), wanted, recorded)
 
 
 def label_kind_of(config: Config) -> LabelKind:
@@ -384,8 +382,10 @@ def batch_split_of(config: Config, split: str) -> BatchSplit:
     """How a split's global batches are divided among ranks and accumulation steps."""
     training, in_lockstep = config.training, config.run.strategy == "fsdp"
     is_training, steps = split == "train", training.accumulation_steps
-    by_steps = is_training and training.sync_batch_norm is not False
-    return BatchSplit(training.batch_size, is_training, *rank_and_world_size(), steps, in_lockstep, by_steps)
+    accumulation_first = is_training and training.sync_batch_norm is not False
+    return BatchSplit(
+        training.batch_size, is_training, *rank_and_world_size(), steps, in_lockstep, accumulation_first
+    )
 
 
 def _samples_per_epoch(loader: Loader, dataset: Any) -> int | None:
@@ -476,7 +476,7 @@ def loader_arguments(
         "dataset": micro_batches,
         "batch_size": None,
         "sampler": sampler,
-        "collate_fn": unchanged,
+        "collate_fn": already_collated,
         "num_workers": 0 if resident or stays_on_gpu else workers,
         "pin_memory": cuda and not stays_on_gpu and platform.pin_memory is not False,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
@@ -499,29 +499,34 @@ def recorded_data(folder: RunFolder) -> RecordedData:
 
 
 class SplitRecorder:
-    """A callback that records which samples are in which split. It must read every sample for that."""
+    """A callback that records which samples are in which split, or compares them with the record.
+
+    It must read every sample for that, so large data is read in a thread, beside training.
+    """
 
     def __init__(self, record: SplitToRecord | None) -> None:
-        self._record = record if record and (record.before is None or record.has_changed) else None
+        self._record = record
         self._thread: Thread | None = None
         self._error: Exception | None = None
 
     def on_start(self, event: Event) -> None:
-        if (record := self._record) is None:
-            return
-
-        def write() -> None:
-            try:
-                RecordedSplit.of(record.copies, record.splits, record.before).save(event.run.dir)
-            except Exception as error:
-                self._error = error
-
-        if record.copies.bytes_to_read <= MAX_BYTES_BEFORE_TRAINING:
-            write()
-            self.wait()
-        else:
-            self._thread = Thread(target=write, name="digests", daemon=True)
+        if self._record and self._record.finder.is_slow_to_read:
+            self._thread = Thread(target=self._read, args=(self._record, event), name="digests", daemon=True)
             self._thread.start()
+        elif self._record:
+            self._read(self._record, event)
+            self.wait()
+
+    def _read(self, record: SplitToRecord, start: Event) -> None:
+        try:
+            if record.is_unchecked and record.has_changed():
+                problem = f"holds a run with other data. The steps after {start.step:,} were trained on this"
+                hint = "Undo the change, pass --allow-changes to go on with it, or set another run.dir."
+                raise InputError(f"{start.run.dir}: {problem}, which was compared beside training.\n{hint}")
+            if record.before is None or record.has_changed():
+                RecordedSplit.of(record.finder, record.splits, record.before).save(start.run.dir)
+        except Exception as error:
+            self._error = error
 
     def on_log(self, _: Event) -> None:
         if self._error:
@@ -529,7 +534,7 @@ class SplitRecorder:
 
     def wait(self) -> None:
         if self._thread and self._thread.is_alive():
-            log.warning("Reading the rest of the data, to record the split.")
+            log.warning("Reading the rest of the data, for the record of its split.")
             self._thread.join()
         if self._error:
             raise self._error
@@ -577,7 +582,7 @@ def score_without_duplicates(
 
 def count_micro_batches(
     trainer: Trainer, source: DataSplits, saved: LoadedCheckpoint | None
-) -> tuple[MicroBatches, list[str]]:
+) -> tuple[MicroBatchCounts, list[str]]:
     """How many micro-batches the loss, BatchNorm and other buffers see, where that changes the result.
 
     Also returns how that differs from the checkpoint's. A loss that can't be split is refused.
@@ -587,7 +592,7 @@ def count_micro_batches(
     for_batch_norm = _micro_batches_for_batch_norm(trainer, processes, steps, syncs)
     now = {_BATCH_NORM: for_batch_norm, _LOSS: 1, _BUFFERS: 1}
     parts, state = processes * steps, saved.state if saved else None
-    before: MicroBatches | None = state.get("micro_batches") if state else None
+    before: MicroBatchCounts | None = state.get("micro_batches") if state else None
     parts_before = len(state["ranks"]) * state["settings"]["training"]["accumulation_steps"] if state else 0
     if parts > 1 and not trainer.task_members.step:
         now[_BUFFERS] = _micro_batches_for_buffers(trainer, source)

@@ -24,20 +24,19 @@ from framework.config.load import (
     reject_unused_settings,
 )
 from framework.config.schema import Config
-from framework.data.batching import GlobalBatchSampler, name_in_source
 from framework.data.dataset import class_names
 from framework.data.source import DataSplits
 from framework.data.splits import NEW_RUN
 from framework.engine.callbacks import CallbackList
 from framework.engine.checkpoint import LAST
-from framework.engine.debug import BadBatchError, SamplePreview, debug_mode
+from framework.engine.debug import SamplePreview, debug_mode
 from framework.engine.devices import BEFORE_TRAINING, explain_gpu_errors, out_of_memory_hint, torch_settings
 from framework.engine.distributed import Ranks, explain_lost_ranks, join_ranks
 from framework.engine.evaluator import Mistake
 from framework.engine.model_state import BufferBackup, weights_sha256
 from framework.engine.optim import norm_biases
 from framework.engine.precision import tf32_flags
-from framework.engine.prefetch import failed_split
+from framework.engine.prefetch import failed_split, sample_namer
 from framework.engine.timing import Timings
 from framework.engine.trainer import Trainer
 from framework.host.errors import REPLAY, RunError, SettingError
@@ -61,7 +60,6 @@ from framework.report.run_files import EXHIBITS, REPORT, is_users_report
 from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, to_thumbnails
 from framework.runs.build import (
     SplitRecorder,
-    batch_split_of,
     build_trainer,
     count_micro_batches,
     has_batch_statistics,
@@ -70,15 +68,15 @@ from framework.runs.build import (
     source_of,
     warn_of_duplicates,
 )
-from framework.runs.resume import LoadedCheckpoint, RunRecorder, load_resume_checkpoint, resolved
+from framework.runs.resume import LoadedCheckpoint, RunRecorder, load_resume_checkpoint, resolve_auto_settings
 from framework.runs.run_dir import (
     RunFolder,
     RunLock,
     TrainJob,
+    check_same_data,
     error_line,
     lock_run_folder_on_all_ranks,
-    refusal,
-    same_data,
+    mismatch_error,
 )
 
 log = logging.getLogger("crosstrain")
@@ -92,19 +90,20 @@ class Outcome(NamedTuple):
 
 
 def run_rank(
-    job: TrainJob, signals: StopSignals, claim: RunLock | None = None, memo: Path | None = None
+    job: TrainJob, signals: StopSignals, launcher_lock: RunLock | None = None, restart_dir: Path | None = None
 ) -> Outcome:
     """Build the trainer, resume, fit, and write the results.
 
-    `claim` is the run folder's lock, if our own launcher holds it. Otherwise the main rank takes it.
+    `launcher_lock` is the run folder's lock, if our own launcher holds it. Otherwise the main rank takes it.
+    `restart_dir` outlasts this machine's restarts, and remembers which folder the run is in.
     """
-    with _join_and_lock(job, claim, memo) as (ranks, lock):
+    with _join_and_lock(job, launcher_lock, restart_dir) as (ranks, lock):
         if lock.finished:
             if ranks.is_main:
                 print_already_finished(lock.finished)
             return Outcome(lock.finished, 0)
         started = time.perf_counter()
-        config = resolved(job.config, lock.folder, ranks)
+        config = resolve_auto_settings(job.config, lock.folder, ranks)
         assert config.run.threads != "auto"
         with (
             torch_settings(config.run.threads, config.run.deterministic, not config.data.is_callable),
@@ -122,7 +121,7 @@ def run_rank(
 
 @contextmanager
 def _join_and_lock(
-    job: TrainJob, claim: RunLock | None, memo: Path | None
+    job: TrainJob, launcher_lock: RunLock | None, restart_dir: Path | None
 ) -> Iterator[tuple[Ranks, RunLock]]:
     config = job.config
     with (
@@ -134,7 +133,10 @@ def _join_and_lock(
         locate_setting_errors(config),
         explain_lost_ranks(config.run),
     ):
-        yield ranks, claim or held.enter_context(lock_run_folder_on_all_ranks(job, ranks, memo))
+        yield (
+            ranks,
+            launcher_lock or held.enter_context(lock_run_folder_on_all_ranks(job, ranks, restart_dir)),
+        )
 
 
 @contextmanager
@@ -179,11 +181,12 @@ class _RankRun:
         if self._is_new:
             reject_unused_settings(config)
         recorded = NEW_RUN if self._is_new else ranks.from_main(lambda: recorded_data(self._folder))
+        recorded = recorded._replace(must_be_unchanged=not self._job.allow_changes)
         with ranks.first_alone():
-            source = source_of(config, settled=recorded)
+            source = source_of(config, recorded=recorded)
         if self._is_new:
             reject_unused_augmentation(config, source.facts.get("augment", {}))
-        return source, same_data(source, ranks) | {"rules": recorded.rules}
+        return source, check_same_data(source, ranks) | {"rules": recorded.rules}
 
     def _create_recorders(self, data: dict[str, Any]) -> None:
         """Only the main rank has these. The first refuses to resume with other settings or data."""
@@ -218,10 +221,12 @@ class _RankRun:
             reject_unused_optimizer(self._config, task_has_own, bool(norm_biases(run.model)))
         run.summary["micro_batches"], changes = count_micro_batches(trainer, self._source, self._saved)
         if changes and not self._job.allow_changes:
-            raise refusal(self._folder, "another split of its batches, which decides its result", changes)
+            raise mismatch_error(
+                self._folder, "another split of its batches, which decides its result", changes
+            )
         self._ranks.from_main(lambda: self._run_recorder.note_changes(changes))
-        for name, shared in self._source.shared.items():
-            warn_of_duplicates(name, *shared)
+        for name, leaked in self._source.leaked.items():
+            warn_of_duplicates(name, *leaked)
 
     def _begin_summary(self, started: float) -> None:
         trainer, run = self.trainer, self.trainer.run
@@ -313,7 +318,7 @@ class _RankRun:
 
     def _score_without_duplicates(self) -> None:
         trainer, run, model = self.trainer, self.trainer.run, self.trainer.state.final_model
-        for name, (is_copy, _) in () if trainer.signal else self._source.shared.items():
+        for name, (is_copy, _) in () if trainer.signal else self._source.leaked.items():
             run.summary.setdefault("copies", {})[name] = score_without_duplicates(
                 trainer.evaluator, model, run.config, run.device, name, self._source.splits[name], is_copy
             )
@@ -393,7 +398,8 @@ def _offer_replay(trainer: Trainer, error: BaseException) -> None:
     if split is None or isinstance(error, KeyboardInterrupt | bdb.BdbQuit):
         return
     is_training = split == "train"
-    name_samples(trainer, error, split, trainer.progress.position if is_training else 0)
+    if trainer.checks.finding:
+        error.add_note(trainer.checks.finding)
     # A wrong setting frees the folder of a run that has no results, and its message has the fix.
     if isinstance(error, SettingError) and not RunFolder(trainer.run.dir).has_results:
         return
@@ -403,26 +409,6 @@ def _offer_replay(trainer: Trainer, error: BaseException) -> None:
     command = shell_command("replay", *words, on_gpu=trainer.run.device.type == "cuda")
     what = "just that batch" if is_training else f"the {split} set up to that batch"
     error.add_note(f"{REPLAY} {what}, in one process and with checks:\n  {command}")
-
-
-def name_samples(trainer: Trainer, error: BaseException, split: str, position: int) -> None:
-    """Put sample names in place of the row numbers of `run.debug`, which began to watch at `position`."""
-    finding = trainer.checks.finding
-    if finding is None:
-        return
-    batch_split, sampler = batch_split_of(trainer.run.config, split), trainer.loaders[split].sampler
-    rows, _ = batch_split.own(finding.info.total)[finding.micro_batch]
-    start = position + finding.batch * batch_split.batch_size + rows.start
-
-    def name(row: int) -> str:
-        if isinstance(sampler, GlobalBatchSampler):
-            return sampler.names(start + row, 1)[0]
-        return f"{start + row} of the stream"
-
-    if isinstance(error, BadBatchError):
-        error.args = (finding.with_sample_names(name),)
-    else:
-        error.add_note(finding.with_sample_names(name))
 
 
 # The samples that report.html and TensorBoard show
@@ -485,7 +471,7 @@ class _Exhibits:
         preview = self._trainer.preview
         if not preview.fields:
             return None
-        pictures, labels = self._pictures(preview.looks), [""] * len(preview.looks)
+        pictures, labels = self._pictures(preview.images), [""] * len(preview.images)
         if preview.labels is not None and len(preview.labels) == len(pictures):
             labels = [captions.label(label) for label in preview.labels]
         if pictures:
@@ -502,7 +488,7 @@ class _Exhibits:
         captions = replace(captions, kind=self._config.task.name)
         pictures, listed = self._pictures([one.preview for one in found]), []
         for number, mistake in enumerate(found):
-            answer, confidence = task.answer(mistake.outputs)
+            answer, confidence = task.prediction(mistake.outputs)
             listed.append(
                 {
                     "name": self._name(split, mistake),
@@ -520,19 +506,12 @@ class _Exhibits:
         return listed
 
     def _name(self, split: str, mistake: Mistake) -> str:
-        """A split is scored in order, so a sample's place tells which it is."""
-        place, dataset = mistake.place, self._source.splits[split]
-        batch_split = replace(batch_split_of(self._config, split), rank=place.rank)
-        rows, _ = batch_split.own(mistake.info.total)[place.micro_batch]
-        start = place.batch * batch_split.batch_size
-        indices = range(start + rows.start, start + rows.stop)
+        info = mistake.info
         # A user's function may sort the samples, or drop some.
         if self._config.data.collate:
-            return f"one of {split} samples {indices[0]} to {indices[-1]}"
-        names = [name_in_source(dataset, index) for index in indices] if mistake.info.skipped else None
-        skipped = {name.removeprefix(f"{split} sample ") for name, _ in mistake.info.skipped}
-        kept = [name for name in names if name not in skipped] if names else None
-        name = kept[place.row] if kept else name_in_source(dataset, indices[place.row])
+            last = info.position + info.samples + len(info.skipped) - 1
+            return f"one of {split} samples {info.position} to {last}"
+        name = sample_namer(self._trainer.loaders[split])(info)[mistake.row].removesuffix(" of the stream")
         if name.isdecimal():
             return f"sample {name}"
         # A report gets shared, and the data's place may name its owner.

@@ -15,8 +15,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from framework.config.edit import settings_of
 from framework.config.schema import Config
 from framework.data.fingerprint import fingerprint_differences
@@ -24,18 +22,18 @@ from framework.data.source import DataSplits
 from framework.engine.callbacks import Event, Progress
 from framework.engine.checkpoint import (
     BEST,
-    FORMAT,
     LAST,
     Checkpoints,
     DamagedError,
     file_checksum,
     read_checkpoint,
+    step_of,
     verify,
 )
 from framework.engine.devices import choose_threads
 from framework.engine.distributed import Ranks
 from framework.engine.precision import choose_precision, common_precision, is_native
-from framework.host.errors import InputError, ResumeError, newer_format_message
+from framework.host.errors import InputError, ResumeError
 from framework.host.files import (
     latest_version,
     local_path,
@@ -59,7 +57,15 @@ from framework.runs.provenance import (
     environment_differences,
     record_environment,
 )
-from framework.runs.run_dir import CONFIG, SOURCE, RunFolder, TrainJob, changes_since, changes_to, refusal
+from framework.runs.run_dir import (
+    CONFIG,
+    SOURCE,
+    RunFolder,
+    TrainJob,
+    changes_since,
+    changes_to,
+    mismatch_error,
+)
 from framework.runs.trust import RunCode
 
 log = logging.getLogger("crosstrain")
@@ -146,21 +152,13 @@ def _find_and_set_aside_damaged(checkpoints: Checkpoints) -> Path | None:
         read_checkpoint(path)
         return path
 
-    def step_of(path: Path) -> float:
-        if checksum := file_checksum(path):
-            return checksum.step
-        with suppress(DamagedError):
-            return int(read_checkpoint(check(path))["step"])
-        # It may have been the newest, so the user must hear of it.
-        return math.inf
-
     files, best = checkpoints.files(), checkpoints.folder / BEST
     used, damaged = find_checkpoint(reversed(files), step_of, check)
     if used is None:
         if not damaged:
             return None
         hint = f"Restore one, or move {checkpoints.folder} away to train from the start."
-        raise ResumeError("\n".join([*_describe_damage(damaged), f"No checkpoint is whole. {hint}"]))
+        raise ResumeError("\n".join([*_describe_damage(damaged), "No checkpoint is whole."]), hint)
     # The run may never write another best.pt.
     if best in files and best != used:
         try:
@@ -191,7 +189,7 @@ def _read_on_all_ranks(path: Path, ranks: Ranks) -> dict[str, Any]:
     return read_checkpoint(io.BytesIO(ranks.from_main(lambda: retry_if_locked(path.read_bytes))))
 
 
-def resolved(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
+def resolve_auto_settings(config: Config, folder: RunFolder, ranks: Ranks) -> Config:
     """Replace `auto` for threads, precision and SyncBatchNorm. A resumed run keeps its own if it can."""
     record = ranks.from_main(lambda: folder.record() or {})
     before = record["starts"][-1]["platform"] if record.get("starts") else None
@@ -248,13 +246,14 @@ class RunRecorder:
         self._watcher: InputWatcher | None = None
         self._changes = [str(change) for change in changes_to(folder, job.config)]
         differences = fingerprint_differences(self._record.get("data", {}), data)
-        if not differences and source.record and source.record.is_exact and source.record.has_changed:
+        split = source.record
+        if not differences and split and split.is_exact and not split.is_unchecked and split.has_changed():
             differences = ["the images or labels differ"]
         if folder.has_results and differences:
             if not job.allow_changes:
                 hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."
                 needs_hint = is_hash_seed_random() and job.config.data.is_callable
-                raise refusal(folder, "other data", differences + [hint] * needs_hint)
+                raise mismatch_error(folder, "other data", differences + [hint] * needs_hint)
             self._changes += differences
 
     def note_changes(self, changes: list[str]) -> None:
@@ -459,7 +458,7 @@ def _weights_in_file(folder: RunFolder, choice: str | Path) -> Weights:
 
 
 def _newest_weights(folder: RunFolder, best: bool = False) -> Weights:
-    def step_of(path: Path) -> float:
+    def step_in_trailer(path: Path) -> float:
         checksum = retry_if_locked(lambda: file_checksum(path))
         # A last.pt that was edited or cut short has no checksum.
         return checksum.step if checksum else math.inf if path.name == LAST else -1
@@ -468,7 +467,7 @@ def _newest_weights(folder: RunFolder, best: bool = False) -> Weights:
     for _ in range(_READ_ATTEMPTS):
         try:
             paths = [path for path in checkpoints.files() if not best or path.name.startswith("best")]
-            weights, damaged = find_checkpoint(paths, step_of, _read_weights)
+            weights, damaged = find_checkpoint(paths, step_in_trailer, _read_weights)
         except FileNotFoundError:
             continue
         except OSError as error:
@@ -490,17 +489,7 @@ def _read_weights(path: Path) -> Weights:
     retry_if_locked(lambda: verify(path))
     # Through one handle, and not mapped: the run may give this name to a newer file at any moment.
     with retry_if_locked(lambda: path.open("rb")) as file:
-        try:
-            state = torch.load(file, "cpu", weights_only=True)
-        except (OSError, MemoryError):
-            raise
-        except Exception:
-            raise DamagedError("it holds something other than tensors and plain values") from None
-    # Less than a resume needs: a best.pt that was lost is written again with its weights alone.
-    if not (isinstance(state, dict) and {"format", "step", "model"} <= state.keys()):
-        raise DamagedError("no run wrote it")
-    if state["format"] > FORMAT:
-        raise InputError(f"{path}: {newer_format_message(state['format'], FORMAT)}")
+        state = read_checkpoint(file, whole_run=False)
     is_average = bool(state.get("averaging", {}).get("updates"))
     task = state.get("task"), state.get("task_weights", {})
     return Weights(path, state["step"], state["model"], is_average, state.get("settings"), *task)

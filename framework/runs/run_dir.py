@@ -82,7 +82,7 @@ class TrainJob:
     resume: bool | Literal["auto"] = False
     allow_changes: bool = False
     # For "auto": how many unfinished runs with these settings to skip, as they failed to resume.
-    misfits: int = 0
+    runs_to_skip: int = 0
     # "debug" or "overfit", for those flags. Neither shares a folder with a run of another kind.
     trial: str | None = None
 
@@ -306,7 +306,7 @@ def _check_same_kind(folder: RunFolder, job: TrainJob) -> None:
 def _check_same_experiment(folder: RunFolder, job: TrainJob) -> None:
     changes = changes_to(folder, job.config)
     if not (job.allow_changes or all(change.lengthens and folder.is_finished for change in changes)):
-        raise refusal(folder, "other experiment settings", [str(change) for change in changes])
+        raise mismatch_error(folder, "other experiment settings", [str(change) for change in changes])
 
 
 def _summary_if_done(folder: RunFolder, job: TrainJob) -> dict[str, Any] | None:
@@ -343,11 +343,11 @@ def changes_since(settings: dict[str, Any], config: Config) -> list[Change]:
     return diff_settings(settings, now)
 
 
-def refusal(folder: RunFolder, what: str, differences: list[str]) -> ResumeError:
+def mismatch_error(folder: RunFolder, what: str, differences: list[str]) -> ResumeError:
     """The error for a job that differs in `what` from the run that it would resume."""
     lines = [f"{folder.path}: holds a run with {what}.", *(f"  {line}" for line in differences)]
     hint = "Undo that, pass --allow-changes to go on with it, or set another run.dir for a new run."
-    return ResumeError("\n".join([*lines, hint]))
+    return ResumeError("\n".join(lines), hint)
 
 
 # Choosing a folder when run.dir is not set
@@ -355,7 +355,7 @@ def refusal(folder: RunFolder, what: str, differences: list[str]) -> ResumeError
 
 def _run_to_resume(job: TrainJob) -> Path | None:
     """The latest unfinished run with the job's settings. Failing that, --resume takes the latest of any."""
-    latest, to_skip = None, job.misfits
+    latest, to_skip = None, job.runs_to_skip
     for folder in unfinished_runs(job.trial):
         if changes_to(folder, job.config):
             latest = latest or folder
@@ -367,7 +367,7 @@ def _run_to_resume(job: TrainJob) -> Path | None:
         if latest is None:
             raise nothing_to_resume(job.trial)
         return latest.path
-    if latest and not job.misfits:
+    if latest and not job.runs_to_skip:
         first, *others = changes_to(latest, job.config)
         change = f"{first}; {len(others)} more" if others else first
         log.warning("Starting a new run: the unfinished %s has other settings (%s).", latest.path, change)
@@ -517,7 +517,7 @@ def _warn_if_not_shared(folder: RunFolder, ranks: Ranks) -> None:
         )
 
 
-def same_data(source: DataSplits, ranks: Ranks) -> dict[str, Any]:
+def check_same_data(source: DataSplits, ranks: Ranks) -> dict[str, Any]:
     """Check that all ranks hold the same data, and return its fingerprint."""
     fingerprint = data_fingerprint(source)
     gathered = ranks.gather((fingerprint, list(map(str, class_names(source.splits["train"])))))

@@ -56,15 +56,15 @@ def run_job(job: "TrainJob") -> dict[str, Any]:
         while True:
             try:
                 run = _choose_runner(job.config.run)
-                summary, signal = run(replace(job, misfits=len(refusals)), signals)
+                summary, signal = run(replace(job, runs_to_skip=len(refusals)), signals)
                 break
             except ResumeError as refusal:
                 if job.resume != "auto" or job.config.run.dir or str(refusal) in refusals:
                     raise
                 refusals.add(str(refusal))
                 if os.environ.get("RANK", "0") == "0":
-                    # Its last line is a hint that only applies to a run that the user named.
-                    log.warning("Passing over an unfinished run:\n%s", str(refusal).rsplit("\n", 1)[0])
+                    # Its hint only applies to a run that the user named.
+                    log.warning("Passing over an unfinished run:\n%s", refusal.message)
     if signal := signal or signals.received:
         raise Interrupted(signal)
     return summary

@@ -69,7 +69,7 @@ class DetailedTask(Task, Protocol):
 
     classes: list[str]
     # The evaluator sets this to the split that it is scoring, and otherwise to None.
-    scoring: str | None
+    current_split: str | None
 
     @property
     def metric_names(self) -> list[str]:
@@ -77,10 +77,10 @@ class DetailedTask(Task, Protocol):
 
     def new_split_metrics(self) -> SplitMetrics: ...
 
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+    def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         """From the "outputs" of `loss`: each sample's loss, or minus infinity if it is predicted right."""
 
-    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+    def prediction(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         """From one sample's outputs: the predicted label, and its probability if there is one."""
 
 
@@ -123,6 +123,19 @@ def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str
         raise SettingError("task.name", f"returned a {type(task).__name__}, which is no task. {hint}")
     move_task(task, device)
     return task
+
+
+def metrics_of(task: Any, device: torch.device) -> dict[str, Metric]:
+    """The task's metrics by name, on `device`."""
+    given: Any = getattr(task, "metrics", {})
+    # It may be the mapping itself. A torchmetrics collection is one, though it is callable too.
+    given = given if hasattr(given, "items") else given()
+    methods = "reset", "update", "compute"
+    if not hasattr(given, "items") or not all(hasattr(m, name) for _, m in given.items() for name in methods):
+        hint = "Return a dict of objects with reset(), update(...) and compute()."
+        raise SettingError("task.name", f"has a metrics() that returned a {type(given).__name__}. {hint}")
+    metrics: dict[str, Any] = {n: m.to(device) if isinstance(m, nn.Module) else m for n, m in given.items()}
+    return metrics
 
 
 def as_result(returned: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class BuiltInTask(ABC):
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         self.classes = list(classes)
-        self.scoring: str | None = None
+        self.current_split: str | None = None
         self._checked = False
 
     @abstractmethod
@@ -49,9 +49,9 @@ class BuiltInTask(ABC):
     def new_split_metrics(self) -> SplitMetrics: ...
 
     @abstractmethod
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor: ...
+    def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor: ...
 
-    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+    def prediction(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs, None
 
     @property
@@ -101,7 +101,7 @@ class Classification(BuiltInTask):
         true = labels.argmax(1) if soft else labels
         count, scores = _count_labelled(true), logits.detach()
         result = {"loss": loss, "count": count, "accuracy": _accuracy(scores, true, count)}
-        if self._tta and self.scoring and (self.scoring != "val" or self._tta_on_val):
+        if self._tta and self.current_split and (self.current_split != "val" or self._tta_on_val):
             result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
         return {**result, "outputs": (scores, true)}
 
@@ -115,7 +115,7 @@ class Classification(BuiltInTask):
         is_wrong = (safe != labels).any()
         earlier = self._wrong_labels[1] if self._wrong_labels else labels.new_zeros(2)
         self._wrong_labels = classes, torch.stack(labels.aminmax()).where(is_wrong, earlier)
-        if self.scoring:
+        if self.current_split:
             self._check_labels()
         loss = F.cross_entropy(logits.float(), safe, label_smoothing=smoothing)
         return loss.masked_fill(is_wrong, math.nan)
@@ -133,11 +133,11 @@ class Classification(BuiltInTask):
     def new_split_metrics(self) -> SplitMetrics:
         return ClassificationMetrics()
 
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+    def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(outputs.float(), labels.long(), reduction="none")
         return losses.where((outputs.argmax(1) != labels) & (labels >= 0), -math.inf)
 
-    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+    def prediction(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs.argmax(), float(outputs.float().softmax(0).max())
 
 
@@ -195,11 +195,11 @@ class Multilabel(BuiltInTask):
     def new_split_metrics(self) -> SplitMetrics:
         return MultilabelMetrics(self.threshold)
 
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+    def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(outputs, labels.float(), reduction="none").mean(1)
         return losses.where(((outputs.sigmoid() >= self.threshold) != labels).any(1), -math.inf)
 
-    def answer(self, outputs: Tensor) -> tuple[Tensor, float | None]:
+    def prediction(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs.sigmoid() >= self.threshold, None
 
 
@@ -228,7 +228,7 @@ class Regression(BuiltInTask):
     def new_split_metrics(self) -> SplitMetrics:
         return RegressionMetrics()
 
-    def faults(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
+    def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         return self._loss_of(outputs - labels, getattr(model, STD, None), "none").mean(1)
 
     def _loss_of(self, errors: Tensor, std: Tensor | None, reduction: str) -> Tensor:

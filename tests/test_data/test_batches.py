@@ -70,13 +70,15 @@ def test_any_cut_gives_the_same_global_batches(samples, batch_size, ranks, accum
 
     whole = shards(0, 1, 1)
     by_rank = [shards(rank, ranks, accumulation) for rank in range(ranks)]
-    real = sorted((s for own in by_rank for s in own if s.share.samples), key=lambda shard: shard.position)
+    real = sorted(
+        (s for own in by_rank for s in own if s.share.samples), key=lambda shard: shard.info.position
+    )
     order = np.concatenate([shard.indices for shard in whole]).tolist()
     assert np.concatenate([shard.indices for shard in real]).tolist() == order
     assert len(set(order)) == len(order) >= samples - training
     for shard in real:
-        assert shard.indices[0] == order[shard.position]
-        assert shard.share.total == len(whole[shard.position // batch_size].indices)
+        assert shard.indices[0] == order[shard.info.position]
+        assert shard.share.total == len(whole[shard.info.position // batch_size].indices)
         assert shard.share.samples == len(shard.indices) <= -(-batch_size // (ranks * accumulation))
     if training:
         assert {sum(shard.share.last for shard in own) for own in by_rank} == {len(whole)}

@@ -3,12 +3,12 @@
 import os
 import shutil
 from pathlib import Path
+from threading import current_thread
 
 import numpy as np
 import pytest
 
 from framework.data import duplicates
-from framework.runs import build
 from framework.runs.build import source_of
 from pictures import noise, numbered, saved, tree
 from support import ROOT, config_of, halt, lasting, read_json, write
@@ -121,7 +121,7 @@ def test_given_splits_stay_and_are_also_scored_without_their_copies():
 @pytest.mark.parametrize("is_large", [False, True])
 def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(build, "MAX_BYTES_BEFORE_TRAINING", 0)
+        monkeypatch.setattr(duplicates, "MAX_BYTES_BEFORE_TRAINING", 0)
         monkeypatch.setattr(duplicates, "MAX_CHECKED_BYTES", 0)
     inputs = np.random.default_rng(0).normal(size=(5000, 4)).astype("f4")
     np.save(write("a/x.npy"), inputs)
@@ -132,6 +132,30 @@ def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
     np.save("a/x.npy", inputs)
     assert not command("evaluate", "out", "--json").json["same_data"]
     assert "other data" in refusal("train", "out/config.yaml", "run.dir=out", "training.max_steps=4")
+
+
+@pytest.mark.parametrize("change", ["none", "one value", "all values"])
+def test_a_resume_on_a_cold_cache_compares_large_data_beside_training(change, monkeypatch):
+    monkeypatch.setattr(duplicates, "MAX_BYTES_BEFORE_TRAINING", 0)
+    monkeypatch.setattr(duplicates, "MAX_CHECKED_BYTES", 0)
+    inputs = np.random.default_rng(0).normal(size=(1000, 5000)).astype("f4")
+    np.save(write("a/x.npy"), inputs)
+    np.save("a/y.npy", inputs[:, 0] > 0)
+    trained("data.source=arrays", "data.root=a", "model.args.hidden=[2]", "training.max_steps=2")
+    inputs[1, 3] += change == "one value"
+    np.save("a/x.npy", inputs + (change == "all values"))
+    read_by, digest = [], duplicates.DuplicateFinder.digest
+    monkeypatch.setattr(
+        duplicates.DuplicateFinder, "digest", lambda own: read_by.append(current_thread().name) or digest(own)
+    )
+    again = "train", "out/config.yaml", "run.dir=out", "training.max_steps=4", "data.cache_dir=cold"
+    if change == "none":
+        assert command(*again).status == 0
+        assert set(read_by) == {"digests"}
+    else:
+        message = refusal(*again)
+        assert "other data" in message
+        assert ("The steps after 2 were trained on this" in message) == (change == "one value")
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time of a file's last change")

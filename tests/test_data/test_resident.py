@@ -13,7 +13,7 @@ from framework import make_loader
 from framework.data.batching import BatchSplit, GlobalBatchSampler, micro_batch_dataset
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows
 from framework.engine.distributed import Ranks
-from framework.engine.prefetch import BatchPrefetcher, with_host_tensors
+from framework.engine.prefetch import BatchPrefetcher, sample_namer, with_host_tensors
 from framework.host.errors import InputError
 from framework.runs.build import source_of
 from support import HALT, assert_same_run, coloured_folders, config_of, halted, run
@@ -147,14 +147,14 @@ def test_a_batch_can_be_named_after_the_next_has_been_fetched():
     feed = BatchPrefetcher(loader, Ranks(CPU))
     batches = feed.batches(1, 0)
     list(next(batches)[1])
-    held = feed.held()
+    kept = feed.kept
     list(next(batches)[1])
-    named = held.named_micro_batches(0, 6)
+    named = [(batch, sample_namer(loader)(info)) for batch, info in kept]
     assert [len(names) for _, names in named] == [3, 3]
     assert all(list(map(str, numbers.tolist())) == names for (numbers,), names in named)
 
 
-def test_only_plain_tensors_in_plain_containers_are_ferried():
+def test_only_plain_tensors_in_plain_containers_are_copied_ahead():
     own = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
     batch = {"a": [torch.ones(1), ("text", torch.ones(1))], "b": own, "c": torch.ones(1, requires_grad=True)}
     changed = with_host_tensors(batch, lambda _: "copied")

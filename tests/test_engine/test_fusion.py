@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from framework.data.batching import MicroBatchInfo
 from framework.engine.distributed import Ranks
-from framework.engine.evaluator import RunningMeans, entries_of
+from framework.engine.evaluator import RunningMeans, values_to_log
 from framework.engine.optim import Muon, ready_to_fuse, step_fused
 from framework.engine.update import NonFiniteFlag
 from support import HALT, assert_same_run, checkpoint, overflowing, own, run
@@ -155,7 +155,7 @@ def test_a_tally_sums_alike_whenever_it_is_read():
     results = [({"loss": torch.randn(()), "each": torch.randn(n, 300) * 1e6}, n) for n in (4, 4, 4, 3, 4)]
     at_the_end, after_each = RunningMeans(), RunningMeans()
     for result, samples in results:
-        at_the_end.extend(entries_of(result, MicroBatchInfo(samples, samples, True)))
+        at_the_end.extend(values_to_log(result, MicroBatchInfo(samples, samples, True)))
         after_each.add(result, MicroBatchInfo(samples, samples, True))
     assert at_the_end.state_dict() == after_each.state_dict()
     expected = torch.cat([result["each"] for result, _ in results]).double().mean().item()

@@ -158,7 +158,7 @@ def test_views_can_change_an_answer_and_are_never_trained_on():
     model = nn.Identity()
     model.forward = lambda images: images[:, :, 0, 0]
     assert "tta_accuracy" not in task.loss(model, batch)
-    task.scoring = "test"
+    task.current_split = "test"
     result = task.loss(model, batch)
     assert not result["accuracy"].item()
     assert result["tta_accuracy"].item()

@@ -468,7 +468,7 @@ def test_wrong_arguments_are_refused_and_nothing_is_lost():
 def test_a_report_that_fails_costs_one_warning(monkeypatch, caplog):
     write("out/report.html", "mine")
     monkeypatch.setattr("framework.report.tensorboard.TensorBoardReport.show", lambda *_: 1 / 0)
-    monkeypatch.setattr("framework.tasks.builtin.Classification.faults", lambda *_: 1 / 0)
+    monkeypatch.setattr("framework.tasks.builtin.Classification.mistake_losses", lambda *_: 1 / 0)
     assert trained()["status"] == "finished"
     assert Path("out/report.html").read_text() == "mine"
     assert caplog.text.count("report is missing") == 1
