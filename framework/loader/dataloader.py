@@ -12,12 +12,12 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, count, islice, repeat
 from multiprocessing.context import BaseContext
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,8 @@ from framework.loader.fetch import EmptyBatch, LoadedBatch
 from framework.loader.pickling import LoaderJob
 from framework.loader.pool import PendingBatch, WorkerException, WorkerRefusal
 from framework.loader.rng import Generators, SeedsItself, ServesMicroBatches, derive_seed
-from framework.loader.shared_memory import Pinner, make_pinner
+from framework.loader.samplers import check_int
+from framework.loader.shared_memory import make_pinner
 from framework.loader.streams import StreamSplit, StreamStatus
 from framework.loader.tree import Checksum, batch_differences
 from framework.loader.workers import WorkerManager, WorkerOptions, array_bytes, max_auto_workers
@@ -51,15 +52,6 @@ log = logging.getLogger("crosstrain")
 
 Sample = TypeVar("Sample")
 _pass_ids = count()
-
-# The minimum of each, and whether it may be None.
-_INT_ARGUMENTS = {
-    "prefetch_factor": (0, True),
-    "shards": (1, False),
-    "max_errors": (0, False),
-    "prefetch_bytes": (1, True),
-    "max_worker_growth": (1, True),
-}
 
 _POLL_SECONDS = 0.25
 # Added to the timeout while a worker starts.
@@ -141,7 +133,7 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
             in_order=in_order,
         )
         self.shards = shards
-        self.num_workers = num_workers  # type: ignore[assignment]
+        self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
         self.prefetch_factor = 2 if prefetch_factor is None and self.num_workers else prefetch_factor
         vars(self)["persistent_workers"] = persistent_workers
@@ -179,8 +171,11 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         return int(min(ceiling, self.shards) if self._is_stream else ceiling)
 
     @num_workers.setter
-    def num_workers(self, value: int) -> None:
-        vars(self)["num_workers"] = _parse_num_workers(value)
+    def num_workers(self, value: Any) -> None:
+        is_count = isinstance(value, Integral) and int(value) >= 0
+        if not (is_count or (isinstance(value, str) and value == "auto")):
+            raise ValueError(f"num_workers must be 'auto' or a non-negative whole number, not {value!r}.")
+        vars(self)["num_workers"] = int(value) if is_count else value
 
     @property
     def multiprocessing_context(self) -> Any:
@@ -188,15 +183,19 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, value: str | BaseContext | None) -> None:
-        self._context = _parse_context(value)
+        if not isinstance(value, str | BaseContext | None):
+            wanted = "a start method's name or a context"
+            raise TypeError(f"multiprocessing_context must be {wanted}, not {value!r}.")
+        if isinstance(value, str) and value not in (methods := multiprocessing.get_all_start_methods()):
+            choices = f"This system has {', '.join(methods)}; None takes its default."
+            raise ValueError(f"multiprocessing_context can't be {value!r}. {choices}")
+        self._context = multiprocessing.get_context(value) if isinstance(value, str) else value
 
     @property
     def stats(self) -> LoaderStats:
         """The workers that are running now, and what has been restarted, retried and dropped."""
-        self._stats.workers, self._stats.restarts = (
-            len(self._manager.pool.workers),
-            self._manager.pool.restarts,
-        )
+        self._stats.workers = len(self._manager.pool.workers)
+        self._stats.restarts = self._manager.pool.restarts
         return self._stats
 
     def set_epoch(self, epoch: int) -> None:
@@ -251,71 +250,32 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
         # A forked process must not talk to its parent's workers.
         if self._manager.owner != os.getpid():
             self._manager = WorkerManager()
-        is_split = self.split_by_rank or self._epoch_state.target is not None
-        pass_id, seed = next(_pass_ids), self._fixed_seed()
-        unseeded = self._stream_split.unseeded_by_epoch() if self._stream_split else None
-        options = IteratorOptions(
-            epoch_info=partial(self._epoch_info, pass_id, seed, unseeded),
-            sampler=self._samplers[0],
-            sampler_generators=self._sampler_generators(),
-            length=self.__len__,
-            in_order=self.in_order,
-            timeout=self.timeout,
-            max_errors=self.max_errors,
-            pinner=make_pinner() if self.pin_memory else None,
-            keep_ranks_in_step=is_split and rank_and_world_size()[1] > 1,
-        )
-        worker_options = self._worker_options()
+        batches = BatchIterator(self)
+        is_auto = vars(self)["num_workers"] == "auto"
         with self._manager.lock:
-            if self._is_stream:
-                self._warn_of_unused_workers()
-            self._manager.open(worker_options)
-        return BatchIterator(options, worker_options, self._manager, self._epoch_state, self._stats)
-
-    def _warn_of_unused_workers(self) -> None:
-        if vars(self)["num_workers"] != "auto" and self.num_workers > self.shards == 1:
-            hint = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
-            problem = "An IterableDataset has one reader, so it uses one worker"
-            self._manager.log_once("shards", f"{problem}. {hint}")
+            if self._is_stream and not is_auto and self.num_workers > self.shards == 1:
+                hint = f"If it splits itself by get_worker_info(), pass shards={self.num_workers}."
+                problem = "An IterableDataset has one reader, so it uses one worker"
+                self._manager.log_once("shards", f"{problem}. {hint}")
+            self._manager.open(batches.worker_options)
+        return batches
 
     def _worker_options(self) -> WorkerOptions:
         auto, context = vars(self)["num_workers"] == "auto", self.multiprocessing_context
         # Loading here takes over the global generators, which from a side thread would disturb the main one.
         may_load_here = threading.current_thread() is threading.main_thread()
         needs_workers = self._is_stream or self.worker_init_fn is not None or self.timeout > 0
+        max_workers = min(self.num_workers, self.shards) if self._is_stream else self.num_workers
         return WorkerOptions(
             LoaderJob(self.dataset, self.collate_fn, self.worker_init_fn),
             method=context.get_start_method() if context else default_start_method(),
-            max_workers=min(self.num_workers, self.shards) if self._is_stream else self.num_workers,
+            max_workers=max_workers,
             adaptive=auto and may_load_here and not (needs_workers or isinstance(self.dataset, SeedsItself)),
             round_robin=self._is_stream or (self.in_order and not auto),
             prefetch_factor=max(1, 2 if self.prefetch_factor is None else self.prefetch_factor),
             prefetch_bytes=self.prefetch_bytes,
             max_growth=self.max_worker_growth,
-            needs_copy=self.shards > 1,
-        )
-
-    def _epoch_info(
-        self, pass_id: int, seed: int, unseeded: Callable[[int], Any] | None, epoch: int
-    ) -> EpochInfo:
-        rank, ranks = rank_and_world_size()
-        split = self.split_by_rank and ranks > 1
-        return EpochInfo(
-            pass_id=pass_id,
-            seed=seed,
-            epoch=epoch,
-            rank=rank,
-            ranks=ranks,
-            split=split,
-            batched=self.batch_sampler is not None,
-            batch_size=self.batch_size or 1,
-            drop_last=self.drop_last,
-            on_error=self.on_error,
-            shards=self.shards if self._is_stream else 0,
-            # 30 bits, so that it can be added to and still seed numpy.
-            worker_seed=derive_seed(seed, epoch, 0 if split and self._is_stream else rank, "workers") >> 34,
-            grad_enabled=torch.is_grad_enabled(),
-            unseeded=unseeded(epoch) if unseeded else None,
+            needs_copy=self.shards > 1 or max_workers > 0,
         )
 
     def _fixed_seed(self) -> int:
@@ -341,14 +301,13 @@ class PlatformAgnosticDataLoader(DataLoader[Sample]):
 
     def _sampler_generators(self) -> Generators:
         seeds_itself = isinstance(self._samplers[0], SeedsItself)
-        return Generators([] if seeds_itself else [("sampler", self._samplers[0])], but_not=self.dataset)
+        return Generators([] if seeds_itself else [("sampler", self._samplers[0])], exclude=self.dataset)
 
     def _layout(self) -> dict[str, Any]:
         """The settings that must stay the same to resume in mid-epoch. The keys are stored."""
-        try:
+        size = None
+        with suppress(TypeError, NotImplementedError):
             size = None if self._is_stream else len(self.dataset)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):
-            size = None
         is_split = self.split_by_rank or any(isinstance(one, DistributedSampler) for one in self._samplers)
         return {
             "len(dataset)": size,
@@ -375,33 +334,19 @@ def worker_manager_of(loader: PlatformAgnosticDataLoader[Any]) -> WorkerManager:
     return loader._manager
 
 
-class IteratorOptions(NamedTuple):
-    """The loader's settings for one pass, apart from those in WorkerOptions."""
-
-    epoch_info: Callable[[int], EpochInfo]
-    sampler: Any
-    sampler_generators: Generators
-    length: Callable[[], int]
-    in_order: bool
-    timeout: float
-    max_errors: int
-    pinner: Pinner | None
-    keep_ranks_in_step: bool
-
-
 class BatchIterator:
     """One pass over the loader: requests batches ahead, has them loaded, and delivers them in order."""
 
-    def __init__(
-        self,
-        options: IteratorOptions,
-        worker_options: WorkerOptions,
-        manager: WorkerManager,
-        epoch_state: EpochState,
-        stats: LoaderStats,
-    ) -> None:
-        self._options, self._worker_options, self._manager = options, worker_options, manager
-        self._epoch_state, self._stats = epoch_state, stats
+    def __init__(self, loader: PlatformAgnosticDataLoader[Any]) -> None:
+        self._loader, self._manager, self._epoch_state = loader, loader._manager, loader._epoch_state
+        self._pass_id, self._seed = next(_pass_ids), loader._fixed_seed()
+        self._unseeded = loader._stream_split.unseeded_by_epoch() if loader._stream_split else None
+        self._sampler, self._generators = loader._samplers[0], loader._sampler_generators()
+        self._in_order, self._timeout, self._max_errors = loader.in_order, loader.timeout, loader.max_errors
+        self._pinner = make_pinner() if loader.pin_memory else None
+        is_split = loader.split_by_rank or self._epoch_state.target is not None
+        self._keep_ranks_in_step = is_split and rank_and_world_size()[1] > 1
+        self.worker_options = loader._worker_options()
         # The batches that have been requested but not delivered, in order.
         self._window: deque[PendingBatch] = deque()
         self._remaining: Iterator[PendingBatch] | None = None
@@ -414,7 +359,7 @@ class BatchIterator:
         return self
 
     def __len__(self) -> int:
-        return self._options.length()
+        return len(self._loader)
 
     def __next__(self) -> Any:
         with self._manager.lock:
@@ -426,25 +371,44 @@ class BatchIterator:
                 batch = self._deliver(pending)
                 if _is_real(batch):
                     self._returned_at = time.perf_counter()
-                    return self._options.pinner.result(batch) if self._options.pinner else batch
+                    return self._pinner.result(batch) if self._pinner else batch
             self._epoch_state.finish(self._progress)
-            self._worker_options.ended = True
+            self.worker_options.ended = True
             raise StopIteration
 
     def _begin(self) -> None:
         """Choose the epoch. This waits for the first `next`, since Lightning calls set_epoch after iter()."""
-        options = self._options
-        self._progress = self._epoch_state.begin(options.sampler_generators, options.keep_ranks_in_step)
-        self._stats.dropped_indices = []
-        info = options.epoch_info(self._progress.epoch)
+        self._progress = progress = self._epoch_state.begin(self._generators, self._keep_ranks_in_step)
+        self._loader._stats.dropped_indices = []
+        info = self._epoch_info(progress.epoch)
         self._remaining = _pending_batches(
-            options, info, self._progress, self._epoch_state, self._ended_shards
+            self._sampler, self._generators, info, progress, self._epoch_state, self._ended_shards
         )
-        if self._worker_options.adaptive and hasattr(options.sampler, "__len__"):
-            try:
-                self._total = options.length()
-            except (TypeError, NotImplementedError):
-                self._total = math.inf
+        if self.worker_options.adaptive and hasattr(self._sampler, "__len__"):
+            with suppress(TypeError, NotImplementedError):
+                self._total = len(self._loader)
+
+    def _epoch_info(self, epoch: int) -> EpochInfo:
+        loader, is_stream = self._loader, self._loader._is_stream
+        rank, ranks = rank_and_world_size()
+        split = loader.split_by_rank and ranks > 1
+        return EpochInfo(
+            pass_id=self._pass_id,
+            seed=self._seed,
+            epoch=epoch,
+            rank=rank,
+            ranks=ranks,
+            split=split,
+            batched=loader.batch_sampler is not None,
+            batch_size=loader.batch_size or 1,
+            drop_last=loader.drop_last,
+            on_error=loader.on_error,
+            shards=loader.shards if is_stream else 0,
+            # 30 bits, so that it can be added to and still seed numpy.
+            worker_seed=derive_seed(self._seed, epoch, 0 if split and is_stream else rank, "workers") >> 34,
+            grad_enabled=torch.is_grad_enabled(),
+            unseeded=self._unseeded(epoch) if self._unseeded else None,
+        )
 
     def _next_finished(self) -> PendingBatch | None:
         """Wait for the next batch's result, or load it here. None at the end of the epoch."""
@@ -459,7 +423,7 @@ class BatchIterator:
                 if not window and not self._request_more(1):
                     return None
                 if window[0].worker is not None:
-                    self._collect(min(_POLL_SECONDS, self._options.timeout or math.inf))
+                    self._collect(min(_POLL_SECONDS, self._timeout or math.inf))
                     self._check_timeout(asked_at)
                 elif window[0].result is None and not with_workers:
                     self._load_in_main_process()
@@ -473,7 +437,7 @@ class BatchIterator:
         return pending
 
     def _first_finished(self) -> PendingBatch | None:
-        for pending in islice(self._window, 1 if self._options.in_order else None):
+        for pending in islice(self._window, 1 if self._in_order else None):
             if isinstance(pending.result, WorkerRefusal):
                 self._manager.disable_workers(pending.result)
                 pending.result = None
@@ -486,8 +450,8 @@ class BatchIterator:
     def _handle_worker_exception(self, pending: PendingBatch) -> None:
         error = pending.result = pending.result.rebuild()
         # The user did not ask for workers, and some code can't run in one: after a fork, CUDA can't.
-        if self._worker_options.adaptive and not self._manager.workers_have_loaded:
-            self._manager.main_fetcher_for(self._worker_options).load([pending])
+        if self.worker_options.adaptive and not self._manager.workers_have_loaded:
+            self._manager.main_fetcher_for(self.worker_options).load([pending])
             if isinstance(pending.result, LoadedBatch):
                 reason = f"a worker raised {error!r} on a batch that loads here"
                 self._manager.disable_workers(WorkerRefusal(reason))
@@ -501,7 +465,7 @@ class BatchIterator:
 
     def _assign_to_workers(self) -> bool:
         """Keep the workers busy. Returns whether there are any."""
-        manager, worker_options = self._manager, self._worker_options
+        manager, worker_options = self._manager, self.worker_options
         workers = manager.workers_for(worker_options, self._total - self._progress.position)
         if not workers:
             return False
@@ -514,7 +478,7 @@ class BatchIterator:
 
     def _collect(self, seconds: float) -> None:
         """Take in the workers' results, waiting up to `seconds` for one."""
-        manager, pinner = self._manager, self._options.pinner
+        manager = self._manager
         for pending, cost, size in manager.pool.collect(seconds) if manager.pool.workers else ():
             result = pending.result
             if isinstance(result, LoadedBatch) and _is_real(result.batch):
@@ -522,8 +486,8 @@ class BatchIterator:
                 if manager.mismatch_risk and not self._matches_main_process(pending):
                     return
                 manager.load_times.record(cost, 1, size)
-                if pinner:
-                    pending.result = result._replace(batch=pinner.start(result.batch))
+                if self._pinner:
+                    pending.result = result._replace(batch=self._pinner.start(result.batch))
 
     def _matches_main_process(self, pending: PendingBatch) -> bool:
         """Load a worker's batch again here. If the two differ, stop using workers."""
@@ -533,7 +497,7 @@ class BatchIterator:
             return True
 
         def load_here() -> list[Any]:
-            manager.main_fetcher_for(self._worker_options).load([again := PendingBatch(request, {})])
+            manager.main_fetcher_for(self.worker_options).load([again := PendingBatch(request, {})])
             return [copy.deepcopy(again.result.batch)] if isinstance(again.result, LoadedBatch) else []
 
         found = batch_differences(first, [pending.result.batch]) if (first := load_here()) else {}
@@ -549,20 +513,20 @@ class BatchIterator:
 
     def _load_in_main_process(self) -> None:
         """Load the next batch, or a chunk of them if they are very cheap."""
-        options, pace, window = self._worker_options, self._manager.load_times, self._window
+        options, times, window = self.worker_options, self._manager.load_times, self._window
         fetcher, chunk = self._manager.main_fetcher_for(options), 1
         may_chunk = options.adaptive and fetcher.may_run_ahead
-        if may_chunk and pace.cost and pace.too_cheap_to_send(using_workers=False):
-            fitting = options.max_bytes // max(1, pace.batch_bytes)
-            chunk = max(1, min(int(_CHUNK_SECONDS / pace.cost), fitting, _MAX_CHUNK_BATCHES))
+        if may_chunk and times.cost and times.too_cheap_to_send(using_workers=False):
+            fitting = options.max_bytes // max(1, times.batch_bytes)
+            chunk = max(1, min(int(_CHUNK_SECONDS / times.cost), fitting, _MAX_CHUNK_BATCHES))
             self._request_more(chunk - len(window))
         batches = [one for one in islice(window, chunk) if one.result is None and one.worker is None]
         seconds = fetcher.load(batches)
         if options.adaptive and isinstance(result := batches[0].result, LoadedBatch):
-            pace.record(seconds, len(batches), array_bytes(result.batch))
+            times.record(seconds, len(batches), array_bytes(result.batch))
 
     def _check_timeout(self, asked_at: float) -> None:
-        request, timeout = self._window[0].request, self._options.timeout
+        request, timeout = self._window[0].request, self._timeout
         if timeout and (worker := self._window[0].worker):
             waited = time.monotonic() - max(asked_at, worker.last_seen)
             if waited > timeout + (0 if worker.ready else _START_SECONDS):
@@ -589,7 +553,7 @@ class BatchIterator:
             progress.opening = request.checksum
         self._epoch_state.current, self._manager.latest_cost = progress, result.cost
         progress.sampler_now = pending.sampler_states
-        if self._options.in_order and not progress.ahead:
+        if self._in_order and not progress.ahead:
             progress.position = request.number + 1
         else:
             delivered = [*progress.ahead, request.number]
@@ -607,28 +571,29 @@ class BatchIterator:
 
     def _count_failures(self, failures: list[tuple[Any, str]], is_empty: bool, request: BatchRequest) -> None:
         """Log the samples that were skipped or retried, and raise once there are too many."""
-        allowed = self._options.max_errors - self._progress.errors
+        allowed = self._max_errors - self._progress.errors
         if len(failures) > allowed:
             index, error = failures[max(0, allowed)]
-            problem = f"More than max_errors={self._options.max_errors} samples failed in this epoch"
+            problem = f"More than max_errors={self._max_errors} samples failed in this epoch"
             raise RuntimeError(f"{problem}; sample {index} with {error}. Fix the data, or raise max_errors.")
         if is_empty and request.info.ranks > 1:
             problem = f"Every sample of {request} failed, the first with {failures[0][1]}"
             effect = "With no batch here, the other ranks would wait for ever"
             raise RuntimeError(f"{problem}. {effect}. Fix the data.")
         self._progress.errors += len(failures)
-        skips = request.info.on_error == "skip"
+        stats, skips = self._loader._stats, request.info.on_error == "skip"
         for index, error in failures:
             log.warning("Sample %s was %s after %s", index, "skipped" if skips else "loaded again", error)
         if skips:
-            self._stats.dropped += len(failures)
-            self._stats.dropped_indices += [index for index, _ in failures]
+            stats.dropped += len(failures)
+            stats.dropped_indices += [index for index, _ in failures]
         else:
-            self._stats.retried += len(failures)
+            stats.retried += len(failures)
 
 
 def _pending_batches(
-    options: IteratorOptions,
+    sampler: Any,
+    generators: Generators,
     info: EpochInfo,
     progress: EpochProgress,
     epoch_state: EpochState,
@@ -638,9 +603,9 @@ def _pending_batches(
 
     Not a method, whose frame would put the iterator in a reference cycle and so keep the workers alive.
     """
-    generators, start, done = options.sampler_generators, progress.position, set(progress.ahead)
+    start, done = progress.position, set(progress.ahead)
     stream_batches = zip(count(start), repeat(None))
-    numbered = stream_batches if info.shards else sampler_batches(options.sampler, info, start)
+    numbered = stream_batches if info.shards else sampler_batches(sampler, info, start)
     states, number = progress.sampler_start, start - 1
     try:
         for number, indices in numbered:
@@ -656,9 +621,7 @@ def _pending_batches(
                 yield PendingBatch(BatchRequest(info, number, indices), states)
     except Exception as error:
         # The sampler's error is raised in its turn, after the batches before it.
-        failed = PendingBatch(BatchRequest(info, number + 1, ()), states)
-        failed.result = error
-        yield failed
+        yield PendingBatch(BatchRequest(info, number + 1, ()), states, result=error)
     epoch_state.sampler_prefetched = generators.states()
 
 
@@ -667,48 +630,27 @@ def _is_real(batch: Any) -> bool:
 
 
 def _check_arguments(loader: Any) -> None:
-    for name, (minimum, optional) in _INT_ARGUMENTS.items():
-        value = getattr(loader, name)
-        if not ((optional and value is None) or (_is_int(name, value) and value >= minimum)):
-            raise ValueError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
+    if loader.prefetch_factor is not None:
+        check_int("prefetch_factor", loader.prefetch_factor, minimum=0)
+    check_int("shards", loader.shards)
+    check_int("max_errors", loader.max_errors, minimum=0)
+    for name in "prefetch_bytes", "max_worker_growth":
+        size = getattr(loader, name)
+        # A number of bytes is often written as 2e9.
+        if not (size is None or (isinstance(size, float) and size.is_integer() and size > 0)):
+            check_int(name, size)
     if not (loader.seed is None or isinstance(loader.seed, Integral)):
         raise ValueError(f"seed must be a whole number or None, not {loader.seed!r}.")
     if loader.on_error not in ("raise", "skip", "retry"):
         raise ValueError(f"on_error must be 'raise', 'skip' or 'retry', not {loader.on_error!r}.")
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    if is_stream and loader.on_error != "raise":
+    if loader._is_stream and loader.on_error != "raise":
         problem = f"on_error={loader.on_error!r} needs a map-style dataset"
         raise ValueError(f"{problem}: a stream that has raised can't go on. Catch the error inside __iter__.")
-    if not is_stream and loader.shards != 1:
+    if not loader._is_stream and loader.shards != 1:
         raise ValueError("shards is for an IterableDataset. Remove it: any worker can load any index.")
     if loader.split_by_rank and any(isinstance(sampler, DistributedSampler) for sampler in loader._samplers):
         problem = "split_by_rank=True would split again what the sampler has split among the ranks"
         raise ValueError(f"{problem}. Remove it. (Lightning adds such a sampler by itself.)")
-
-
-def _parse_num_workers(value: Any) -> int | str:
-    if isinstance(value, Integral) and int(value) >= 0:
-        return int(value)
-    if isinstance(value, str) and value == "auto":
-        return value
-    raise ValueError(f"num_workers must be 'auto' or a non-negative whole number, not {value!r}.")
-
-
-def _parse_context(value: Any) -> BaseContext | None:
-    if isinstance(value, str):
-        if value not in (methods := multiprocessing.get_all_start_methods()):
-            choices = f"This system has {', '.join(methods)}; None takes its default."
-            raise ValueError(f"multiprocessing_context can't be {value!r}. {choices}")
-        return multiprocessing.get_context(value)
-    if value is None or isinstance(value, BaseContext):
-        return value
-    raise TypeError(f"multiprocessing_context must be a start method's name or a context, not {value!r}.")
-
-
-def _is_int(name: str, value: Any) -> bool:
-    # A number of bytes is often written as 2e9.
-    in_bytes = name in ("prefetch_bytes", "max_worker_growth")
-    return isinstance(value, Integral) or (in_bytes and isinstance(value, float) and value.is_integer())
 
 
 def _has_set_epoch(value: Any) -> bool:

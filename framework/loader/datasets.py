@@ -146,9 +146,8 @@ def _map_npy(path: Path) -> Any:
 
 def _map_raw(path: Path, dtype: Any, shape: Shape | None) -> Any:
     if dtype is None:
-        raise InputError(
-            f"{path} is not a .npy or .pt file. To read it as raw, give dtype= and a row's shape=."
-        )
+        hint = "To read it as raw, give dtype= and a row's shape=."
+        raise InputError(f"{path} is not a .npy or .pt file. {hint}")
     try:
         dtype = (
             torch.empty(0, dtype=dtype).numpy().dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
@@ -168,10 +167,8 @@ def _map_raw(path: Path, dtype: Any, shape: Shape | None) -> Any:
 def _map_pt(path: Path) -> Any:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
-            hint = "Save it again with today's torch.save."
-            raise InputError(
-                f"{path} is in torch's legacy format, or not torch's, and can't be mapped. {hint}"
-            )
+            problem = "is in torch's legacy format, or not torch's, and can't be mapped"
+            raise InputError(f"{path} {problem}. Save it again with today's torch.save.")
     try:
         return torch.load(os.fspath(path), map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:

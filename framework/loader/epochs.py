@@ -17,14 +17,7 @@ from torch.utils import data
 
 from framework.host.errors import is_users_file, newer_format_message
 from framework.loader import cpu_backend_of
-from framework.loader.rng import (
-    Generators,
-    SeedsItself,
-    derive_seed,
-    save_global_rng,
-    seed_global_rng,
-    seeded,
-)
+from framework.loader.rng import Generators, SeedsItself, derive_seed, seed_global_rng, seeded
 
 # The version of what state_dict() returns.
 FORMAT = 1
@@ -120,9 +113,7 @@ def sampler_batches(sampler: Any, info: EpochInfo, start: int) -> Iterator[tuple
     Batch 0 always comes first, so that a resumed run can check that the order is the same.
     """
     seed = derive_seed(info.seed, info.epoch, "order")
-    rewind = save_global_rng()
-    try:
-        seed_global_rng(seed)
+    with seeded(seed):
         indices, once = _indices_of_rank(sampler, info), _draws_once(sampler)
         for number in range(start + 1):
             if number == 0 or not once:
@@ -131,8 +122,6 @@ def sampler_batches(sampler: Any, info: EpochInfo, start: int) -> Iterator[tuple
                 return
             if number == 0:
                 first = list(batch) if type(batch) is list else batch
-    finally:
-        rewind()
     if start:
         yield 0, first
     if once:
@@ -220,12 +209,10 @@ class EpochState:
         has_changed = not set_by_fetcher and hasattr(stored, "__index__") and stored != old_stored
         return stored if has_changed else None
 
-    def _was_a_peek(self) -> bool:
-        return self._may_be_peek and self._latest is not None and self._latest.position <= 1
-
     def _upcoming(self, generators: Generators) -> tuple[EpochProgress, int]:
         """The progress with which the next pass would start, and the epoch after it."""
-        epoch, chosen = self._next_epoch - self._was_a_peek(), self._users_epoch()
+        was_a_peek = self._may_be_peek and self._latest is not None and self._latest.position <= 1
+        epoch, chosen = self._next_epoch - was_a_peek, self._users_epoch()
         if hasattr(chosen, "__index__"):
             epoch = int(chosen)
         states = generators.states()
@@ -283,9 +270,8 @@ def check_state(state: Any, layout: Mapping[str, Any]) -> None:
         raise ValueError(f"The loader's state {newer_format_message(state['format'], FORMAT)}")
     needed = *EpochProgress.__dataclass_fields__, "next_epoch", "seed", "layout"
     if missing := [name for name in needed if name not in state and name != "checksums"]:
-        raise ValueError(
-            f"The loader's state lacks {', '.join(missing)}. Pass all that state_dict() returned."
-        )
+        hint = "Pass all that state_dict() returned."
+        raise ValueError(f"The loader's state lacks {', '.join(missing)}. {hint}")
     saved = state["layout"]
     changes = [
         f"{name} was {saved[name]}, and is {layout[name]}" for name in saved if saved[name] != layout[name]

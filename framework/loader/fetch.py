@@ -33,6 +33,7 @@ from framework.loader.rng import (
     ServesMicroBatches,
     cuda_generator,
     derive_seed,
+    isolated,
 )
 from framework.loader.streams import StreamShard, StreamStatus
 from framework.loader.tree import PLAIN, batch_differences, children_of, entry_count
@@ -57,12 +58,13 @@ _MAX_ENTRIES = 64
 _MAX_DIGEST_BYTES = 2**24
 _NOT_DATA = (type, FunctionType, ModuleType, torch.nn.Module, *GENERATOR_TYPES)
 HeldState = dict[str, Any]
+# The index and error of each sample that was skipped or tried again.
+Failures = list[tuple[Any, str]]
 
 
 class LoadedBatch(NamedTuple):
     batch: Any
-    # The index and error of each sample that was skipped or tried again.
-    failures: list[tuple[Any, str]]
+    failures: Failures
     # The time spent on loading it, for the few batches that are measured.
     cost: ThreadTime | None = None
     stream: StreamStatus | None = None
@@ -79,7 +81,8 @@ class Fetcher:
         self.job = job
         self.generators = NO_GENERATORS
         self._initialised = job.worker_init_fn is None
-        self._collate = _fast_collate_for(job.collate_fn)
+        is_default = job.collate_fn is default_collate and not default_collate_is_customized()
+        self._collate = _fast_default_collate if is_default else job.collate_fn
         self.seeds_itself = isinstance(job.dataset, SeedsItself)
         self._latest_pass = -1
         self._first_states = ""
@@ -143,20 +146,18 @@ class Fetcher:
         if not self.seeds_itself:
             self.generators.seed(info.batch_seed(request.number))
         dataset = self.job.dataset
-        failures: list[tuple[Any, str]] = []
+        failures: Failures = []
         if info.batched and getattr(dataset, "__getitems__", None):
             samples = self._fetch_batch(request, failures)
         else:
-            samples = self._fetch_each(dataset.__getitem__, request.samples, info.on_error, failures)
+            samples = self._fetch_each(dataset.__getitem__, request, failures)
         if info.on_error == "skip" and failures and len(failures) == len(request.samples):
             return LoadedBatch(EmptyBatch, failures)
-        return LoadedBatch(self._collate_batch(samples if info.batched else samples[0], request), failures)
+        return LoadedBatch(self._collate_batch(samples, request), failures)
 
-    def _fetch_each(
-        self, fetch: Any, indices: Any, on_error: str, failures: list[tuple[Any, str]]
-    ) -> list[Any]:
-        samples = []
-        for index in indices:
+    def _fetch_each(self, fetch: Any, request: BatchRequest, failures: Failures) -> list[Any]:
+        samples, on_error = [], request.info.on_error
+        for index in request.samples:
             try:
                 samples.append(self._retry(fetch, index, failures) if on_error == "retry" else fetch(index))
             except Exception as error:
@@ -166,7 +167,7 @@ class Fetcher:
                 failures.append((index, _summary(error)))
         return samples
 
-    def _retry(self, fetch: Any, index: Any, failures: list[tuple[Any, str]]) -> Any:
+    def _retry(self, fetch: Any, index: Any, failures: Failures) -> Any:
         for attempt, delay in enumerate(_RETRY_DELAYS):
             # A failed try must leave no trace in the random draws.
             rewind = self.generators.bookmark()
@@ -179,7 +180,7 @@ class Fetcher:
             rewind()
         return fetch(index)
 
-    def _fetch_batch(self, request: BatchRequest, failures: list[tuple[Any, str]]) -> Any:
+    def _fetch_batch(self, request: BatchRequest, failures: Failures) -> Any:
         """Read the samples through `__getitems__`."""
         fetch, info = self.job.dataset.__getitems__, request.info
         try:
@@ -193,7 +194,7 @@ class Fetcher:
             return index
 
         self.generators.seed(info.batch_seed(request.number))
-        good = self._fetch_each(check, request.indices, info.on_error, failures)
+        good = self._fetch_each(check, request, failures)
         if info.on_error == "raise":
             failure.add_note(f"Raised while loading {request}.")
             raise failure
@@ -204,7 +205,7 @@ class Fetcher:
 
     def _collate_batch(self, samples: Any, request: BatchRequest) -> Any:
         try:
-            return self._collate(samples)
+            return self._collate(samples if request.info.batched else samples[0])
         except Exception as error:
             names = list(request.samples) if request.info.batched and not request.info.shards else []
             mismatch = describe_mismatched_samples(samples, names, self._collate)
@@ -225,19 +226,15 @@ class Fetcher:
             return EndOfStream
         if info.split:
             self.generators.seed(derive_seed(info.batch_seed(request.number), info.rank))
-        return self._collate_batch(samples if info.batched else samples[0], request)
+        return self._collate_batch(samples, request)
 
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _fast_collate_for(collate: Any) -> Any:
-    """`collate`, or a faster equivalent. On cheap batches, that makes up for the cost of seeding."""
-    return _collate_tuples if collate is default_collate and not default_collate_is_customized() else collate
-
-
-def _collate_tuples(samples: Any) -> Any:
+def _fast_default_collate(samples: Any) -> Any:
+    """default_collate, but faster for tuples. On cheap batches, that makes up for the cost of seeding."""
     if type(samples[0]) is tuple:
         try:
             return [_collate_column(column) for column in zip(*samples, strict=True)]
@@ -310,11 +307,7 @@ class _MutationCheck:
 def _raise_if_samples_change(dataset: Any, rows: list[int], collate: Any) -> None:
     """Read `rows` again from a copy of the dataset. Those whose data has changed come first."""
     problem = None
-    with (
-        suppress(Exception),
-        reading_a_copy(dataset) as copied,
-        reading_a_copy(collate) as collate_copy,
-    ):
+    with suppress(Exception), reading_a_copy(dataset) as copied, reading_a_copy(collate) as collate_copy:
         trials = [(row, list[int]()) for row in rows[:_ROWS_TRIED]]
         # Padding in place shows in a new sample, once it has shared a batch with a longer one.
         following = (row + 1 for row in rows if row + 1 not in rows and row + 1 < len(dataset))
@@ -342,8 +335,7 @@ def _describe_mutation(dataset: Any, collate: Any, row: int, batched_with: list[
         return as_read
 
     generators = Generators([("dataset", dataset), ("collate", collate), *cuda_generator()])
-    rewind = generators.bookmark()
-    try:
+    with isolated(generators):
         # Read once first: a change that happens only once, such as converting to a tensor, is allowed.
         if batched_with:
             read(0, [row])
@@ -355,9 +347,7 @@ def _describe_mutation(dataset: Any, collate: Any, row: int, batched_with: list[
             if paths and batch_differences([first], [read(0, [row])]):
                 doing = "Reading or collating" if collate else "Reading"
                 return f"{doing} sample {row} changes {paths[0]}. It is another sample when read again"
-        return None
-    finally:
-        rewind()
+    return None
 
 
 def held_state(dataset: Any, indices: Sequence[int] = ()) -> HeldState:

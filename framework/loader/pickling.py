@@ -23,8 +23,8 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path, PurePath
 from pickle import PickleBuffer
-from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import cloudpickle
@@ -53,6 +53,7 @@ from framework.loader.tree import (
     walk,
 )
 
+Value = TypeVar("Value")
 Reduced = tuple[Any, ...]
 Bytes = NDArray[np.uint8]
 # A module's name or a class, the name of one of its attributes, and the value.
@@ -187,7 +188,7 @@ class _BatchPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Tensor and _is_plain(value):
             return _reduce_plain(value)
         if kind is TypedStorage and unwrap_storage(value).device.type == "cpu":
-            return _reduce_typed(value)
+            return wrap_storage, (unwrap_storage(value), value.dtype)
         if kind is UntypedStorage:
             return _reduce_storage(value, _MIN_BATCH_BUFFER)
         if id(value) in _received_classes:
@@ -241,7 +242,7 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
                 raise _UnpicklableError(f"is a tensor on {value.device}")
             return _reduce_plain(value) if _is_plain(value) else NotImplemented
         if kind is TypedStorage:
-            return _reduce_typed(value)
+            return wrap_storage, (unwrap_storage(value), value.dtype)
         if kind is UntypedStorage:
             if not value.is_shared() or self._mappings.file_behind(value.data_ptr(), value.nbytes()):
                 return _reduce_storage(value, _MIN_JOB_BUFFER)
@@ -284,22 +285,29 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         """Reduce an array to a view of the one that owns its memory, so that many slices cost one buffer."""
-        owner, link, source = array, array.base, None
+        owner, link = array, array.base
+        # The last object in the chain of bases, such as a tensor or an mmap.
+        source: Any = None
         while link is not None:
             owner, source = link if isinstance(link, np.ndarray) else owner, link
             link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
-        if _is_mp_shared(source) or (isinstance(source, Tensor) and source.is_shared()):
-            return _reduce_shared_view(array, source)
-        if owner.nbytes < _MIN_JOB_BUFFER or owner.dtype.hasobject or not (array.size and owner.flags.forc):
+        # Memory that is shared already must stay so: workers may write to it for each other.
+        if isinstance(source, Tensor) and source.is_shared():
+            memory: Any = source.untyped_storage()
+            start = memory.data_ptr()
+        elif _is_mp_shared(source):
+            memory, start = source, ctypes.addressof(source)
+        elif owner.nbytes < _MIN_JOB_BUFFER or owner.dtype.hasobject or not (array.size and owner.flags.forc):
             return NotImplemented
-        start = address_of(owner)
-        if (start, owner.nbytes) not in self._memories:
-            flat = np.asarray(owner).ravel("K").view(np.uint8)
-            self._memories[start, owner.nbytes] = _Memory(flat)
-            if isinstance(source, mmap.mmap):
-                self._memmaps[start] = _file_of(owner) if isinstance(owner, np.memmap) else None
-        place = array.shape, array.dtype, self._memories[start, owner.nbytes], address_of(array) - start
-        return _rebuild_view, (type(array), array.flags.writeable, *place, array.strides)
+        else:
+            start = address_of(owner)
+            if (start, owner.nbytes) not in self._memories:
+                self._memories[start, owner.nbytes] = _Memory(np.asarray(owner).ravel("K").view(np.uint8))
+                if isinstance(source, mmap.mmap):
+                    self._memmaps[start] = _file_of(owner) if isinstance(owner, np.memmap) else None
+            memory = self._memories[start, owner.nbytes]
+        layout = array.shape, array.dtype, address_of(array) - start, array.strides
+        return _rebuild_view, (type(array), array.flags.writeable, memory, *layout)
 
     def file_behind(self, block: Bytes) -> MappedFile | None:
         """The file that a buffer is mapped from, if any. A worker maps it too, and needs no copy."""
@@ -386,20 +394,9 @@ def _set_state(value: Any, state: dict[str, Any]) -> None:
     object.__getattribute__(value, "__dict__").update(state)
 
 
-def _reduce_shared_view(array: NDArray[Any], source: Any) -> Reduced:
-    """Keep a view of a multiprocessing.Array or shared tensor shared: workers write to it for each other."""
-    memory = source.untyped_storage() if isinstance(source, Tensor) else source
-    start = memory.data_ptr() if isinstance(source, Tensor) else ctypes.addressof(source)
-    return _rebuild_shared_view, (array.shape, array.dtype, memory, address_of(array) - start, array.strides)
-
-
-def _rebuild_shared_view(shape: Any, dtype: Any, memory: Any, *place: Any) -> Any:
+def _rebuild_view(kind: type, writeable: bool, memory: Any, shape: Any, dtype: Any, *place: Any) -> Any:
     buffer = _as_bytes(memory) if isinstance(memory, UntypedStorage) else memory
-    return np.ndarray(shape, dtype, buffer, *place)
-
-
-def _rebuild_view(kind: type, writeable: bool, *place: Any) -> Any:
-    array = np.ndarray(*place)
+    array = np.ndarray(shape, dtype, buffer, *place)
     if not writeable:
         array.flags.writeable = False
     return array if kind is np.ndarray else array.view(kind)
@@ -434,10 +431,6 @@ def _is_plain(value: Any) -> bool:
 def _reduce_plain(tensor: Tensor) -> Reduced:
     place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     return _rebuild_tensor, (tensor.untyped_storage(), tensor.dtype, *place)
-
-
-def _reduce_typed(storage: TypedStorage) -> Reduced:
-    return wrap_storage, (unwrap_storage(storage), storage.dtype)
 
 
 def _reduce_storage(storage: UntypedStorage, min_buffer_bytes: int) -> Reduced:
@@ -483,9 +476,8 @@ def collect_globals(roots: list[Child]) -> tuple[list[GlobalValue], str]:
         elif isinstance(owner, str) and not isinstance(value, _NOT_SETTINGS):
             risk = f"A spawned worker imports {owner} afresh, and so has its own {name}"
     if is_hash_seed_random() and names_in_code(roots) & {"hash", "set", "frozenset"}:
-        risk = (
-            "hash(), and the order of a set of strings, differ between processes unless PYTHONHASHSEED is set"
-        )
+        what = "hash(), and the order of a set of strings,"
+        risk = f"{what} differ between processes unless PYTHONHASHSEED is set"
     return values, risk
 
 
@@ -563,30 +555,27 @@ class Unpicklable(NamedTuple):
     hint: str
 
 
-def find_unpicklable(roots: list[Child]) -> list[Unpicklable]:
+def find_unpicklable(roots: list[Child]) -> Iterator[Unpicklable]:
     """Pickle `roots` again and again, each time leaving out the objects that have failed so far."""
     failed: list[Any] = []
-    found: list[Unpicklable] = []
-    while len(found) < _MAX_EXPLAINED:
+    for _ in range(_MAX_EXPLAINED):
         pickler = _TracingPickler(skipped=failed)
         try:
             pickler.dump([value for _, value in roots])
+            return
         except Exception as error:
             last = pickler.trail[-1] if pickler.trail else None
             failed.append(last)
-            found.append(Unpicklable(_path_to(pickler.trail, roots), _problem(last, error), _hint(last)))
+            yield Unpicklable(_path_to(pickler.trail, roots), _problem(last, error), _hint(last))
             if isinstance(error.__cause__, RecursionError):
-                break
-        else:
-            break
-    return found
+                return
 
 
 class _TracingPickler(JobPickler):
     """Records the latest objects in `trail`, whose last is the one that failed. Leaves out `skipped`."""
 
     def __init__(self, skipped: list[Any]) -> None:
-        super().__init__(_NullFile())
+        super().__init__(SimpleNamespace(write=lambda _chunk: None))
         self.trail: deque[Any] = deque(maxlen=100)
         self._skipped = skipped
 
@@ -595,11 +584,6 @@ class _TracingPickler(JobPickler):
             return tuple, ()
         self.trail.append(value)
         return super().reducer_override(value)
-
-
-class _NullFile:
-    def write(self, _chunk: Any) -> None:
-        pass
 
 
 def _path_to(trail: deque[Any], roots: list[Child]) -> str:
@@ -640,22 +624,22 @@ def _hint(value: Any) -> str:
 # --- Copies for this process ---
 
 
-class PickledJob:
-    """A job's structure, from which to make copies that share its code and bulk data.
+class PickledStructure(Generic[Value]):
+    """An object pickled without its code and bulk data, from which to make copies that share those.
 
-    That is quick however large the dataset is. The constructor raises whatever pickling raises.
+    That is quick however large a dataset is. The constructor raises whatever pickling raises.
     """
 
-    def __init__(self, job: LoaderJob) -> None:
-        self._structure, self._references = _pickle_structure(job)
+    def __init__(self, value: Value) -> None:
+        pickler = _StructurePickler()
+        self.pickle, self.references = pickler.dumps(value), pickler.references
 
-    def same_as(self, other: "PickledJob") -> bool:
-        same_objects = map(operator.is_, self._references, other._references)
-        return self._structure == other._structure and all(same_objects)
+    def same_as(self, other: Self) -> bool:
+        return self.pickle == other.pickle and all(map(operator.is_, self.references, other.references))
 
-    def load(self) -> LoaderJob:
-        job: LoaderJob = load_with_references(self._structure, self._references)
-        return job
+    def load(self) -> Value:
+        value: Value = load_with_references(self.pickle, self.references)
+        return value
 
 
 @contextmanager
@@ -674,10 +658,10 @@ def _best_copy(dataset: Any) -> Any:
     with suppress(Exception):
         return PrivateCopy.copy_of(dataset)
     with suppress(Exception):
-        structure, references = _pickle_structure(dataset)
+        pickled = PickledStructure(dataset)
         # The dataset may be fed by a queue, which a copy would drain.
-        if not any(map(_is_mp_shared, references)):
-            return load_with_references(structure, references)
+        if not any(map(_is_mp_shared, pickled.references)):
+            return pickled.load()
     if isinstance(dataset, IterableDataset):
         raise ValueError("No private copy can be made.")
     return dataset
@@ -689,16 +673,11 @@ class PrivateCopy:
         """Copy `value` with the arrays and long containers that a `__getitem__` could write to."""
         if type(value) in PLAIN:
             return value
-        structure, references = _pickle_structure(value)
-        array_bytes = sum(one.nbytes for one in references if isinstance(one, Tensor) or _is_writable(one))
-        if array_bytes > _MAX_COPIED_BYTES or any(map(_is_mp_shared, references)):
+        pickled = PickledStructure(value)
+        size = sum(one.nbytes for one in pickled.references if isinstance(one, Tensor) or _is_writable(one))
+        if size > _MAX_COPIED_BYTES or any(map(_is_mp_shared, pickled.references)):
             raise ValueError("No private copy can be made.")
-        return load_with_references(structure, list(map(_copy_if_writable, references)))
-
-
-def _pickle_structure(value: Any) -> tuple[bytes, list[Any]]:
-    pickler = _StructurePickler()
-    return pickler.dumps(value), pickler.references
+        return load_with_references(pickled.pickle, list(map(_copy_if_writable, pickled.references)))
 
 
 class _StructurePickler(ReferencePickler):

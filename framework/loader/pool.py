@@ -19,7 +19,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from queue import SimpleQueue
@@ -37,7 +36,7 @@ from framework.host.processes import (
     start_child,
     wait_for_any,
 )
-from framework.host.resources import MappedFile, format_bytes, private_memory
+from framework.host.resources import format_bytes, private_memory
 from framework.host.system import return_freed_memory
 from framework.loader.epochs import BatchRequest
 from framework.loader.fetch import Fetcher
@@ -49,17 +48,7 @@ from framework.loader.pickling import (
     inherited_mp_shared,
     serialize,
 )
-from framework.loader.shared_memory import (
-    Inbox,
-    InSegment,
-    JobSnapshot,
-    Location,
-    Outbox,
-    SnapshotId,
-    payload_bytes,
-    restore_job,
-    share_blocks,
-)
+from framework.loader.shared_memory import BlockId, Inbox, JobSnapshot, Location, Outbox, open_job
 
 log = logging.getLogger("crosstrain")
 
@@ -74,19 +63,17 @@ _KILLED = -9
 _CUDA_AFTER_FORK = re.compile("Cannot re-initialize CUDA|CUDA error: initialization error")
 
 
+@dataclass(eq=False, slots=True)
 class PendingBatch:
     """A batch that has been requested, but not yet delivered."""
 
-    __slots__ = ("request", "result", "sampler_states", "snapshot", "worker", "workers_lost")
-
-    def __init__(self, request: BatchRequest, sampler_states: dict[str, Any]) -> None:
-        self.request = request
-        self.sampler_states = sampler_states
-        # None until there is one: a LoadedBatch, an exception, a WorkerException or a WorkerRefusal.
-        self.result: Any = None
-        self.worker: Worker | None = None
-        self.snapshot: JobSnapshot | None = None
-        self.workers_lost = 0
+    request: BatchRequest
+    sampler_states: dict[str, Any]
+    # None until there is one: a LoadedBatch, an exception, a WorkerException or a WorkerRefusal.
+    result: Any = None
+    worker: "Worker | None" = None
+    snapshot: JobSnapshot | None = None
+    workers_lost: int = 0
 
 
 class WorkerRefusal(NamedTuple):
@@ -106,7 +93,7 @@ class WorkerSetup(NamedTuple):
     """What a worker can be given only as it starts. All but `mp_shared` needs fork."""
 
     mp_shared: list[Any]
-    memory: dict[SnapshotId, Any]
+    memory: dict[BlockId, Any]
     # A job whose pickle is too large to give each worker its own copy.
     job: LoaderJob | None
 
@@ -122,7 +109,7 @@ class Worker:
     process: BaseProcess
     channel: Channel
     # The blocks that it got by fork, and so needs no copy of.
-    inherited: set[SnapshotId]
+    inherited: set[BlockId]
     # The latest job that it was sent. Holding it keeps the addresses in `inherited` from being reused.
     snapshot: JobSnapshot
     failed_starts: int
@@ -221,7 +208,7 @@ class WorkerPool:
         worker.snapshot = snapshot
         worker.inherited &= snapshot.memory.keys()
         try:
-            locations, segments = share_blocks(snapshot, worker.inherited)
+            locations, segments = snapshot.share(worker.inherited)
         except OSError as error:
             self.start_error = f"the dataset could not be put in shared memory ({error})"
             worker.process.kill()
@@ -274,7 +261,7 @@ class WorkerPool:
                 pending.result = WorkerRefusal(reason, is_about_batch=True)
             pending.worker = pending.snapshot = None
             worker.assigned.popleft()
-            finished.append((pending, seconds, payload_bytes(payload)))
+            finished.append((pending, seconds, sum(map(len, pieces))))
 
     def _handle_exit(self, worker: Worker) -> None:
         worker.process.join(1)
@@ -400,20 +387,13 @@ class _WorkerProcess:
     def set_job(self, segments: list[mmap.mmap], locations: list[Location]) -> None:
         self._fetchers.clear()
         try:
-            if job := self._setup.job:
-                self._copy_job = job.shallow_copy
-            else:
-                self._copy_job = partial(restore_job, [self._block(segments, one) for one in locations])
+            job = self._setup.job
+            self._copy_job = job.shallow_copy if job else open_job(locations, segments, self._setup.memory)
             self._unused_jobs = [job or self._copy_job()]
         except BaseException as error:
             self._channel.send(("failed", f"{type(error).__name__}: {error}"))
             os._exit(1)
         self._channel.send(("ready", private_memory(os.getpid())))
-
-    def _block(self, segments: list[mmap.mmap], location: Location) -> Any:
-        if isinstance(location, InSegment):
-            return memoryview(segments[location.segment])[location.offset : location.offset + location.size]
-        return location.open() if isinstance(location, MappedFile) else self._setup.memory[location]
 
     def load(self, request: list[bytearray], num_workers: int, freed: list[int]) -> None:
         """Load one batch and send the result. `freed` are the slots that the main process is done with."""
@@ -433,7 +413,7 @@ class _WorkerProcess:
         try:
             pieces = serialize(result)
         except Exception as error:
-            part = next(iter(find_unpicklable([("batch", result[0])])), None)
+            part = next(find_unpicklable([("batch", result[0])]), None)
             reason = "a worker can't send its batch" + ("" if part else f": {error}")
             pieces = serialize(WorkerRefusal(reason, is_about_batch=True, unpicklable=part))
         payload, segments = self._outbox.put(pieces)

@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from framework.loader.tree import CONTAINERS, LONG, PLAIN, Child, children_of, entry_count
+from framework.loader.tree import CONTAINERS, LONG, PLAIN, Child, children_of, entry_count, map_leaves
 
 GENERATOR_TYPES = (
     torch.Generator,
@@ -58,8 +58,8 @@ def random_bits(stream: int, start: int, count: int) -> NDArray[np.uint64]:
     return bits_at(stream, np.arange(start, start + count, dtype=np.uint64))
 
 
-def bits_at(stream: int, positions: NDArray[Any]) -> NDArray[np.uint64]:
-    """The values at `positions` for the seed `stream`, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+def bits_at(stream: int | NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.uint64]:
+    """The values at `positions` for a seed, or a seed for each: SplitMix64 (Steele, Lea and Flood, 2014)."""
     steps = positions.astype(np.uint64, copy=False) + np.uint64(1)
     bits: NDArray[np.uint64] = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -128,13 +128,13 @@ class Generators:
     Each is known by its path, such as `dataset.transform.rng`, which is the same in every copy of the roots.
     """
 
-    def __init__(self, roots: Iterable[Child] = (), but_not: Any = None) -> None:
+    def __init__(self, roots: Iterable[Child] = (), exclude: Any = None) -> None:
         self._found: dict[str, Any] = {}
         # The generators that a stream holds itself, not through a transform. They may choose its samples, in
         # agreement with other shards, ranks and splits, so they are seeded only when it is opened.
         self._stream_paths: set[str] = set()
         # The objects are kept, so that no id is used twice.
-        seen = {id(value): value for value in (*GLOBAL_GENERATORS, but_not)}
+        seen = {id(value): value for value in (*GLOBAL_GENERATORS, exclude)}
         roots = list(roots)
         self._under_stream = any(isinstance(value, IterableDataset) for _, value in roots)
         self._search([(path, value, _Via.OTHER) for path, value in roots], seen)
@@ -184,7 +184,7 @@ class Generators:
             _seed(self._found[path], derive_seed(bits, self._seed_names[path]))
 
     def stream_states(self) -> dict[str, Any]:
-        return {path: _state_of(self._found[path]) for path in sorted(self._stream_paths)}
+        return self.states(sorted(self._stream_paths))
 
     def states(self, paths: Iterable[str] | None = None) -> dict[str, Any]:
         """The states by path, as plain values that JSON can hold."""
@@ -197,7 +197,7 @@ class Generators:
 
     def bookmark(self) -> Callable[[], None]:
         """Return a function that restores these and the global generators to their present state."""
-        states, in_use, rewind_globals = self.states(), _in_use.get(NO_GENERATORS), save_global_rng()
+        states, in_use, rewind_globals = self.states(), _in_use.get(), save_global_rng()
 
         def rewind() -> None:
             self.restore(states)
@@ -208,10 +208,8 @@ class Generators:
 
 
 NO_GENERATORS = Generators()
-
-
 # The generators that the current batch was seeded with.
-_in_use: ContextVar[Generators] = ContextVar("generators")
+_in_use = ContextVar("generators", default=NO_GENERATORS)
 
 
 @contextmanager
@@ -235,12 +233,12 @@ def isolated(generators: Generators = NO_GENERATORS) -> Iterator[None]:
 
 def reseed(bits: int) -> None:
     """Reseed every generator that the current batch was seeded with. For datasets that seed each sample."""
-    _in_use.get(NO_GENERATORS).seed(bits)
+    _in_use.get().seed(bits)
 
 
 def reseed_stream(bits: int) -> None:
     """As `reseed`, for the generators that an IterableDataset holds itself."""
-    _in_use.get(NO_GENERATORS).seed_stream(bits)
+    _in_use.get().seed_stream(bits)
 
 
 def cuda_generator() -> list[Child]:
@@ -280,13 +278,7 @@ def _state_of(generator: Any) -> Any:
         version, words, spare = generator.getstate()
         return [version, list(words), spare]
     state = generator.state if hasattr(generator, "state") else generator.get_state(legacy=False)
-    return _arrays_to_lists(state)
-
-
-def _arrays_to_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _arrays_to_lists(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    return map_leaves(lambda leaf, _: leaf.tolist() if isinstance(leaf, np.ndarray) else leaf, state)
 
 
 def _restore(generator: Any, state: Any) -> None:

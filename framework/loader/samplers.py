@@ -22,8 +22,8 @@ class _SeededDistributedSampler(SeedsItself, DistributedSampler[Index]):
     # DistributedSampler's own __init__ needs a process group, which may come later or never.
     def __init__(self, seed: int, rank: int | None, num_replicas: int | None) -> None:
         self.seed, self.epoch = seed, 0
-        self._rank = None if rank is None else _check_int("rank", rank, minimum=0)
-        self._num_replicas = None if num_replicas is None else _check_int("num_replicas", num_replicas)
+        self._rank = None if rank is None else check_int("rank", rank, minimum=0)
+        self._num_replicas = None if num_replicas is None else check_int("num_replicas", num_replicas)
         if rank is not None and num_replicas is not None:
             _ = self.rank  # raises if it is out of range
 
@@ -60,7 +60,7 @@ class BalancedSampler(_SeededDistributedSampler[int]):
     ) -> None:
         super().__init__(seed, rank, num_replicas)
         self._classes = _number_classes(labels)
-        self.epoch_size = len(self._classes) if epoch_size is None else _check_int("epoch_size", epoch_size)
+        self.epoch_size = len(self._classes) if epoch_size is None else check_int("epoch_size", epoch_size)
         self.shuffle, self.drop_last = True, False
 
     def __len__(self) -> int:
@@ -101,7 +101,7 @@ class BucketBatchSampler(_SeededDistributedSampler[list[int]]):
         if not all(isinstance(length, int | float) and length >= 0 for length in listed):
             raise ValueError("lengths must be one number, 0 or more, for each sample: [len(x) for x in ...].")
         self._lengths = np.array(listed)
-        self.batch_size = _check_int("batch_size", batch_size)
+        self.batch_size = check_int("batch_size", batch_size)
         self.shuffle, self.drop_last = shuffle, drop_last
 
     def __len__(self) -> int:
@@ -138,8 +138,8 @@ class BucketBatchSampler(_SeededDistributedSampler[list[int]]):
         return permutation(seed, count) if self.shuffle else np.arange(count, dtype=np.int64)
 
 
-def _check_int(name: str, number: int, minimum: int = 1) -> int:
-    if not isinstance(number, Integral) or number < minimum:
+def check_int(name: str, number: Any, minimum: int = 1) -> int:
+    if not isinstance(number, Integral) or int(number) < minimum:
         raise ValueError(f"{name} must be a whole number, {minimum} or more, not {number!r}.")
     return int(number)
 

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ _LIBRARY_SWITCHES = {"PIL.Image": "MAX_IMAGE_PIXELS", "PIL.ImageFile": "LOAD_TRU
 # --- From the main process to workers ---
 
 
-class SnapshotId(NamedTuple):
+class BlockId(NamedTuple):
     """Identifies a block: a range of the main process's memory, with its content."""
 
     address: int
@@ -59,8 +59,8 @@ class InSegment(NamedTuple):
     size: int
 
 
-# Where a worker finds a block. A SnapshotId stands for memory that it inherited by fork.
-Location = InSegment | MappedFile | SnapshotId
+# Where a worker finds a block. A BlockId stands for memory that it inherited by fork.
+Location = InSegment | MappedFile | BlockId
 
 
 @dataclass
@@ -69,7 +69,7 @@ class _SharedBlock:
     offset: int
 
 
-_shared_blocks: WeakValueDictionary[SnapshotId, _SharedBlock] = WeakValueDictionary()
+_shared_blocks: WeakValueDictionary[BlockId, _SharedBlock] = WeakValueDictionary()
 
 
 class JobSnapshot:
@@ -91,81 +91,85 @@ class JobSnapshot:
         # Kept alive, since workers refer to them by id.
         self.classes = pickler.classes
         self.mp_shared = pickler.mp_shared
-        self.memory: dict[SnapshotId, Bytes] = {}
+        self.memory: dict[BlockId, Bytes] = {}
         # The pickle, then each large array.
         blocks = [np.frombuffer(buffer, np.uint8) for buffer in (memoryview(file.content), *pickler.buffers)]
         self.blocks = [pickler.file_behind(block) or self._identify(block) for block in blocks]
         # Without the addresses: an object may make a new array each time that it is pickled.
-        contents = [block[1:] if isinstance(block, SnapshotId) else block for block in self.blocks]
+        contents = [block[1:] if isinstance(block, BlockId) else block for block in self.blocks]
         self._identity = file.checksum.intdigest(), contents, list(map(id, self.mp_shared))
         # Where the blocks are in shared memory, once a worker has needed them.
-        self.shared_blocks: dict[SnapshotId, _SharedBlock] = {}
+        self._shared: dict[BlockId, _SharedBlock] = {}
 
-    def _identify(self, block: Bytes) -> SnapshotId:
+    def _identify(self, block: Bytes) -> BlockId:
         # The checksum finds changes made in place. A read-only array has none to find.
         address = address_of(block)
         checksum = xxhash.xxh3_64_intdigest(block.data) if block.flags.writeable else address
-        block_id = SnapshotId(address, len(block), checksum)
+        block_id = BlockId(address, len(block), checksum)
         self.memory[block_id] = block
         return block_id
 
     def same_as(self, other: "JobSnapshot") -> bool:
         return self._identity == other._identity
 
+    def share(self, inherited: Collection[BlockId]) -> tuple[list[Location], list[Segment]]:
+        """Copy the blocks that a worker lacks to shared memory. Returns all locations, and their segments."""
+        for group in _groups(self._blocks_to_copy(inherited)):
+            segment, offset = Segment(ALIGNMENT + sum(aligned(block.size) for block in group)), ALIGNMENT
+            for block in group:
+                np.frombuffer(segment.memory, np.uint8, block.size, offset)[:] = self.memory[block]
+                _shared_blocks[block] = self._shared[block] = _SharedBlock(segment, offset)
+                offset += aligned(block.size)
+        numbers: dict[Segment, int] = {}
+        locations: list[Location] = list(self.blocks)
+        for place, location in enumerate(locations):
+            if isinstance(location, BlockId) and location not in inherited:
+                shared = self._shared[location]
+                number = numbers.setdefault(shared.segment, len(numbers))
+                locations[place] = InSegment(number, shared.offset, location.size)
+        return locations, list(numbers)
 
-def restore_job(blocks: Sequence[Any]) -> LoaderJob:
-    """In a worker: unpickle a snapshot from the memory of its blocks."""
-    job, dtype, switches, global_values, _ = pickle.loads(blocks[0], buffers=blocks[1:])
-    apply_globals(global_values)
-    torch.set_default_dtype(dtype)
-    for module, value in switches.items():
-        setattr(importlib.import_module(module), _LIBRARY_SWITCHES[module], value)
-    assert isinstance(job, LoaderJob)
-    return job
+    def bytes_to_copy(self, inherited: Collection[BlockId] = ()) -> int:
+        """The shared memory that `share` would still have to allocate."""
+        return sum(block.size for block in self._blocks_to_copy(inherited))
+
+    def reuse_shared_blocks(self) -> None:
+        """Take over the blocks that are in shared memory already, before the older snapshot frees them."""
+        for block in self.memory:
+            if shared := _shared_blocks.get(block):
+                self._shared[block] = shared
+
+    def _blocks_to_copy(self, inherited: Collection[BlockId]) -> list[BlockId]:
+        self.reuse_shared_blocks()
+        return [block for block in self.memory if block not in self._shared and block not in inherited]
 
 
-def share_blocks(
-    snapshot: JobSnapshot, inherited: Collection[SnapshotId]
-) -> tuple[list[Location], list[Segment]]:
-    """Copy the blocks that a worker lacks to shared memory. Returns all locations, and their segments."""
-    for group in _groups(_blocks_to_copy(snapshot, inherited)):
-        segment, offset = Segment(ALIGNMENT + sum(aligned(block_id.size) for block_id in group)), ALIGNMENT
-        for block_id in group:
-            np.frombuffer(segment.memory, np.uint8, block_id.size, offset)[:] = snapshot.memory[block_id]
-            _shared_blocks[block_id] = snapshot.shared_blocks[block_id] = _SharedBlock(segment, offset)
-            offset += aligned(block_id.size)
-    numbers: dict[Segment, int] = {}
-    locations: list[Location] = []
-    for block in snapshot.blocks:
-        if isinstance(block, SnapshotId) and block not in inherited:
-            shared = snapshot.shared_blocks[block]
-            number = numbers.setdefault(shared.segment, len(numbers))
-            locations.append(InSegment(number, shared.offset, block.size))
+def open_job(
+    locations: list[Location], segments: list[mmap.mmap], inherited: dict[BlockId, Bytes]
+) -> Callable[[], LoaderJob]:
+    """In a worker: find a snapshot's blocks. Returns a function that unpickles a new copy of the job."""
+    blocks: list[Any] = []
+    for place in locations:
+        if isinstance(place, InSegment):
+            blocks.append(memoryview(segments[place.segment])[place.offset : place.offset + place.size])
         else:
-            locations.append(block)
-    return locations, list(numbers)
+            blocks.append(place.open() if isinstance(place, MappedFile) else inherited[place])
+
+    def unpickle() -> LoaderJob:
+        job, dtype, switches, global_values, _ = pickle.loads(blocks[0], buffers=blocks[1:])
+        apply_globals(global_values)
+        torch.set_default_dtype(dtype)
+        for module, value in switches.items():
+            setattr(importlib.import_module(module), _LIBRARY_SWITCHES[module], value)
+        assert isinstance(job, LoaderJob)
+        return job
+
+    return unpickle
 
 
-def bytes_to_copy(snapshot: JobSnapshot, inherited: Collection[SnapshotId] = ()) -> int:
-    """The shared memory that `share_blocks` would still have to allocate."""
-    return sum(block_id.size for block_id in _blocks_to_copy(snapshot, inherited))
-
-
-def reuse_shared_blocks(snapshot: JobSnapshot) -> None:
-    """Take over the blocks that are in shared memory already, before the older snapshot frees them."""
-    for block_id in snapshot.memory:
-        if shared := _shared_blocks.get(block_id):
-            snapshot.shared_blocks[block_id] = shared
-
-
-def _blocks_to_copy(snapshot: JobSnapshot, inherited: Collection[SnapshotId]) -> list[SnapshotId]:
-    reuse_shared_blocks(snapshot)
-    return [one for one in snapshot.memory if one not in snapshot.shared_blocks and one not in inherited]
-
-
-def _groups(block_ids: list[SnapshotId]) -> Iterator[list[SnapshotId]]:
+def _groups(block_ids: list[BlockId]) -> Iterator[list[BlockId]]:
     limit = max(_SEGMENT_BYTES, sum(block_id.size for block_id in block_ids) // _MAX_SEGMENTS)
-    group, size = list[SnapshotId](), 0
+    group, size = list[BlockId](), 0
     for block_id in block_ids:
         if group and size + block_id.size > limit:
             yield group
@@ -259,13 +263,9 @@ class Inbox:
 
     def freed(self) -> list[int]:
         """The slots that the worker may reuse, since the last call."""
-        global_values = [self._dropped.popleft() for _ in range(len(self._dropped))]
-        self._in_use -= len(global_values)
-        return global_values
-
-
-def payload_bytes(payload: Payload) -> int:
-    return sum(payload.sizes) if isinstance(payload, InSlot) else sum(map(len, payload))
+        slots = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        self._in_use -= len(slots)
+        return slots
 
 
 def _spans(sizes: list[int]) -> Iterator[slice]:

@@ -121,7 +121,7 @@ class Unseeded(NamedTuple):
     # Whether the stream seeds the global generators itself.
     keeps_globals: bool = False
 
-    def now(self, dataset: Any) -> "Unseeded":
+    def refreshed(self, dataset: Any) -> "Unseeded":
         """The same generators with their present states, which the user may have set since."""
         states = _generators(dataset).states() if self.generators else {}
         return self._replace(generators={path: states[path] for path in self.generators if path in states})
@@ -160,8 +160,8 @@ class StreamSplit:
 
     def unseeded_by_epoch(self) -> Callable[[int], Unseeded]:
         """A function from the epoch to the generators to leave alone. Epoch 0 matches torch's DataLoader."""
-        later = self._unseeded.now(self._dataset)
-        first = self._all_unseeded().now(self._dataset) if self._selects_samples else later
+        later = self._unseeded.refreshed(self._dataset)
+        first = self._all_unseeded().refreshed(self._dataset) if self._selects_samples else later
         return lambda epoch: later if epoch and not self._is_split else first
 
     @cached_property
@@ -206,14 +206,15 @@ def find_unseeded(dataset: Any) -> Unseeded:
     may_seed = any(re.search("seed", name, re.IGNORECASE) for name in names)
     # An error in the stream is reported, with its place, when training reads it.
     with suppress(Exception):
-        after = _read_copy(dataset, _FEW_SAMPLES, lambda _: None)[1] if before else {}
+        after = _states_after(dataset, _FEW_SAMPLES)[0] if before else {}
         unused = {path: state for path, state in before.items() if after.get(path) == state}
         # A generator that the user's code names, but that has no effect so far, is one that it uses later.
         later = {path for path in unused if re.findall(r"\w+", path)[-1] in names}
         first_few = partial(first_samples, dataset, limit=_FEW_SAMPLES)
         if later and first_few(Unseeded(unused)) == first_few(Unseeded({})):
             unused = {path: state for path, state in unused.items() if path not in later}
-        ends = [_read_copy(dataset, 1, _seeding(bits))[2] for bits in ((0, 1) if may_seed else ())]
+        # If it seeds a global generator itself, that ends in the same state whatever the loader's seed.
+        ends = [_states_after(dataset, 1, derive_seed(bits))[1] for bits in ((0, 1) if may_seed else ())]
         return Unseeded(unused, keeps_globals=any(one == other for one, other in zip(*ends, strict=True)))
     return Unseeded({})
 
@@ -235,12 +236,12 @@ def first_samples(
 
     `prepare` is called on the copy before it is read.
     """
-
-    def seed(generators: Generators) -> None:
+    with reading_a_copy(dataset) as copy, isolated(generators := _generators(copy)):
         generators.seed(0)
         generators.seed_stream(bits)
-
-    return _read_copy(dataset, limit, seed, unseeded, prepare)[0]
+        if prepare:
+            prepare(copy)
+        return list(map(checksum_of, islice(unseeded.read(copy), limit)))
 
 
 def _seed_selects_samples(dataset: Any, unseeded: Unseeded) -> bool:
@@ -264,25 +265,14 @@ def _is_other_selection(given: list[Checksum], seeded: list[Checksum]) -> bool:
     return len(given) < MOST_SAMPLES or (len(common) > _FEW_SAMPLES and common == sorted(common))
 
 
-def _read_copy(
-    dataset: Any,
-    limit: int,
-    seed: Callable[[Generators], None],
-    unseeded: Unseeded | None = None,
-    prepare: Any = None,
-) -> tuple[list[Checksum], dict[str, Any], list[Any]]:
-    """Checksums of a copy's first samples, then the states of its generators and of the global ones."""
+def _states_after(dataset: Any, samples: int, seed: int | None = None) -> tuple[dict[str, Any], list[Any]]:
+    """Read the first samples of a copy. Returns the states of its generators, and of the global ones."""
     with reading_a_copy(dataset) as copy, isolated(generators := _generators(copy)):
-        seed(generators)
-        if prepare:
-            prepare(copy)
-        samples = list(map(checksum_of, islice((unseeded or Unseeded({})).read(copy), limit)))
-        return samples, generators.states(), global_states()
+        if seed is not None:
+            generators.seed(seed)
+        list(islice(copy, samples))
+        return generators.states(), global_states()
 
 
 def _generators(dataset: Any) -> Generators:
     return Generators([("dataset", dataset)])
-
-
-def _seeding(bits: int) -> Callable[[Generators], None]:
-    return lambda generators: generators.seed(derive_seed(bits))

@@ -29,10 +29,10 @@ from framework.host.processes import CAN_LIST_HANDLES, open_handles
 from framework.host.resources import ThreadTime, available_memory, cpus_per_rank, format_bytes
 from framework.host.system import debugger_attached, os_name
 from framework.loader.fetch import Fetcher, LoadedBatch
-from framework.loader.pickling import LoaderJob, PickledJob, collect_globals, explain_unpicklable
+from framework.loader.pickling import LoaderJob, PickledStructure, collect_globals, explain_unpicklable
 from framework.loader.pool import PendingBatch, Worker, WorkerPool, WorkerRefusal
 from framework.loader.rng import isolated
-from framework.loader.shared_memory import JobSnapshot, bytes_to_copy, reuse_shared_blocks
+from framework.loader.shared_memory import JobSnapshot
 from framework.loader.tree import Child, addresses_in, global_values
 
 log = logging.getLogger("crosstrain")
@@ -74,7 +74,7 @@ class WorkerOptions:
     prefetch_bytes: int | None
     max_growth: int | None
     # Whether the main process must load from a copy of the job, as a worker would.
-    needs_copy: bool = False
+    needs_copy: bool
     ended: bool = False
     main_fetcher: "MainProcessFetcher | None" = None
     snapshot: JobSnapshot | None = None
@@ -127,7 +127,6 @@ class WorkerManager:
         """Begin a pass, with the job as it is now."""
         self._passes.add(options)
         self._opened_at = time.monotonic()
-        options.needs_copy |= options.max_workers > 0
         if options.max_workers and debugger_attached():
             message = "A debugger is attached, so the loader uses no workers. The batches are the same."
             self.log_once("debugger", message)
@@ -186,7 +185,7 @@ class WorkerManager:
         assert options.snapshot is not None
         pool, snapshot, forks = self.pool, options.snapshot, options.method == "fork"
         self._wanted = count
-        shared = 0 if forks else bytes_to_copy(snapshot)
+        shared = 0 if forks else snapshot.bytes_to_copy()
         if count <= len(pool.workers) and not shared:
             return
         job_bytes = snapshot.size if snapshot.is_kept else 0
@@ -200,10 +199,10 @@ class WorkerManager:
                 why += f", beside {format_bytes(shared)} to share"
             message = f"The loader uses {fitting} of {count} workers: {why}. The batches are the same."
             self.log_once("memory", message)
-        if not fitting:
+        if fitting:
+            pool.grow(min(count, fitting), snapshot)
+        else:
             self._skip_workers(options)
-            return
-        pool.grow(min(count, fitting), snapshot)
 
     def _make_room(self, needed: int) -> None:
         """Stop the idle workers of other loaders, the longest unused first, if they are in the way."""
@@ -253,7 +252,7 @@ class WorkerManager:
             self.pool.stop()
         old = self._snapshot
         if old is None or not new.same_as(old):
-            reuse_shared_blocks(new)
+            new.reuse_shared_blocks()
             self._snapshot = new
             # With a worker_init_fn, the workers are meant to be set up otherwise than this process.
             self.mismatch_risk = "" if job.worker_init_fn else mismatch_risk
@@ -266,7 +265,7 @@ class WorkerManager:
         """Whether running workers can be sent the new job, or have to be restarted."""
         if not (old.is_kept and new.is_kept) or list(map(id, old.mp_shared)) != list(map(id, new.mp_shared)):
             return False
-        copied = max((bytes_to_copy(new, worker.inherited) for worker in self.pool.workers), default=0)
+        copied = max((new.bytes_to_copy(worker.inherited) for worker in self.pool.workers), default=0)
         return not forks or copied <= MAX_COPIED_UNDER_FORK
 
     def _skip_workers(self, options: WorkerOptions) -> None:
@@ -308,18 +307,21 @@ def _log_once(reported: set[str], topic: str, line: str) -> None:
         log.warning("%s", line)
 
 
-def _try_pickle(job: LoaderJob) -> PickledJob | None:
+def _try_pickle(job: LoaderJob) -> PickledStructure[LoaderJob] | None:
     with suppress(Exception):
-        return PickledJob(job)
+        return PickledStructure(job)
     return None
 
 
 def _safe_method(method: str, reported: set[str]) -> str:
     """The start method to use: spawn in place of fork if loading has left a file open."""
-    if method == "fork" and (handles := _handles_left_open()):
-        why = f"loading left {handles[0]} open in this process, and forked ones would share it"
-        _log_once(reported, "spawn", f"The loader spawns its workers: {why}.")
-        return "spawn"
+    if method == "fork" and _opened_handles:
+        # This closes the files, unless something else holds them, such as a module's global.
+        _drop_all_copies()
+        if files := sorted(target for _, target in _opened_handles):
+            why = f"loading left {files[0]} open in this process, and forked ones would share it"
+            _log_once(reported, "spawn", f"The loader spawns its workers: {why}.")
+            return "spawn"
     return method
 
 
@@ -395,13 +397,13 @@ def array_bytes(batch: Any) -> int:
 class MainProcessFetcher:
     """Loads batches in the main process: from copies of the job if given `pickled`, or else from the job."""
 
-    def __init__(self, job: LoaderJob, pickled: PickledJob | None) -> None:
+    def __init__(self, job: LoaderJob, pickled: PickledStructure[LoaderJob] | None) -> None:
         self.job, self.pickled = job, pickled
         self.may_run_ahead = True
         self._uses_original = False
         self._fetchers: dict[int, Fetcher] = {}
 
-    def serves(self, job: LoaderJob, pickled: PickledJob | None) -> bool:
+    def serves(self, job: LoaderJob, pickled: PickledStructure[LoaderJob] | None) -> bool:
         """Whether it can be reused for this job."""
         if pickled and self.pickled:
             return pickled.same_as(self.pickled)
@@ -496,13 +498,6 @@ def _share_memory(batches: Sequence[PendingBatch]) -> bool:
             return True
         seen |= own
     return False
-
-
-def _handles_left_open() -> list[str]:
-    """Close what loading opened in this process, as far as possible, and return what is still open."""
-    if _opened_handles:
-        _drop_all_copies()
-    return sorted(target for _, target in _opened_handles)
 
 
 def _drop_all_copies() -> None:

@@ -46,7 +46,7 @@ HANDLES = {
 @pytest.mark.parametrize(("workers", "method"), [("auto", None), *((2, method) for method in BOTH_WAYS)])
 @pytest.mark.windows
 def test_what_cannot_be_sent_loads_here_with_one_warning(name, workers, method, monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
+    monkeypatch.setattr("framework.loader.dataloader.max_auto_workers", lambda: 2)
     dataset, (make, hint) = Noisy(), HANDLES[name]
     dataset.transform = Compose([abs, abs, Noisy()])
     expected = epochs(load(dataset, workers=0))
@@ -114,7 +114,7 @@ class Records:
 
 @pytest.mark.windows
 def test_under_auto_two_loaders_can_read_one_lmdb_which_opens_once_in_a_process(monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
+    monkeypatch.setattr("framework.loader.dataloader.max_auto_workers", lambda: 2)
     first, second = Records(), Records()
     loaders = [load(first, workers="auto"), load(second, workers="auto", on_error="skip")]
     assert [flat(loader) for loader in loaders * 2] == [[0, 1, 2, 3]] * 4
@@ -154,7 +154,7 @@ def read_slowly(file, index):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("holder", ["dataset", "module"])
 def test_a_file_that_the_first_batches_open_is_never_shared_with_a_fork(holder, caplog, monkeypatch):
-    monkeypatch.setattr("framework.loader.workers.max_auto_workers", lambda: 2)
+    monkeypatch.setattr("framework.loader.dataloader.max_auto_workers", lambda: 2)
     Path("bytes").write_bytes(bytes(range(60)))
     dataset = OpensLate() if holder == "dataset" else Calls(lambda _, n: read_slowly(opened("bytes"), n), 60)
     loader, pids_seen = load(dataset, 2, "auto", "fork", collate_fn=with_pid), set()

@@ -14,7 +14,7 @@ import torch
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, get_worker_info
 
-from framework.loader.rng import derive_seed, permutation, random_bits
+from framework.loader.rng import bits_at, derive_seed, permutation, random_bits
 from loading import (
     START_METHODS,
     Calls,
@@ -377,3 +377,9 @@ def test_a_state_that_does_not_fit_is_refused(change, options, said):
     next(iter(loader))
     with pytest.raises(ValueError, match=said):
         load(**{"dataset": range(12), **options}).load_state_dict(loader.state_dict() | change)
+
+
+def test_each_position_may_have_a_seed_of_its_own():
+    seeds, positions = [2**64 - 1, 7], np.array([3, 5])
+    expected = [random_bits(seed, position, 1)[0] for seed, position in zip(seeds, positions, strict=True)]
+    assert bits_at(np.array(seeds, np.uint64), positions).tolist() == expected

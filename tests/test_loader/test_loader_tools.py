@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
 from framework import PadCollate, check_batch
+from framework.loader.collate import BatchError
 from support import ROOT
 
 Pair = namedtuple("Pair", "tokens label")
@@ -187,6 +188,21 @@ def test_every_fault_is_listed_with_its_field_and_rows():
 def test_single_faults(batch, options, message):
     (fault,) = faults(batch, **options)
     assert message in fault
+
+
+def test_the_error_holds_its_problems_and_the_rows_that_they_name():
+    inputs, labels = torch.zeros(30), torch.zeros(30, dtype=torch.int64)
+    inputs[10:], labels[[2, 11]] = torch.nan, 5
+    with pytest.raises(BatchError) as caught:
+        check_batch((inputs, labels), num_classes=3)
+    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+        assert str(error).split("\n- ") == ["The batch has 2 faults:", *error.problems]
+        assert error.rows == [2, *range(10, 18)]
+
+
+def test_the_error_keeps_its_type_when_it_comes_from_a_worker_of_torchs():
+    with pytest.raises(BatchError, match="has NaN"):
+        list(DataLoader([torch.tensor([torch.nan])], None, num_workers=1, collate_fn=check_batch))
 
 
 def test_checks_can_be_turned_off():
