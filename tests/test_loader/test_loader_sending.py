@@ -277,3 +277,10 @@ def test_a_class_that_the_loader_makes_at_run_time_can_be_sent_too():
     # A long list is copied into a subclass that pickle can't find by its name.
     copied = PrivateCopy.copy_of(list(range(999)))
     assert deserialize(serialize(copied)) == list(range(999))
+
+
+def test_a_read_only_view_of_shared_memory_is_read_only_in_a_worker_too():
+    view = torch.ones(3).share_memory_().numpy()
+    view.flags.writeable = False
+    dataset = Calls(lambda dataset, _: dataset.view.flags.writeable, 1, view=view)
+    assert list(load(dataset, 1, 1)) == [[False]]
