@@ -17,15 +17,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from framework.config.fields import KeyPath, Section, dotted, format_value
 from framework.config.schema import BUILT_IN_CALLBACKS, Config
 from framework.config.secrets import as_variables, without_secrets
-from framework.config.yaml_io import (
-    ConfigProblem,
-    Document,
-    Origin,
-    UnreadableError,
-    encoding_of,
-    plain_scalar,
-    read_text,
-)
+from framework.config.yaml_io import ConfigProblem, plain_scalar, read_file
 from framework.host.errors import InputError
 from framework.host.files import write_atomically
 
@@ -80,8 +72,7 @@ def diff_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Cha
 
 def _diff_section(section: type[Section], path: KeyPath, before: Any, now: Any) -> Iterator[Change]:
     for name, field in section.model_fields.items():
-        marks = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
-        if marks.get("x-setting") == "platform":
+        if field.json_schema_extra == {"x-setting": "platform"}:
             continue
         old = before.get(name, {} if field.default_factory else field.default)
         inner, new = section.subsection(name), now[name]
@@ -140,11 +131,16 @@ def _has_moved(before: str, now: str) -> bool:
 # --- Editing a file ---
 def write_settings(path: Path, section: KeyPath, values: Mapping[str, Value]) -> None:
     """Set keys in one section of a YAML file. If that would change anything else, raise and leave it."""
-    expected = _updated(_read_settings(path), section, values)
+    expected = block = _read_settings(path)
+    for key in section:
+        if not isinstance(block.get(key), dict):
+            block[key] = {}
+        block = block[key]
+    block.update(values)
     if not os.access(path, os.W_OK):
         raise InputError(f"{path}: is read-only, so it was left as it is.")
     raw = path.read_bytes()
-    codec = encoding_of(raw).removesuffix("-sig")
+    codec = json.detect_encoding(raw).removesuffix("-sig")
     if codec in ("utf-16", "utf-32"):
         # With an explicit byte order, the byte-order mark stays in the text and is written back.
         codec += "-le" if raw.startswith(codecs.BOM_UTF16_LE) else "-be"
@@ -163,7 +159,8 @@ def write_settings(path: Path, section: KeyPath, values: Mapping[str, Value]) ->
         written = None
         with suppress(InputError):
             written = _read_settings(Path(file.name))
-        if _canonical(written) != _canonical(expected):
+        # Compare as text: with ==, true would equal 1, and NaN would differ from itself.
+        if yaml.safe_dump(written) != yaml.safe_dump(expected):
             raise refusal
         with suppress(OSError):
             shutil.copymode(path, file.name)
@@ -175,25 +172,10 @@ def format_yaml_value(value: Value) -> str:
 
 def _read_settings(path: Path) -> dict[Any, Any]:
     problems: list[ConfigProblem] = []
-    data = None
-    with suppress(UnreadableError):
-        data = Document(read_text(path), Origin(path), problems).data
-    if problems or not isinstance(data, dict | None):
-        raise InputError("\n".join(map(str, problems)) or f"{path}: must hold lines of `key: value`.")
-    return data or {}
-
-
-def _updated(data: Any, section: KeyPath, values: Mapping[str, Value]) -> dict[Any, Any]:
-    own = data if isinstance(data, dict) else {}
-    return {
-        **own,
-        **({section[0]: _updated(own.get(section[0]), section[1:], values)} if section else values),
-    }
-
-
-def _canonical(data: Any) -> str:
-    """A form to compare by: with ==, true would equal 1, and NaN would differ from itself."""
-    return yaml.safe_dump(data)
+    data = read_file(path, problems).data
+    if problems:
+        raise InputError("\n".join(map(str, problems)))
+    return dict(data)
 
 
 class _Alias(Node):
@@ -205,7 +187,7 @@ class _Loader(yaml.BaseLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(_MASKED.sub(" ", text))
-        self.aliases: list[_Alias] = []
+        self.aliases: dict[Node, list[_Alias]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
@@ -213,8 +195,9 @@ class _Loader(yaml.BaseLoader):
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             return node
-        self.aliases.append(_Alias("", node, *marks))
-        return self.aliases[-1]
+        alias = _Alias("", node, *marks)
+        self.aliases.setdefault(node, []).append(alias)
+        return alias
 
 
 def _set(text: str, path: KeyPath, value: str) -> str:
@@ -226,39 +209,43 @@ def _set(text: str, path: KeyPath, value: str) -> str:
     if node is None:
         end = roots[0].end_mark.index - 1 if roots and roots[0] else len(text.removesuffix("\x1a"))
         return _add_lines(text, end, 0, path, value)
-    parent = key = None
-    for depth in range(len(path) + 1):
-        if aliases := [alias for alias in loader.aliases if alias.value is node]:
-            for alias in reversed(aliases):
-                text = _replace_node(text, alias, _flow_style(node))
-            return _set(text, path, value)
-        if rest := path[depth:]:
-            if isinstance(node, _Alias) and isinstance(node.value, MappingNode):
-                alias_text = text[node.start_mark.index : node.end_mark.index]
-                return _set(_replace_node(text, node, f"{{<<: {alias_text}}}"), path, value)
-            if isinstance(node, MappingNode):
-                if pair := next((pair for pair in node.value if pair[0].value == rest[0]), None):
-                    parent, (key, node) = node, pair
-                    continue
-                # A new key would hide the whole mapping that << gave under that name, so copy that first.
-                if rest[1:] and isinstance(inherited := _inherited(node, rest[0]), MappingNode):
-                    return _set(_add(text, node, rest[:1], _flow_style(inherited)), path, value)
-                return _add(text, node, rest, value)
-            if node.value == "" and key and parent and not parent.flow_style:
-                return _add_lines(text, node.end_mark.index, key.start_mark.column + 2, rest, value)
-        break
+    # Go down as far as the file has the path. `rest` is the part that it lacks.
+    parent, key, rest = None, None, path
+    while rest and node not in loader.aliases and (entry := _entry(node, rest[0])):
+        parent, (key, node), rest = node, entry, rest[1:]
+    if node in loader.aliases:
+        for alias in reversed(loader.aliases[node]):
+            text = _replace_node(text, alias, _flow_style(node))
+        return _set(text, path, value)
+    if not rest:
+        return _replace_node(text, node, value)
+    if isinstance(node, _Alias) and isinstance(node.value, MappingNode):
+        alias_text = text[node.start_mark.index : node.end_mark.index]
+        return _set(_replace_node(text, node, f"{{<<: {alias_text}}}"), path, value)
+    if isinstance(node, MappingNode):
+        # A new key would hide the whole mapping that << gave under that name, so copy that first.
+        if rest[1:] and isinstance(inherited := _inherited(node, rest[0]), MappingNode):
+            return _set(_add(text, node, rest[:1], _flow_style(inherited)), path, value)
+        return _add(text, node, rest, value)
+    if node.value == "" and key and parent and not parent.flow_style:
+        return _add_lines(text, node.end_mark.index, key.start_mark.column + 2, rest, value)
     return _replace_node(text, node, _nested(rest, value))
 
 
-def _inherited(node: Node, key: str) -> Node | None:
-    """The value of `key` in a mapping, or in what it merges."""
+def _entry(node: Node, key: str) -> tuple[Node, Any] | None:
+    """The nodes of `key` and its value, if `node` is a mapping that has this key itself."""
+    entries = node.value if isinstance(node, MappingNode) else []
+    return next((entry for entry in entries if entry[0].value == key), None)
+
+
+def _inherited(node: Node, key: str) -> Any:
+    """The node of `key`'s value in a mapping or in what it merges, or None."""
     if isinstance(node, _Alias):
         return _inherited(node.value, key)
+    if entry := _entry(node, key):
+        return entry[1].value if isinstance(entry[1], _Alias) else entry[1]
     sources = node.value
     if isinstance(node, MappingNode):
-        if own := next((value for name, value in node.value if name.value == key), None):
-            found: Node = own.value if isinstance(own, _Alias) else own
-            return found
         sources = [value for name, value in node.value if name.value == "<<"]
     return next(filter(None, (_inherited(source, key) for source in sources)), None)
 
@@ -309,8 +296,7 @@ def _flow_style(node: Node) -> str:
     if isinstance(node, SequenceNode):
         return f"[{', '.join(map(_flow_style, node.value))}]"
     assert isinstance(node, ScalarNode)
-    if not node.style and (
-        not isinstance(plain_scalar(node.value), str) or re.fullmatch(r"[\w./<]+", node.value)
-    ):
+    is_plain = not isinstance(plain_scalar(node.value), str) or re.fullmatch(r"[\w./<]+", node.value)
+    if is_plain and not node.style:
         return node.value or "null"
     return json.dumps(node.value) if "\n" in node.value else "'" + node.value.replace("'", "''") + "'"

@@ -1,6 +1,5 @@
 """Building blocks of the config schema: the base class of sections, field types, and hints for errors."""
 
-import copy
 import json
 import re
 from typing import Annotated, Any, Literal, get_args
@@ -18,15 +17,13 @@ from pydantic import (
 )
 
 from framework.host.errors import suggestion
-from framework.host.files import why_path_refused
+from framework.host.files import why_path_refused, why_windows_refuses
 
 # The keys and list indices that lead to a setting, such as ("callbacks", 0, "name").
 KeyPath = tuple[Any, ...]
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f\x85\u2028\u2029]")
 _LOOK_ALIKES = {"\u00a0": "no-break space", "\u3000": "full-width space", "\uff1a": "full-width colon"}
-# The folders that a run creates. Any other path is only read, or may be meant for another system.
-_CREATED_FOLDERS = ("dir", "cache_dir")
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _AtLeastOne = Annotated[int, Field(ge=1)]
 _AtLeastZero = Annotated[int, Field(ge=0)]
@@ -34,16 +31,12 @@ _AtLeastZero = Annotated[int, Field(ge=0)]
 
 def experiment(default: Any, description: str) -> Any:
     """A setting that decides the result."""
-    return _setting("experiment", default, description)
+    return Field(default, description=description, json_schema_extra={"x-setting": "experiment"})
 
 
 def platform(default: Any, description: str) -> Any:
     """A setting that decides only how fast the result arrives, or where it is kept."""
-    return _setting("platform", default, description)
-
-
-def _setting(kind: str, default: Any, description: str) -> Any:
-    return Field(copy.deepcopy(default), description=description, json_schema_extra={"x-setting": kind})
+    return Field(default, description=description, json_schema_extra={"x-setting": "platform"})
 
 
 class Section(BaseModel):
@@ -146,12 +139,17 @@ def name_error(folder: str) -> str | None:
 
 
 def _check_path(text: str, info: ValidationInfo) -> str:
+    # A run creates these folders. Any other path is only read, or may be meant for another system.
+    is_created = info.field_name in ("dir", "cache_dir")
+    # Accept these names, so that `check --as windows` can go on and report them.
+    if is_created and info.context and info.context.get("for_any_system") and why_windows_refuses(text):
+        return text
     if CONTROL_CHARACTERS.search(text):
         hint = "Put a Windows path in single quotes."
         raise ValueError(f"has a control character: {format_value(text)}. {hint}")
     if not text.strip():
         raise ValueError("is empty. Name a folder; the working folder is '.'.")
-    if info.field_name in _CREATED_FOLDERS and (problem := name_error(text)):
+    if is_created and (problem := name_error(text)):
         raise ValueError(problem)
     return text
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,7 @@ from typing import Any
 from framework.config.fields import KeyPath, Section, dotted, lookup
 from framework.config.schema import Component, Config
 from framework.config.secrets import PREFIX, VARIABLE, names_a_secret, secrets_in
-from framework.config.yaml_io import (
-    ConfigProblem,
-    Document,
-    Origin,
-    Origins,
-    UnreadableError,
-    plain_scalar,
-    read_text,
-)
+from framework.config.yaml_io import ConfigProblem, Document, Origin, Origins, plain_scalar, read_file
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import host_path, local_path
 
@@ -52,69 +44,64 @@ class Layers:
         self.origins = Origins()
         self.problems: list[ConfigProblem] = []
 
+    def report(self, path: KeyPath, problem: str) -> None:
+        """Record a problem with the setting at `path`. The message follows the setting's key."""
+        self.problems.append(ConfigProblem(self.origins.of(path), f"{dotted(path)} {problem}"))
+
     def add_file(self, path: Path, extended_by: tuple[Path, ...] = ()) -> None:
         """Merge in a file, after the files that it extends."""
-        document = Document(read_text(path), Origin(path), self.problems)
-        data = {} if document.data is None else document.data
-        if not isinstance(data, dict):
-            raise self.report(Origin(path, 1), "must hold settings, as lines of `key: value`.")
-        if (base := data.pop("extends", None)) is not None:
+        document = read_file(path, self.problems)
+        if (base := document.data.pop("extends", None)) is not None:
             origin, chain = document.origins[("extends",)], (*extended_by, path)
             if not isinstance(base, str):
-                raise self.report(origin, "extends must name one file, as in `extends: base.yaml`.")
+                raise ConfigProblem(origin, "extends must name one file, as in `extends: base.yaml`.")
             try:
                 base_path = find_config(base, extended_by=path)
             except InputError as error:
-                raise self.report(origin, f"extends {error}") from None
+                raise ConfigProblem(origin, f"extends {error}") from None
             if any(base_path.samefile(earlier) for earlier in chain):
                 circle = " -> ".join(file.name for file in (*chain, base_path))
-                raise self.report(origin, f"extends goes in a circle: {circle}. Remove one of these links.")
+                raise ConfigProblem(origin, f"extends goes in a circle: {circle}. Remove one of these links.")
             self.add_file(base_path, chain)
-        self.data = _merge(self.data, data, Config)
+        self.data = _merge(self.data, document.data, Config)
         self.origins.known.update({**document.origins, (): Origin(path)})
         self.origins.files.append(path)
 
-    def add_overrides(self, overrides: tuple[str, ...]) -> None:
+    def add_overrides(self, overrides: Sequence[str]) -> None:
         """Merge in arguments of the form key.path=value."""
         # Apply names first, since changing a name drops the args that were set before.
-        for path, change, origin in filter(None, map(self._parse, sorted(overrides, key=_is_tied_to_a_name))):
-            for length in range(len(path), 0, -1):
-                change = {path[length - 1]: change}
-                self.origins.known.setdefault(path[:length], origin)
-            self.data = _merge(self.data, change, Config)
+        for override in sorted(overrides, key=_is_tied_to_a_name):
+            try:
+                self._add_override(override)
+            except ConfigProblem as problem:
+                self.problems.append(problem)
 
-    def _parse(self, override: str) -> tuple[KeyPath, Any, Origin] | None:
+    def _add_override(self, override: str) -> None:
         key, equals, text = (part.strip() for part in override.partition("="))
         origin = Origin(argument=override)
         if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+){0,31}", key):
-            self.report(origin, "is not an override. Write key.path=value, as in seed=1.")
-            return None
+            raise ConfigProblem(origin, "is not an override. Write key.path=value, as in seed=1.")
         if key == "extends":
-            self.report(origin, "extends works only in a file. Name that config first instead.")
-            return None
+            raise ConfigProblem(origin, "extends works only in a file. Name that config first instead.")
         path: KeyPath = ()
         for word in key.split("."):
             parent = lookup(self.data, path)
             if isinstance(parent, list) and not (word.isdecimal() and int(word) < len(parent)):
                 hint = "Number an item from 0, or set it whole."
-                self.report(origin, f"{dotted(path)} is a list of {len(parent)}. {hint}")
-                return None
+                raise ConfigProblem(origin, f"{dotted(path)} is a list of {len(parent)}. {hint}")
             path += (int(word) if isinstance(parent, list) else word,)
         # Only these are parsed as YAML, so that a path with # or : in it needs no quotes.
-        if not text.startswith(("[", "{", '"', "'")):
-            self.origins.known[path] = Origin(argument=override, text=text)
-            return path, plain_scalar(text), origin
-        try:
+        if text.startswith(("[", "{", '"', "'")):
             document = Document(text, origin, self.problems, path)
-        except UnreadableError:
-            return None
-        self.origins.known.update({path: origin, **document.origins})
-        return path, document.data, origin
-
-    def report(self, origin: Origin, message: str) -> UnreadableError:
-        """Record a problem. Return the error to raise if reading can't continue."""
-        self.problems.append(ConfigProblem(origin, message))
-        return UnreadableError()
+            change = document.data
+            self.origins.known.update({path: origin, **document.origins})
+        else:
+            change = plain_scalar(text)
+            self.origins.known[path] = replace(origin, text=text)
+        for length in range(len(path), 0, -1):
+            change = {path[length - 1]: change}
+            self.origins.known.setdefault(path[:length], origin)
+        self.data = _merge(self.data, change, Config)
 
 
 def _is_tied_to_a_name(override: str) -> bool:
@@ -163,7 +150,7 @@ def fill_in_variables(layers: Layers, of_a_run: bool) -> None:
         # An empty secret counts as unset.
         if unset := [name for name in names if name not in os.environ or (secret and not os.environ[name])]:
             if not is_stored:
-                layers.report(origin, f"{dotted(path)} {_unset_message(unset[0], path)}")
+                layers.report(path, _unset_message(unset[0], path))
             return value
         text = VARIABLE.sub(lambda found: os.environ[found[1]], value)
         if not VARIABLE.fullmatch(value):

@@ -25,9 +25,9 @@ from framework.config.imports import locate_callable
 from framework.config.layers import Layers, fill_in_variables, find_config
 from framework.config.schema import OVERFIT_REPEATS, CallbackConfig, Component, Config, names_a_callable
 from framework.config.secrets import hide_secrets
-from framework.config.yaml_io import ConfigProblem, UnreadableError
+from framework.config.yaml_io import ConfigProblem
 from framework.host.errors import InputError, SettingError, suggestion
-from framework.host.files import is_foreign, why_windows_refuses
+from framework.host.files import is_foreign
 from framework.host.system import os_name
 
 DEFAULT_CONFIG = "configs/config.yaml"
@@ -67,20 +67,20 @@ def load_config(path: str | os.PathLike[str] = DEFAULT_CONFIG, *overrides: str) 
 
     Raises a ValueError that lists every mistake, each with its place and a hint.
     """
-    return _finish(read_layers(path), overrides, for_this_system=True)[0]
+    return _finish(read_layers(path), overrides)[0]
 
 
 def load_for_any_system(
     path: str, *overrides: str, of_a_run: bool = False
 ) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
     """Load a config whose paths may be another system's. Also return the callables that were not found."""
-    return _finish(read_layers(path), overrides, for_this_system=False, of_a_run=of_a_run)
+    return _finish(read_layers(path), overrides, for_any_system=True, of_a_run=of_a_run)
 
 
 def config_loader(path: str) -> Callable[[Sequence[str]], Config]:
     """A `load_config` for many lists of overrides. The file is read now, so later edits have no effect."""
     layers = read_layers(path)
-    return lambda overrides: _finish(copy.deepcopy(layers), tuple(overrides), for_this_system=True)[0]
+    return lambda overrides: _finish(copy.deepcopy(layers), overrides)[0]
 
 
 def read_layers(path: str | os.PathLike[str]) -> Layers:
@@ -88,8 +88,8 @@ def read_layers(path: str | os.PathLike[str]) -> Layers:
     layers = Layers()
     try:
         layers.add_file(find_config(os.fspath(path)))
-    except UnreadableError:
-        raise _error_listing(layers.problems) from None
+    except ConfigProblem as problem:
+        raise _error_listing([*layers.problems, problem]) from None
     return layers
 
 
@@ -116,17 +116,17 @@ def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
 
 # --- Validating ---
 def _finish(
-    layers: Layers, overrides: tuple[str, ...], for_this_system: bool, of_a_run: bool = False
+    layers: Layers, overrides: Sequence[str], for_any_system: bool = False, of_a_run: bool = False
 ) -> tuple[Config, dict[KeyPath, ConfigProblem]]:
     """Apply the overrides and variables, and validate. Also return the callables that were not found."""
     layers.add_overrides(overrides)
     fill_in_variables(layers, of_a_run)
     hide_secrets(layers.data)
     missing = _locate_callables(layers)
-    if for_this_system:
-        _check_folders(layers)
-    config = _validate(layers) if for_this_system else _validate_for_any_system(layers)
-    if config is None or layers.problems or (missing and for_this_system):
+    if not for_any_system:
+        _reject_windows_paths(layers)
+    config = _validate(layers, for_any_system)
+    if config is None or layers.problems or (missing and not for_any_system):
         raise _error_listing([*missing.values(), *layers.problems])
     config._origins = layers.origins
     return config, missing
@@ -146,8 +146,7 @@ def _locate_callables(layers: Layers) -> dict[KeyPath, ConfigProblem]:
     return missing
 
 
-def _check_folders(layers: Layers) -> None:
-    """Report Windows paths on other systems."""
+def _reject_windows_paths(layers: Layers) -> None:
     own_root = ("training", "platform_settings", os_name(), "data_root")
     root = own_root if lookup(layers.data, own_root) else ("data", "root")
     for path in root, ("data", "cache_dir"), ("run", "dir"):
@@ -156,13 +155,12 @@ def _check_folders(layers: Layers) -> None:
             hint = "Give a relative path, or one of this system."
             if path == root:
                 hint = "Put it in training.platform_settings.windows.data_root."
-            problem = f"{dotted(path)} is the Windows path {folder}, but this is {os_name()}. {hint}"
-            layers.report(layers.origins.of(path), problem)
+            layers.report(path, f"is the Windows path {folder}, but this is {os_name()}. {hint}")
 
 
-def _validate(layers: Layers) -> Config | None:
+def _validate(layers: Layers, for_any_system: bool) -> Config | None:
     try:
-        return Config.model_validate(layers.data)
+        return Config.model_validate(layers.data, context={"for_any_system": for_any_system})
     except ValidationError as failure:
         errors = failure.errors()
     # Where a string belongs, take a number as it was typed: a folder may be named 2024.
@@ -170,23 +168,10 @@ def _validate(layers: Layers) -> Config | None:
     for path in numbers:
         _put(layers.data, path, layers.origins.of(path).text or str(lookup(layers.data, path)))
     if numbers:
-        return _validate(layers)
-    layers.problems += [ConfigProblem(layers.origins.of(e["loc"]), _explain(e, layers.data)) for e in errors]
+        return _validate(layers, for_any_system)
+    for error in errors:
+        layers.report(error["loc"], _explain(error, layers.data))
     return None
-
-
-def _validate_for_any_system(layers: Layers) -> Config | None:
-    """Accept folder names that Windows refuses, so that `check --as windows` can go on and report them."""
-    folders = {path: lookup(layers.data, path) for path in (("data", "cache_dir"), ("run", "dir"))}
-    refused = {
-        key: name for key, name in folders.items() if isinstance(name, str) and why_windows_refuses(name)
-    }
-    for path in refused:
-        _put(layers.data, path, None)
-    if config := _validate(layers):
-        for (section, key), text in refused.items():
-            vars(getattr(config, section))[key] = text
-    return config
 
 
 def _put(data: dict[Any, Any], path: KeyPath, value: Any) -> None:
@@ -200,32 +185,27 @@ def _error_listing(problems: list[ConfigProblem]) -> InputError:
 
 # --- Explaining errors ---
 def _explain(error: ErrorDetails, data: dict[Any, Any]) -> str:
-    """Turn one of pydantic's errors into a message with a hint."""
+    """Turn one of pydantic's errors into the message, with a hint, that follows the setting's key."""
     path, value = error["loc"], error["input"]
-    key = dotted(path)
     match error["type"]:
         case "extra_forbidden" | "invalid_key":
-            return f"{key} is not a setting. {_key_hint(path, data)}"
+            return f"is not a setting. {_key_hint(path, data)}"
         case "value_error":
-            return f"{key} {error['ctx']['error']}"
+            return str(error["ctx"]["error"])
         case "literal_error":
             choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-            return f"{key} can't be {format_value(value)}. {choice_hint(value, choices)}"
+            return f"can't be {format_value(value)}. {choice_hint(value, choices)}"
         case "model_type" | "dict_type":
-            return f"{key} must hold settings, not {format_value(value)}. {_section_hint(path, value, data)}"
+            return f"must hold settings, not {format_value(value)}. {_section_hint(path, value, data)}"
         case "list_type":
-            hint = "Write [a, b], or start each item with a dash."
-            return f"{key} must be a list, not {format_value(value)}. {hint}"
-        case "none_required":
-            return f"{key} can only be null. Remove it, and do this in a data source of your own."
+            return f"must be a list, not {format_value(value)}. Write [a, b], or start each item with a dash."
         case "too_short":
-            return f"{key} is empty. Give at least one value."
+            return "is empty. Give at least one value."
         case "string_type":
-            hint = "Give it a value, or remove it for the default."
-            return f"{key} must be text, not {format_value(value)}. {hint}"
+            return f"must be text, not {format_value(value)}. Give it a value, or remove it for the default."
         case "missing":
-            return f"{key} is missing. Add it."
-    return f"{key} is wrong: {error['msg']}."
+            return "is missing. Add it."
+    return f"is wrong: {error['msg']}."
 
 
 def _key_hint(path: KeyPath, data: dict[Any, Any]) -> str:
@@ -303,10 +283,8 @@ def reject_unused_augmentation(config: Config, in_effect: Mapping[str, Any]) -> 
     """The same for augmentation. `in_effect` is data.augment with the source's defaults filled in."""
     for name, switch in ("crop_scale", "resized_crop"), ("crop_ratio", "resized_crop"), ("padding", "shift"):
         if not in_effect.get(switch):
-            key = f"data.augment.{switch}"
-            _reject_if_set(
-                config, f"data.augment.{name}", f"while {key} is off", key, "data.source", "data.root"
-            )
+            deciders = f"data.augment.{switch}", "data.source", "data.root"
+            _reject_if_set(config, f"data.augment.{name}", f"while {deciders[0]} is off", *deciders)
 
 
 def reject_unused_optimizer(config: Config, task_has_own: bool, has_norm_biases: bool) -> None:
@@ -314,10 +292,10 @@ def reject_unused_optimizer(config: Config, task_has_own: bool, has_norm_biases:
     if not has_norm_biases:
         when = "on a model in which no normalisation layer has a bias"
         _reject_if_set(config, "training.optimizer.bias_lr_factor", when, "model.name")
-    for name in ("name", "lr", "momentum", "weight_decay", "args") if task_has_own else ():
-        _reject_if_set(
-            config, f"training.optimizer.{name}", "beside the task's own optimizers()", "task.name"
-        )
+    if task_has_own:
+        when = "beside the task's own optimizers()"
+        for name in "name", "lr", "momentum", "weight_decay", "args":
+            _reject_if_set(config, f"training.optimizer.{name}", when, "task.name")
 
 
 def _reject_if_set(config: Config, key: str, when: str, *deciders: str) -> None:

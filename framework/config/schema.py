@@ -1,6 +1,7 @@
 """Every setting, with its type and default. `Config`, at the end, is the root.
 
 A setting is marked `experiment` if it decides the result, and `platform` if it decides only the speed.
+The exception is the number of micro-batches, which can change the result: see docs/scaling.md.
 The defaults are plain and suit any model; tuned recipes are in configs/.
 
 A validator's message follows the setting's key, as in "run.nodes can't be 0".
@@ -8,7 +9,7 @@ A validator's message follows the setting's key, as in "run.nodes can't be 0".
 
 import codecs
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
@@ -82,8 +83,6 @@ def _not_a_bare_file(name: str) -> str:
 
 
 _Reference = Annotated[str, _built_in_or_callable()]
-
-
 # Checking any other name needs torch, so that waits until a run starts.
 _TorchName = Annotated[str, AfterValidator(_not_a_bare_file)]
 
@@ -212,17 +211,30 @@ class NormalizeConfig(Section):
         return values
 
 
+class BuiltInSource(NamedTuple):
+    args: type[Section] = NoArgs
+    # Whether it can read image files, which data.cache needs.
+    has_image_files: bool = False
+
+
+# What checking a config has to know of each built-in source. Their code is registered in data/source.py.
+SOURCES = {
+    "cifar10": BuiltInSource(),
+    "cifar100": BuiltInSource(),
+    "digits": BuiltInSource(),
+    "folder": BuiltInSource(has_image_files=True),
+    "table": BuiltInSource(TableArgs, has_image_files=True),
+    "arrays": BuiltInSource(ArraysArgs),
+}
+
+
 class DataConfig(Component):
     name_key = "source"
-    built_in_args: ClassVar = {
-        **dict.fromkeys(["cifar10", "cifar100", "digits", "folder"], NoArgs),
-        "table": TableArgs,
-        "arrays": ArraysArgs,
-    }
+    built_in_args: ClassVar = {name: source.args for name, source in SOURCES.items()}
     tied_to_name = ("args", "augment")
 
-    source: Annotated[str, _built_in_or_callable(*built_in_args, family=TORCHVISION)] = experiment(
-        "cifar10", "cifar10, cifar100, digits, folder, table, arrays, torchvision/NAME, or a callable."
+    source: Annotated[str, _built_in_or_callable(*SOURCES, family=TORCHVISION)] = experiment(
+        "cifar10", f"{', '.join(SOURCES)}, {TORCHVISION}NAME, or a callable."
     )
     root: Folder = platform(DATA_ROOT, "Where the data is. A callable source gets it if it takes `root`.")
     args: dict[str, Any] = experiment({}, "Keyword arguments for the source.")
@@ -262,8 +274,8 @@ class DataConfig(Component):
     @field_validator("cache")
     @classmethod
     def _needs_image_files(cls, cache: str | None, info: ValidationInfo) -> str | None:
-        source = info.data.get("source", "folder")
-        if cache and source not in ("folder", "table") and not source.startswith(TORCHVISION):
+        source = info.data.get("source")
+        if cache and source in SOURCES and not SOURCES[source].has_image_files:
             raise ValueError(NO_FILES_TO_CACHE.format(source))
         return cache
 

@@ -43,10 +43,10 @@ _INSIDE_TEXT = {
 _ASSIGNMENT = re.compile(r"(?<![^?&; ])([\w-]{1,60})=([^&; ]+)")
 
 
-def secrets_in(data: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+def secrets_in(data: Any) -> dict[KeyPath, Any]:
     """Every secret in nested mappings and lists, by its key path."""
     found: dict[KeyPath, Any] = {}
-    replace_secrets(data, found.setdefault, path)
+    replace_secrets(data, found.setdefault)
     return found
 
 

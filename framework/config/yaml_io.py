@@ -82,9 +82,9 @@ class Origins:
         return next((self.known[key] for key in around if key in self.known), Origin())
 
 
-@dataclass(frozen=True)
-class ConfigProblem:
-    """One mistake in a config, and where it is."""
+@dataclass(eq=False)
+class ConfigProblem(InputError):  # noqa: N818
+    """One mistake in a config, and where it is. It is raised if reading can't go on, and else collected."""
 
     origin: Origin
     message: str
@@ -93,12 +93,8 @@ class ConfigProblem:
         return sanitize(f"{self.origin}: {self.message}")
 
 
-class UnreadableError(Exception):
-    """Parsing can't continue. The reason has been added to the list of problems."""
-
-
-def read_text(path: Path) -> str:
-    """Read a config file as text, with LF line ends."""
+def read_file(path: Path, problems: list[ConfigProblem]) -> "Document":
+    """Parse a config file, whose `data` is always a mapping."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -112,7 +108,12 @@ def read_text(path: Path) -> str:
         # Such text is harmless in a comment. Document reports the U+FFFD that it leaves in a value.
         text = raw.decode("ascii", "replace")
     # Old Windows tools end a file with Ctrl+Z.
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+    document = Document(text, Origin(path), problems)
+    if not isinstance(document.data, dict | None):
+        raise ConfigProblem(Origin(path, 1), "must hold settings, as lines of `key: value`.")
+    document.data = document.data or {}
+    return document
 
 
 def encoding_of(raw: bytes) -> str:
@@ -133,7 +134,7 @@ class _Loader(yaml.BaseLoader):
 
 
 class Document:
-    """Parses YAML text into `data` and `origins`, and appends each mistake to `problems`.
+    """Parses YAML text into `data` and `origins`. Mistakes that it can read past go to `problems`.
 
     `at` is the key path of the text within the config, for the value of an override.
     """
@@ -150,10 +151,8 @@ class Document:
     def _at(self, line: int) -> Origin:
         return replace(self._origin, line=line + 1)
 
-    def _report(self, line: int, message: str) -> UnreadableError:
-        """Record a problem. Return the error to raise if parsing can't continue."""
+    def _report(self, line: int, message: str) -> None:
         self._problems.append(ConfigProblem(self._at(line), message))
-        return UnreadableError()
 
     def _compose(self) -> yaml.Node | None:
         for repairs_left in range(_MAX_REPAIRS, -1, -1):
@@ -164,16 +163,16 @@ class Document:
                 if not (repairs_left and self._repair(error)):
                     raise self._explain(error) from None
             except yaml.reader.ReaderError as error:
-                line = self._text.count("\n", 0, error.position)
-                raise self._report(line, "has a control character. Save the file as plain UTF-8.") from None
+                at = self._at(self._text.count("\n", 0, error.position))
+                raise ConfigProblem(at, "has a control character. Save the file as plain UTF-8.") from None
             except RecursionError:
-                raise self._report(0, f"is nested over {_MAX_DEPTH} levels deep. Flatten it.") from None
+                message = f"is nested over {_MAX_DEPTH} levels deep. Flatten it."
+                raise ConfigProblem(self._at(0), message) from None
             else:
                 break
         if len(nodes) > 1:
-            raise self._report(
-                nodes[1].start_mark.line, "a second document starts here. Remove the --- line."
-            )
+            origin = self._at(nodes[1].start_mark.line)
+            raise ConfigProblem(origin, "a second document starts here. Remove the --- line.")
         return nodes[0] if nodes else None
 
     def _repair(self, error: yaml.MarkedYAMLError) -> bool:
@@ -198,20 +197,21 @@ class Document:
         self._report(line, f'in double quotes, the backslashes of "{inside}" are escapes. Write {fixed}')
         return fixed
 
-    def _explain(self, error: yaml.MarkedYAMLError) -> UnreadableError:
+    def _explain(self, error: yaml.MarkedYAMLError) -> ConfigProblem:
         lines = self._text.split("\n")
         line = error.problem_mark.line if error.problem_mark else 0
         tabbed = [number for number, text in enumerate(lines) if re.match(r" *\t\s*[^\s#]", text)]
         if line in tabbed:
-            for number in tabbed:
-                self._report(number, "is indented with a tab. Use spaces.")
-            return UnreadableError()
+            message = "is indented with a tab. Use spaces."
+            *earlier, last = (ConfigProblem(self._at(number), message) for number in tabbed)
+            self._problems += earlier
+            return last
         start = error.context_mark.line if error.context_mark else line
         if "simple key" in str(error.context) or "quoted scalar" in str(error.context):
             line = start
         hint = _syntax_hint(lines[: line + 1])
         context = f" ({error.context} from line {start + 1})" if error.context and start != line else ""
-        return self._report(line, f"is not valid YAML: {error.problem}{context}. {hint}")
+        return ConfigProblem(self._at(line), f"is not valid YAML: {error.problem}{context}. {hint}")
 
     def _convert(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         line = node.start_mark.line
@@ -219,7 +219,7 @@ class Document:
         if depth > _MAX_DEPTH or self._values > _MAX_VALUES or self._characters > _MAX_CHARACTERS:
             limits = f"{_MAX_DEPTH} levels, {_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters"
             hint = "Look for an alias that holds itself or many others."
-            raise self._report(line, f"goes past {limits}. {hint}")
+            raise ConfigProblem(self._at(line), f"goes past {limits}. {hint}")
         tag = node.tag.replace("tag:yaml.org,2002:", "!!")
         if tag not in ("", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!map", "!!seq"):
             self._report(line, f"{dotted(path)} has the tag {tag}. Remove it: a config holds plain values.")
@@ -256,23 +256,21 @@ class Document:
         lines: dict[Any, int] = {}
         # Merged keys first, so that the origins of this mapping's own keys replace theirs.
         for key_node, value in sorted(node.value, key=lambda pair: not _is_merge(pair[0])):
-            line = key_node.start_mark.line
+            at = self._at(key_node.start_mark.line)
             if not isinstance(key_node, yaml.ScalarNode):
-                raise self._report(line, "has a list or mapping as a key. Put text with braces in quotes.")
+                raise ConfigProblem(at, "has a list or mapping as a key. Put text with braces in quotes.")
             if _is_merge(key_node):
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
-                        raise self._report(line, "<< must be followed by the alias of a mapping.")
+                        raise ConfigProblem(at, "<< must be followed by the alias of a mapping.")
                     merged = {**self._convert(source, path, depth), **merged}
                 continue
             key = self._scalar(key_node, ())
             if key in lines:
-                name = dotted((*path, key))
-                self._report(
-                    line, f"{name} is set twice, on lines {lines[key] + 1} and {line + 1}. Keep one."
-                )
-            lines[key] = line
-            self.origins[(*path, key)] = self._at(line)
+                message = f"{dotted((*path, key))} is set twice, on lines {lines[key]} and {at.line}."
+                self._problems.append(ConfigProblem(at, f"{message} Keep one."))
+            lines[key] = at.line
+            self.origins[(*path, key)] = at
             own[key] = self._convert(value, (*path, key), depth)
         return {**merged, **own}
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import Config, load_config
+from framework.config.load import config_loader, load_for_any_system
 from framework.config.schema import json_schema
 from framework.config.yaml_io import Document, Origin, to_yaml
 from framework.host.errors import InputError
@@ -322,6 +323,29 @@ def test_of_two_files_of_one_name_the_choice_is_never_silent(caplog):
     write("nets.py", "def small(): ...")
     assert load_config(config).model.name == "nets.py:small"
     assert f"write {Path('exp/nets.py')}" in caplog.text
+
+
+@pytest.mark.parametrize("source", ["folder", "table", "torchvision/Food101"])
+def test_a_source_that_may_have_image_files_takes_a_cache(source):
+    assert load("data: {cache: decoded}", f"data.source={source}").data.cache == "decoded"
+
+
+def test_a_folder_that_windows_refuses_loads_only_for_any_system():
+    file = str(write("c.yaml", "run: {dir: ' '}"))
+    assert load_for_any_system(file)[0].run.dir == " "
+    with pytest.raises(InputError, match=r"run\.dir is empty"):
+        load_config(file)
+
+
+def test_a_loader_for_many_overrides_repeats_the_files_mistakes():
+    load_with = config_loader(str(write("c.yaml", "seed: 1\nseed: 2")))
+    with pytest.raises(InputError, match=r"c\.yaml:2: seed is set twice"):
+        load_with(["training.epochs=1"])
+
+
+def test_configs_share_no_default():
+    Config().data.augment.crop_scale.append(2)
+    assert Config().data.augment.crop_scale == [0.35, 1.0]
 
 
 def test_a_config_survives_pickling():
