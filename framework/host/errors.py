@@ -50,6 +50,14 @@ class SettingError(InputError):
 class ResumeError(InputError):
     """A run can't be resumed as it is. Nothing in its folder has been changed."""
 
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
 
 class RunError(RuntimeError):
     """A run can't continue. The message explains why, so no traceback is shown."""
@@ -112,11 +120,9 @@ def keep_replay_hint(error: _Error, original: BaseException) -> _Error:
 def _user_traceback(error: BaseException) -> str:
     """Format the traceback, starting where the framework calls into the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    user_frames = [index for index, frame in enumerate(report.stack) if is_users_file(frame.filename)]
-    our_frames = [
-        index for index, frame in enumerate(report.stack) if _PACKAGE in Path(frame.filename).parents
-    ]
-    entry = next((index for index in user_frames if our_frames and index > our_frames[0]), 0)
+    files = [frame.filename for frame in report.stack]
+    first_of_ours = next((index for index, file in enumerate(files) if _is_our_file(file)), len(files))
+    entry = next((index for index in range(first_of_ours, len(files)) if is_users_file(files[index])), 0)
     del report.stack[:entry]
     return "".join(report.format()).rstrip()
 
@@ -124,7 +130,11 @@ def _user_traceback(error: BaseException) -> str:
 def depth_of_caller() -> int:
     """The `stacklevel` at which a warning names the line that called into this package."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    return next((depth for depth, file in enumerate(files) if _PACKAGE not in Path(file).parents), 1)
+    return next((depth for depth, file in enumerate(files) if not _is_our_file(file)), 1)
+
+
+def _is_our_file(filename: str) -> bool:
+    return _PACKAGE in Path(filename).parents
 
 
 def is_users_file(filename: str) -> bool:

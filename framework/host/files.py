@@ -56,7 +56,7 @@ class FileLockedError(RunError):
 
 
 class DiskFullError(RunError):
-    pass
+    """A file can't be written, because the disk or the user's quota is full."""
 
 
 # --- Paths ---
@@ -123,12 +123,10 @@ def default_cache() -> Path:
     """The user's cache folder, or a temporary one for a user with no home."""
     import platformdirs
 
-    try:
+    with suppress(RuntimeError):
         usual = host_path(platformdirs.user_cache_dir("crosstrain", appauthor=False))
-    except RuntimeError:
-        usual = None
-    if usual and usual.is_absolute() and why_unwritable(usual) is None:
-        return usual
+        if usual.is_absolute() and why_unwritable(usual) is None:
+            return usual
     user = os.getuid() if hasattr(os, "getuid") else "user"
     return host_path(tempfile.gettempdir()) / f"crosstrain-{user}"
 
@@ -229,11 +227,10 @@ def shorten_file(path: Path, size: int) -> None:
 
 def remove_file(path: Path) -> bool:
     """Remove a file if possible. Return whether it is gone."""
-    try:
+    with suppress(OSError):
         retry_if_locked(lambda: path.unlink(missing_ok=True))
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
 def remove_folder(path: Path) -> bool:
@@ -300,10 +297,9 @@ def why_unwritable(folder: Path) -> str | None:
 
 def why_unreadable(error: OSError) -> str:
     """The part of an error message that follows the file's name: the cause and a hint."""
-    problem = f"can't be read ({error.strerror or error})."
-    if not isinstance(error, PermissionError):
-        return f"{problem} Check it."
-    return f"{problem} Let this user read it, or close the program that holds it."
+    is_denied = isinstance(error, PermissionError)
+    hint = "Let this user read it, or close the program that holds it." if is_denied else "Check it."
+    return f"can't be read ({error.strerror or error}). {hint}"
 
 
 def is_eof_error(error: OSError) -> bool:

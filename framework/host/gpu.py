@@ -68,9 +68,9 @@ class _WheelIndex:
     def supports(self, card: Card) -> bool:
         return self.capabilities[0] <= card.capability <= self.capabilities[1]
 
-    def has_release(self, version: str) -> bool:
-        release = re.fullmatch(r"\d+\.\d+\.\d+", version)
-        return bool(release) and self.releases[0] <= _major_minor(version) <= self.releases[1]
+    def has_release(self, torch: TorchBuild) -> bool:
+        is_release = re.fullmatch(r"\d+\.\d+\.\d+", _without_label(torch.version))
+        return bool(is_release) and self.releases[0] <= _major_minor(torch.version) <= self.releases[1]
 
 
 # From PyTorch's RELEASE.md. A later torch still gets a command that works, with no version in it.
@@ -84,12 +84,12 @@ _INDEXES = (
 
 def find_driver() -> Driver | None:
     """None if there is no working driver, no card, or CUDA_VISIBLE_DEVICES hides them all."""
-    try:
-        driver = read_driver()
     # A broken driver fails in many ways, and looking for advice must never end a run.
-    except Exception:
-        return None
-    return driver if driver and driver.cards and not is_hidden(driver) else None
+    with suppress(Exception):
+        driver = read_driver()
+        if driver and driver.cards and not is_hidden(driver):
+            return driver
+    return None
 
 
 def read_driver() -> Driver | None:
@@ -233,7 +233,7 @@ def _install_hint(driver: Driver, torch: TorchBuild) -> str:
     label = f"cu{index.cuda[0]}{index.cuda[1]}"
     source = f"--index-url https://download.pytorch.org/whl/{label}"
     install, uninstall = installer()
-    if index.has_release(_without_label(torch.version)):
+    if index.has_release(torch):
         # Without the label, pip would take the installed build of this version as good enough.
         vision = f" torchvision=={_without_label(torch.vision)}+{label}" if torch.vision else ""
         return f"Run: {install} torch=={_without_label(torch.version)}+{label}{vision} {source}"
@@ -247,14 +247,10 @@ def _best_index(driver: Driver, torch: TorchBuild) -> _WheelIndex | None:
     fitting = [i for i in _INDEXES if i.supports(max(driver.cards)) and i.cuda[0] <= driver.cuda[0]]
 
     def preference(index: _WheelIndex) -> tuple[bool, bool, bool, int]:
-        covered, number = index.cuda <= driver.cuda, index.cuda[0] * 100 + index.cuda[1]
-        every_card = all(map(index.supports, driver.cards))
-        return (
-            every_card,
-            index.has_release(_without_label(torch.version)),
-            covered,
-            number if covered else -number,
-        )
+        is_covered, number = index.cuda <= driver.cuda, index.cuda[0] * 100 + index.cuda[1]
+        suits_every_card = all(map(index.supports, driver.cards))
+        # Last, the newest CUDA that the driver covers in full, or else the oldest.
+        return suits_every_card, index.has_release(torch), is_covered, number if is_covered else -number
 
     return max(fitting, key=preference, default=None)
 

@@ -20,7 +20,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe, resource_tracker
@@ -103,35 +103,30 @@ def start_child(method: str, name: str, target: Callable[..., None], *arguments:
         args=(_EarlySetup(), os.getpid(), is_direct_child, target, arguments),
         daemon=True,
     )
-    with _block_stop_signals(method), _hide_main_module(method), _ignore_ctrl_c_in_children():
+    with ExitStack() as undo:
+        # A fork server would pass the signal mask on to every process that it ever starts.
+        if sys.platform != "win32" and method != "forkserver":
+            if method == "spawn":
+                # Start the tracker first, since starting it unblocks the signals.
+                resource_tracker.ensure_running()
+            # The child inherits the blocked signals, until it has set its own handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        if method != "fork":
+            undo.enter_context(_hide_main_module())
+        if sys.platform == "win32":
+            from framework.host.windows import spawning_in_new_groups
+
+            # Ctrl+C is fatal to a Python that is still starting, so turn it off beforehand.
+            undo.enter_context(spawning_in_new_groups())
         process.start()
     tie_to_parent(process, with_descendants=True)
     return process
 
 
 @contextmanager
-def _block_stop_signals(method: str) -> Iterator[None]:
-    """A child started in this block inherits the blocked signals, until it has set its own handlers."""
-    # A fork server would pass the signal mask on to every process that it ever starts.
-    if sys.platform == "win32" or method == "forkserver":
-        yield
-        return
-    if method == "spawn":
-        # Start the tracker first, since starting it unblocks the signals.
-        resource_tracker.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextmanager
-def _hide_main_module(method: str) -> Iterator[None]:
+def _hide_main_module() -> Iterator[None]:
     """Hide the script from multiprocessing, which would run it again in a spawned child."""
-    if method == "fork":
-        yield
-        return
     with _main_module_lock:
         main, stand_in = sys.modules["__main__"], ModuleType("__main__")
         # Other threads may be looking things up in it.
@@ -141,18 +136,6 @@ def _hide_main_module(method: str) -> Iterator[None]:
             yield
         finally:
             sys.modules["__main__"] = main
-
-
-@contextmanager
-def _ignore_ctrl_c_in_children() -> Iterator[None]:
-    """On Windows, Ctrl+C is fatal to a Python that is still starting, so turn it off beforehand."""
-    if sys.platform == "win32":
-        from framework.host.windows import spawning_in_new_groups
-
-        with spawning_in_new_groups():
-            yield
-    else:
-        yield
 
 
 def open_handles() -> set[tuple[str, str]]:

@@ -79,19 +79,14 @@ def physical_cores() -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest cgroup quota (v1 or v2) on this process or a group above it, in CPUs."""
-    quotas = [quota for folder in _cgroup_folders("cpu", root) if (quota := _read_quota(folder)) is not None]
+    quotas = []
+    for folder in _cgroup_folders("cpu", root):
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = (int(word) for name in names for word in (folder / name).read_bytes().split())
+                if quota > 0:
+                    quotas.append(quota / period)
     return min(quotas, default=None)
-
-
-def _read_quota(folder: Path) -> float | None:
-    for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-        try:
-            quota, period = (int(word) for name in names for word in (folder / name).read_bytes().split())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-        if quota > 0:
-            return quota / period
-    return None
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -112,10 +107,7 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
 
 def kernel_id() -> str | None:
     """An id that all containers on one host share. None except on Linux."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return None
+    return _read_proc("/proc/sys/kernel/random/boot_id").decode() or None
 
 
 # --- Memory ---
@@ -307,10 +299,8 @@ class Stopwatch:
         """End the interval and set `seconds`. Return its split, if it is one of the sample."""
         before, self.seconds = self.seconds, perf_counter() - self.started
         cost = self._split() if self._count >= self._next_split else None
-        may_burst = self.seconds > MIN_JUMP_SECONDS and self._count > max(
-            1, self._burst_end + _BURST_COOLDOWN
-        )
-        if may_burst and is_jump(before, self.seconds):
+        has_jumped = self.seconds > MIN_JUMP_SECONDS and is_jump(before, self.seconds)
+        if has_jumped and self._count > max(1, self._burst_end + _BURST_COOLDOWN):
             self._burst_end, self._next_split = self._count + _BURST_LENGTH, self._count + 1
         return cost
 

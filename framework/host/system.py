@@ -7,7 +7,6 @@ import atexit
 import bdb
 import gc
 import getpass
-import inspect
 import os
 import platform
 import shutil
@@ -89,12 +88,9 @@ def tie_to_parent(child: "BaseProcess | Popen[bytes]", *, with_descendants: bool
 def debugger_attached() -> bool:
     """Whether debugpy, PyCharm's debugger or pdb is attached to this process."""
     # An imported module proves nothing: Jupyter always imports debugpy, and pytest imports pdb.
-    if connected := getattr(sys.modules.get("debugpy"), "is_client_connected", None):
-        if connected():
-            return True
-    elif (current := getattr(sys.modules.get("pydevd"), "get_global_debugger", None)) and current():
-        return True
-    return _under_pdb()
+    debugpy, pydevd = sys.modules.get("debugpy"), sys.modules.get("pydevd")
+    is_attached = getattr(debugpy, "is_client_connected", getattr(pydevd, "get_global_debugger", None))
+    return bool(is_attached and is_attached()) or _under_pdb()
 
 
 def _under_pdb() -> bool:
@@ -105,10 +101,7 @@ def _under_pdb() -> bool:
     if (monitoring := getattr(sys, "monitoring", None)) and monitoring.get_tool(0) == "bdbtracer":
         return True
     # After `continue` with no breakpoint, pdb stops tracing, but still runs the script.
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals is not vars(bdb):
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_globals is vars(bdb) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @contextmanager

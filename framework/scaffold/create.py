@@ -95,8 +95,7 @@ class Answers:
 
 def questions() -> dict[str, Any]:
     """Each key's default, or its choices with the default first. `__prompts__` has the wording."""
-    found: dict[str, Any] = json.loads(read_original("template/cookiecutter.json"))
-    return found
+    return dict(json.loads(read_original("template/cookiecutter.json")))
 
 
 def checked_answer(key: str, answer: str | None) -> str:
@@ -178,11 +177,9 @@ def _unpack(archive: zipfile.ZipFile, path: Path) -> Pristine:
 def find_project(start: Path) -> Path | None:
     """The generated project that contains the folder `start`, if any."""
     for folder in start, *start.parents:
-        try:
+        with suppress(OSError):
             if (folder / STATE).is_dir() and (folder / "framework").is_dir():
                 return folder
-        except OSError:
-            continue
     return None
 
 

@@ -13,8 +13,7 @@ import shutil
 import subprocess
 import tempfile
 from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -43,8 +42,6 @@ from framework.scaffold.create import (
     render,
 )
 
-Verb = Literal["added", "updated", "merged", "removed", "skipped", "conflict"]
-
 # Where a file can't be merged, Crosstrain's version is written beside it, with this suffix.
 _BESIDE = ".crosstrain-new"
 _YOURS, _THEIRS = b"<<<<<<< yours\n", b">>>>>>> crosstrain\n"
@@ -60,7 +57,7 @@ class Change:
     """What an update does to one file."""
 
     name: str
-    verb: Verb
+    verb: Literal["added", "updated", "merged", "removed", "skipped", "conflict"]
     why: str = ""
     content: bytes | None = None
     is_beside: bool = False
@@ -84,7 +81,11 @@ def update_project(project: Path, dry_run: bool = False) -> Plan:
     """Merge the installed Crosstrain into a project, and return the changes. A dry run only plans them."""
     if dry_run:
         return _plan(project)
-    with _update_lock(project):
+    # Kept outside the project, so that an update with nothing to do writes nothing there.
+    lock = default_cache() / "updates" / f"{_digest(str(project.resolve()))}.lock"
+    with try_lock(lock, 0) as acquired:
+        if not acquired:
+            raise RunError(f"{project}: another update is running there. Wait for it to end.")
         plan = _plan(project)
         if plan.before != plan.after or (project / _STAGE).exists():
             try:
@@ -93,16 +94,6 @@ def update_project(project: Path, dry_run: bool = False) -> Plan:
                 problem = f"{error.filename2 or error.filename}: could not be changed ({error.strerror})."
                 raise RunError(f"{problem} Nothing is lost. Fix that, and run the update again.") from None
         return plan
-
-
-@contextmanager
-def _update_lock(project: Path) -> Iterator[None]:
-    # Kept outside the project, so that an update with nothing to do writes nothing there.
-    lock = default_cache() / "updates" / f"{_digest(str(project.resolve()))}.lock"
-    with try_lock(lock, 0) as acquired:
-        if not acquired:
-            raise RunError(f"{project}: another update is running there. Wait for it to end.")
-        yield
 
 
 def _plan(project: Path) -> Plan:

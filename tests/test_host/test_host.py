@@ -1,6 +1,7 @@
 import errno
 import multiprocessing
 import os
+import pickle
 import threading
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from framework.config.schema import RunConfig
 from framework.engine.devices import choose_threads
 from framework.host import resources
-from framework.host.errors import RunError
+from framework.host.errors import ResumeError, RunError
 from framework.host.files import default_cache, why_unwritable, write_atomically
 from framework.host.processes import describe_exit, wait_for_any
 from framework.host.resources import available_memory
@@ -88,6 +89,14 @@ def test_free_memory_is_within_what_the_page_file_can_promise(monkeypatch):
 
 def test_a_windows_crash_is_named():
     assert describe_exit(3221225477) == "crashed with an access violation (0xC0000005)"
+
+
+def test_a_resume_error_keeps_its_hint_apart_through_pickling():
+    error = pickle.loads(pickle.dumps(ResumeError("It differs:\n  seed", "Undo that.")))
+    assert error.message == "It differs:\n  seed"
+    assert error.hint == "Undo that."
+    assert str(error) == "It differs:\n  seed\nUndo that."
+    assert str(ResumeError("It is gone.")) == "It is gone."
 
 
 def test_unwritable_folders():
