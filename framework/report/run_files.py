@@ -31,8 +31,8 @@ CLASS_NOUNS = {"classification": "class", "multilabel": "label", "regression": "
 
 # Group 1 of each is hidden. They match more than config/secrets.py does, whose output must still be usable.
 _CREDENTIALS = (
-    # A URL's user and password, which may contain an @ or a slash. host:80/@scope is a port and a path.
-    re.compile(r"://([^\s/:]*:(?!\d+/@)\S*|[^\s/]*)@"),
+    # A URL's user and password, which may contain an @ or a slash. So host:80/@scope counts as one too.
+    re.compile(r"://([^\s/:]*:\S*|[^\s/]*)@"),
     # A URL's whole query, which may be a signature. An escaped quote stays, to keep JSON valid.
     re.compile(r"""://[^\s?]{1,2000}\?((?:\\[^\s"]|\\(?!")|[^\s"'\\])+)"""),
     # A field of a connection string.

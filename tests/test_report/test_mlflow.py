@@ -15,6 +15,7 @@ import pytest
 
 from framework.cli import main
 from framework.config.edit import diff_settings, settings_of
+from framework.engine.callbacks import CallbackList
 from framework.report import mlflow as report
 from framework.report.mlflow import MlflowSync, SyncJob
 from support import (
@@ -260,6 +261,20 @@ def test_artifacts_are_uploaded_without_logins_and_stay_valid(client):
     files = {file.name: file for file in Path("mlruns").glob("*/*/artifacts/*")}
     assert read_json(files["summary.json"]) == {"error": 'GET "https://***@host/a?***" failed', "steps": 1}
     assert files["config.yaml"].read_text() == "db: Server=x;Pwd=***\nseed: 0\n"
+
+
+def test_a_password_that_looks_like_a_port_is_not_uploaded(client):
+    url = "https://me:4711/@host/a"
+    write("out/metrics.jsonl", "")
+    write("out/config.yaml", f"url: {url}\n")
+    MlflowSync(SyncJob(client.tracking_uri, "pets", "out", {"url": url})).finish("finished", bool)
+    (config,) = Path("mlruns").glob("*/*/artifacts/config.yaml")
+    assert config.read_text() == "url: https://***@host/a\n"
+    assert runs_in(client)[0].data.params == {"url": "https://***@host/a"}
+
+
+def test_it_makes_no_step_wait_for_the_gpu():
+    assert not CallbackList([report.MlflowReport()]).handles("step")
 
 
 def test_the_child_process_needs_no_torch():

@@ -385,7 +385,7 @@ def test_secrets_are_hidden():
         assert page.row("data.args.tokenizer")[0] == "gpt2"
         assert page.row("data.args.max_tokens")[0] == "4096"
         assert page.row("data.mirrors")[0] == '["https://***@host/x", "https://***@host:8080/y"]'
-    assert shown_settings({"url": "http://host:80/@scope/a"}) == {"url": "http://host:80/@scope/a"}
+    assert shown_settings({"url": "http://host/@scope/a"}) == {"url": "http://host/@scope/a"}
 
 
 @pytest.mark.parametrize(
@@ -393,6 +393,9 @@ def test_secrets_are_hidden():
     [
         ("postgresql://me:p@ss/w@db:5432/x", "postgresql://***@db:5432/x"),
         ("postgresql://me:123/w@db/x", "postgresql://***@db/x"),
+        ("postgresql://me:123/@db/x", "postgresql://***@db/x"),
+        # A port and a path, which can't be told from that password.
+        ("http://host:80/@scope/a", "http://***@scope/a"),
         ("'https://token@host/a' me@host", "'https://***@host/a' me@host"),
         ("mysql://db/x?user=me&password=hunter2&ssl=1", "mysql://db/x?***"),
         ("http://host:80/x?user=a@b&sig=hunter2", "http://***"),
