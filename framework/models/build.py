@@ -6,7 +6,7 @@ The ConvNet follows the method of Keller Jordan, "94% on CIFAR-10 in 3.29 Second
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -71,14 +71,12 @@ def build_model(
     return model
 
 
-def resolve_model_name(settings: ModelConfig) -> Literal["callable", "mlp", "convnet", "timm", "torchvision"]:
-    """Where `model.name` comes from. A name that is none of the others must be one of torchvision's."""
+def resolve_model_name(settings: ModelConfig) -> str:
+    """Return "callable", a built-in model's name, "timm" or "torchvision". Raise for an unknown name."""
     if settings.is_callable:
         return "callable"
-    if settings.name == "mlp":
-        return "mlp"
-    if settings.name == "convnet":
-        return "convnet"
+    if settings.name in ModelConfig.built_in_args:
+        return settings.name
     if settings.name.startswith(TIMM):
         return "timm"
     torchvision_name(settings)

@@ -28,15 +28,11 @@ from framework.data.preprocessing import InputFormat
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.models.weights import (
-    SkippedTensors,
+    BackboneShapeError,
     UnsupportedWeightsError,
     WeightsFile,
-    backbone_mismatch_error,
-    backbone_of,
-    load_stored,
     load_weights,
     read_weights,
-    warn_of_skipped,
 )
 
 log = logging.getLogger("crosstrain")
@@ -63,8 +59,8 @@ def input_format(settings: ModelConfig) -> InputFormat | None:
     if settings.name.startswith(TIMM):
         config = _timm_config(settings)
         mean, std = (tuple(map(float, (*one, *one, *one)[:3])) for one in (config.mean, config.std))
-        share = min(1.0, config.crop_pct)
-        return InputFormat(_input_size(config), mean, std, share, config.interpolation, config.crop_mode)
+        size, share = config.input_size[1:], min(1.0, config.crop_pct)
+        return InputFormat(size, mean, std, share, config.interpolation, config.crop_mode)
     steps = _torchvision_weights(settings).transforms()
     side, share = steps.crop_size[0], min(1.0, steps.crop_size[0] / steps.resize_size[0])
     return InputFormat((side, side), tuple(steps.mean), tuple(steps.std), share, steps.interpolation.value)
@@ -158,12 +154,6 @@ def _load_torchvision(model: nn.Module, settings: ModelConfig, stem: str) -> Non
     stored = read_weights(local_path(file)) if file else _download_torchvision(settings)
     if settings.is_pretrained:
         _adapt_tensors(stored.tensors, model, stem)
-        skipped = load_stored(model, stored)
-        if names := _missing_backbone(model, settings, skipped):
-            raise backbone_mismatch_error(settings, names)
-        if file:
-            warn_of_skipped(model, skipped)
-        return
     skipped = load_weights(model, settings, stored)
     shapes = (getattr(stored.tensors.get(name), "shape", ()) for name in skipped.reshaped)
     if settings.pretrained is None and (_IMAGENET_CLASSES,) in shapes:
@@ -216,8 +206,9 @@ def _adapt_tensors(tensors: dict[str, Any], model: nn.Module, stem: str) -> None
 def timm_model(settings: ModelConfig, outputs: int, images: Tensor, fresh: bool) -> nn.Module:
     """Build a timm model for `images`, and if `fresh`, load its weights."""
     config, (_, channels, *size) = _timm_config(settings), images.shape
+    native_size = config.input_size[1:]
     data_args: dict[str, Any] = {"in_chans": channels}
-    if config.fixed_input_size and tuple(size) != _input_size(config):
+    if config.fixed_input_size and tuple(size) != native_size:
         data_args["img_size"] = tuple(size)
     if settings.is_pretrained:
         data_args |= _TIMM_PRETRAINED_ARGS.get(settings.name.removeprefix(TIMM).partition(".")[0], {})
@@ -234,12 +225,12 @@ def timm_model(settings: ModelConfig, outputs: int, images: Tensor, fresh: bool)
         model = create(pretrained=False)
     except (TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
         if not settings.args:
-            raise _image_size_error(settings, images, _input_size(config), error) from None
+            raise _image_size_error(settings, images, native_size, error) from None
         problem = f"does not fit {settings.name}: {_brief(error)}"
         raise SettingError("model.args", f"{problem}. See timm's docs.") from None
     if fresh:
         _reject_unused_args(model, settings, partial(create, pretrained=False))
-    _check_forward(model, settings, images, _input_size(config))
+    _check_forward(model, settings, images, native_size)
     if fresh and settings.weights:
         return _load_timm(model, settings, create)
     return _download_timm(settings, create) if fresh and settings.is_pretrained else model
@@ -261,18 +252,15 @@ def _download_timm(settings: ModelConfig, create: Callable[..., nn.Module]) -> n
 
 def _load_timm(model: nn.Module, settings: ModelConfig, create: Callable[..., nn.Module]) -> nn.Module:
     stored = read_weights(local_path(settings.weights or ""))
-    if not settings.is_pretrained:
+    try:
         load_weights(model, settings, stored)
-        return model
-    skipped = load_stored(model, stored)
-    if not (names := _missing_backbone(model, settings, skipped)):
-        warn_of_skipped(model, skipped)
-        return model
-    if set(names) <= set(skipped.reshaped):
-        # timm knows how to adapt a stem to other channels, and a transformer's positions to another size.
-        with suppress(RuntimeError, ValueError, AssertionError, KeyError):
-            return create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(stored.tensors)})
-    raise backbone_mismatch_error(settings, names)
+    except BackboneShapeError:
+        if settings.is_pretrained:
+            # timm knows how to adapt a stem to other channels, and a transformer's positions to another size.
+            with suppress(RuntimeError, ValueError, AssertionError, KeyError):
+                return create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(stored.tensors)})
+        raise
+    return model
 
 
 def _timm_config(settings: ModelConfig) -> Any:
@@ -292,10 +280,6 @@ def _timm_config(settings: ModelConfig) -> Any:
         hint = "Set model.pretrained: false, or take another model."
         raise SettingError("model.name", f"is {settings.name}, which has no published weights. {hint}")
     return config
-
-
-def _input_size(config: Any) -> tuple[int, int]:
-    return config.input_size[1], config.input_size[2]
 
 
 def _timm() -> Any:
@@ -362,15 +346,6 @@ class _UnusableValue:
 
     def __eq__(self, other: object) -> bool:
         raise TypeError
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _missing_backbone(model: nn.Module, settings: ModelConfig, skipped: SkippedTensors) -> list[str]:
-    """The names of the backbone's parameters that were not loaded."""
-    # Only the output layer may be new, whichever layers model.head names for training.
-    backbone = backbone_of(model, settings.model_copy(update={"head": None}))
-    return [name for name in backbone if any(name in names for names in skipped)]
 
 
 def _image_size_error(

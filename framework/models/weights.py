@@ -54,6 +54,10 @@ class UnsupportedWeightsError(SettingError):
     """A file of weights that is intact but can't be used, so that downloading it again would not help."""
 
 
+class BackboneShapeError(SettingError):
+    """A file of weights that has the whole backbone, but some of it in another shape."""
+
+
 # Loading a file of weights
 
 
@@ -70,11 +74,14 @@ def read_weights(path: Path) -> WeightsFile:
 
 
 def load_weights(model: nn.Module, settings: ModelConfig, stored: WeightsFile) -> SkippedTensors:
-    """Load a file into a model that is not pretrained. Only the head may be left out, by default."""
+    """Load a file into a model. Only the head may be left out, unless `model.partial_weights` is set."""
     skipped = load_stored(model, stored)
-    if not settings.partial_weights:
-        _require_backbone(model, settings, set().union(*skipped))
-    warn_of_skipped(model, skipped)
+    if names := _missing_backbone(model, settings, skipped):
+        kind = BackboneShapeError if set(names) <= set(skipped.reshaped) else SettingError
+        raise kind(*_describe_mismatch(settings, names))
+    # Published weights are expected to have another head.
+    if settings.weights:
+        warn_of_skipped(model, skipped)
     return skipped
 
 
@@ -116,10 +123,29 @@ def warn_of_skipped(model: nn.Module, skipped: SkippedTensors) -> None:
         log.warning("%s: loaded %d tensors, and left out %s.", _SETTING, loaded, "; ".join(groups))
 
 
-def backbone_mismatch_error(settings: ModelConfig, names: list[str]) -> SettingError:
+def _missing_backbone(model: nn.Module, settings: ModelConfig, skipped: SkippedTensors) -> list[str]:
+    """The skipped parameters that had to be loaded, or the model would train from nearly random weights."""
+    if settings.is_pretrained:
+        # Only the output layer may be new, whichever layers model.head names for training.
+        settings = settings.model_copy(update={"head": None})
+    elif settings.partial_weights:
+        return []
+    parameters, left_out = [name for name, _ in model.named_parameters()], set().union(*skipped)
+    if not (names := [name for name in parameters if name in left_out]):
+        return []
+    try:
+        return [name for name in backbone_of(model, settings) if name in left_out]
+    except SettingError:
+        # If the head is not known, any one child that is a small part of the model may be it.
+        is_head = len({name.partition(".")[0] for name in names}) == 1 and 2 * len(names) <= len(parameters)
+        return [] if is_head and not settings.head else names
+
+
+def _describe_mismatch(settings: ModelConfig, names: list[str]) -> tuple[str, str]:
+    """The setting to blame for these tensors of the backbone, and the message."""
     problem = f"{len(names)} of the backbone's tensors, such as {names[0]}, are missing or of another shape"
     if not settings.weights:
-        return SettingError("model.args", f"does not fit the published weights: {problem}. Remove it.")
+        return "model.args", f"does not fit the published weights: {problem}. Remove it."
     hint = "Check model.name, model.args and data.image_size."
     if settings.is_pretrained:
         hint += " To load what fits, set model.pretrained: false and model.partial_weights: true."
@@ -127,23 +153,7 @@ def backbone_mismatch_error(settings: ModelConfig, names: list[str]) -> SettingE
         if not settings.is_callable:
             hint += " For published weights, set model.pretrained: true."
         hint += " To load what fits, set model.partial_weights: true."
-    return SettingError(_SETTING, f"names {settings.weights}, in which {problem}. {hint}")
-
-
-def _require_backbone(model: nn.Module, settings: ModelConfig, skipped: set[str]) -> None:
-    """Refuse a file that lacks part of the backbone: the model would train from nearly random weights."""
-    parameters = [name for name, _ in model.named_parameters()]
-    if not (names := [name for name in parameters if name in skipped]):
-        return
-    try:
-        names = [name for name in backbone_of(model, settings) if name in skipped]
-    except SettingError:
-        # If the head is not known, any one child that is a small part of the model may be it.
-        is_head = len({name.partition(".")[0] for name in names}) == 1 and 2 * len(names) <= len(parameters)
-        if is_head and not settings.head:
-            return
-    if names:
-        raise backbone_mismatch_error(settings, names)
+    return _SETTING, f"names {settings.weights}, in which {problem}. {hint}"
 
 
 def _load_file(path: Path) -> dict[Any, Any]:
@@ -240,10 +250,8 @@ def _renamed_metadata(
     weights: Mapping[str, Any], own: Mapping[str, Any], prefix: _NameParts = ()
 ) -> dict[str, Any]:
     """The state dict's layer versions, under the model's names."""
-    layers = getattr(weights, "_metadata", {})
-    return {
-        new: layers[old] for old, new in _match_names(layers, getattr(own, "_metadata", {}), prefix).items()
-    }
+    theirs, ours = getattr(weights, "_metadata", {}), getattr(own, "_metadata", {})
+    return {new: theirs[old] for old, new in _match_names(theirs, ours, prefix).items()}
 
 
 def _best_prefix(weights: Mapping[str, Any], own: Mapping[str, Any], may_hold_others: bool) -> _NameParts:
