@@ -127,7 +127,8 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
         config, device = run.config, run.device
         data = _callable_data(run, split) if config.data.is_callable else _built_in_data(run, split)
         precision = _precision(run)
-        model, task = run.model_and_task(precision, device)
+        model, task = run.build(device)
+        model = run.with_weights(model, precision).to(device)
         # Another memory format would round otherwise than the run did.
         choose_layout(model, config, device)
         _restore_task(run, task)
@@ -276,7 +277,7 @@ def _built_in_data(run: TrainedRun, asked: str | None) -> _EvalData:
         problem = "is built in, but the run's own source did its preprocessing, which is not known"
         raise SettingError("data.source", f"{problem}. Name a callable that prepares the data alike.")
     root, is_other = _data_root(run)
-    listing = _list_data(run, root, asked)
+    listing = _list_data(run, root, asked, is_other)
     _adapt_inputs(listing, preprocessing, root)
     finder = DuplicateFinder(listing, cache_of(run.config.data))
     recorded = run.recorded_data.split if finder.is_readable else None
@@ -313,19 +314,19 @@ def _data_root(run: TrainedRun) -> tuple[Path, bool]:
     trained_on = local_path(run.record["settings"]["data"]["root"])
     is_elsewhere = root.resolve() != trained_on.resolve() or not root.exists()
     sets_root = sets("data.root", f"training.platform_settings.{os_name()}.data_root")
-    is_other = sets("data.source", "data.args") or (sets_root and is_elsewhere)
-    if not (is_other or os.path.exists(root)) and config.data.source in ("folder", "table", "arrays"):  # noqa: PTH110
-        hint = "Say where it is now, or name other data, with data.root=PATH."
-        raise InputError(f"{root}: the run's data is not there. {hint}")
-    return root, is_other
+    return root, sets("data.source", "data.args") or (sets_root and is_elsewhere)
 
 
-def _list_data(run: TrainedRun, root: Path, asked: str | None) -> Listing:
+def _list_data(run: TrainedRun, root: Path, asked: str | None, is_other: bool) -> Listing:
     data, kind = run.config.data, label_kind_of(run.config)
     log.addFilter(_applies_to_scoring)
     try:
         return list_source(data, root, kind, run.recorded_data.is_lenient)
-    except InputError:
+    except InputError as error:
+        # Only now, as a source may download its data, or need no root.
+        if not (is_other or os.path.exists(root)):  # noqa: PTH110 - never raises
+            hint = "Say where it is now, or name other data, with data.root=PATH."
+            raise InputError(f"{error}\n{root}: the run's data is not there. {hint}") from None
         # Training needs every class under train/. Scoring needs only its own split.
         names = contents_of(root).folders if data.source == "folder" and root.is_dir() else []
         folders = {split_in(name)[0]: name for name in names if name not in run.signature.classes}

@@ -8,7 +8,6 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +20,7 @@ from torch.export import Dim, ExportedProgram
 
 from framework import __version__
 from framework.data.preprocessing import Preprocessing
-from framework.engine.model_state import leaves, weights_sha256
+from framework.engine.model_state import tensors_in, weights_sha256
 from framework.host.errors import InputError, RunError, short_error
 from framework.host.files import local_path, retry_if_locked, write_atomically, write_failure
 from framework.inference.load import InferenceRequest, TrainedRun, code_before_model, open_run
@@ -60,8 +59,7 @@ class ExportedFile(NamedTuple):
     difference: float | None
 
 
-@dataclass(frozen=True)
-class ExportResult:
+class ExportResult(NamedTuple):
     weights: Weights
     files: dict[Path, ExportedFile]
     description: Path
@@ -265,7 +263,7 @@ class _Exporter:
             log.warning("safetensors holds tensors alone, so it leaves out: %s.", ", ".join(others))
 
         def load() -> nn.Module:
-            model = self._run.untrained_model()
+            model, _ = self._run.build()
             state = OrderedDict(stored)
             # Some layers refuse to load without a version, which model.weights supplies in this way.
             vars(state)["_metadata"] = getattr(model.state_dict(), "_metadata", {})
@@ -278,7 +276,7 @@ class _Exporter:
     def _forward(self, model: _Model, inputs: Tensor) -> list[Tensor]:
         with torch.no_grad(), seeded(derive_seed(self._run.config.seed, "export")):
             # Copies, as a model may change its input, and use its output's memory again.
-            return [leaf.clone() for leaf in leaves(model(inputs.clone())) if isinstance(leaf, Tensor)]
+            return [output.clone() for output in tensors_in(model(inputs.clone()))]
 
     def _compare(self, name: str, load: Callable[[], _Model]) -> float:
         """Return the largest difference from the reference outputs. Raise if it is too large."""

@@ -136,35 +136,27 @@ class TrainedRun:
         task = self.config.task
         return MultilabelArgs.model_validate(task.args if task.name == "multilabel" else {}).threshold
 
-    @property
-    def micro_batch_size(self) -> int:
-        training = self.config.training
-        return -(-training.batch_size // training.accumulation_steps)
-
     def model(self) -> nn.Module:
         """The trained model, in float32 on the CPU, in eval mode."""
-        return self._load_weights(self.untrained_model(), "fp32")
+        model, _ = self.build()
+        return self.with_weights(model, "fp32")
 
-    def untrained_model(self) -> nn.Module:
-        with self._seeded():
-            return self._build_model()
-
-    def model_and_task(self, precision: Precision, device: torch.device) -> tuple[nn.Module, Any]:
+    def build(self, task_device: torch.device | None = None) -> tuple[nn.Module, Any]:
+        """Build the untrained model and, given a device for it, the task."""
+        config = self.config
         # In training's order, so that a task gets the same random numbers, as for a random projection.
-        with self._seeded():
-            model = self._build_model()
-            task = build_task(self.config.task, device, self.signature.classes)
-        return self._load_weights(model, precision).to(device), task
+        with seeded(derive_seed(config.seed, "globals")):
+            torch.default_generator.manual_seed(config.seed)
+            model = build_model(config.model, _RecordedSizes(self), config.task.name, fresh=False)
+            task = build_task(config.task, task_device, self.signature.classes) if task_device else None
+        return model, task
 
     def input_transform(self, model: nn.Module, device: torch.device) -> "InputTransform | None":
         """None if no code of the user's lies between the preprocessing and the model."""
         task, keys = None, code_before_model(self.config)
         try:
             if "task.name" in keys:
-                with self._seeded():
-                    # Training built the model first, and a task may use random numbers.
-                    self._build_model()
-                    task = build_task(self.config.task, device)
+                _, task = self.build(device)
         # It may need what only training had, such as a teacher's weights.
         except Exception as error:
             assumption = "It is taken to pass the inputs on as they are."
@@ -173,16 +165,8 @@ class TrainedRun:
             return None
         return InputTransform(self, model, task, device)
 
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        with seeded(derive_seed(self.config.seed, "globals")):
-            torch.default_generator.manual_seed(self.config.seed)
-            yield
-
-    def _build_model(self) -> nn.Module:
-        return build_model(self.config.model, _RecordedSizes(self), self.config.task.name, fresh=False)
-
-    def _load_weights(self, model: nn.Module, precision: Precision) -> nn.Module:
+    def with_weights(self, model: nn.Module, precision: Precision) -> nn.Module:
+        """Load the run's weights into `model`, and return it on the CPU, in eval mode."""
         trained_in = (self.weights.settings or {}).get("training", {}).get("precision")
         if not (precision == trained_in and was_left_in_16_bits(self.weights.tensors, precision)):
             cast_weights(model, precision)

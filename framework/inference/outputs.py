@@ -5,9 +5,7 @@ import io
 import json
 import os
 import re
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,95 +73,45 @@ def output_names(run: TrainedRun, outputs: int) -> list[str]:
     return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
-class Decoder(ABC):
-    """Turns a model's outputs into predictions, for one kind of task."""
+class Decoder:
+    """Turns a model's outputs into predictions, as the run's kind of label needs."""
 
     def __init__(self, run: TrainedRun, outputs: int, top: int | None) -> None:
         self.names = output_names(run, outputs)
-        self._run, self._top = run, top
-
-    @abstractmethod
-    def records(self, outputs: Tensor) -> list[Record]:
-        """A prediction for each row."""
-
-    @abstractmethod
-    def cells(self, record: Record) -> list[tuple[str, Any]]:
-        """A prediction as columns, each with its heading."""
+        self._kind, self._threshold, self._top = output_kind(run, outputs), run.threshold, top
+        if top and self._kind not in ("classification", "multilabel"):
+            problem = "the run predicts numbers, which have no ranking"
+            raise InputError(f"argument --top {top}: {problem}. Remove it.")
 
     def is_finite(self, outputs: Tensor) -> Tensor:
         """For each row, whether it makes a prediction."""
-        return outputs.isfinite().all(1)
-
-
-def decoder_for(run: TrainedRun, outputs: int, top: int | None) -> Decoder:
-    kind = output_kind(run, outputs)
-    if kind in ("classification", "multilabel"):
-        return (_Classification if kind == "classification" else _Multilabel)(run, outputs, top)
-    if top:
-        raise InputError(f"argument --top {top}: the run predicts numbers, which have no ranking. Remove it.")
-    return (_Regression if kind == "regression" else _RawOutputs)(run, outputs, top)
-
-
-class _Classification(Decoder):
-    def records(self, outputs: Tensor) -> list[Record]:
-        ranked = _top_classes(outputs, outputs.softmax(1), self.names, self._top or 1)
-        return [{**best[0], "top": best} if self._top else best[0] for best in ranked]
-
-    def cells(self, record: Record) -> list[tuple[str, Any]]:
-        return _top_cells(record.get("top", [record]))
-
-    def is_finite(self, outputs: Tensor) -> Tensor:
         # A class that the model rules out may have the logit -inf.
-        return outputs.amax(1).isfinite()
-
-
-class _Multilabel(Decoder):
-    def records(self, outputs: Tensor) -> list[Record]:
-        probabilities = outputs.sigmoid()
-        chosen = [list(compress(self.names, row)) for row in (probabilities >= self._run.threshold).tolist()]
-        if self._top:
-            ranked = _top_classes(outputs, probabilities, self.names, self._top)
-            return [{"labels": labels, "top": best} for labels, best in zip(chosen, ranked, strict=True)]
-        rows = (dict(zip(self.names, row, strict=True)) for row in _floats(probabilities))
-        return [{"labels": labels, "probabilities": row} for labels, row in zip(chosen, rows, strict=True)]
-
-    def cells(self, record: Record) -> list[tuple[str, Any]]:
-        each = [(f"probability_{name}", value) for name, value in record.get("probabilities", {}).items()]
-        return [("labels", record["labels"]), *each, *_top_cells(record.get("top", []))]
-
-
-class _Regression(Decoder):
-    def records(self, outputs: Tensor) -> list[Record]:
-        return [{"values": dict(zip(self.names, row, strict=True))} for row in _floats(outputs)]
-
-    def cells(self, record: Record) -> list[tuple[str, Any]]:
-        # A prefix, as a target may be called `file`, and its column may be pasted beside the true one.
-        return [(f"predicted_{name}", value) for name, value in record["values"].items()]
-
-
-class _RawOutputs(Decoder):
-    """For a user's task, which alone knows what they mean."""
+        return outputs.amax(1).isfinite() if self._kind == "classification" else outputs.isfinite().all(1)
 
     def records(self, outputs: Tensor) -> list[Record]:
+        """A prediction for each row."""
+        if self._kind == "classification":
+            ranked = self._top_classes(outputs, outputs.softmax(1))
+            return [{**best[0], "top": best} if self._top else best[0] for best in ranked]
+        if self._kind == "multilabel":
+            shares = outputs.sigmoid()
+            chosen = [list(compress(self.names, row)) for row in (shares >= self._threshold).tolist()]
+            key = "top" if self._top else "probabilities"
+            details = self._top_classes(outputs, shares) if self._top else self._by_name(shares)
+            return [{"labels": labels, key: detail} for labels, detail in zip(chosen, details, strict=True)]
+        if self._kind == "regression":
+            return [{"values": row} for row in self._by_name(outputs)]
+        # Only the user's task knows what they mean.
         return [{"outputs": row} for row in _floats(outputs)]
 
-    def cells(self, record: Record) -> list[tuple[str, Any]]:
-        return [(f"output_{index}", value) for index, value in enumerate(record["outputs"])]
+    def _by_name(self, values: Tensor) -> list[dict[str, float]]:
+        return [dict(zip(self.names, row, strict=True)) for row in _floats(values)]
 
-
-def _top_classes(logits: Tensor, probabilities: Tensor, names: Sequence[str], top: int) -> list[list[Record]]:
-    # By the logits, and the first of equals, as argmax does: probabilities round to 1 sooner.
-    order = torch.sort(logits, dim=1, descending=True, stable=True).indices[:, :top]
-    rows = zip(order.tolist(), _floats(probabilities.gather(1, order)), strict=True)
-    return [[{"label": names[n], "probability": p} for n, p in zip(*row, strict=True)] for row in rows]
-
-
-def _top_cells(ranked: list[Record]) -> list[tuple[str, Any]]:
-    return [
-        (name if place == 1 else f"{name}_{place}", record[name])
-        for place, record in enumerate(ranked, 1)
-        for name in ("label", "probability")
-    ]
+    def _top_classes(self, logits: Tensor, probabilities: Tensor) -> list[list[Record]]:
+        # By the logits, and the first of equals, as argmax does: probabilities round to 1 sooner.
+        order = torch.sort(logits, dim=1, descending=True, stable=True).indices[:, : self._top or 1]
+        names, rows = self.names, zip(order.tolist(), _floats(probabilities.gather(1, order)), strict=True)
+        return [[{"label": names[n], "probability": p} for n, p in zip(*row, strict=True)] for row in rows]
 
 
 def _floats(values: Tensor) -> list[list[float]]:
@@ -182,30 +130,44 @@ class SampleOrigin(NamedTuple):
     row: int | None = None
 
 
-Predictions = Iterable[tuple[SampleOrigin, Record]]
-
-
 class Formatter:
     """Formats predictions as "table", "csv" or "jsonl", a batch at a time."""
 
     def __init__(self, name: str, has_rows: bool, is_file: bool) -> None:
         """`has_rows`: whether to give a column to `SampleOrigin.row`."""
         self._name, self._has_rows, self._is_file = name, has_rows, is_file
-        self._has_heading = False
-        self._widths: dict[int, int] = {}
+        # The width of each column so far, by its heading. Empty until the headings are written.
+        self._widths: dict[str, int] = {}
 
-    def format(self, predictions: Predictions, decoder: Decoder) -> str:
+    def format(self, predictions: list[tuple[SampleOrigin, Record]]) -> str:
         if self._name == "jsonl":
             return "".join(_json_line(origin, record) for origin, record in predictions)
-        return self._csv(predictions, decoder) if self._name == "csv" else self._table(predictions, decoder)
+        rows, is_first = [self._columns(origin, record) for origin, record in predictions], not self._widths
+        if is_first:
+            self._widths = dict.fromkeys(rows[0], 0)
+            rows.insert(0, {heading: heading for heading in rows[0]})
+        return self._csv(rows, is_first) if self._name == "csv" else self._table(rows)
 
-    def _csv(self, predictions: Predictions, decoder: Decoder) -> str:
+    def _columns(self, origin: SampleOrigin, record: Record) -> dict[str, Any]:
+        """Flatten a prediction into cells, by their headings."""
+        cells = origin._asdict() if self._has_rows else {"file": origin.file}
+        if "labels" in record:
+            cells["labels"] = ";".join(record["labels"])
+        cells |= {f"probability_{name}": value for name, value in record.get("probabilities", {}).items()}
+        # A prefix, as a target may be called `file`, and its column may be pasted beside the true one.
+        cells |= {f"predicted_{name}": value for name, value in record.get("values", {}).items()}
+        cells |= {f"output_{index}": value for index, value in enumerate(record.get("outputs", []))}
+        for place, ranked in enumerate(record.get("top", [record] if "label" in record else []), 1):
+            cells |= {name if place == 1 else f"{name}_{place}": value for name, value in ranked.items()}
+        return cells
+
+    def _csv(self, rows: list[dict[str, Any]], is_first: bool) -> str:
         text = io.StringIO()
-        if self._is_file and not self._has_heading:
+        if self._is_file and is_first:
             # Without this mark, Excel reads a file in the system's code page.
             text.write("\ufeff")
-        rows = (map(self._csv_cell, row) for row in self._rows(predictions, decoder))
-        csv.writer(text, lineterminator="\r\n" if self._is_file else "\n").writerows(rows)
+        writer = csv.writer(text, lineterminator="\r\n" if self._is_file else "\n")
+        writer.writerows(map(self._csv_cell, row.values()) for row in rows)
         return text.getvalue()
 
     def _csv_cell(self, value: Any) -> Any:
@@ -215,26 +177,14 @@ class Formatter:
         # What goes down a pipe may still reach a terminal.
         return text if self._is_file else _escape(text)
 
-    def _table(self, predictions: Predictions, decoder: Decoder) -> str:
-        digits = ".4f" if isinstance(decoder, _Classification | _Multilabel) else ".7g"
-        rows = [[_table_cell(value, digits) for value in row] for row in self._rows(predictions, decoder)]
-        # It is printed as it comes, so a column widens when a longer name does.
-        widths = self._widths
-        for row in rows:
-            widths.update({n: max(cell_len(cell), widths.get(n, 0)) for n, cell in enumerate(row)})
-        padded = ((cell + " " * (widths[n] - cell_len(cell)) for n, cell in enumerate(row)) for row in rows)
-        return "".join("  ".join(row).rstrip() + "\n" for row in padded)
-
-    def _rows(self, predictions: Predictions, decoder: Decoder) -> list[list[Any]]:
-        """The cells of each prediction, with the heading before the very first."""
-        rows: list[list[Any]] = []
-        for (file, row), record in predictions:
-            cells = [("file", file), *[("row", row)] * self._has_rows, *decoder.cells(record)]
-            if not self._has_heading:
-                rows.append([heading for heading, _ in cells])
-                self._has_heading = True
-            rows.append([";".join(value) if isinstance(value, list) else value for _, value in cells])
-        return rows
+    def _table(self, rows: list[dict[str, Any]]) -> str:
+        columns = []
+        for heading, width in self._widths.items():
+            cells = [_table_cell(heading, row[heading]) for row in rows]
+            # It is printed as it comes, so a column widens when a longer name does.
+            self._widths[heading] = width = max(width, *map(cell_len, cells))
+            columns.append([cell + " " * (width - cell_len(cell)) for cell in cells])
+        return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
 
 
 def _json_line(origin: SampleOrigin, record: Record) -> str:
@@ -242,9 +192,9 @@ def _json_line(origin: SampleOrigin, record: Record) -> str:
     return _escape(json.dumps({"format": _FORMAT, **place, **record}, ensure_ascii=False)) + "\n"
 
 
-def _table_cell(value: Any, digits: str) -> str:
+def _table_cell(heading: str, value: Any) -> str:
     if isinstance(value, float):
-        return format(value, digits)
+        return f"{value:.4f}" if heading.startswith("probability") else f"{value:.7g}"
     return "-" if value in (None, "") else escape_control(str(value))
 
 

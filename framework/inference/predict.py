@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress, groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -39,14 +39,7 @@ from framework.host.errors import InputError, short_error
 from framework.host.files import host_path, local_path, write_atomically
 from framework.host.terminal import ProgressLine
 from framework.inference.load import InferenceRequest, TrainedRun, open_run
-from framework.inference.outputs import (
-    Decoder,
-    Formatter,
-    SampleOrigin,
-    check_output,
-    decoder_for,
-    is_same_file,
-)
+from framework.inference.outputs import Decoder, Formatter, SampleOrigin, check_output, is_same_file
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
 from framework.runs.provenance import InputSpec
@@ -59,6 +52,8 @@ _MAX_BATCH_SIZE, _MAX_BATCH_VALUES = 256, 1 << 22
 
 # Reports an input that gets no prediction. The other inputs go on.
 _Refuse = Callable[[str], None]
+# The model's inputs, and where each came from.
+_Batch = tuple[list[SampleOrigin], Tensor]
 
 
 @dataclass
@@ -67,11 +62,6 @@ class PredictResult:
 
     predicted: int = 0
     refused: int = 0
-
-
-class _Batch(NamedTuple):
-    origins: list[SampleOrigin]
-    inputs: Tensor
 
 
 def predict(
@@ -102,7 +92,10 @@ def predict(
         if target:
             check_output(target, run)
         progress.say(escape_control(f"Using {run.weights}."))
-        formatter = Formatter(format_name, _needs_row_column(run, paths), is_file=target is not None)
+        # For a run on images, a table lists files, which have their own names.
+        preprocessing = run.signature.preprocessing
+        has_rows = not preprocessing or preprocessing.kind != "image" or any(map(_is_array, paths))
+        formatter = Formatter(format_name, has_rows, is_file=target is not None)
         batches, write = _InputReader(run, refuse, check_not_output).batches(paths), None
         for text, count in _predict_batches(run, batches, formatter, top, refuse):
             # Only now, so that an older file stays if there is nothing to put in its place.
@@ -139,7 +132,7 @@ def _predict_batches(
                 refused_files.add(file)
                 refuse(str(error))
                 continue
-            decoder = decoder or decoder_for(run, outputs.shape[1], top)
+            decoder = decoder or Decoder(run, outputs.shape[1], top)
             is_finite = decoder.is_finite(outputs)
             kept = list(compress(origins, is_finite.tolist()))
             for file, row in sorted(set(origins) - set(kept)):
@@ -147,7 +140,7 @@ def _predict_batches(
                 refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
             if kept:
                 records = decoder.records(outputs[is_finite])
-                yield formatter.format(zip(kept, records, strict=True), decoder), len(kept)
+                yield formatter.format(list(zip(kept, records, strict=True))), len(kept)
 
 
 def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
@@ -175,12 +168,6 @@ def _choose_format(target: Path | None, asked: str | None) -> str:
     if name := asked or implied:
         return name
     raise InputError(f"argument --output {target}: must end in .csv or .jsonl. Or pass --format.")
-
-
-def _needs_row_column(run: TrainedRun, paths: Sequence[Path]) -> bool:
-    # For a run on images, a table lists files, which have their own names.
-    preprocessing = run.signature.preprocessing
-    return not preprocessing or preprocessing.kind != "image" or any(map(_is_array, paths))
 
 
 @contextmanager
@@ -291,8 +278,9 @@ class _InputReader:
                 yield from self._image_batches(file for path in group for file in self._image_files(path))
 
     def _batch_size(self, shape: Sequence[int]) -> int:
-        fitting = _MAX_BATCH_VALUES // max(1, math.prod(shape))
-        return max(1, min(_MAX_BATCH_SIZE, self._run.micro_batch_size, fitting))
+        training, fitting = self._run.config.training, _MAX_BATCH_VALUES // max(1, math.prod(shape))
+        micro_batch_size = math.ceil(training.batch_size / training.accumulation_steps)
+        return max(1, min(_MAX_BATCH_SIZE, micro_batch_size, fitting))
 
     def _image_files(self, path: Path) -> Iterable[Path]:
         if not os.path.isdir(path):  # noqa: PTH112 - never raises
@@ -330,7 +318,7 @@ class _InputReader:
                         origins.append(SampleOrigin(path.as_posix()))
                         images.append(image)
                 if images:
-                    yield _Batch(origins, torch.stack(images))
+                    yield origins, torch.stack(images)
 
     def _row_batches(self, path: Path) -> Iterator[_Batch]:
         try:
@@ -341,10 +329,10 @@ class _InputReader:
         if isinstance(store, ImageFiles):
             yield from self._image_batches(store.path(row) for row in range(len(store)))
             return
-        preprocessing, indices = self._preprocessing, np.arange(len(store))
-        dataset = preprocessing and BuiltInDataset(
-            store, indices, indices, (), "classification", preprocessing
-        )
+        preprocessing, indices, dataset = self._preprocessing, np.arange(len(store)), None
+        if preprocessing:
+            # The labels are placeholders.
+            dataset = BuiltInDataset(store, indices, indices, (), "classification", preprocessing)
         size = self._batch_size(preprocessing.shape if preprocessing else store.shape[1:])
 
         def read(rows: Indices) -> Iterator[_Batch]:
@@ -358,8 +346,8 @@ class _InputReader:
                 for half in np.array_split(rows, 2):
                     yield from read(half)
             else:
-                origins = [SampleOrigin(path.as_posix(), _row_number(store, row)) for row in rows.tolist()]
-                yield _Batch(origins, inputs)
+                numbers = store.lines[rows] if isinstance(store, TableRows) else rows
+                yield [SampleOrigin(path.as_posix(), number) for number in numbers.tolist()], inputs
 
         for start in range(0, len(store), size):
             yield from read(indices[start : start + size])
@@ -392,10 +380,6 @@ class _InputReader:
         store = read_table_inputs(path, args.model_copy(update={"missing": "skip"}), columns)
         self._refuse(f"{path}: the rows that lack a value have no prediction. Fill them in.")
         return store
-
-
-def _row_number(store: ArrayStore, row: int) -> int:
-    return int(store.lines[row]) if isinstance(store, TableRows) else row
 
 
 def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStore:

@@ -188,6 +188,15 @@ def test_other_folders_get_the_runs_labels_by_name():
     )
 
 
+def test_missing_data_gets_the_fix_only_from_a_source_that_needs_it():
+    on_houses("training.epochs=1")
+    Path("houses.csv").unlink()
+    assert "houses.csv: the run's data is not there. Say where it is now" in refusal("evaluate", "out")
+    assert "Say where it is now" not in refusal("evaluate", "out", "data.root=other.csv")
+    trained("run.dir=digits", "data.root=nowhere", "training.max_steps=1")
+    assert evaluated("digits")["same_data"]
+
+
 def test_an_unreadable_file_stops_it_or_is_skipped_and_named():
     on_photos()
     photos("new", count=2)
