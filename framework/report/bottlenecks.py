@@ -174,7 +174,6 @@ class _SpeedAdvisor:
         self._share = measured.wait_share or 0.0
         self._is_blocked = measured.blocked > self._loads.cpu
         self._settings = f"training.platform_settings.{os_name()}"
-        self._is_users_source = run.config.data.is_callable
 
     def findings(self) -> _Findings:
         found = self._slow_data()
@@ -229,7 +228,7 @@ class _SpeedAdvisor:
         hint = "" if mount else "A faster disk helps too."
         if has_files(self._dataset) and not self._config.training.platform_settings.here.preload:
             hint = f"If the data fits in memory, set {self._settings}.preload=true."
-        elif self._is_users_source and not isinstance(self._dataset, IterableDataset):
+        elif self._config.data.is_callable and not isinstance(self._dataset, IterableDataset):
             hint = "If the data fits in memory, wrap what reads it in a PreloadedDataset."
         return {"slow_disk": _joined(problem, mount, self._workers_hint(), hint)}
 

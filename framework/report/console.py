@@ -100,8 +100,11 @@ class ConsoleReport:
             count = _counted(skipped["count"], "unreadable sample")
             first = escape_control(skipped["names"][0])
             say(f"Skipped {count}, such as {first}. `crosstrain check --data` lists them.")
-        if summary["status"] == "finished":
-            self._print_score_table()
+        split = "test" if "test" in self._details else "val"
+        if summary["status"] == "finished" and split in self._details:
+            say(f"On the {split} set ({SCORES} has it all):")
+            for line in score_table(self._details[split]):
+                say(f"  {line}")
         if scores := {name: value for name, value in event.metrics.items() if name.startswith("test/")}:
             say(f"Test    {_format_metrics(scores)}  on {scores['test/count']:,} {self._unit}")
         for split, copies in summary.get("copies", {}).items():
@@ -131,13 +134,6 @@ class ConsoleReport:
             say(f"Verdict healthy: {speed}, {waited:.0%} waiting for data{remark}{gpu}.")
         if (run.dir / REPORT).is_file() and not is_users_report(run.dir / REPORT):
             say(f"Report  {run.dir / REPORT}")
-
-    def _print_score_table(self) -> None:
-        split = "test" if "test" in self._details else "val"
-        if split in self._details:
-            self._line.say(f"On the {split} set ({SCORES} has it all):")
-            for line in score_table(self._details[split]):
-                self._line.say(f"  {line}")
 
     def _speed(self, event: Event) -> str:
         if event.samples == self._epoch_start_samples:
@@ -187,9 +183,8 @@ def _header(run: Run) -> Iterator[str]:
 
 
 def _unusual_dtypes(run: Run) -> str:
-    dtypes = {
-        str(one.dtype).removeprefix("torch.") for one in run.model.parameters() if one.is_floating_point()
-    }
+    floats = (one for one in run.model.parameters() if one.is_floating_point())
+    dtypes = {str(one.dtype).removeprefix("torch.") for one in floats}
     return f" in {' and '.join(sorted(dtypes))}" if dtypes - {"float32"} else ""
 
 
@@ -317,7 +312,7 @@ def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def escape_control(text: str) -> str:
-    """Escape what is not printable. A name from the data may hold a line break or a terminal escape code."""
+    """Keep a name from the data on one line. Unlike `sanitize`, this escapes line breaks and tabs too."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 

@@ -61,15 +61,15 @@ _MAX_DOTS = 16
 _COLOURS = 8
 _DASHES = (None, "6 3", "1 4", "8 4 1 4")
 
-# Each phase of a run: its key in summary.json, its name here, and its colour.
-_PHASES = [
-    ("startup", "start-up", 4),
-    ("data_wait", "waiting for data", 1),
-    ("compute", "computing", 0),
-    ("evaluation", "evaluation", 2),
-    ("checkpoints", "checkpoints", 5),
-    ("other", "other", 7),
-]
+# By its key in summary.json: the name and the colour of each phase of a run.
+_PHASES = {
+    "startup": ("start-up", "c4"),
+    "data_wait": ("waiting for data", "c1"),
+    "compute": ("computing", "c0"),
+    "evaluation": ("evaluation", "c2"),
+    "checkpoints": ("checkpoints", "c5"),
+    "other": ("other", "c7"),
+}
 
 
 class Html(str):
@@ -265,7 +265,7 @@ def _curves(runs: Sequence[StoredRun]) -> Html:
     shown = [_chart_card(title, charts[title], len(runs) == 1) for title in titles[:_MAX_CHARTS]]
     rest = len(titles) - len(shown)
     return _join(
-        _legend([_Line(run.name, number, []) for number, run in enumerate(runs)]) if len(runs) > 1 else None,
+        _legend([_swatch(number), run.name] for number, run in enumerate(runs)) if len(runs) > 1 else None,
         _tag("div", "charts", shown),
         _note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
     )
@@ -276,9 +276,9 @@ def _chart_card(title: str, lines: list[_Line], has_legend: bool) -> Html:
     not_finite = sum(value is None for line in lines for _, value in line.curve)
     max_points = max(40, min(_MAX_POINTS, 8 * _MAX_POINTS // len(lines)))
     chart = _chart(title, [line._replace(curve=_thinned(line.curve, max_points)) for line in lines])
-    caption = _tag("figcaption", "", _tag("b", "", title), _legend(lines) if has_legend else None)
+    legend = _legend([_swatch(line.style), line.name] for line in lines) if has_legend else None
     remark = _note(f"{not_finite:,} value(s) not finite.") if not_finite else None
-    return _tag("figure", "card", caption, chart, remark)
+    return _card(title, chart, remark, legend=legend)
 
 
 def _thinned(curve: Curve, max_points: int) -> Curve:
@@ -344,10 +344,6 @@ def _ticks(low: float, high: float, whole: bool) -> list[float]:
     return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _legend(lines: Sequence[_Line]) -> Html:
-    return _tag("span", "legend", [_tag("span", "", _swatch(line.style), line.name) for line in lines])
-
-
 def _swatch(style: int) -> Html:
     return _tag("svg", "swatch", _stroke("M1 5H21", style), viewBox="0 0 22 10")
 
@@ -402,27 +398,22 @@ def _time_of_several(runs: Sequence[StoredRun]) -> Html:
 
 def _phase_seconds(run: StoredRun) -> dict[str, float]:
     given = section(run.summary, "measured", "seconds")
-    return {key: given[key] for key, _, _ in _PHASES if is_number(given.get(key)) and given[key] > 0}
+    return {key: given[key] for key in _PHASES if is_number(given.get(key)) and given[key] > 0}
 
 
 def _time_bar(seconds: dict[str, float], whole: float) -> Html:
     parts, start = [], 0.0
-    for key, name, colour in (phase for phase in _PHASES if phase[0] in seconds):
-        width = 100 * seconds[key] / whole
-        title = _tag("title", "", f"{name}: {_format_seconds(seconds[key])}")
-        box = {"x": f"{start:.2f}%", "width": f"{width:.2f}%", "height": "100%"}
-        parts.append(_tag("rect", f"c{colour}", title, **box))
+    for key, amount in seconds.items():
+        (name, colour), width = _PHASES[key], 100 * amount / whole
+        title = _tag("title", "", f"{name}: {_format_seconds(amount)}")
+        parts.append(_tag("rect", colour, title, x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%"))
         start += width
     return _tag("svg", "bar", parts, role="img", aria_label="where the time went")
 
 
 def _time_legend(amounts: dict[str, str]) -> Html:
-    entries = [
-        _tag("span", "", _tag("i", f"c{colour}"), name, _tag("b", "", amounts[key]))
-        for key, name, colour in _PHASES
-        if key in amounts
-    ]
-    return _tag("span", "legend", entries)
+    phases = [(*_PHASES[key], amounts[key]) for key in _PHASES if key in amounts]
+    return _legend([_tag("i", colour), name, _tag("b", "", amount)] for name, colour, amount in phases)
 
 
 def _advice(run: StoredRun, prefix: str) -> list[Html]:
@@ -570,7 +561,8 @@ def _machines_of_several(runs: Sequence[StoredRun]) -> Html:
     facts = []
     for run in known:
         own = {name: one for name, one in _facts(run).items() if name not in ("weights sha256", "parameters")}
-        facts.append(own | {name: one for name, one in _versions(run).items() if name in imported})
+        versions = section(run.environment, "packages")
+        facts.append(own | {name: one for name, one in versions.items() if name in imported})
     first = {name: one for name, one in _facts(known[0]).items() if one is not None}
     shared = {name: one for name, one in first.items() if all(each.get(name) == one for each in facts)}
     return _join(_differences_table(known, facts), _collapsed("What the runs share", _key_table(shared)))
@@ -629,13 +621,10 @@ def _starts(run: StoredRun) -> Html:
     return _collapsed(f"{len(rows)} start{'s' * (len(rows) != 1)}", _table(["time", "step", "changed"], rows))
 
 
-def _versions(run: StoredRun) -> dict[str, Any]:
-    return section(run.environment, "packages")
-
-
 def _packages(run: StoredRun) -> Html:
-    versions = [_tag("li", "", _tag("b", "", name), f" {one}") for name, one in _versions(run).items()]
-    return _collapsed(f"{len(versions)} packages", _tag("ul", "packages", versions))
+    versions = section(run.environment, "packages")
+    items = [_tag("li", "", _tag("b", "", name), f" {version}") for name, version in versions.items()]
+    return _collapsed(f"{len(items)} packages", _tag("ul", "packages", items))
 
 
 # HTML elements
@@ -671,8 +660,12 @@ def _collapsed(title: str, *content: Any) -> Html:
     return _tag("details", "", _tag("summary", "", title), *content)
 
 
-def _card(title: str, *content: Html) -> Html:
-    return _tag("figure", "card", _tag("figcaption", "", _tag("b", "", title)), *content)
+def _card(title: str, *content: Html | None, legend: Html | None = None) -> Html:
+    return _tag("figure", "card", _tag("figcaption", "", _tag("b", "", title), legend), *content)
+
+
+def _legend(entries: Iterable[list[Any]]) -> Html:
+    return _tag("span", "legend", [_tag("span", "", entry) for entry in entries])
 
 
 def _tiles(figures: Iterable[tuple[str, str]]) -> Html:

@@ -163,10 +163,12 @@ class MlflowSync:
 
     def __init__(self, job: SyncJob) -> None:
         self._job, self._folder = job, host_path(job.folder)
+        self._is_trial = (self._folder.parent.parent / SWEEP_RECORD).is_file()
         self._client: Any = None
         self._run_id: str | None = None
         self._experiment_name = ""
         self._is_ready = False
+        # So that a long log is not parsed again in each round.
         self._sent_lines: set[bytes] = set()
         self._sent_points: set[tuple[str, int, str]] = set()
 
@@ -244,10 +246,6 @@ class MlflowSync:
         text = read_latest(self._folder / name).decode()
         # Our report is redacted already, and a second pass over its markup could cut out tags.
         return text if name == REPORT and not is_users_report(self._folder / name) else redact(text)
-
-    @property
-    def _is_trial(self) -> bool:
-        return (self._folder.parent.parent / SWEEP_RECORD).is_file()
 
     def _run_from_environment(self) -> Any:
         """The run that MLFLOW_RUN_ID names, as `mlflow run` and hosted jobs set it."""

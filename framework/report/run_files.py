@@ -10,6 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from framework.config.fields import lookup
+from framework.config.schema import names_a_callable
 from framework.config.secrets import is_secret, names_a_secret, replace_secrets, secrets_in
 from framework.host.errors import HIDDEN, newer_format_message
 from framework.host.files import read_latest, remove_all_versions, remove_file, why_unreadable
@@ -59,29 +61,18 @@ class StoredRun:
         self.exhibits = self._read_if_current(EXHIBITS)
         self.status = str(self.summary.get("status", "not ended"))
         # Only built-in tasks write scores.json. Under a user's task, a file of that name is the user's.
-        self.has_own_task = ":" in str(section(self.settings, "task").get("name"))
+        self.has_own_task = names_a_callable(lookup(self.settings, ("task", "name")))
         self.scores = self._read_json(SCORES) if self.status == "finished" and not self.has_own_task else {}
         self.curves = self._read_curves()
 
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The final metrics, or the latest logged ones if the run has not ended."""
+        # A run that has not ended has no summary, so its latest logged values stand in.
         latest = {name: curve[-1][1] for name, curve in self.curves.items() if name != "train/lr"}
-        given = section(self.summary, "metrics") or latest
-        return {name: value for name, value in given.items() if self._is_shown(name)}
-
-    @property
-    def steps(self) -> Any:
-        return self.summary.get("steps") or max((one[-1][0] for one in self.curves.values()), default=0)
-
-    @property
-    def platform(self) -> dict[str, Any]:
-        return section(self.summary, "platform") or section(self.starts and self.starts[-1], "platform")
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        """The latest recorded environment. A start records one only if it has changed."""
-        return next(filter(None, (section(start, "environment") for start in self.starts[::-1])), {})
+        metrics = section(self.summary, "metrics") or latest
+        self.metrics = {name: value for name, value in metrics.items() if self._is_shown(name)}
+        self.steps = self.summary.get("steps") or max((one[-1][0] for one in self.curves.values()), default=0)
+        self.platform = section(self.summary, "platform") or section(self.starts, -1, "platform")
+        # The latest recorded environment. A start records one only if it has changed.
+        self.environment = next(filter(None, (section(one, "environment") for one in self.starts[::-1])), {})
 
     @property
     def error(self) -> str:
@@ -174,11 +165,10 @@ def discard_report(folder: Path) -> bool:
     return remove_all_versions(folder / EXHIBITS) and is_gone
 
 
-def section(data: Any, *names: str) -> dict[str, Any]:
+def section(data: Any, *names: str | int) -> dict[str, Any]:
     """The nested dict under these keys, or an empty one if it is missing or no dict."""
-    for name in names:
-        data = data.get(name) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
+    found = lookup(data, names)
+    return found if isinstance(found, dict) else {}
 
 
 def is_number(value: Any) -> bool:

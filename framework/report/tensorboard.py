@@ -41,14 +41,26 @@ class TensorBoardReport:
     def __init__(self, logged_step: int) -> None:
         self._logged_step = logged_step
         self._has_settings = False
+        self._timestamp = 0.0
+        # Events that go before the next one.
+        self._pending: list[dict[str, Any]] = []
 
     def on_start(self, event: Event) -> None:
-        self._writer = _EventWriter(event.run.dir / _FOLDER)
-        self._writer.discard_after(self._logged_step)
+        """Remove the events that a resumed run will log again."""
+        self._folder = event.run.dir / _FOLDER
+        self._start_new_file()
+        for file in self._folder.glob(f"events.*{_SUFFIX}"):
+            try:
+                _truncate_after(file, self._logged_step)
+            except OSError:
+                # The file is locked or mapped. A START event has TensorBoard itself drop the later steps.
+                restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+                # Twice, as its server takes a run's first START for the start of the run.
+                self._pending = [{"step": self._logged_step + 1, "session_log": restart}] * 2
 
     def on_log(self, event: Event) -> None:
         values = [summary_pb2.Summary.Value(tag=tag, simple_value=one) for tag, one in event.metrics.items()]
-        self._writer.write(event.step, values)
+        self._write(event.step, values)
         # Not in on_start: a run that stops before its first result must leave nothing behind.
         if not self._has_settings:
             self._has_settings = True
@@ -64,43 +76,10 @@ class TensorBoardReport:
             size = {"width": image.width, "height": image.height, "colorspace": len(image.getbands())}
             stored = summary_pb2.Summary.Image(encoded_image_string=file.getvalue(), **size)
             values.append(summary_pb2.Summary.Value(tag=tag, image=stored))
-        self._writer.write(step, values)
+        self._write(step, values)
 
-
-def _write_settings(run: Run) -> None:
-    """Write the settings for TensorBoard's HParams tab."""
-    session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
-    for key, value in shown_settings(settings_of(run.config)).items():
-        if value is not None:
-            kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
-            setattr(session.hparams[key], kind, value)
-    content = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=session))
-    value = {"tag": metadata.SESSION_START_INFO_TAG, "metadata": content, "tensor": metadata.NULL_TENSOR}
-    summary = summary_pb2.Summary(value=[value])
-    (run.dir / _FOLDER / _SETTINGS_FILE).write_bytes(_encode_events([_VERSION_EVENT, {"summary": summary}]))
-
-
-class _EventWriter:
-    """Writes event files at once. SummaryWriter loses its queue in a kill, and hangs on a full disk."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._timestamp = 0.0
-        self._pending: list[dict[str, Any]] = []
-        self._start_new_file()
-
-    def discard_after(self, step: int) -> None:
-        """Remove the events that a run which resumes from `step` will log again."""
-        for file in self._folder.glob(f"events.*{_SUFFIX}"):
-            try:
-                _truncate_after(file, step)
-            except OSError:
-                # The file is locked or mapped. A START event has TensorBoard itself drop the later steps.
-                restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-                # Twice, as its server takes a run's first START for the start of the run.
-                self._pending = [{"step": step + 1, "session_log": restart}] * 2
-
-    def write(self, step: int, values: list[Any]) -> None:
+    def _write(self, step: int, values: list[Any]) -> None:
+        """Write at once. torch's SummaryWriter loses its queue in a kill, and hangs on a full disk."""
         self._pending.append({"step": step, "summary": summary_pb2.Summary(value=values)})
         try:
             try:
@@ -121,6 +100,19 @@ class _EventWriter:
         with self._path.open("ab") as file:
             file.write(_encode_events(self._pending if file.tell() else [_VERSION_EVENT, *self._pending]))
         self._pending = []
+
+
+def _write_settings(run: Run) -> None:
+    """Write the settings for TensorBoard's HParams tab."""
+    session = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
+    for key, value in shown_settings(settings_of(run.config)).items():
+        if value is not None:
+            kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
+            setattr(session.hparams[key], kind, value)
+    content = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=session))
+    value = {"tag": metadata.SESSION_START_INFO_TAG, "metadata": content, "tensor": metadata.NULL_TENSOR}
+    summary = summary_pb2.Summary(value=[value])
+    (run.dir / _FOLDER / _SETTINGS_FILE).write_bytes(_encode_events([_VERSION_EVENT, {"summary": summary}]))
 
 
 def _truncate_after(file: Path, step: int) -> None:
