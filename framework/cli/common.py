@@ -9,21 +9,18 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from framework.host.errors import InputError, Interrupted, RunError, describe_error
 from framework.host.files import host_path, long_path
 from framework.host.system import debugger_attached
 from framework.scaffold.create import PACKAGE, find_project
 
-if TYPE_CHECKING:
-    from framework.config.schema import Config
-
 ConfigArguments = Annotated[
     list[str] | None,
-    typer.Argument(
+    Argument(
         metavar="[CONFIG] [key.path=value]...",
         help="A YAML file (default: configs/config.yaml) or a name (quickstart), then overrides.",
         show_default=False,
@@ -31,22 +28,22 @@ ConfigArguments = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[key.path=value]...", help="Changes to the run's settings.", show_default=False),
+    Argument(metavar="[key.path=value]...", help="Changes to the run's settings.", show_default=False),
 ]
 _TRUST = "Run the code that the run folder holds or names. That is remembered."
-Trust = Annotated[bool, typer.Option("--trust", help=_TRUST)]
+Trust = Annotated[bool, Option("--trust", help=_TRUST)]
 
 # The most characters that a file inside framework/ adds to the project's path.
 _LONGEST_MODULE_PATH = 80
 
 
-def report_errors(command: Callable[..., None]) -> Callable[..., None]:
+def report_errors(command: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a command to print its error and exit: 2 for bad input, 128 + N for signal N, or else 1."""
 
     @functools.wraps(command)
-    def wrapped(**options: Any) -> None:
+    def wrapped(**options: Any) -> Any:
         try:
-            command(**options)
+            return command(**options)
         except KeyboardInterrupt as stop:
             number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
             print(Interrupted(number), file=sys.stderr)
@@ -61,14 +58,6 @@ def report_errors(command: Callable[..., None]) -> Callable[..., None]:
             sys.exit(2 if isinstance(error, InputError) else 1)
 
     return wrapped
-
-
-def read_config(arguments: list[str] | None) -> tuple[str, "Config"]:
-    """Load the config that the arguments choose. Return its name too."""
-    from framework.config.load import load_config
-
-    name, overrides = choose_config(arguments)
-    return name, load_config(name, *overrides)
 
 
 def choose_config(arguments: list[str] | None) -> tuple[str, list[str]]:
@@ -94,11 +83,11 @@ def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]
 
 def split_run_arguments(run: str, words: Sequence[str] | None) -> tuple[list[str], list[str]]:
     """Split the arguments that follow a run folder into files and overrides."""
-    files, overrides = list[str](), list[str]()
     for word in run, *(words or ()):
         if word.startswith("-") and not os.path.exists(word):  # noqa: PTH110 - never raises
             hint = "See --help. A setting has no dashes: seed=1"
             raise InputError(f"argument {word}: is not an option. {hint}")
+    files, overrides = list[str](), list[str]()
     for word in words or ():
         is_override = re.match(r"(seed|(data|model|task|training|run)(\.[\w-]+)*)\s*=", word)
         (overrides if is_override and not os.path.exists(word) else files).append(word)  # noqa: PTH110
@@ -115,11 +104,7 @@ def require_trust(name: str, overrides: list[str], trust: bool = False) -> None:
 
 def defer_to_project_copy(arguments: Sequence[str]) -> None:
     """Inside a project, run the command with the project's own copy of the framework, and exit."""
-    try:
-        project = _project_with_another_copy()
-    except InputError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+    project = report_errors(_project_with_another_copy)()
     if project is None:
         return
     # In this process, so that signals and the exit status need no forwarding: Windows has no exec.

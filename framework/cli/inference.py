@@ -4,28 +4,25 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
-from importlib import import_module
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from framework.cli.common import Overrides, Trust, split_run_arguments
 from framework.host.errors import InputError, suggestion
-from framework.host.system import ensure_user_name, lasting_imports
+from framework.host.system import lasting_imports
 
 if TYPE_CHECKING:
     from framework.inference.evaluate import Scores
     from framework.inference.load import InferenceRequest
 
-_Run = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run folder, or a checkpoint in one.", show_default=False)
-]
+_RUN = "A run folder, or a checkpoint in one."
+_Run = Annotated[str, Argument(metavar="RUN", help=_RUN, show_default=False)]
 _CHECKPOINT = "The weights to use. By default, those that the run's test score came from."
-_Checkpoint = Annotated[str | None, typer.Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
+_Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
 
 _SPLIT = "By default test, or else val. Other data that has no splits is scored whole."
-
 _FILES = "Images, folders, wildcards, tables or arrays; and changes to settings, such as run.device=cpu."
 _OUTPUT = "Write to this .csv or .jsonl file, not to the terminal."
 _FORMAT = "By default, what the output's name says, or a table on the terminal."
@@ -38,9 +35,9 @@ _EXPORT_OUTPUT = "A folder, or a file such as model.onnx. By default, export/ in
 def evaluate(
     run: _Run,
     arguments: Overrides = None,
-    split: Annotated[str | None, typer.Option("--split", metavar="val|test|train", help=_SPLIT)] = None,
+    split: Annotated[str | None, Option("--split", metavar="val|test|train", help=_SPLIT)] = None,
     checkpoint: _Checkpoint = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     trust: Trust = False,
 ) -> None:
     """Score a trained run on its own data, or with data.root=OTHER on other data."""
@@ -85,14 +82,10 @@ def _format_metrics(metrics: Mapping[str, float]) -> str:
 
 def predict(
     run: _Run,
-    arguments: Annotated[list[str], typer.Argument(metavar="FILES", help=_FILES, show_default=False)],
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
-    output_format: Annotated[
-        str | None, typer.Option("--format", metavar="table|csv|jsonl", help=_FORMAT)
-    ] = None,
-    top: Annotated[
-        int | None, typer.Option("--top", metavar="K", min=1, help="The K likeliest classes.")
-    ] = None,
+    arguments: Annotated[list[str], Argument(metavar="FILES", help=_FILES, show_default=False)],
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
+    output_format: Annotated[str | None, Option("--format", metavar="table|csv|jsonl", help=_FORMAT)] = None,
+    top: Annotated[int | None, Option("--top", metavar="K", min=1, help="The K likeliest classes.")] = None,
     checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
@@ -124,9 +117,9 @@ def export(
     run: _Run,
     arguments: Overrides = None,
     formats: Annotated[
-        list[str] | None, typer.Option("--format", metavar="|".join(_EXPORT_FORMATS), help=_EXPORT_FORMAT)
+        list[str] | None, Option("--format", metavar="|".join(_EXPORT_FORMATS), help=_EXPORT_FORMAT)
     ] = None,
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="PATH", help=_EXPORT_OUTPUT)] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help=_EXPORT_OUTPUT)] = None,
     checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
@@ -135,11 +128,8 @@ def export(
     if stray := next((word for word in unexpected if "=" not in word), None):
         option = "--format" if stray.lower() in _EXPORT_FORMATS else "--output"
         raise InputError(f"argument {stray}: is not a setting. Did you mean {option} {stray}?")
-    wanted = [
-        _check_choice("--format", name.strip(), _EXPORT_FORMATS)
-        for one in formats or ()
-        for name in one.split(",")
-    ]
+    names = ",".join(formats).split(",") if formats else []
+    wanted = [_check_choice("--format", name.strip(), _EXPORT_FORMATS) for name in names]
     with _inference_request(run, arguments or [], checkpoint, trust) as request:
         from framework.inference.export import export
 
@@ -148,11 +138,12 @@ def export(
 
     lines = [f"Weights {outcome.weights}"]
     for path, (content, difference) in outcome.files.items():
-        check = "its tensors are the checkpoint's; the model was not run"
-        if difference is not None:
-            check = f"its outputs differ from the trained model's by at most {difference:.1e}"
-        if difference == 0:
+        if difference is None:
+            check = "its tensors are the checkpoint's; the model was not run"
+        elif difference == 0:
             check = "its outputs equal the trained model's"
+        else:
+            check = f"its outputs differ from the trained model's by at most {difference:.1e}"
         size = f"{len(content) / 1e6:,.1f} MB" if len(content) >= 1e5 else f"{len(content) / 1e3:.0f} kB"
         lines.append(f"Wrote   {path} ({size}): {check}")
     lines.append(f"Wrote   {outcome.description}: the classes and the preprocessing")
@@ -164,11 +155,8 @@ def _inference_request(
     run: str, overrides: Sequence[str], checkpoint: str | None, trust: bool
 ) -> Iterator["InferenceRequest"]:
     """Import torch and make the request. Inside, prints go to stderr, to keep them out of the results."""
-    ensure_user_name()
-    if "torch" not in sys.modules:
-        with lasting_imports():
-            import_module("framework.inference.load")
-    from framework.inference.load import InferenceRequest
+    with nullcontext() if "torch" in sys.modules else lasting_imports():
+        from framework.inference.load import InferenceRequest
 
     with redirect_stdout(sys.stderr):
         yield InferenceRequest(run, overrides, checkpoint, trust)

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from framework.host.errors import InputError, RunError
 from framework.host.files import is_foreign, local_path
@@ -24,7 +24,6 @@ from framework.scaffold.create import (
 if TYPE_CHECKING:
     from framework.scaffold.update import Plan
 
-_NAME = "The project's name; by default, the folder's."
 _DATA = "The kind of data: images (the default), table, arrays or custom."
 _IMAGE = "The Docker base image; by default, PyTorch's CUDA runtime."
 _LICENSE = "The licence of your code: none (the default), MIT or Apache-2.0."
@@ -32,12 +31,12 @@ _FOLDER = "The project; by default, the one that holds the working folder."
 
 
 def new(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    name: Annotated[str | None, typer.Option("--name", help=_NAME)] = None,
-    data: Annotated[str | None, typer.Option("--data", help=_DATA)] = None,
-    base_image: Annotated[str | None, typer.Option("--base-image", help=_IMAGE)] = None,
-    license: Annotated[str | None, typer.Option("--license", help=_LICENSE)] = None,
-    no_input: Annotated[bool, typer.Option("--no-input", help="Ask nothing: take the defaults.")] = False,
+    folder: Annotated[str, Argument(metavar="DIR", help="A new or empty folder.")],
+    name: Annotated[str | None, Option(help="The project's name; by default, the folder's.")] = None,
+    data: Annotated[str | None, Option(help=_DATA)] = None,
+    base_image: Annotated[str | None, Option(help=_IMAGE)] = None,
+    license: Annotated[str | None, Option(help=_LICENSE)] = None,
+    no_input: Annotated[bool, Option("--no-input", help="Ask nothing: take the defaults.")] = False,
 ) -> None:
     """Start a project of your own, with its own copy of Crosstrain."""
     if not folder or is_foreign(folder):
@@ -84,8 +83,8 @@ def _ask(key: str, default: str | None) -> str:
 
 
 def update(
-    folder: Annotated[str, typer.Argument(metavar="[DIR]", help=_FOLDER, show_default=False)] = ".",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes, and make none.")] = False,
+    folder: Annotated[str, Argument(metavar="[DIR]", help=_FOLDER, show_default=False)] = ".",
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the changes, and make none.")] = False,
 ) -> None:
     """Bring a project to the installed Crosstrain, keeping your edits."""
     from framework.scaffold.update import update_project

@@ -1,17 +1,17 @@
-"""The commands that inspect a config, a machine or a run: check, doctor, profile, replay and report."""
+"""Commands that inspect a config, a machine or a run: check, doctor, profile, replay, report, use-gpu."""
 
 import bdb
 import json
 import os
 import platform
 import sys
-from collections.abc import Sequence
+import warnings
 from dataclasses import asdict
 from importlib import import_module
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from framework import __version__
 from framework.cli.common import (
@@ -19,16 +19,14 @@ from framework.cli.common import (
     Overrides,
     Trust,
     choose_config,
-    read_config,
     require_trust,
     split_run_arguments,
 )
 from framework.host.errors import InputError, RunError, describe_error, sanitize
-from framework.host.system import ensure_user_name, keep_freed_memory, lasting_imports, os_name
+from framework.host.system import keep_freed_memory, lasting_imports, os_name
 
 if TYPE_CHECKING:
     from framework.tools.doctor import Finding
-    from framework.tools.windows_check import Findings
 
 # The version of what `doctor --json` prints.
 _DOCTOR_FORMAT = 1
@@ -41,7 +39,6 @@ _WRITE = "Tune, and put the best into this system's platform_settings in CONFIG.
 
 _STEP = "The step, counted from 1. A run that fails prints it."
 _SPLIT = "Score this split as after that step, in place of training."
-_PDB = "If it fails, open pdb where it did."
 
 _RUNS = "Run folders. Several are compared."
 _OUTPUT = "By default report.html: in the run's folder, or for several runs in this one."
@@ -49,45 +46,58 @@ _OUTPUT = "By default report.html: in the run's folder, or for several runs in t
 
 def check(
     arguments: ConfigArguments = None,
-    data: Annotated[bool, typer.Option("--data", help=_DATA)] = False,
-    system: Annotated[str | None, typer.Option("--as", metavar="windows", help=_AS)] = None,
-    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema, for editors.")] = False,
+    data: Annotated[bool, Option("--data", help=_DATA)] = False,
+    system: Annotated[str | None, Option("--as", metavar="windows", help=_AS)] = None,
+    schema: Annotated[bool, Option("--schema", help="Print the JSON Schema, for editors.")] = False,
 ) -> None:
     """Report every fault in a config. Only --data and --as import torch."""
-    from framework.config.load import locate_setting_errors, reject_unused_settings
+    from framework.config.load import load_config, locate_setting_errors, reject_unused_settings
     from framework.config.schema import json_schema
 
     if schema:
         print(json.dumps(json_schema(), indent=2))
-    elif system is not None or data:
-        _check_in_depth(arguments, system, data)
+        return
+    name, overrides = choose_config(arguments)
+    if system is not None or data:
+        _check_in_depth(name, overrides, system, data)
     else:
-        name, config = read_config(arguments)
+        config = load_config(name, *overrides)
         with locate_setting_errors(config):
             reject_unused_settings(config)
         print(f"{name}: no faults. Names of torch's models and optimisers are checked as a run starts.")
 
 
-def _check_in_depth(arguments: list[str] | None, system: str | None, data: bool) -> None:
+def _check_in_depth(name: str, overrides: list[str], system: str | None, data: bool) -> None:
     """Run the checks of --as and --data, and report the errors of both together."""
-    name, overrides = choose_config(arguments)
+    from framework.config.load import load_config, load_for_any_system
+    from framework.tools.windows_check import Findings, check_settings_and_files
+
     require_trust(name, overrides)
     errors, verdicts = list[str](), list[str]()
+
+    def show(findings: Findings) -> None:
+        lines = [*findings.lines, *(f"Note: {note}" for note in findings.notes)]
+        # Flush, so that the errors come after these lines where stdout and stderr share a pipe.
+        print(sanitize("\n".join(lines)), flush=True)
+        errors.extend(findings.errors)
+        verdicts.append(f"{name}: {findings.verdict()}")
+
     if system is not None:
         if system.lower() != "windows":
             hint = "Write --as windows, or leave it out to check the config for this system."
             raise InputError(f"argument --as {system}: only Windows can be rehearsed. {hint}")
-        findings = _check_as_windows(name, overrides)
-        _print_with_notes([findings.settings], findings.notes)
-        errors += findings.faults
-        verdicts.append(f"{name}: {findings.verdict()}")
+        config, missing = load_for_any_system(name, *overrides)
+        findings = check_settings_and_files(config, missing)
+        from framework.tools.spawn_check import check_workers
+
+        check_workers(config, findings)
+        show(findings)
     if data:
         try:
-            _, config = read_config(arguments)
-            ensure_user_name()
-            from framework.tools.check_data import audit
+            config = load_config(name, *overrides)
+            from framework.tools.check_data import check_data
 
-            found = audit(config)
+            show(check_data(config))
         except InputError as error:
             if system is None:
                 raise
@@ -95,80 +105,27 @@ def _check_in_depth(arguments: list[str] | None, system: str | None, data: bool)
             if str(error) not in errors:
                 errors.append(str(error))
             verdicts.append("The data could not be checked.")
-        else:
-            _print_with_notes(found.table, found.notes)
-            errors += found.faults
-            verdicts.append(f"{name}: {found.verdict()}")
     text = "\n".join([*errors, *verdicts])
     if errors:
         raise InputError(text)
     print(sanitize(text))
 
 
-def _check_as_windows(name: str, overrides: Sequence[str]) -> "Findings":
-    """Run windows_check, then spawn_check. Only a config that is wrong on every system raises."""
-    from framework.config.fields import dotted
-    from framework.config.load import callables_in, load_for_any_system
-    from framework.tools.windows_check import (
-        Findings,
-        check_code,
-        check_names,
-        check_paths,
-        choose_root,
-        counted,
-    )
-
-    config, missing = load_for_any_system(name, *overrides)
-    root = choose_root(config)
-    workers = config.training.platform_settings.windows.num_workers
-    settings = f"Windows would use num_workers: {workers}, start_method: spawn, data_root: {root.on_windows}"
-    findings = Findings(settings, tried=["the settings"])
-    absent = check_paths(config, missing, findings)
-    if config.run.compile:
-        findings.notes.append("run.compile needs Visual Studio's compiler, cl, on Windows.")
-
-    # The project's place on Windows is unknown, so count path lengths from the shortest possible one.
-    project = PureWindowsPath("C:/", Path.cwd().name)
-    names = check_names(Path(), str(project), findings, but_not=root.folder)
-    if root.folder:
-        names += check_names(root.folder, str(project / root.on_windows), findings)
-    if names:
-        findings.tried.append(counted(names, "file name"))
-
-    references = [one for key, one in callables_in(config.model_dump()).items() if key not in missing]
-    if files := check_code(references, findings):
-        findings.tried.append(counted(files, "Python file"))
-
-    if needed := next((key for key in absent if key[0] == "data"), None):
-        findings.notes.append(f"Workers and batches were not tried: they need {dotted(needed)}.")
-        return findings
-    ensure_user_name()
-    from framework.tools.spawn_check import try_batches
-
-    try_batches(config, root, absent, findings)
-    return findings
-
-
-def _print_with_notes(lines: Sequence[str], notes: Sequence[str]) -> None:
-    # Flush, so that the errors come after these lines where stdout and stderr share a pipe.
-    print(sanitize("\n".join([*lines, *(f"Note: {note}" for note in notes)])), flush=True)
-
-
 def doctor(
     arguments: ConfigArguments = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check this machine: torch, GPU, CPUs, memory, disks and Docker. The config names the folders."""
-    from framework.config.load import DEFAULT_CONFIG
+    from framework.config.load import DEFAULT_CONFIG, load_config
     from framework.config.schema import Config
-    from framework.tools.doctor import examine, problem
+    from framework.tools.doctor import problem, run_checks
 
     config, findings = Config(), []
-    name, _ = choose_config(arguments)
+    name, overrides = choose_config(arguments)
     # Outside a project there is no default config, and none is needed.
     if arguments or name != DEFAULT_CONFIG or os.path.exists(name):  # noqa: PTH110 - never raises
         try:
-            _, config = read_config(arguments)
+            config = load_config(name, *overrides)
         except InputError as error:
             if arguments:
                 raise
@@ -177,7 +134,7 @@ def doctor(
     system = {"crosstrain": __version__, "python": platform.python_version(), "os": os_name()}
     if not as_json:
         print("Crosstrain {crosstrain}, Python {python}, {os}\n".format(**system), flush=True)
-    findings += examine(config)
+    findings += run_checks(config)
     if as_json:
         ok = all(one.status != "problem" for one in findings)
         checks = [asdict(one) for one in findings]
@@ -199,15 +156,32 @@ def _print_findings(findings: "list[Finding]") -> None:
     print(f"\n{statuses.count('problem') or 'No'} problem{'s' * (statuses.count('problem') != 1)}.{notes}")
 
 
+def use_gpu() -> None:
+    """Test each GPU in the container, and then set TRAIN_ON=gpu in .env."""
+    from framework.host.container import set_variable
+    from framework.tools.doctor import why_gpus_unusable
+
+    # These tell the user to run pip, which does not help inside an image.
+    warnings.filterwarnings("ignore", "(?s)Found GPU|.* is not compatible with the current PyTorch")
+    if problem := why_gpus_unusable():
+        raise RunError(f"{problem}\n.env was not changed.")
+    changed = set_variable(Path(".env"), "TRAIN_ON", "gpu")
+    done = "Set TRAIN_ON=gpu in .env" if changed else ".env already has TRAIN_ON=gpu"
+    print(f"{done}, so `docker compose up train` trains on the GPU.")
+    print("To go back, change that line to TRAIN_ON=cpu.")
+
+
 def profile(
     arguments: ConfigArguments = None,
-    tune: Annotated[bool, typer.Option("--tune", help=_TUNE)] = False,
-    write: Annotated[bool, typer.Option("--write", help=_WRITE)] = False,
+    tune: Annotated[bool, Option("--tune", help=_TUNE)] = False,
+    write: Annotated[bool, Option("--write", help=_WRITE)] = False,
 ) -> None:
     """Show where a training step's time goes, and write a trace. It makes no run."""
-    require_trust(*choose_config(arguments))
-    name, config = read_config(arguments)
-    ensure_user_name()
+    from framework.config.load import load_config
+
+    name, overrides = choose_config(arguments)
+    require_trust(name, overrides)
+    config = load_config(name, *overrides)
     from framework.tools.autotune import profile
 
     # As `train` does.
@@ -216,24 +190,20 @@ def profile(
 
 
 def replay(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)],
-    step: Annotated[int, typer.Option("--step", min=1, metavar="N", help=_STEP, show_default=False)],
+    run: Annotated[str, Argument(metavar="RUN", help="A run folder.", show_default=False)],
+    step: Annotated[int, Option("--step", min=1, metavar="N", help=_STEP, show_default=False)],
     overrides: Overrides = None,
-    split: Annotated[
-        str, typer.Option("--split", metavar="val|test", help=_SPLIT, show_default=False)
-    ] = "train",
-    post_mortem: Annotated[bool, typer.Option("--pdb", help=_PDB)] = False,
+    split: Annotated[str, Option("--split", metavar="val|test", help=_SPLIT, show_default=False)] = "train",
+    post_mortem: Annotated[bool, Option("--pdb", help="If it fails, open pdb where it did.")] = False,
     trust: Trust = False,
 ) -> None:
     """Run one batch of a run again, in one process and with checks. The run's folder is only read."""
     unexpected, settings = split_run_arguments(run, overrides)
     if unexpected:
         raise InputError(f"argument {unexpected[0]}: is not an override. Write key.path=value, as in seed=1.")
-    ensure_user_name()
     with lasting_imports():
-        import_module("framework.tools.replay")
-    from framework.inference.load import InferenceRequest
-    from framework.tools.replay import replaying
+        from framework.inference.load import InferenceRequest
+        from framework.tools.replay import replaying
 
     with replaying(InferenceRequest(run, settings, trust=trust), step, split) as run_batch:
         try:
@@ -247,8 +217,8 @@ def replay(
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help=_RUNS, show_default=False)],
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
+    runs: Annotated[list[str], Argument(metavar="RUN...", help=_RUNS, show_default=False)],
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
 ) -> None:
     """Write one HTML page about a run, or a comparison of several."""
     from framework.report.html import report_command

@@ -5,19 +5,12 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from framework.cli.common import (
-    ConfigArguments,
-    Trust,
-    choose_config,
-    read_config,
-    require_trust,
-    split_arguments,
-)
+from framework.cli.common import ConfigArguments, Trust, choose_config, require_trust, split_arguments
 from framework.host.errors import InputError, RunError
 from framework.host.files import latest_version, local_path
-from framework.host.system import ensure_user_name, lasting_imports
+from framework.host.system import lasting_imports
 
 if TYPE_CHECKING:
     from framework.config.schema import Config
@@ -40,14 +33,14 @@ _DIR = "The sweep's folder. By default, the one in runs/ that this command began
 
 def train(
     arguments: ConfigArguments = None,
-    resume: Annotated[bool, typer.Option("--resume", help=_RESUME)] = False,
+    resume: Annotated[bool, Option("--resume", help=_RESUME)] = False,
     auto_resume: Annotated[
-        bool, typer.Option("--auto-resume/--no-auto-resume", help=_AUTO, envvar="CROSSTRAIN_AUTO_RESUME")
+        bool, Option("--auto-resume/--no-auto-resume", help=_AUTO, envvar="CROSSTRAIN_AUTO_RESUME")
     ] = False,
-    allow_changes: Annotated[bool, typer.Option("--allow-changes", help=_ALLOW)] = False,
-    debug: Annotated[bool, typer.Option("--debug", help=_DEBUG)] = False,
-    overfit: Annotated[bool, typer.Option("--overfit", help=_OVERFIT)] = False,
-    no_augment: Annotated[bool, typer.Option("--no-augment", help=_NO_AUGMENT)] = False,
+    allow_changes: Annotated[bool, Option("--allow-changes", help=_ALLOW)] = False,
+    debug: Annotated[bool, Option("--debug", help=_DEBUG)] = False,
+    overfit: Annotated[bool, Option("--overfit", help=_OVERFIT)] = False,
+    no_augment: Annotated[bool, Option("--no-augment", help=_NO_AUGMENT)] = False,
     trust: Trust = False,
 ) -> None:
     """Train a model, and write its run folder. Naming an unfinished run in run.dir resumes it."""
@@ -56,16 +49,10 @@ def train(
     survive_dead_console()
     file, overrides = split_arguments(arguments)
     trial = "overfit" if overfit else "debug" if debug else None
-    if file or not resume:
-        require_trust(*choose_config(arguments), trust)
     if resume and file is None:
         config = _config_to_resume(overrides, trial, no_augment, trust)
-    elif trial or no_augment:
-        config = _load_with_presets(
-            *choose_config(arguments), debug=debug, overfit=overfit, no_augment=no_augment
-        )
     else:
-        config = read_config(arguments)[1]
+        config = _load(*choose_config(arguments), trust, debug=debug, overfit=overfit, no_augment=no_augment)
     # Import torch only now, so that a mistake in the config is reported at once.
     _import_torch(config)
     from framework.runs.run_dir import TrainJob
@@ -79,9 +66,11 @@ def train(
         print(overfit_result["verdict"])
 
 
-def _load_with_presets(name: str, overrides: list[str], **flags: bool) -> "Config":
+def _load(name: str, overrides: list[str], trust: bool, **flags: bool) -> "Config":
+    """Load a config with the settings that the flags stand for, and print those."""
     from framework.config.load import load_with_presets
 
+    require_trust(name, overrides, trust)
     config, lines = load_with_presets(name, overrides, **flags)
     for line in lines:
         print(line, file=sys.stderr)
@@ -90,7 +79,6 @@ def _load_with_presets(name: str, overrides: list[str], **flags: bool) -> "Confi
 
 def _config_to_resume(overrides: list[str], trial: str | None, no_augment: bool, trust: bool) -> "Config":
     """The stored config of the run that `run.dir` names, or else of the latest unfinished run."""
-    ensure_user_name()
     from framework.runs.run_dir import CONFIG, RunFolder, nothing_to_resume, unfinished_runs
 
     given = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
@@ -104,15 +92,13 @@ def _config_to_resume(overrides: list[str], trial: str | None, no_augment: bool,
     # The run's config.yaml has the values that `auto` took on the last machine, so choose them again.
     auto = [f"{key}=auto" for key in (folder.record() or {})["auto"] if key not in given]
     file = os.fspath(latest_version(folder.path / CONFIG))
-    require_trust(file, overrides, trust)
     # The config of a --debug or --overfit run already has that flag's settings.
-    config = _load_with_presets(file, [*auto, *overrides], debug=False, overfit=False, no_augment=no_augment)
+    config = _load(file, [*auto, *overrides], trust, debug=False, overfit=False, no_augment=no_augment)
     config.run.dir = folder.path.as_posix()
     return config
 
 
 def _import_torch(config: "Config") -> None:
-    ensure_user_name()
     with lasting_imports():
         import_module("framework.runs.rank")
         from framework.engine.devices import may_need_compiler, unwrap_optimizers
@@ -127,19 +113,19 @@ def _import_torch(config: "Config") -> None:
 def sweep(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CONFIG] [key.path=a,b,...]...", help=_ARGUMENTS, show_default=False),
+        Argument(metavar="[CONFIG] [key.path=a,b,...]...", help=_ARGUMENTS, show_default=False),
     ] = None,
-    trials: Annotated[int | None, typer.Option("--trials", metavar="N", help=_TRIALS)] = None,
-    parallel: Annotated[int | None, typer.Option("--parallel", metavar="N", min=1, help=_PARALLEL)] = None,
-    folder: Annotated[str | None, typer.Option("--dir", metavar="FOLDER", help=_DIR)] = None,
+    trials: Annotated[int | None, Option("--trials", metavar="N", help=_TRIALS)] = None,
+    parallel: Annotated[int | None, Option("--parallel", metavar="N", min=1, help=_PARALLEL)] = None,
+    folder: Annotated[str | None, Option("--dir", metavar="FOLDER", help=_DIR)] = None,
 ) -> None:
     """Try many settings, and keep the best on validation data. The same command resumes it."""
     from framework.tools.sweep_plan import Plan
 
-    require_trust(*choose_config(arguments))
-    plan = Plan(*choose_config(arguments), trials)
+    name, overrides = choose_config(arguments)
+    require_trust(name, overrides)
+    plan = Plan(name, overrides, trials)
     # Import torch only now, so that a mistake in the plan is reported at once.
-    ensure_user_name()
     with lasting_imports():
         from framework.tools.sweep import run_sweep
 

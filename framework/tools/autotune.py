@@ -4,12 +4,12 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch.utils.data import IterableDataset
 
@@ -17,12 +17,12 @@ from framework.config.edit import Value, format_yaml_value, write_settings
 from framework.config.fields import KeyPath, lookup
 from framework.config.layers import SHIPPED, Layers, find_config
 from framework.config.schema import Config, OsSettings
-from framework.data.batching import MicroBatch
 from framework.host.errors import InputError, RunError
 from framework.host.resources import cpus_per_rank, local_ranks
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.loader.dataloader import worker_manager_of
+from framework.report.console import align_columns
 from framework.runs.build import Loader
 from framework.runs.run_dir import RUNS
 from framework.tools.profiler import (
@@ -38,6 +38,7 @@ from framework.tools.profiler import (
 
 log = logging.getLogger("crosstrain")
 
+T = TypeVar("T")
 TRIAL_SECONDS = 1.0
 _MIN_STEPS = 3
 _WARM_UP_SHARE = 0.4
@@ -68,19 +69,19 @@ def profile(name: str, config: Config, *, tune: bool = False, write: bool = Fals
         _warm_up(workload)
         # First, as torch.profiler leaves its hooks in CUDA, which slows every later launch.
         search = _search(workload) if tune else None
-        pace = None if search else measure_speed(workload, workload.present, TRIAL_SECONDS)
+        lines = _search_lines(search, workload) if search else _present_speed_lines(workload)
         costs = costs_of(workload)
-        _print("", *_cost_lines(costs, workload.can_pin), *_write_trace(costs), "")
-        if pace:
-            _print(_speed_line(workload.present, pace), "To try other settings, add --tune.")
-        if not search:
-            return
-        _print(*_search_lines(search, workload))
-        best = _tuned_keys(search.best, workload)
+        _print("", *_cost_lines(costs, workload.can_pin), *_write_trace(costs), "", *lines)
+    if not search:
+        return
+    # A setting that has no effect here keeps its value, which another machine may need.
+    best = {key: value for key, value in search.best._asdict().items() if key not in workload.untunable}
+    if not search.best.num_workers:
+        del best["prefetch_factor"]
     if not (changes := _changes_to(name, best)):
         _print(f"{name} needs no change.")
     elif write:
-        _print(keep(name, changes))
+        _print(write_to_config(name, changes))
     else:
         _print(f"To use them, add --write, or put these lines in your config:\n\n{_as_yaml(changes)}")
     for override in _hiding_overrides(config, best):
@@ -101,22 +102,13 @@ def _search(workload: Workload) -> "Search":
 
         def measure(setting: Setting) -> Throughput:
             if line.due:
-                done = sum(map(len, search.paces.values()))
+                done = sum(map(len, search.trials.values()))
                 line.show("Tuning", done, None, f"trial {done + 1}, with num_workers: {setting.num_workers}")
             return measure_speed(workload, setting, TRIAL_SECONDS)
 
-        search = Search(
-            measure, workload.present, counts, cpus, not workload.why_no_preload, workload.can_pin
-        )
+        search = Search(measure, workload.present, counts, cpus, workload.untunable)
         search.run()
     return search
-
-
-def _tuned_keys(best: Setting, workload: Workload) -> dict[str, Value]:
-    """The settings to write. One that has no effect here keeps its value, which another machine may need."""
-    counts = {"prefetch_factor": best.num_workers, "pin_memory": workload.can_pin}
-    counts["preload"] = not workload.why_no_preload
-    return {key: value for key, value in best._asdict().items() if counts.get(key, True)}
 
 
 def _write_trace(costs: Costs) -> list[str]:
@@ -127,9 +119,8 @@ def _write_trace(costs: Costs) -> list[str]:
     except (RunError, OSError) as error:
         log.warning("There is no trace: %s", error)
         return []
-    return [
-        f"Trace: {path.as_posix()}. Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing."
-    ]
+    hint = "Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing."
+    return [f"Trace: {path.as_posix()}. {hint}"]
 
 
 def _print(*lines: str) -> None:
@@ -146,6 +137,9 @@ class Throughput(NamedTuple):
     start_seconds: float
 
 
+_Measure = Callable[[Setting], Throughput]
+
+
 @dataclass
 class _Span:
     """The sums over some consecutive steps."""
@@ -155,6 +149,14 @@ class _Span:
     seconds: float = 0.0
     waited: float = 0.0
     ended_epoch: bool = False
+
+    def waiting_for(self, items: Iterator[T]) -> Iterator[T]:
+        """Yield the items, and add the time that each takes to `waited`."""
+        asked = time.perf_counter()
+        for item in items:
+            self.waited += time.perf_counter() - asked
+            yield item
+            asked = time.perf_counter()
 
 
 def measure_speed(workload: Workload, setting: Setting, seconds: float) -> Throughput:
@@ -216,27 +218,18 @@ class _Trial:
     ) -> _Span:
         """Step until `is_enough`, or until the epoch ends."""
         span, use = so_far or _Span(), self._workload.step if trains else list
-
-        def timed(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
-            asked = time.perf_counter()
-            for part in micro_batches:
-                span.waited += time.perf_counter() - asked
-                yield part
-                asked = time.perf_counter()
-
         began = time.perf_counter() - span.seconds
-        while True:
-            asked = time.perf_counter()
-            batch = next(self._batches)
-            span.waited += time.perf_counter() - asked
+        for batch in span.waiting_for(self._batches):
             if batch:
-                use(timed(batch[1]))
-                span.steps, span.samples = span.steps + 1, span.samples + batch[0]
+                size, micro_batches = batch
+                use(span.waiting_for(micro_batches))
+                span.steps, span.samples = span.steps + 1, span.samples + size
             span.seconds, span.ended_epoch = time.perf_counter() - began, batch is None
             if span.ended_epoch or is_enough(span):
-                wait_for(self._workload.device)
-                span.seconds = time.perf_counter() - began
-                return span
+                break
+        wait_for(self._workload.device)
+        span.seconds = time.perf_counter() - began
+        return span
 
 
 # Searching
@@ -255,55 +248,48 @@ class Search:
     """Finds the fastest `Setting` in a limited time: workers, then preload, prefetch and pinning."""
 
     def __init__(
-        self,
-        measure: Callable[[Setting], Throughput],
-        present: Setting,
-        counts: Sequence[int],
-        cpus: int,
-        can_preload: bool,
-        can_pin: bool,
+        self, measure: _Measure, present: Setting, counts: Sequence[int], cpus: int, untunable: Container[str]
     ) -> None:
-        self.present = _plain(present)
-        self.paces: dict[Setting, list[Throughput]] = {}
+        self.present = _normalized(present)
+        self.trials: dict[Setting, list[Throughput]] = {}
         self.ran_out_of_time = False
-        self._measure, self._counts, self._cpus = measure, counts, cpus
-        self._can_preload, self._can_pin = can_preload, can_pin
+        self._measure, self._counts, self._cpus, self._untunable = measure, counts, cpus, untunable
         self._began, self._share = time.monotonic(), 0.0
 
     def run(self) -> None:
         self._repeat(self.present)
-        usual = Setting(0, pin_memory=self.present.pin_memory)
-        self._share = 0.4 if self._can_preload else 0.6
+        usual, can_preload = Setting(0, pin_memory=self.present.pin_memory), "preload" not in self._untunable
+        self._share = 0.4 if can_preload else 0.6
         self._climb(usual)
-        self._share = 0.65
-        if self._can_preload:
+        if can_preload:
+            self._share = 0.65
             self._climb(usual._replace(preload=True))
         self._share = 0.8
         for factor in 4, 8:
-            leader = self._ranked()[0]
-            if leader.prefetch_factor * 2 >= factor and self.pace(leader).wait_share > _TIE:
+            leader = self.ranked()[0]
+            if leader.prefetch_factor * 2 >= factor and self.speed(leader).wait_share > _TIE:
                 self._try(leader._replace(prefetch_factor=factor))
-        if self._can_pin:
+        if "pin_memory" not in self._untunable:
             self._switch_pinning(self.best)
         self._share = 1.0
         self._repeat_close_ones()
 
-    def pace(self, setting: Setting) -> Throughput:
+    def speed(self, setting: Setting) -> Throughput:
         """The median of its trials."""
-        return Throughput(*map(median, zip(*self.paces[setting], strict=True)))
+        return Throughput(*map(median, zip(*self.trials[setting], strict=True)))
 
     def rate(self, setting: Setting) -> float:
-        return self.pace(setting).samples_per_second
+        return self.speed(setting).samples_per_second
 
     @property
     def best(self) -> Setting:
         """The fastest setting. On a tie, the present one, or else the one that takes least memory."""
         tied = self._within(_TIE)
-        return self.present if self.present in tied else min(tied, key=_cost)
+        return self.present if self.present in tied else min(tied, key=_memory_cost)
 
     def _climb(self, alone: Setting) -> None:
         """Try worker counts: from the one that should just keep up, upwards while it helps, then down."""
-        if not self._try(alone) or (waiting := self.pace(alone).wait_share) < _TIE:
+        if not self._try(alone) or (waiting := self.speed(alone).wait_share) < _TIE:
             return
         ladder = [alone._replace(num_workers=count) for count in self._counts]
         needed = min(self._cpus, math.ceil(waiting / max(1 - waiting, 1e-3)))
@@ -315,10 +301,10 @@ class Search:
             misses = 0 if self.rate(setting) > highest * (1 + _TIE) else misses + 1
             highest = max(highest, self.rate(setting))
             # One miss may be noise.
-            if misses == 2 or self.pace(setting).wait_share < _TIE:
+            if misses == 2 or self.speed(setting).wait_share < _TIE:
                 break
         for above, setting in zip(ladder[first:1:-1], ladder[first - 1 : 0 : -1], strict=False):
-            if self.rate(above) < highest * (1 - _CLOSE) and self.pace(above).wait_share > _CLOSE:
+            if self.rate(above) < highest * (1 - _CLOSE) and self.speed(above).wait_share > _CLOSE:
                 return
             if not self._try(setting):
                 return
@@ -326,7 +312,7 @@ class Search:
 
     def _switch_pinning(self, leader: Setting) -> None:
         other = leader._replace(pin_memory=not leader.pin_memory)
-        if self._try(other) and self.pace(other).wait_share > self.pace(leader).wait_share + _TIE:
+        if self._try(other) and self.speed(other).wait_share > self.speed(leader).wait_share + _TIE:
             # The step has become quicker, and now needs more workers.
             self._climb(Setting(0, pin_memory=other.pin_memory, preload=other.preload))
 
@@ -343,32 +329,32 @@ class Search:
                 wanted |= dict.fromkeys(self._within(2 * _CLOSE)[: 2 * _MAX_CONTENDERS], 2)
                 repeats = 2 * REPEATS + 1 if len(close) > 1 else REPEATS
             wanted |= dict.fromkeys(contenders, repeats)
-            due = [setting for setting, trials in wanted.items() if len(self.paces[setting]) < trials]
+            due = [setting for setting, count in wanted.items() if len(self.trials[setting]) < count]
             if not due or not self._has_time():
                 return
-            self._repeat(min(due, key=lambda setting: len(self.paces[setting])))
+            self._repeat(min(due, key=lambda setting: len(self.trials[setting])))
 
     def _is_noisy(self, setting: Setting) -> bool:
-        rates = [pace.samples_per_second for pace in self.paces[setting]]
+        rates = [speed.samples_per_second for speed in self.trials[setting]]
         return max(rates) > min(rates) * (1 + 2 * _TIE)
 
-    def _ranked(self) -> list[Setting]:
-        return sorted(self.paces, key=self.rate, reverse=True)
+    def ranked(self) -> list[Setting]:
+        return sorted(self.trials, key=self.rate, reverse=True)
 
     def _within(self, margin: float) -> list[Setting]:
-        ranked = self._ranked()
+        ranked = self.ranked()
         return [setting for setting in ranked if self.rate(setting) >= self.rate(ranked[0]) * (1 - margin)]
 
     def _try(self, setting: Setting) -> bool:
         """Measure a setting if it is new and there is time. Return whether it has been measured."""
-        setting = _plain(setting)
-        if setting not in self.paces and self._has_time():
+        setting = _normalized(setting)
+        if setting not in self.trials and self._has_time():
             self._repeat(setting)
-        return setting in self.paces
+        return setting in self.trials
 
     def _repeat(self, setting: Setting) -> None:
-        pace = self._measure(setting)
-        self.paces.setdefault(setting, []).append(pace)
+        result = self._measure(setting)
+        self.trials.setdefault(setting, []).append(result)
 
     def _has_time(self) -> bool:
         is_late = time.monotonic() - self._began > SEARCH_SECONDS * self._share
@@ -376,12 +362,12 @@ class Search:
         return not is_late
 
 
-def _plain(setting: Setting) -> Setting:
+def _normalized(setting: Setting) -> Setting:
     """Without workers, nothing is prefetched."""
     return setting if setting.num_workers else setting._replace(prefetch_factor=2)
 
 
-def _cost(setting: Setting) -> tuple[bool, float, int, bool]:
+def _memory_cost(setting: Setting) -> tuple[bool, float, int, bool]:
     workers = math.inf if setting.num_workers == "auto" else setting.num_workers
     return setting.preload, workers, setting.prefetch_factor, setting.pin_memory
 
@@ -404,12 +390,11 @@ def _changes_to(name: str, best: Mapping[str, Value]) -> dict[str, Value]:
 
 def _as_yaml(values: Mapping[str, Value]) -> str:
     headings = [f"{'  ' * depth}{key}:" for depth, key in enumerate(_BLOCK)]
-    return "\n".join(
-        [*headings, *(f"      {key}: {format_yaml_value(value)}" for key, value in values.items())]
-    )
+    settings = [f"      {key}: {format_yaml_value(value)}" for key, value in values.items()]
+    return "\n".join(headings + settings)
 
 
-def keep(name: str, values: Mapping[str, Value]) -> str:
+def write_to_config(name: str, values: Mapping[str, Value]) -> str:
     """Write the values to the config file, and return what to tell the user."""
     file = find_config(name)
     if _is_shipped(name, file):
@@ -443,23 +428,15 @@ def _heading(workload: Workload) -> str:
     config = workload.config
     how = f"{workload.device.type}, {config.training.precision}, {config.run.threads} thread(s)"
     line = f"Profiling batches of {config.training.batch_size:,} on {how}."
-    if workload.processes > 1:
-        line += (
-            f" That is the share of one of {workload.processes} processes; exchanging gradients is left out."
-        )
-    return line
+    share = f"That is the share of one of {workload.processes} processes; exchanging gradients is left out."
+    return f"{line} {share}" if workload.processes > 1 else line
 
 
 def _cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
-    total = sum(costs.stages.values())
-    stages = [
-        (
-            "transform " * (stage.kind == "transform") + stage.name,
-            f"{seconds * 1e3:,.2f}",
-            f"{seconds / total:.0%}",
-        )
-        for stage, seconds in costs.stages.items()
-    ]
+    total, stages = sum(costs.stages.values()), []
+    for (kind, name), seconds in costs.stages.items():
+        label = f"transform {name}" if kind == "transform" else name
+        stages.append((label, f"{seconds * 1e3:,.2f}", f"{seconds / total:.0%}"))
     loading = {stage: seconds for stage, seconds in costs.stages.items() if stage.kind != "step"}
     slowest = max(loading, key=loading.__getitem__)
     operators = [(one.name, f"{one.seconds * 1e3:,.2f}", f"{one.calls:,.0f}") for one in costs.operators]
@@ -473,32 +450,26 @@ def _cost_lines(costs: Costs, on_cuda: bool) -> list[str]:
     ]
 
 
-def _speed_line(setting: Setting, pace: Throughput) -> str:
-    speed = (
-        f"{pace.samples_per_second:,.0f} samples a second, waiting for data {pace.wait_share:.0%} of the time"
-    )
-    return f"With num_workers: {setting.num_workers}, as now set: {speed}."
+def _present_speed_lines(workload: Workload) -> list[str]:
+    rate, waiting, _ = measure_speed(workload, workload.present, TRIAL_SECONDS)
+    speed = f"{rate:,.0f} samples a second, waiting for data {waiting:.0%} of the time"
+    hint = "To try other settings, add --tune."
+    return [f"With num_workers: {workload.present.num_workers}, as now set: {speed}.", hint]
 
 
 def _search_lines(search: Search, workload: Workload) -> list[str]:
-    left_out = {"pin_memory": not workload.can_pin, "preload": workload.why_no_preload}
-    keys = [key for key in Setting._fields if not left_out.get(key)]
+    keys = [key for key in Setting._fields if key not in workload.untunable]
     rows = [(*keys, "samples/s", "spread", "waiting", "start", "trials", "")]
-    for setting in sorted(search.paces, key=search.rate, reverse=True):
-        pace, rates = search.pace(setting), [one.samples_per_second for one in search.paces[setting]]
-        cells = {key: format_yaml_value(value) for key, value in setting._asdict().items()}
+    for setting in search.ranked():
+        rate, waiting, start = search.speed(setting)
+        rates = [trial.samples_per_second for trial in search.trials[setting]]
+        cells = {key: format_yaml_value(getattr(setting, key)) for key in keys}
         cells |= {} if setting.num_workers else {"prefetch_factor": "-"}
-        spread = f"{(max(rates) - min(rates)) / pace.samples_per_second:.0%}" if rates[1:] else "-"
+        spread = f"{(max(rates) - min(rates)) / rate:.0%}" if rates[1:] else "-"
         marks = ", ".join(["best"] * (setting == search.best) + ["present"] * (setting == search.present))
-        figures = f"{pace.samples_per_second:,.0f}", spread, f"{pace.wait_share:.0%}"
-        rows.append(
-            (*map(cells.__getitem__, keys), *figures, f"{pace.start_seconds:.1f} s", str(len(rates)), marks)
-        )
-    lines = _table(rows)
-    if not workload.can_pin:
-        lines.append("pin_memory was not tried: it applies only to CUDA.")
-    if workload.why_no_preload:
-        lines.append(f"preload was not tried: {workload.why_no_preload}.")
+        figures = f"{rate:,.0f}", spread, f"{waiting:.0%}", f"{start:.1f} s", str(len(rates))
+        rows.append((*cells.values(), *figures, marks))
+    lines = _table(rows) + [f"{key} was not tried: {why}." for key, why in workload.untunable.items()]
     if search.ran_out_of_time:
         lines.append("Time ran out, so some settings were tried less often than planned, or not at all.")
     if search.best == search.present:
@@ -510,7 +481,4 @@ def _search_lines(search: Search, workload: Workload) -> list[str]:
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     cut = [[cell[:_WIDEST_CELL] for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cut, strict=True)]
-    return [
-        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cut
-    ]
+    return [f"  {line}" for line in align_columns(cut)]

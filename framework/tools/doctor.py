@@ -39,7 +39,7 @@ from framework.host.resources import (
     slow_mount,
     usable_cpus,
 )
-from framework.host.system import ensure_user_name, in_container, os_name
+from framework.host.system import in_container, os_name
 
 _PROBE_SECONDS, _TORCH_PROBE_SECONDS = 20, 60
 
@@ -53,6 +53,7 @@ _OLDEST_TORCH = 2, 6
 _TORCHVISION_MINOR_OFFSET = 15
 
 _SLOW_IMPORT_HINT = "A first import can take that long, on a slow disk or under a virus scanner: try again."
+_DOCTOR_HINT = "For more, run: docker compose run --rm train-gpu doctor"
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,8 @@ class Finding:
     cure: str | None = None
 
 
-def examine(config: Config) -> list[Finding]:
+def run_checks(config: Config) -> list[Finding]:
     """Run every check. The config gives the folders, the threads and the workers' start method."""
-    ensure_user_name()
     # Before the probes take their share of the memory.
     memory = check_memory()
     chosen = config.training.platform_settings.here.start_method
@@ -126,10 +126,10 @@ def judge_packages(answer: ProbeResult) -> list[Finding]:
         return [problem("torch", f"torch can't be imported: {answer.failure}.", _torch_hint(answer))]
     kind = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else None
     found = f"torch {facts['version']}, built {f'for {kind}' if kind else 'without CUDA'}."
-    torch = _ok("torch", found)
     if _major_minor(facts["version"]) < _OLDEST_TORCH:
         needs = f"Crosstrain needs {format_version(_OLDEST_TORCH)} or later."
         return [problem("torch", f"{found} {needs}", _install_hint("--upgrade torch torchvision"))]
+    torch = _ok("torch", found)
     if "vision" in facts:
         return [torch, _ok("torchvision", f"torchvision {facts['vision']}.")]
     if "started" not in facts:
@@ -197,9 +197,8 @@ def judge_gpus(cards: ProbeResult, build: ProbeResult) -> Finding:
     if facts.get("mps"):
         return _ok("gpu", "torch can use Apple's GPU (mps).")
     if "No module named 'pynvml'" in (cards.failure or ""):
-        hint = f"Run: {installer()[0]} nvidia-ml-py"
         found = "torch finds no GPU, and without nvidia-ml-py the driver can't be asked why."
-        return _note("gpu", found, hint)
+        return _note("gpu", found, f"Run: {installer()[0]} nvidia-ml-py")
     why = broken_driver(cards.failure) if cards.failure else without_card()
     return (problem if why.has_card else _note)("gpu", f"{why.cause} Runs use the CPU.", why.cure)
 
@@ -233,6 +232,49 @@ def _failed_gpu_op(build: ProbeResult) -> Finding | None:
         return None
     hint = "End any program that fills or holds the card (`nvidia-smi` lists them), or restart the machine."
     return problem("gpu", f"A sum on the GPU fails: {build.failure}.", hint)
+
+
+def why_gpus_unusable() -> str | None:
+    """For `use-gpu`: try each GPU that a run would use. Return the cause and a hint, or None if all work."""
+    import torch
+
+    from framework.engine.devices import gpu_advice
+
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        hint = f"GPUS is {chosen}: correct it in .env, or set it to all." if chosen else _DOCTOR_HINT
+        return gpu_advice() or f"torch {torch.__version__} finds no GPU in the container. {hint}"
+    failures = []
+    for index in range(count):
+        # Numbered as in the variable GPUS.
+        card = f"GPU {chosen.split(',')[index].strip() if chosen else index}"
+        try:
+            card += f" ({torch.cuda.get_device_name(index)})"
+            _run_kernels(index)
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            failures.append(f"{card} fails with torch {torch.__version__}: {cause}")
+        else:
+            print(f"{card} works with torch {torch.__version__}.", flush=True)
+    if not failures:
+        return None
+    if len(failures) < count:
+        hint = "A run takes every card. Name those that work in .env, such as GPUS=0,2, and run this again."
+    else:
+        hint = (
+            gpu_advice() or f"End any program that holds the card (`nvidia-smi` lists them). {_DOCTOR_HINT}"
+        )
+    return "\n".join([*failures, hint])
+
+
+def _run_kernels(index: int) -> None:
+    """Run a kernel each from torch, cuDNN and cuBLAS: any of the three may lack code for a GPU."""
+    import torch
+
+    ones = torch.ones(1, 1, 8, 8, device=f"cuda:{index}")
+    # A kernel's error may show only once its result is read.
+    (torch.conv2d(ones, ones).sum() + ones[0, 0] @ ones[0, 0]).cpu()
 
 
 # CPUs, memory and worker processes

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -49,6 +49,8 @@ from framework.runs.build import Loader, build_trainer, copies_preloaded, loader
 
 # A batch's size and its micro-batches. None marks the end of an epoch.
 Batch = tuple[int, Iterator[MicroBatch]] | None
+# Where a transform is: a list or a dict, the key in it, and the name to show.
+_Place = tuple[Any, int | str, str]
 
 # A trial of `preload` holds as many batches as can be read in this time.
 SECONDS_TO_PRELOAD = 5.0
@@ -76,17 +78,18 @@ class Workload:
         self.trainer, self.source, self.processes = trainer, source, processes
         self.config, self.device = trainer.run.config, trainer.run.device
         self.can_pin = self.device.type == "cuda"
-        self.why_no_preload = self._why_no_preload()
+        # The settings that have no effect here, each with the reason.
+        self.untunable = {} if self.can_pin else {"pin_memory": "it applies only to CUDA"}
+        if reason := self._why_no_preload():
+            self.untunable["preload"] = reason
         here = self.config.training.platform_settings.here
         self.present = Setting(
             here.num_workers,
             2 if here.prefetch_factor is None else max(1, here.prefetch_factor),
             self.can_pin and here.pin_memory is not False,
-            preload and not self.why_no_preload,
+            preload and "preload" not in self.untunable,
         )
         self._steps, self._trials = count(), count(1)
-        # The data in memory, and the position in epoch 1 from which it is held.
-        self._preloaded: tuple[DataSplits, int] | None = None
 
     def step(self, micro_batches: Iterator[MicroBatch]) -> None:
         # A schedule has no rate beyond the run's last step.
@@ -98,7 +101,7 @@ class Workload:
     @contextmanager
     def batches(self, setting: Setting) -> Iterator[tuple[Loader, Iterator[Batch]]]:
         """Yield a new loader, and an endless iterator over its batches."""
-        source, start = self._in_memory() if setting.preload else (self.source, 0)
+        source, start = self._preloaded if setting.preload else (self.source, 0)
         # Each trial has its own epoch's order, or it would find its files in the page cache.
         epochs = repeat(1) if start else count(next(self._trials))
         with closing(self._loader(source, setting)) as loader:
@@ -120,22 +123,20 @@ class Workload:
             return str(error)
         return None
 
-    def _in_memory(self) -> tuple[DataSplits, int]:
-        """Preload as many of an epoch's last batches as can be read in a few seconds."""
-        if self._preloaded is None:
-            train, sampler = self.source.splits["train"], self._loader(self.source, Setting(0)).sampler
-            assert isinstance(sampler, GlobalBatchSampler)
-            order = np.concatenate([micro_batch.indices for micro_batch in sampler])
-            size = self.config.training.batch_size
-            start = 0
-            if isinstance(train.inputs, ImageFiles):
-                began = time.perf_counter()
-                preloaded({"train": train.subset(order[:size])})
-                batches = max(_MIN_BATCHES_PRELOADED, int(SECONDS_TO_PRELOAD / (time.perf_counter() - began)))
-                start = max(0, len(order) // size - batches) * size
-            held = preloaded({"train": train.subset(order[start:]) if start else train})["train"]
-            self._preloaded = DataSplits({"train": replace(train, inputs=held.inputs)}), start
-        return self._preloaded
+    @cached_property
+    def _preloaded(self) -> tuple[DataSplits, int]:
+        """Preload as many of epoch 1's last batches as take a few seconds. Also give their position."""
+        train, sampler = self.source.splits["train"], self._loader(self.source, Setting(0)).sampler
+        assert isinstance(sampler, GlobalBatchSampler)
+        order = np.concatenate([micro_batch.indices for micro_batch in sampler])
+        size, start = self.config.training.batch_size, 0
+        if isinstance(train.inputs, ImageFiles):
+            began = time.perf_counter()
+            preloaded({"train": train.subset(order[:size])})
+            batches = max(_MIN_BATCHES_PRELOADED, int(SECONDS_TO_PRELOAD / (time.perf_counter() - began)))
+            start = max(0, len(order) // size - batches) * size
+        held = preloaded({"train": train.subset(order[start:]) if start else train})["train"]
+        return DataSplits({"train": replace(train, inputs=held.inputs)}), start
 
 
 def wait_for(device: torch.device) -> None:
@@ -307,17 +308,13 @@ def _run(workload: Workload, batches: Iterator[Batch], clock: _Clock, max_steps:
 
 
 def _operators(events: Any, ours: set[str], steps: int, on_cuda: bool) -> list[Operator]:
-    found = [
-        Operator(
-            event.key,
-            (event.self_device_time_total if on_cuda else event.self_cpu_time_total) / 1e6 / steps,
-            event.count / steps,
-        )
-        for event in events
+    found = []
+    for event in events:
+        is_wrapper = event.key in ours or event.key.startswith(("Optimizer.", "autograd::engine"))
         # A kernel's time is also that of the operator that launched it.
-        if event.device_type.name == "CPU" and event.key not in ours
-        if not event.key.startswith(("Optimizer.", "autograd::engine"))
-    ]
+        if event.device_type.name == "CPU" and not is_wrapper:
+            microseconds = event.self_device_time_total if on_cuda else event.self_cpu_time_total
+            found.append(Operator(event.key, microseconds / 1e6 / steps, event.count / steps))
     return sorted(found, key=lambda operator: operator.seconds, reverse=True)[:_TOP_OPERATORS]
 
 
@@ -359,58 +356,40 @@ class _Timed:
 @contextmanager
 def _timing(split: Any, clock: _Clock) -> Iterator[None]:
     """Time our own spans, and the user's transforms. `split` is the dataset of a loader with no workers."""
+    names = Counter[str]()
     with ExitStack() as undo, record_spans(clock.span):
-        wrapper = _TransformTimer(clock, undo)
-        if isinstance(split.dataset, BuiltInDataset):
-            wrapper.wrap_built_in(split.dataset)
-        else:
-            wrapper.wrap_users(split.dataset)
+        for holder, key, name in _transforms_in(split.dataset):
+            names[name] += 1
+            stage = Stage("transform", name if names[name] == 1 else f"{name} ({names[name]})")
+            undo.callback(holder.__setitem__, key, holder[key])
+            holder[key] = _Timed(clock, stage, holder[key])
         yield
 
 
-class _TransformTimer:
-    """Wraps a dataset's transforms in `_Timed`, until `undo` is closed."""
+def _transforms_in(dataset: Any) -> Iterator[_Place]:
+    """The user's transforms: those of each Compose in reach, and the callables that any dataset holds."""
+    if isinstance(dataset, BuiltInDataset):
+        assert dataset.augmentation
+        for number, setting in enumerate(dataset.augmentation.settings.transforms):
+            yield dataset.augmentation.transforms, number, setting.name.rpartition(":")[2]
+        return
+    for value in _reachable(dataset):
+        if _is_compose(value) and isinstance(value.transforms, list):
+            yield from _transforms_in_list(value.transforms)
+        elif (value is dataset or _is_dataset(value)) and hasattr(value, "__dict__"):
+            for name, held in list(vars(value).items()):
+                if type(held) is list and len(held) <= LONG:
+                    yield from _transforms_in_list(held)
+                # The `loader` of torchvision's folder datasets opens the file, so it counts as reading.
+                elif _is_transform(held) and name != "loader":
+                    # `__dict__` can be set on a frozen dataclass and on a module too.
+                    yield vars(value), name, _name_of(held, name)
 
-    def __init__(self, clock: _Clock, undo: ExitStack) -> None:
-        self._clock, self._undo = clock, undo
-        self._names = Counter[str]()
 
-    def _wrap_attribute(self, holder: Any, name: str, stage: Stage) -> None:
-        """Set it through `__dict__`, which works on a frozen dataclass and on a module too."""
-        own = vars(holder)
-        self._undo.callback(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name)))
-        own[name] = _Timed(self._clock, stage, getattr(holder, name))
-
-    def _wrap_item(self, listed: Any, number: int, name: str) -> None:
-        self._undo.callback(listed.__setitem__, number, listed[number])
-        listed[number] = _Timed(self._clock, self._new_stage(name), listed[number])
-
-    def _new_stage(self, name: str) -> Stage:
-        self._names[name] += 1
-        return Stage("transform", name if self._names[name] == 1 else f"{name} ({self._names[name]})")
-
-    def wrap_built_in(self, samples: BuiltInDataset) -> None:
-        assert samples.augmentation
-        for number, listed in enumerate(samples.augmentation.settings.transforms):
-            self._wrap_item(samples.augmentation.transforms, number, listed.name.rpartition(":")[2])
-
-    def wrap_users(self, dataset: Any) -> None:
-        """Wrap every Compose that the dataset can reach, and the callables that it or its datasets hold."""
-        for value in _reachable(dataset):
-            if _is_compose(value) and isinstance(value.transforms, list):
-                self._wrap_items(value.transforms)
-            elif (value is dataset or _is_dataset(value)) and hasattr(value, "__dict__"):
-                for name, held in list(vars(value).items()):
-                    if type(held) is list and len(held) <= LONG:
-                        self._wrap_items(held)
-                    # The `loader` of torchvision's folder datasets opens the file, so it counts as reading.
-                    elif _is_transform(held) and name != "loader":
-                        self._wrap_attribute(value, name, self._new_stage(_name_of(held, name)))
-
-    def _wrap_items(self, listed: list[Any]) -> None:
-        for number, member in enumerate(listed):
-            if _is_transform(member):
-                self._wrap_item(listed, number, _name_of(member, f"lambda at place {number + 1}"))
+def _transforms_in_list(members: list[Any]) -> Iterator[_Place]:
+    for number, member in enumerate(members):
+        if _is_transform(member):
+            yield members, number, _name_of(member, f"lambda at place {number + 1}")
 
 
 def _reachable(root: Any) -> list[Any]:

@@ -3,7 +3,8 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from framework.config.load import locate_setting_errors
@@ -25,7 +26,7 @@ from framework.host.processes import StopSignals
 from framework.inference.load import InferenceRequest, check_trust, config_for, folder_and_checkpoint
 from framework.runs.build import build_trainer, recorded_data, source_of
 from framework.runs.rank import name_samples
-from framework.runs.resume import LoadedCheckpoint
+from framework.runs.resume import LoadedCheckpoint, find_checkpoint
 from framework.runs.run_dir import RunFolder
 
 log = logging.getLogger("crosstrain")
@@ -62,7 +63,9 @@ def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Call
             weights = f"the best weights, from step {trainer.state.monitor.best_step:,}"
         try:
             with debug_mode(config), tf32_flags(config.training.precision):
-                yield _Replay(trainer, step, split, weights, is_exact=trainer.progress.step == before).run
+                yield partial(
+                    _replay, trainer, step, split, weights, is_exact=trainer.progress.step == before
+                )
         finally:
             for loader in trainer.loaders.values():
                 loader.close()
@@ -90,17 +93,17 @@ def _config_of(folder: RunFolder, request: InferenceRequest) -> Config:
 
 def _checkpoint_up_to(folder: RunFolder, step: int) -> LoadedCheckpoint | None:
     """The latest intact checkpoint at or before `step`. Unlike a resume, it renames nothing."""
-    steps = {
-        path: stored.step for path in Checkpoints(folder.path).files() if (stored := file_checksum(path))
-    }
-    for path in sorted(steps, key=lambda path: (steps[path], path.name), reverse=True):
-        with suppress(DamagedError):
-            if steps[path] <= step:
-                verify(path)
-                # A best.pt that was lost and written again holds only weights.
-                if "progress" in (state := read_checkpoint(path)):
-                    return LoadedCheckpoint(path.name, state, [])
-    return None
+
+    def read(path: Path) -> LoadedCheckpoint:
+        verify(path)
+        # A best.pt that was lost and written again holds only weights.
+        if "progress" not in (state := read_checkpoint(path)):
+            raise DamagedError("it holds no training state")
+        return LoadedCheckpoint(path.name, state, [])
+
+    checksums = {path: file_checksum(path) for path in reversed(Checkpoints(folder.path).files())}
+    steps = {path: stored.step for path, stored in checksums.items() if stored and stored.step <= step}
+    return find_checkpoint(steps, steps.__getitem__, read)[0]
 
 
 def _restore_trainer(
@@ -123,66 +126,56 @@ def _restore_trainer(
     return attempt(config)
 
 
-class _Replay:
-    """Runs one training step, or one split's evaluation. `is_exact`: the weights are those that it had."""
+def _replay(trainer: Trainer, step: int, split: str, weights: str, is_exact: bool) -> str:
+    """Run one training step, or one split's evaluation. `is_exact`: the weights are those that it had."""
+    epoch, position = _epoch_and_position(trainer, step) if split == "train" else (0, 0)
+    what = f"step {step:,}, in epoch {epoch}" if split == "train" else f"the {split} set"
+    log.warning("Replaying %s, with %s.", what, weights)
+    config, can_accumulate = trainer.run.config, not trainer.task_members.step
+    try:
+        with explain_gpu_errors(config, out_of_memory_hint(config, 1, can_accumulate)):
+            scores = _train(trainer, step, epoch, position) if split == "train" else _score(trainer, split)
+    except Exception as error:
+        name_samples(trainer, error, split, position)
+        raise
+    message = f"It did not fail this time: the loss is {scores.get(f'{split}/loss', 0):.4g}."
+    if not is_exact:
+        hint = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
+        message += f"\nUnless you have fixed it, the failure may need the weights of that step. {hint}"
+    return message
 
-    def __init__(self, trainer: Trainer, step: int, split: str, weights: str, is_exact: bool) -> None:
-        self._trainer, self._step, self._split = trainer, step, split
-        self._weights, self._is_exact = weights, is_exact
 
-    def run(self) -> str:
-        trainer, is_training = self._trainer, self._split == "train"
-        epoch, position = self._epoch_and_position() if is_training else (0, 0)
-        what = f"step {self._step:,}, in epoch {epoch}" if is_training else f"the {self._split} set"
-        log.warning("Replaying %s, with %s.", what, self._weights)
-        config, can_accumulate = trainer.run.config, not trainer.task_members.step
-        try:
-            with explain_gpu_errors(config, out_of_memory_hint(config, 1, can_accumulate)):
-                scores = self._train(epoch, position) if is_training else self._score()
-        except Exception as error:
-            name_samples(trainer, error, self._split, position)
-            raise
-        lines = [f"It did not fail this time: the loss is {scores.get(f'{self._split}/loss', 0):.4g}."]
-        if not self._is_exact:
-            hint = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
-            lines.append(f"Unless you have fixed it, the failure may need the weights of that step. {hint}")
-        return "\n".join(lines)
+def _epoch_and_position(trainer: Trainer, step: int) -> tuple[int, int]:
+    """The step's epoch, and the position of its first sample in that epoch."""
+    progress, size = trainer.progress, trainer.run.config.training.batch_size
+    epoch, position = (progress.epoch + 1, 0) if progress.epoch_done else (progress.epoch, progress.position)
+    ahead, total = step - 1 - progress.step, trainer.run.total_steps
+    if total and step > total:
+        raise InputError(f"argument --step: can't be {step}. The run ends with step {total}.")
+    # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
+    if per_epoch := progress.steps_per_epoch:
+        left = per_epoch - -(-position // size)
+        if ahead >= left:
+            epochs, ahead = divmod(ahead - left, per_epoch)
+            epoch, position = epoch + 1 + epochs, 0
+    return epoch, position + ahead * size
 
-    def _epoch_and_position(self) -> tuple[int, int]:
-        """The step's epoch, and the position of its first sample in that epoch."""
-        progress, size = self._trainer.progress, self._trainer.run.config.training.batch_size
-        epoch, position = (
-            (progress.epoch + 1, 0) if progress.epoch_done else (progress.epoch, progress.position)
-        )
-        ahead, total = self._step - 1 - progress.step, self._trainer.run.total_steps
-        if total and self._step > total:
-            raise InputError(f"argument --step: can't be {self._step}. The run ends with step {total}.")
-        # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
-        if per_epoch := progress.steps_per_epoch:
-            left = per_epoch - -(-position // size)
-            if ahead >= left:
-                epochs, ahead = divmod(ahead - left, per_epoch)
-                epoch, position = epoch + 1 + epochs, 0
-        return epoch, position + ahead * size
 
-    def _train(self, epoch: int, position: int) -> dict[str, float]:
-        trainer, means = self._trainer, RunningMeans()
-        prefetcher = BatchPrefetcher(trainer.loaders["train"], trainer.ranks)
-        batch = next(prefetcher.batches(epoch, position), None)
-        if batch is None:
-            hint = "A stream's step can be replayed only while the checkpoint before it is kept."
-            raise InputError(f"argument --step: epoch {epoch} has no batch for step {self._step}. {hint}")
-        samples, micro_batches = batch
-        log.warning("It has the %s.", prefetcher.name_samples(position, samples, limit=16))
-        trainer.start_step(self._step - 1, micro_batches)
-        if trainer.finish_step(means) is StepResult.NOT_FINITE:
-            raise RunError(f"The loss or its gradient is not finite. {NOT_FINITE_HINT}")
-        return means.means(trainer.ranks, "train")
+def _train(trainer: Trainer, step: int, epoch: int, position: int) -> dict[str, float]:
+    prefetcher, means = BatchPrefetcher(trainer.loaders["train"], trainer.ranks), RunningMeans()
+    batch = next(prefetcher.batches(epoch, position), None)
+    if batch is None:
+        hint = "A stream's step can be replayed only while the checkpoint before it is kept."
+        raise InputError(f"argument --step: epoch {epoch} has no batch for step {step}. {hint}")
+    samples, micro_batches = batch
+    log.warning("It has the %s.", prefetcher.name_samples(position, samples, limit=16))
+    trainer.start_step(step - 1, micro_batches)
+    if trainer.finish_step(means) is StepResult.NOT_FINITE:
+        raise RunError(f"The loss or its gradient is not finite. {NOT_FINITE_HINT}")
+    return means.means(trainer.ranks, "train")
 
-    def _score(self) -> dict[str, float]:
-        trainer = self._trainer
-        model, loader = trainer.state.model_to_evaluate(), trainer.loaders[self._split]
-        trainer.state.optimizer_modes.eval()
-        return trainer.evaluator.score(
-            model, self._split, trainer.checks.watch(loader), names=sample_namer(loader)
-        )
+
+def _score(trainer: Trainer, split: str) -> dict[str, float]:
+    model, loader = trainer.state.model_to_evaluate(), trainer.loaders[split]
+    trainer.state.optimizer_modes.eval()
+    return trainer.evaluator.score(model, split, trainer.checks.watch(loader), names=sample_namer(loader))

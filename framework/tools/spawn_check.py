@@ -7,14 +7,14 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from enum import Enum
 from functools import partial
 from itertools import islice
 from pathlib import PurePath, PureWindowsPath
 from types import FunctionType, ModuleType
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from framework.config.fields import KeyPath
+from framework.config.fields import KeyPath, dotted
 from framework.config.imports import import_callable, instantiate, signature_of
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config, DataConfig
@@ -49,7 +49,7 @@ from framework.loader.tree import (
 from framework.loader.workers import WorkerManager, WorkerOptions
 from framework.runs.build import collate_of, loader_arguments, source_of
 from framework.tasks.base import build_task
-from framework.tools.windows_check import Findings, Root, listed
+from framework.tools.windows_check import Findings, Root, WindowsFindings, choose_root, join_words
 
 # How much of each split is compared.
 _SAMPLES = 256
@@ -69,46 +69,52 @@ _OTHER_CAUSES = "Other causes: get_worker_info(), hash() or the order of a set o
 _HINT = "Keep what the dataset reads in its own attributes, which workers are sent."
 
 
-def try_batches(config: Config, root: Root, absent: Sequence[KeyPath], findings: Findings) -> None:
-    """Add to `findings` what would go wrong in spawned workers.
-
-    `absent` are the settings that name something which this machine lacks.
-    """
-    attempt = partial(_attempt, config, findings)
-    source = attempt("Opening the data", partial(_open_offline, config, root, findings))
+def check_workers(config: Config, findings: WindowsFindings) -> None:
+    """Add to `findings` what would go wrong in spawned workers."""
+    if needed := next((key for key in findings.absent if key[0] == "data"), None):
+        findings.notes.append(f"{_SKIPPED}: they need {dotted(needed)}.")
+        return
+    source, checks = None, []
+    with _reporting_errors(config, findings, "Opening the data"):
+        source = _open_offline(config, choose_root(config), findings)
     if source is None:
         return
-    with SharedWorker() as worker:
-        checks = attempt(
-            "Making the loaders", lambda: [_SplitCheck(config, source, s) for s in source.splits]
-        )
-        if checks is None:
+    with closing(SharedWorker()) as worker:
+        with _reporting_errors(config, findings, "Making the loaders"):
+            checks = [_SplitCheck(config, source, split, worker) for split in source.splits]
+        if not checks:
             return
-        for part, make in _build_steps(config, source).items():
-            if not any(missing[: len(part)] == part for missing in absent):
-                attempt(f"Building the {part[0]}", make)
+        for part, build in _build_steps(config, source).items():
+            if not any(key[: len(part)] == part for key in findings.absent):
+                with _reporting_errors(config, findings, f"Building the {part[0]}"):
+                    build()
         # Workers first: loading here may change the dataset, or open a file in it, as no real run would.
         for check in checks:
-            check.load_in(worker)
+            check.load_in_worker()
         problems = defaultdict[_Problem, list[str]](list)
         for check in checks:
-            for problem in check.compare(worker):
+            for problem in check.compare():
                 problems[problem].append(check.split)
-    _report(config, problems, findings)
+    for (kind, message), splits in problems.items():
+        line = f"{join_words(splits)}: {message}"
+        if kind == "worker" and config.training.platform_settings.windows.num_workers == 0:
+            findings.notes.append(f"Windows is set to use no workers. If it did, on {line}")
+        else:
+            (findings.notes if kind == "note" else findings.errors).append(line)
     if tried := [check.split for check in checks if check.reached_worker]:
         findings.tried.append(f"a spawned worker on the first batches of {'/'.join(tried)}")
 
 
-def _attempt(config: Config, findings: Findings, what: str, step: Callable[[], Any]) -> Any:
-    """Return what `step` does; or None, with its error in `findings`."""
+@contextmanager
+def _reporting_errors(config: Config, findings: Findings, what: str) -> Iterator[None]:
+    """Catch the block's error, and add it to `findings`."""
     try:
         with locate_setting_errors(config):
-            return step()
+            yield
     except InputError as error:
-        findings.faults.append(str(error))
+        findings.errors.append(str(error))
     except (Exception, SystemExit) as error:
-        findings.faults.append(f"{what} fails on this system too:\n{describe_error(error)}")
-    return None
+        findings.errors.append(f"{what} fails on this system too:\n{describe_error(error)}")
 
 
 def _open_offline(config: Config, root: Root, findings: Findings) -> DataSplits | None:
@@ -193,20 +199,19 @@ class SharedWorker:
     def __init__(self) -> None:
         self._manager = _StrictManager()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._manager.pool.stop(at_once=True)
 
     def load(self, arguments: Mapping[str, Any], count: int) -> list[Any]:
         """As `_load_here`, but in the worker."""
         spawned = {"num_workers": 1, "multiprocessing_context": "spawn", "prefetch_factor": 1}
-        loader = _LoaderWithManager(self._manager, {**arguments, **spawned, "timeout": _BATCH_TIMEOUT})
+        loader = PlatformAgnosticDataLoader(**{**arguments, **spawned, "timeout": _BATCH_TIMEOUT})
+        # The manager sends its worker this dataset as if it had changed between epochs.
+        loader._manager = self._manager
         try:
             batches = _first_batches(loader, count)
         except _WorkerRefusedError:
-            self._manager.pool.stop(at_once=True)
+            self.close()
             self._manager = _StrictManager()
             raise
         if not loader.stats.workers:
@@ -225,14 +230,6 @@ class _StrictManager(WorkerManager):
         # This check compares the batches itself, and names the cause.
         self.mismatch_risk = ""
         return is_taken
-
-
-class _LoaderWithManager(PlatformAgnosticDataLoader[Any]):
-    """Uses a given manager, which sends its worker this dataset as if it had changed between epochs."""
-
-    def __init__(self, manager: WorkerManager, arguments: Mapping[str, Any]) -> None:
-        super().__init__(**arguments)
-        self._manager = manager
 
 
 def _load_here(arguments: Mapping[str, Any], count: int) -> list[Any]:
@@ -254,16 +251,16 @@ def _copy(batch: Any) -> Any:
 
 
 class _Problem(NamedTuple):
-    # A "worker" problem is a fault only if Windows would use workers.
-    kind: Literal["fault", "worker", "note"]
+    # A "worker" problem is an error only if Windows would use workers.
+    kind: Literal["error", "worker", "note"]
     message: str
 
 
 class _SplitCheck:
     """Loads one split's first batches in the worker and in this process, and compares them."""
 
-    def __init__(self, config: Config, source: DataSplits, split: str) -> None:
-        self.split = split
+    def __init__(self, config: Config, source: DataSplits, split: str, worker: SharedWorker) -> None:
+        self.split, self._worker = split, worker
         self.reached_worker = False
         self._arguments = loader_arguments(config, source, split, cuda=False)
         training = config.training
@@ -275,10 +272,10 @@ class _SplitCheck:
         self._unpicklable: str | None = None
         self._there: list[Any] | BaseException = []
 
-    def load_in(self, worker: SharedWorker) -> None:
+    def load_in_worker(self) -> None:
         self._unpicklable = explain_unpicklable(self._roots)
         if not self._unpicklable:
-            self._there = self._batches(worker.load)
+            self._there = self._batches(self._worker.load)
             self.reached_worker = not isinstance(self._there, _NoWorkerError)
 
     def _batches(self, load: Callable[..., list[Any]]) -> list[Any] | BaseException:
@@ -287,62 +284,53 @@ class _SplitCheck:
         except (Exception, SystemExit) as error:
             return error
 
-    def compare(self, worker: SharedWorker) -> Iterator[_Problem]:
+    def compare(self) -> Iterator[_Problem]:
         before = _users_globals()
         here, there = self._batches(_load_here), self._there
-        cause = partial(self._likely_cause, worker, before)
         if self._unpicklable:
             head = "can't be sent to workers, so it would load in the main process alone:"
             yield _Problem("worker", _indented(head, self._unpicklable))
         if isinstance(here, BaseException):
-            yield _Problem("fault", _indented("loading fails here too, with no workers:", _describe(here)))
+            yield _Problem("error", _indented("loading fails here too, with no workers:", _describe(here)))
         elif isinstance(there, _NoWorkerError):
             yield _Problem("note", "no worker could be had here, so batches were not compared.")
         elif isinstance(there, _WorkerRefusedError):
             yield _Problem("worker", _describe_refusal(there.args[0]))
         elif isinstance(there, BaseException):
             head = "loading fails only in a spawned worker:"
-            yield _Problem("worker", _indented(head, _describe(there), cause()))
+            yield _Problem("worker", _indented(head, _describe(there), self._likely_cause(before)))
         elif self.reached_worker and (found := batch_differences(here, there)):
-            unrepeatable = self._unrepeatable(worker, here, there) & found.keys()
+            unrepeatable = self._unrepeatable(here, there) & found.keys()
             if differences := [f"{place} {how}" for place, how in found.items() if place not in unrepeatable]:
                 head = "a spawned worker's batches differ from the main process's:"
-                yield _Problem("worker", _indented(head, *_first_few(differences), cause()))
+                yield _Problem(
+                    "worker", _indented(head, *_first_few(differences), self._likely_cause(before))
+                )
             if unrepeatable:
-                paths = listed(_first_few(sorted(unrepeatable)))
+                paths = join_words(sorted(unrepeatable), _MAX_SHOWN)
                 problem = f"{paths} changes each time it is loaded, on any system"
                 hint = "Look for the time, os.urandom, an unseeded generator, or state kept between samples."
                 yield _Problem("note", f"{problem}, so no run can be repeated. {hint}")
 
-    def _unrepeatable(self, worker: SharedWorker, here: list[Any], there: list[Any]) -> set[str]:
+    def _unrepeatable(self, here: list[Any], there: list[Any]) -> set[str]:
         """The paths that differ when loaded again. In the worker too, as a clock may tick only once."""
         places: set[str] = set()
-        for first, load in (there, worker.load), (here, _load_here):
+        for first, load in (there, self._worker.load), (here, _load_here):
             # Loading here may have opened something in the dataset.
             can_load = load is _load_here or not explain_unpicklable(self._roots)
             if can_load and isinstance(again := self._batches(load), list):
                 places.update(batch_differences(first, again))
         return places
 
-    def _likely_cause(self, worker: SharedWorker, before: dict[str, str]) -> str:
+    def _likely_cause(self, before: dict[str, str]) -> str:
         changed: dict[str, bool] = {}
         with suppress(Exception):  # the finding stands without its cause
-            (there,) = worker.load({"dataset": _GlobalsProbe(), "batch_size": None, "seed": 0}, 1)
+            (there,) = self._worker.load({"dataset": _GlobalsProbe(), "batch_size": None, "seed": 0}, 1)
             changed = _changed_globals(before, there, self._roots)
         if read := [line for line, is_read in changed.items() if is_read]:
             return "\n".join([*_first_few(read), _CAUSE, _HINT])
         unread = [f"Perhaps unrelated: {line}" for line in changed]
         return "\n".join([_CAUSE, _OTHER_CAUSES, *_first_few(unread), _HINT])
-
-
-def _report(config: Config, problems: dict[_Problem, list[str]], findings: Findings) -> None:
-    has_workers = config.training.platform_settings.windows.num_workers != 0
-    for (kind, message), splits in problems.items():
-        line = f"{listed(splits)}: {message}"
-        if kind == "worker" and not has_workers:
-            findings.notes.append(f"Windows is set to use no workers. If it did, on {line}")
-        else:
-            (findings.notes if kind == "note" else findings.faults).append(line)
 
 
 def _describe(error: BaseException) -> str:

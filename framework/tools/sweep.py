@@ -1,30 +1,49 @@
-"""`crosstrain sweep`: trains the trials of a plan in child processes, and ranks them."""
+"""`crosstrain sweep`: trains the trials of a plan in child processes, records them, and ranks them."""
 
+import json
 import logging
+import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from framework.config.edit import stored_form
+from framework.config.edit import diff_settings, settings_of, stored_form
 from framework.config.load import callables_in, locate_setting_errors
 from framework.config.schema import Config, RunConfig
 from framework.config.yaml_io import to_yaml
-from framework.data.fingerprint import data_fingerprint
+from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
 from framework.engine.evaluator import metrics_of
 from framework.engine.optim import build_optimizers
-from framework.host.errors import InputError, Interrupted, RunError, SettingError
-from framework.host.files import read_latest, write_failure, write_latest
+from framework.host.errors import (
+    InputError,
+    Interrupted,
+    ResumeError,
+    RunError,
+    SettingError,
+    newer_format_message,
+)
+from framework.host.files import (
+    local_path,
+    read_latest,
+    try_lock,
+    why_unwritable,
+    write_failure,
+    write_latest,
+)
 from framework.host.processes import (
     JOB,
     LEAVE,
@@ -39,15 +58,27 @@ from framework.host.processes import (
 )
 from framework.host.resources import usable_cpus
 from framework.host.system import tie_to_parent
+from framework.loader.rng import derive_seed
 from framework.models.build import resolve_model_name
 from framework.report.console import as_argument
 from framework.report.html import write_report
-from framework.report.run_files import REPORT
+from framework.report.json_logs import write_json
+from framework.report.run_files import REPORT, SWEEP_RECORD
 from framework.runs.build import source_of
-from framework.runs.run_dir import CONFIG, error_line
+from framework.runs.provenance import environment_differences, record_environment
+from framework.runs.run_dir import (
+    CONFIG,
+    LOCK,
+    RUNS,
+    SECONDS_FOR_LOCK,
+    RunFolder,
+    changes_to,
+    error_line,
+    new_dated_folder,
+)
 from framework.runs.trust import RunCode
 from framework.tasks.base import build_task, members_of
-from framework.tools.sweep_plan import LOG, Goal, Plan, Sweep, Trial, open_sweep, propose
+from framework.tools.sweep_plan import Plan, Point, Range, Space
 from framework.tools.sweep_trial import TrialResult
 
 log = logging.getLogger("crosstrain")
@@ -64,9 +95,103 @@ _DIED = -1
 # Such a trial resumes from its checkpoint, but one that runs out of memory would do so for ever.
 _MAX_RESTARTS = 2
 
+_FORMAT = 1
+_NEW_FOLDER_HINT = "name another folder with --dir for a new sweep"
+# In each trial's folder.
+LOG = "output.log"
 _BEST_CONFIG = "best.yaml"
 _MAX_TRIALS_IN_REPORT = 20
 _MAX_ERROR_LENGTH = 240
+
+
+class Goal(NamedTuple):
+    """The metric that ranks the trials, and whether its "min" or "max" is best."""
+
+    metric: str
+    mode: str
+
+    def cost(self, score: float) -> float:
+        """The score, signed so that lower is better."""
+        return score if self.mode == "min" else -score
+
+    def __str__(self) -> str:
+        return f"the {'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Point
+    status: Literal["started", "finished", "diverged", "failed"] = "started"
+    score: float | None = None
+    error: str | None = None
+    # What `crosstrain train` would have exited with.
+    exit_status: int | None = None
+
+
+@dataclass
+class Sweep:
+    """A sweep's state. Its fields, and those of `Trial`, are stored by name in sweep.json."""
+
+    method: str
+    space: dict[str, str]
+    goal: Goal
+    # At the space's first point, since the config may not be valid without the varied values.
+    settings: dict[str, Any]
+    data: dict[str, Any]
+    environment: dict[str, Any]
+    trials: list[Trial] = field(default_factory=list)
+    path: Path = RUNS
+
+    @classmethod
+    def of(cls, plan: Plan, goal: Goal, data: dict[str, Any]) -> "Sweep":
+        environment = {"source": record_environment(plan.first)["source"]}
+        return cls(plan.method, plan.space.as_record(), goal, settings_of(plan.first), data, environment)
+
+    @classmethod
+    def read(cls, path: Path) -> "Sweep | None":
+        try:
+            record = json.loads(read_latest(path / SWEEP_RECORD))
+            if (version := record.pop("format")) <= _FORMAT:
+                trials = [Trial(**trial) for trial in record["trials"]]
+                return cls(**{**record, "goal": Goal(**record["goal"]), "trials": trials, "path": path})
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"{path / SWEEP_RECORD}: can't be read ({error_line(error)})"
+            raise ResumeError(f"{problem}. Restore it, or {_NEW_FOLDER_HINT}.") from None
+        raise ResumeError(f"{path / SWEEP_RECORD}: {newer_format_message(version, _FORMAT)}")
+
+    def save(self) -> None:
+        record = {"format": _FORMAT, **asdict(self), "goal": self.goal._asdict()}
+        del record["path"]
+        write_json(self.path / SWEEP_RECORD, record)
+
+    def folder(self, trial: Trial) -> RunFolder:
+        # One level deeper than `train --resume` looks, so that it never picks up a trial.
+        return RunFolder(self.path / "trials" / f"{trial.number:03}")
+
+    def with_status(self, status: str) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status == status]
+
+    def ranked(self) -> list[Trial]:
+        """The trials with a score, the best first. In a tie, the earlier one wins."""
+        return sorted(self.with_status("finished"), key=lambda trial: self.goal.cost(trial.score or 0.0))
+
+    def differences(self, now: "Sweep", plan: Plan) -> list[str]:
+        """Why `now` is another sweep than this stored one, as lines. Empty if it can be resumed."""
+        mine, theirs = ({"the method": one.method, **one.space} for one in (self, now))
+        pairs = {key: (mine.get(key, "not varied"), theirs.get(key, "not varied")) for key in mine | theirs}
+        if lines := [f"{key}: {old} before, {new} now" for key, (old, new) in pairs.items() if old != new]:
+            return lines
+        found = diff_settings(self.settings, now.settings)
+        # A section's `args` in the file reach only the trials that keep its `name`, so check each trial.
+        for trial in [] if found else self.trials:
+            with suppress(InputError):
+                found += changes_to(self.folder(trial), plan.config(trial.values))
+        if lines := list(dict.fromkeys(map(str, found))) or fingerprint_differences(self.data, now.data):
+            return lines
+        return [] if self.goal == now.goal else [f"the goal: {self.goal} before, {now.goal} now"]
 
 
 def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
@@ -76,7 +201,7 @@ def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
         slots = [_Slot(one) for one in slot_environments(plan.checked, parallel, plan.total)]
         with open_sweep(Sweep.of(plan, *find_goal(plan)), plan, folder) as sweep:
             _print_header(sweep, plan, len(slots))
-            for warning in plan.cautions(sweep.goal.metric):
+            for warning in plan.warnings(sweep.goal.metric):
                 log.warning("%s", warning)
             _retry_failures(sweep, plan)
             signals.defer()
@@ -105,6 +230,60 @@ def _retry_failures(sweep: Sweep, plan: Plan) -> None:
         trial.status, trial.error, trial.exit_status = "started", None, None
 
 
+# The sweep's folder
+
+
+@contextmanager
+def open_sweep(wanted: Sweep, plan: Plan, named: str | None) -> Iterator[Sweep]:
+    """Lock the sweep's folder, and yield the sweep stored there, or else `wanted` as a new one."""
+    path = local_path(named) if named else _matching_folder(wanted, plan) or _new_folder(plan)
+    _require_writable(path)
+    holds_others = any(not file.name.startswith(".") for file in path.iterdir())
+    if not Sweep.read(path) and (holds_others or path.resolve() == RUNS.resolve()):
+        raise InputError(f"argument --dir {path}: is for other things than a sweep. Name a new folder.")
+    with try_lock(path / LOCK, SECONDS_FOR_LOCK) as is_ours:
+        if not is_ours:
+            raise ResumeError(f"{path}: another sweep is running there. Stop it, or {_NEW_FOLDER_HINT}.")
+        if (sweep := Sweep.read(path)) is None:
+            sweep, wanted.path = wanted, path
+            sweep.save()
+        elif found := sweep.differences(wanted, plan):
+            lines = [f"{path}: holds another sweep.", *(f"  {line}" for line in found)]
+            raise ResumeError("\n".join([*lines, f"Undo that, or {_NEW_FOLDER_HINT}."]))
+        for line in environment_differences(sweep.environment, wanted.environment):
+            log.warning("Since the sweep began: %s. Its finished trials keep their scores.", line)
+        yield sweep
+
+
+def _matching_folder(wanted: Sweep, plan: Plan) -> Path | None:
+    """The newest folder in runs/ that holds this same sweep."""
+    unfinished = None
+    for file in sorted(RUNS.glob(f"*/{SWEEP_RECORD}"), key=lambda file: -file.stat().st_mtime):
+        try:
+            sweep = Sweep.read(file.parent)
+        except ResumeError as error:
+            log.warning("%s", error)
+            continue
+        if sweep and not (found := sweep.differences(wanted, plan)):
+            return sweep.path
+        if sweep and sweep.with_status("started"):
+            unfinished = unfinished or f"{sweep.path} differs ({found[0]})"
+    if unfinished:
+        log.warning("Starting a new sweep: the unfinished %s.", unfinished)
+    return None
+
+
+def _new_folder(plan: Plan) -> Path:
+    _require_writable(RUNS)
+    source = re.sub(r"[^\w-]+", "_", plan.first.data.source.rpartition(":")[2])[:40]
+    return new_dated_folder("sweep", source)
+
+
+def _require_writable(folder: Path) -> None:
+    if reason := why_unwritable(folder):
+        raise InputError(f"{folder}: can't be written ({reason}). Let this user write there, or set --dir.")
+
+
 # Checks before the first trial
 
 
@@ -115,7 +294,11 @@ def find_goal(plan: Plan) -> tuple[Goal, dict[str, Any]]:
     """
     for config in plan.checked:
         with locate_setting_errors(config):
-            _check_model_and_optimizer(config)
+            # Names that the schema can't check. A trial would, but perhaps hours into the sweep.
+            resolve_model_name(config.model)
+            # A user's task may make its own optimisers.
+            if ":" not in config.training.optimizer.name + config.task.name:
+                build_optimizers(config.training.optimizer, torch.nn.Linear(1, 1), None)
     goal, data = _goal_of(plan.first)
     others = {(one.data.source, one.task.name): one for one in plan.checked}
     del others[plan.first.data.source, plan.first.task.name]
@@ -146,13 +329,49 @@ def _goal_of(config: Config) -> tuple[Goal, dict[str, Any]]:
     return Goal(monitor.name, "max" if prefers_higher else "min"), data_fingerprint(source)
 
 
-def _check_model_and_optimizer(config: Config) -> None:
-    """Check the names that the schema can't. A trial would too, but perhaps hours into the sweep."""
-    resolve_model_name(config.model)
-    optimizer = config.training.optimizer
-    # A user's task may make its own optimisers.
-    if ":" not in optimizer.name + config.task.name:
-        build_optimizers(optimizer, torch.nn.Linear(1, 1), None)
+# The search
+
+
+def propose(space: Space, sweep: Sweep) -> Point:
+    """Ask Optuna for a point that no trial has had. The space must have one left."""
+    # It is optional.
+    import optuna
+
+    def distribution(axis: list[str] | Range) -> Any:
+        if isinstance(axis, list):
+            return optuna.distributions.CategoricalDistribution(axis)
+        if axis.kind == "int":
+            return optuna.distributions.IntDistribution(int(axis.low), int(axis.high))
+        return optuna.distributions.FloatDistribution(axis.low, axis.high, log=axis.kind == "log")
+
+    def as_optuna_trial(trial: Trial) -> Any:
+        params: dict[str, Any] = dict(trial.values)
+        for key, axis in space.ranges.items():
+            params[key] = int(params[key]) if axis.kind == "int" else float(params[key])
+        outcome: dict[str, Any] = {"state": optuna.trial.TrialState.RUNNING}
+        if trial.status != "started":
+            # A trial with no score gets the worst value: Optuna would learn nothing from its own FAIL.
+            outcome = {"value": math.inf if trial.score is None else sweep.goal.cost(trial.score)}
+        return optuna.trial.create_trial(params=params, distributions=distributions, **outcome)
+
+    def ask(study: Any) -> Point:
+        values, ranges = study.ask(distributions).params, space.ranges
+        return {key: ranges[key].text(values[key]) if key in ranges else values[key] for key in space.axes}
+
+    distributions = {key: distribution(axis) for key, axis in space.axes.items()}
+    seed = derive_seed(sweep.settings["seed"], "sweep", len(sweep.trials)) % 2**32
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        # constant_liar keeps it away from the points of the trials that are still running.
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True))
+        study.add_trials([as_optuna_trial(trial) for trial in sweep.trials])
+        point = ask(study)
+    # Training a point again would only repeat its score.
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+    while any(trial.values == point for trial in sweep.trials):
+        point = ask(study)
+    return point
 
 
 # Running the trials
@@ -197,10 +416,12 @@ class _Slot:
         self._is_reusable = False
 
     def start(self, config: Config, log: Path) -> None:
-        if self._process is None or self._process.poll() is not None or not _can_share_process(config):
+        # A user's modules and torch.compile leave state in the process.
+        self._is_reusable = not (config.run.compile or config.callbacks or callables_in(config.model_dump()))
+        if self._process is None or self._process.poll() is not None or not self._is_reusable:
             self.close()
             self._spawn(log)
-        self._jobs, self._is_reusable = self._jobs + 1, _can_share_process(config)
+        self._jobs += 1
         self._mailbox.post(f"{JOB}.{self._jobs}", (config, os.fspath(log)))
 
     def _spawn(self, log: Path) -> None:
@@ -235,8 +456,7 @@ class _Slot:
 
     def stop(self) -> None:
         """Ask the trial to save a checkpoint and end."""
-        if self._process:
-            self._mailbox.order(STOP)
+        self._mailbox.order(STOP)
 
     def close(self) -> None:
         """End an idle process, and give it time for its exit handlers, such as a callback's upload."""
@@ -252,11 +472,6 @@ class _Slot:
             self._process.wait()
             self._process = None
         self._cleanup.close()
-
-
-def _can_share_process(config: Config) -> bool:
-    """Whether a trial leaves no state in its process. A user's modules and torch.compile do."""
-    return not (config.run.compile or config.callbacks or callables_in(config.model_dump()))
 
 
 class _Scheduler:
@@ -347,8 +562,7 @@ class _Scheduler:
         trial.exit_status, trial.error, trial.score = *result, metrics.get(metric)
         trial.status = "failed" if result.exit_status else "diverged" if trial.score is None else "finished"
         self._sweep.save()
-        has_score = trial.status == "finished"
-        outcome = f"{metric} {trial.score:.5g}" if has_score else _why_unscored(trial, metric)
+        outcome = _why_unscored(trial, metric) if trial.score is None else f"{metric} {trial.score:.5g}"
         _say(f"{self._label(trial)} {trial.status}: {outcome}")
 
     def _label(self, trial: Trial) -> str:
@@ -400,8 +614,7 @@ def _finish(sweep: Sweep, plan: Plan) -> None:
     _write_best(sweep, plan, best)
     _say(f"Best    trial {best.number}, with {sweep.goal.metric} {best.score:.5g}")
     _say(f"Config  {sweep.path / _BEST_CONFIG}")
-    if _write_report(sweep, ranked):
-        _say(f"Report  {sweep.path / REPORT}")
+    _write_report(sweep, ranked)
     run, config = as_argument(sweep.folder(best).path), as_argument(sweep.path / _BEST_CONFIG)
     _say(f"Next: `crosstrain evaluate {run}`, or `crosstrain train {config}`.")
 
@@ -429,7 +642,7 @@ def _write_best(sweep: Sweep, plan: Plan, best: Trial) -> None:
     RunCode(sweep.path, sweep.path / _BEST_CONFIG).remember()
 
 
-def _write_report(sweep: Sweep, ranked: list[Trial]) -> bool:
+def _write_report(sweep: Sweep, ranked: list[Trial]) -> None:
     runs = [sweep.folder(trial).path for trial in ranked]
     try:
         runs = list(filter(Path.exists, runs))[:_MAX_TRIALS_IN_REPORT]
@@ -437,5 +650,5 @@ def _write_report(sweep: Sweep, ranked: list[Trial]) -> bool:
     # The trials and the best config are of use without it.
     except Exception as error:
         log.warning("%s was not written (%s). Run this again to try once more.", REPORT, error_line(error))
-        return False
-    return True
+    else:
+        _say(f"Report  {sweep.path / REPORT}")

@@ -6,6 +6,7 @@ import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PureWindowsPath
@@ -86,18 +87,25 @@ _UNIX_FOLDER = re.compile(
 
 @dataclass
 class Findings:
-    """What the check has found, and what it has tried."""
+    """What `check --as windows` or `check --data` has found, as text to print."""
 
-    # What Windows would use.
-    settings: str = ""
-    faults: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     # These don't change the exit status.
     notes: list[str] = field(default_factory=list)
-    tried: list[str] = field(default_factory=list)
 
     def verdict(self) -> str:
-        count = counted(len(self.faults), "fault") if self.faults else "no faults"
-        return f"{count} as Windows. Tried {listed(self.tried)}."
+        return counted(len(self.errors), "fault") if self.errors else "no faults"
+
+
+@dataclass
+class WindowsFindings(Findings):
+    tried: list[str] = field(default_factory=list)
+    # The settings that name something which this machine lacks.
+    absent: list[KeyPath] = field(default_factory=list)
+
+    def verdict(self) -> str:
+        return f"{super().verdict()} as Windows. Tried {join_words(self.tried)}."
 
 
 def counted(count: int, noun: str) -> str:
@@ -105,9 +113,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def listed(words: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
+def join_words(words: Sequence[str], limit: int | None = None) -> str:
+    """Such as "a, b and c", or beyond the limit "a, b and 7 more"."""
+    if limit and len(words) > limit:
+        words = [*words[:limit], f"{len(words) - limit:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def with_examples(heading: str, examples: Sequence[str], total: int) -> str:
+    """A heading, with some of `total` examples indented below it."""
+    more = [f"and {total - len(examples):,} more"] if total > len(examples) else []
+    return "\n  ".join([heading, *examples, *more])
 
 
 class Root(NamedTuple):
@@ -135,30 +151,49 @@ def choose_root(config: Config) -> Root:
     return Root(on_windows, found or usual, found is not None)
 
 
-def check_paths(
-    config: Config, missing: Mapping[KeyPath, ConfigProblem], findings: Findings
-) -> list[KeyPath]:
-    """Report the paths in the config that would fail. Returns the settings that this machine can't use.
+def check_settings_and_files(config: Config, missing: Mapping[KeyPath, ConfigProblem]) -> WindowsFindings:
+    """Make the checks that run none of the user's code. `missing` are the callables that were not found."""
+    root, workers = choose_root(config), config.training.platform_settings.windows.num_workers
+    settings = f"Windows would use num_workers: {workers}, start_method: spawn, data_root: {root.on_windows}"
+    findings = WindowsFindings([settings], tried=["the settings"], absent=list(missing))
+    _check_paths(config, missing, findings)
+    if config.run.compile:
+        findings.notes.append("run.compile needs Visual Studio's compiler, cl, on Windows.")
 
-    `missing` are the callables that could not be imported.
-    """
-    absent, unexplained = list(missing), dict(missing)
+    # The project's place on Windows is unknown, so count path lengths from the shortest possible one.
+    project = PureWindowsPath("C:/", Path.cwd().name)
+    names = _check_names(Path(), str(project), findings, but_not=root.folder)
+    if root.folder:
+        names += _check_names(root.folder, str(project / root.on_windows), findings)
+    if names:
+        findings.tried.append(counted(names, "file name"))
+
+    references = [one for key, one in callables_in(config.model_dump()).items() if key not in missing]
+    if files := _check_code(references, findings):
+        findings.tried.append(counted(files, "Python file"))
+    return findings
+
+
+# Paths in the config
+
+
+def _check_paths(config: Config, missing: Mapping[KeyPath, ConfigProblem], findings: WindowsFindings) -> None:
+    unexplained = dict(missing)
     for key, path in _paths(config):
         origin = config._origins.of(key)
         beside = (origin.file or config._origins.of(()).file or Path()).parent
         problem = _why_unusable(key, path) or _why_wrong_case(key, path, beside)
         elsewhere = bool(PureWindowsPath(path).drive) and not _exists_here(path)
         if problem:
-            findings.faults.append(str(ConfigProblem(origin, f"{dotted(key)} {problem}")))
+            findings.errors.append(str(ConfigProblem(origin, f"{dotted(key)} {problem}")))
         elif elsewhere and key not in (_ROOT, _WINDOWS_ROOT):
             note = f"{dotted(key)} is {path}, which this machine lacks, so it was not tried."
             findings.notes.append(str(ConfigProblem(origin, note)))
         if problem or elsewhere:
             unexplained.pop(key, None)
         if elsewhere and "args" in key:
-            absent.append(key)
-    findings.faults += map(str, unexplained.values())
-    return absent
+            findings.absent.append(key)
+    findings.errors += map(str, unexplained.values())
 
 
 def _exists_here(path: str) -> bool:
@@ -215,6 +250,7 @@ def _why_wrong_case(key: KeyPath, path: str, beside: Path) -> str | None:
 
 
 def _spelling_on_disk(folder: Path, names: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The parts of a path under `folder`, in the letter case that they have on disk."""
     found: list[str] = []
     for name in names:
         try:
@@ -228,14 +264,18 @@ def _spelling_on_disk(folder: Path, names: tuple[str, ...]) -> tuple[str, ...] |
     return tuple(found)
 
 
-def check_names(top: Path, on_windows: str, findings: Findings, but_not: Path | None = None) -> int:
+# Names on disk
+
+
+def _check_names(top: Path, on_windows: str, findings: Findings, but_not: Path | None = None) -> int:
     """Report the names under `top` that Windows can't have. Returns the number of names read.
 
     `on_windows` is the shortest path that `top` could have there.
     """
-    walk, found = _FolderWalk(top, but_not), defaultdict[tuple[str, str], list[str]](list)
+    folders, count, is_cut_short = _read_names(top, but_not)
+    found = defaultdict[tuple[str, str], list[str]](list)
     start = len(top.as_posix()) + 1 if top.parts else 0
-    for folder, names in walk:
+    for folder, names in folders.items():
         prefix = f"{folder.as_posix()}/" if folder.parts else ""
         room = MAX_PATH - utf16_length(on_windows.rstrip("\\/")) - 1 - utf16_length(prefix[start:])
         by_case = defaultdict[str, list[str]](list)
@@ -249,50 +289,36 @@ def check_names(top: Path, on_windows: str, findings: Findings, but_not: Path | 
                 found[_TOO_LONG].append(f"{path[:50]}...{path[-40:]}" if len(path) > 100 else path)
         for alike in by_case.values():
             if len(alike) > 1:
-                found[_SAME_BUT_CASE].append(f"{prefix or './'}: {listed(list(map(repr, alike)))}")
+                found[_SAME_BUT_CASE].append(f"{prefix or './'}: {join_words(list(map(repr, alike)))}")
     place = top.as_posix() if top.parts else "The project's folder"
     for (problem, hint), lines in found.items():
-        more = [f"and {len(lines) - MAX_SHOWN:,} more"] * (len(lines) > MAX_SHOWN)
-        findings.faults.append("\n  ".join([f"{place} holds {problem}. {hint}:", *lines[:MAX_SHOWN], *more]))
-    if walk.cut_short:
-        findings.notes.append(f"{place} is large: only {walk.count:,} names were read, from the top down.")
-    return walk.count
+        heading = f"{place} holds {problem}. {hint}:"
+        findings.errors.append(with_examples(heading, lines[:MAX_SHOWN], len(lines)))
+    if is_cut_short:
+        findings.notes.append(f"{place} is large: only {count:,} names were read, from the top down.")
+    return count
 
 
-class _FolderWalk:
-    """Yields each folder with its names. Breadth first, so that all class folders come before any limit."""
-
-    def __init__(self, top: Path, but_not: Path | None) -> None:
-        self.count = 0
-        self.cut_short = False
-        self._top = top
-        # Links are followed, as data is often put together from them, but each folder is read once.
-        self._seen = {os.path.realpath(but_not)} if but_not else set()
-
-    def __iter__(self) -> Iterator[tuple[Path, list[str]]]:
-        queue, deadline = deque([self._top]), time.monotonic() + MAX_SECONDS
-        while queue and self.count < MAX_NAMES and time.monotonic() < deadline:
-            folder = queue.popleft()
-            entries = self._read(folder)
-            if folder == self._top or _TOOL_MARKERS.isdisjoint(entries):
-                self.count += len(entries)
-                names = sorted(entries.keys() - _TOOL_FOLDERS)
-                queue.extend(folder / name for name in names if entries[name])
-                yield folder, names
-        self.cut_short |= bool(queue)
-
-    def _read(self, folder: Path) -> dict[str, bool]:
-        """The names in a folder, each with whether it is a folder too."""
-        if (real := os.path.realpath(folder)) in self._seen:
-            return {}
-        self._seen.add(real)
-        try:
-            with os.scandir(folder) as scan:
-                entries = {entry.name: _is_folder(entry) for entry in islice(scan, MAX_NAMES_PER_FOLDER)}
-                self.cut_short |= next(scan, None) is not None
-        except OSError:
-            return {}
-        return entries
+def _read_names(top: Path, but_not: Path | None) -> tuple[dict[Path, list[str]], int, bool]:
+    """Return the names in each folder under `top`, how many were read, and whether a limit left some out."""
+    names, count, is_cut_short = dict[Path, list[str]](), 0, False
+    # Links are followed, as data is often put together from them, but each folder is read once.
+    seen = {os.path.realpath(but_not)} if but_not else set()
+    # Breadth first, so that all class folders come before any limit.
+    queue, deadline = deque([top]), time.monotonic() + MAX_SECONDS
+    while queue and count < MAX_NAMES and time.monotonic() < deadline:
+        folder = queue.popleft()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        with suppress(OSError), os.scandir(folder) as scan:
+            is_folder = {entry.name: _is_folder(entry) for entry in islice(scan, MAX_NAMES_PER_FOLDER)}
+            is_cut_short |= next(scan, None) is not None
+            if folder == top or _TOOL_MARKERS.isdisjoint(is_folder):
+                count += len(is_folder)
+                names[folder] = sorted(is_folder.keys() - _TOOL_FOLDERS)
+                queue.extend(folder / name for name in names[folder] if is_folder[name])
+    return names, count, is_cut_short or bool(queue)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -302,7 +328,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def check_code(references: Iterable[str], findings: Findings) -> int:
+# Code
+
+
+def _check_code(references: Iterable[str], findings: Findings) -> int:
     """Report Unix-only code in the user's files and those that they import. Returns the number of files read.
 
     Code in a function or a branch may never run, so it gets only a note.
@@ -329,7 +358,7 @@ def check_code(references: Iterable[str], findings: Findings) -> int:
                     hint = f"Use {instead}, or {_GUARD}." if instead else f"Do without, or {_GUARD}."
                     fails = "importing this file" if on_import else "this line, if it is reached,"
                     message = f"{line}: Windows has no {name}, so {fails} fails there. {hint}"
-                    (findings.faults if on_import else findings.notes).append(message)
+                    (findings.errors if on_import else findings.notes).append(message)
     return len(seen)
 
 

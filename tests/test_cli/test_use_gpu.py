@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from framework.cli import use_gpu as command
-from framework.cli.common import report_errors
+from framework.cli import main
+from framework.cli.tools import use_gpu
+from framework.engine import devices
 from framework.host.container import set_variable
 from framework.host.errors import RunError
+from framework.tools import doctor
 from support import ON_WINDOWS, ROOT, python, write
 
 ENV = Path(".env")
@@ -77,17 +79,15 @@ def test_a_file_that_cannot_be_changed_is_explained():
 def pretend(patch, *cards, advice=None, visible=None):
     """Each card is the error that a kernel on it raises, or None."""
 
-    def run_kernels(device):
-        if cards[device.index]:
-            raise RuntimeError(
-                f"{cards[device.index]}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
-            )
+    def run_kernels(index):
+        if cards[index]:
+            raise RuntimeError(f"{cards[index]}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
 
     patch.setattr(torch.cuda, "is_available", lambda: bool(cards or visible))
     patch.setattr(torch.cuda, "device_count", lambda: len(cards))
     patch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {'AB'[index]}")
-    patch.setattr(command, "_run_kernels", run_kernels)
-    patch.setattr(command, "gpu_advice", lambda: advice)
+    patch.setattr(doctor, "_run_kernels", run_kernels)
+    patch.setattr(devices, "gpu_advice", lambda: advice)
     patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         patch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -96,11 +96,11 @@ def pretend(patch, *cards, advice=None, visible=None):
 def test_it_says_what_it_did_and_how_to_go_back(monkeypatch, capsys):
     pretend(monkeypatch, None, None)
     ENV.write_bytes(example := (ROOT / ".env.example").read_bytes())
-    command.use_gpu()
+    use_gpu()
     said = capsys.readouterr().out
     for expected in "GPU 0 (Card A) works", "GPU 1 (Card B) works", "Set TRAIN_ON=gpu", "TRAIN_ON=cpu":
         assert expected in said
-    command.use_gpu()
+    use_gpu()
     assert "already has TRAIN_ON=gpu" in capsys.readouterr().out
     assert ENV.read_bytes().splitlines() == [*example.splitlines(), b"TRAIN_ON=gpu"]
 
@@ -119,7 +119,7 @@ def test_it_says_what_it_did_and_how_to_go_back(monkeypatch, capsys):
 def test_a_card_that_fails_is_explained_and_nothing_changes(cards, options, cause, hint, monkeypatch, capsys):
     pretend(monkeypatch, *cards, **options)
     with pytest.raises(SystemExit, match="1"):
-        report_errors(command.use_gpu)()
+        main(["use-gpu"])
     said = capsys.readouterr().err
     assert cause in said, said
     assert hint in said, said
@@ -130,7 +130,7 @@ def test_a_card_that_fails_is_explained_and_nothing_changes(cards, options, caus
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_it_runs_kernels_on_each_card_and_makes_the_file():
-    done = python("-m", "framework.cli.use_gpu")
+    done = python("-m", "framework", "use-gpu")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(" works with ") == torch.cuda.device_count(), done.stderr
     assert ENV.read_bytes() == b"TRAIN_ON=gpu\n"

@@ -213,7 +213,7 @@ def test_a_trial_of_preloading_that_holds_part_of_the_data_reads_no_file(monkeyp
 def test_a_shipped_config_is_left_alone():
     before = (SHIPPED / "quickstart.yaml").read_bytes()
     try:
-        told = autotune.keep("quickstart", {"num_workers": 3})
+        told = autotune.write_to_config("quickstart", {"num_workers": 3})
     finally:
         if (after := (SHIPPED / "quickstart.yaml").read_bytes()) != before:
             (SHIPPED / "quickstart.yaml").write_bytes(before)
@@ -240,7 +240,7 @@ def machine(disk, decoding, step, cpus, noise=0.0, seed=0):
 
 
 def searched(measure, present, cpus):
-    found = Search(measure, present, worker_counts(cpus, False, False), cpus, can_preload=True, can_pin=True)
+    found = Search(measure, present, worker_counts(cpus, False, False), cpus, untunable=())
     found.run()
     return found
 
@@ -257,7 +257,7 @@ def test_the_search_comes_close_to_the_best_despite_noise(monkeypatch, seconds, 
         best = max(measure(setting, 0).samples_per_second for setting in grid)
         assert measure(found.best, 0).samples_per_second > 0.9 * best
         # Each takes about a second, and the search has 75.
-        assert sum(map(len, found.paces.values())) < 70
+        assert sum(map(len, found.trials.values())) < 70
 
 
 def test_a_tie_goes_to_the_present_setting_or_else_the_cheapest():
@@ -273,7 +273,7 @@ def test_a_tie_goes_to_the_present_setting_or_else_the_cheapest():
 def test_the_search_stops_when_time_is_up(monkeypatch):
     monkeypatch.setattr(autotune, "SEARCH_SECONDS", -1)
     found = searched(machine(20, 1, 1, 2), Setting(1), 2)
-    assert list(found.paces) == [Setting(1)]
+    assert list(found.trials) == [Setting(1)]
     assert found.best == Setting(1)
     assert found.ran_out_of_time
 

@@ -19,9 +19,9 @@ from framework.host.errors import InputError
 from framework.host.processes import JOB, LEAVE, Mailbox, is_alive
 from framework.runs.run_dir import unfinished_runs
 from framework.tools import sweep as scheduling
-from framework.tools import sweep_plan, sweep_trial
-from framework.tools.sweep import find_goal, slot_environments
-from framework.tools.sweep_plan import Goal, Plan, Range, Space, Sweep, Trial, propose
+from framework.tools import sweep_trial
+from framework.tools.sweep import Goal, Sweep, Trial, find_goal, open_sweep, propose, slot_environments
+from framework.tools.sweep_plan import Plan, Range, Space
 from support import (
     NOISY,
     ON_ITS_OWN,
@@ -31,6 +31,7 @@ from support import (
     config_of,
     contents,
     own,
+    python,
     quick_config,
     read_json,
     read_lines,
@@ -172,6 +173,14 @@ def test_a_mistake_is_refused_before_anything_trains(sweep, arguments, words):
     assert not Path("runs").exists()
 
 
+def test_a_mistake_in_the_plan_does_not_wait_for_torch():
+    done = python("-X", "importtime", "-m", "framework", "sweep", quick_config(), "seed=0,x")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2
+    assert "framework.tools.sweep_plan" in imported
+    assert "torch" not in imported
+
+
 def test_a_search_says_how_to_get_optuna_and_a_grid_needs_none(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(InputError, match="pip install optuna"):
@@ -199,7 +208,7 @@ def test_the_goal_is_the_monitored_metric(overrides, goal):
 )
 def test_a_loss_that_may_change_its_meaning_gets_a_caution(argument, count):
     write("task.py", TASK)
-    assert len(Plan(str(quick_config()), [argument], None).cautions("val/loss")) == count
+    assert len(Plan(str(quick_config()), [argument], None).warnings("val/loss")) == count
 
 
 def test_editing_the_file_does_not_change_a_sweep_that_is_running():
@@ -256,7 +265,7 @@ def test_a_trial_leaves_its_memory_to_the_next(monkeypatch, request):
 
 @pytest.mark.full
 def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(sweep, monkeypatch):
-    monkeypatch.setattr(sweep_plan, "SECONDS_FOR_LOCK", 0.1)
+    monkeypatch.setattr(scheduling, "SECONDS_FOR_LOCK", 0.1)
     config = watched_config()
     write("hang-002-15")
     job = start_sweep(config, RATES, "run.checkpoint_every_steps=2")
@@ -337,7 +346,7 @@ def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
     losses = {1: (0.1, 0.9), 2: (0.2, None), 3: (0.5, 0.5)}
     arguments = ["seed=1,2,3", "training.monitor=val/loss"]
     plan = Plan(str(quick_config()), arguments, None)
-    with sweep_plan.open_sweep(Sweep.of(plan, *find_goal(plan)), plan, "out"):
+    with open_sweep(Sweep.of(plan, *find_goal(plan)), plan, "out"):
         for seed, (best, last) in losses.items():
             summary = run(f"seed={seed}", arguments[1], f"run.dir=out/trials/00{seed}")
             summary["monitor"]["best"] = best
