@@ -78,15 +78,14 @@ from framework.runs.run_dir import (
 )
 from framework.runs.trust import RunCode
 from framework.tasks.base import build_task, members_of
-from framework.tools.sweep_plan import Plan, Point, Range, Space
-from framework.tools.sweep_trial import TrialResult
+from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
 
 log = logging.getLogger("crosstrain")
 
 # Not `-m`: the child must find this very copy of the package, and whatever else the sweep could import.
 _CHILD_PROGRAM = (
     "import sys; box, parent, *sys.path = sys.argv[1:]; "
-    "from framework.tools.sweep_trial import trial_main; trial_main(box, parent)"
+    "from framework.tools.sweep_plan import trial_main; trial_main(box, parent)"
 )
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _EXIT_SECONDS = 30.0

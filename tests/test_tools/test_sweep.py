@@ -19,7 +19,7 @@ from framework.host.errors import InputError
 from framework.host.processes import JOB, LEAVE, Mailbox, is_alive
 from framework.runs.run_dir import unfinished_runs
 from framework.tools import sweep as scheduling
-from framework.tools import sweep_trial
+from framework.tools import sweep_plan
 from framework.tools.sweep import Goal, Sweep, Trial, find_goal, open_sweep, propose, slot_environments
 from framework.tools.sweep_plan import Plan, Range, Space
 from support import (
@@ -254,12 +254,12 @@ def test_a_trial_leaves_its_memory_to_the_next(monkeypatch, request):
         models.append(weakref.ref(model))
         mailbox.order(LEAVE)
 
-    monkeypatch.setattr(sweep_trial, "_train", one_run)
-    monkeypatch.setattr(sweep_trial, "lasting_imports", nullcontext)
+    monkeypatch.setattr(sweep_plan, "_train", one_run)
+    monkeypatch.setattr(sweep_plan, "lasting_imports", nullcontext)
     mailbox.order(f"{JOB}.1")
     gc.disable()
     request.addfinalizer(gc.enable)
-    sweep_trial._serve(mailbox)
+    sweep_plan._serve(mailbox)
     assert [model() for model in models] == [None]
 
 
