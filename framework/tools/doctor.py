@@ -262,9 +262,8 @@ def why_gpus_unusable() -> str | None:
     if len(failures) < count:
         hint = "A run takes every card. Name those that work in .env, such as GPUS=0,2, and run this again."
     else:
-        hint = (
-            gpu_advice() or f"End any program that holds the card (`nvidia-smi` lists them). {_DOCTOR_HINT}"
-        )
+        busy = "End any program that holds the card (`nvidia-smi` lists them)."
+        hint = gpu_advice() or f"{busy} {_DOCTOR_HINT}"
     return "\n".join([*failures, hint])
 
 

@@ -63,9 +63,8 @@ def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Call
             weights = f"the best weights, from step {trainer.state.monitor.best_step:,}"
         try:
             with debug_mode(config), tf32_flags(config.training.precision):
-                yield partial(
-                    _replay, trainer, step, split, weights, is_exact=trainer.progress.step == before
-                )
+                is_exact = trainer.progress.step == before
+                yield partial(_replay, trainer, step, split, weights, is_exact)
         finally:
             for loader in trainer.loaders.values():
                 loader.close()

@@ -303,9 +303,8 @@ class _SplitCheck:
             unrepeatable = self._unrepeatable(here, there) & found.keys()
             if differences := [f"{place} {how}" for place, how in found.items() if place not in unrepeatable]:
                 head = "a spawned worker's batches differ from the main process's:"
-                yield _Problem(
-                    "worker", _indented(head, *_first_few(differences), self._likely_cause(before))
-                )
+                cause = self._likely_cause(before)
+                yield _Problem("worker", _indented(head, *_first_few(differences), cause))
             if unrepeatable:
                 paths = join_words(sorted(unrepeatable), _MAX_SHOWN)
                 problem = f"{paths} changes each time it is loaded, on any system"
