@@ -42,7 +42,7 @@ def do(job: str, root: Path) -> int:
     if job != JOBS[-1]:
         source = source_of(config)
         assert source.record
-        source.record.copies.digest()
+        source.record.finder.digest()
         return sum(map(len, source.splits.values()))
     found = audit(config)
     assert not found.faults, found.faults

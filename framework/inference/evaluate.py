@@ -234,7 +234,7 @@ def _match_classes(
 
 
 def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
-    source = source_of(run.config, settled=run.recorded_data)
+    source = source_of(run.config, recorded=run.recorded_data)
     before, record = run.record["data"], source.record
     is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))
     is_same &= not (record and record.is_exact and record.has_changed)
@@ -249,7 +249,7 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
     if is_drawn and not (is_same or recorded or run.request.sets(*_DATA_SETTINGS)):
         problem = "The data has changed, so a val split that is drawn now may hold training samples"
         raise InputError(f"{problem}. Restore the data, or have your source return a val set.")
-    return _EvalData(name, dataset, is_same, source.shared.get(name), _class_map(run, source))
+    return _EvalData(name, dataset, is_same, source.leaked.get(name), _class_map(run, source))
 
 
 def _class_map(run: TrainedRun, source: DataSplits) -> Tensor | None:
@@ -299,9 +299,9 @@ def _built_in_data(run: TrainedRun, asked: str | None) -> _EvalData:
     dataset = BuiltInDataset(split.inputs, labels, split.rows, classes, listing.label_kind, preprocessing)
     leaked = None
     if name != "train" and is_same:
-        leaked = finder.shared(splits).get(name)
+        leaked = finder.leaked(splits).get(name)
     elif name != "train" and recorded:
-        seen = recorded.met(finder, split, ["train", "val"] if name == "test" else ["train"])
+        seen = recorded.was_in(finder, split, ["train", "val"] if name == "test" else ["train"])
         if seen.any():
             leaked = LeakedSamples(seen, f"the run has met {dataset.name(int(seen.argmax()))}")
     return _EvalData(name, dataset, is_same, leaked)
@@ -350,7 +350,7 @@ def _restore_splits(
     """The splits that the run recorded. None for other data that has no sample of the wanted one."""
     names = {*recorded.ids, *finder.listing.splits}
     name = asked or _default_split(names) or ""
-    splits = recorded.applied(finder)
+    splits = recorded.apply(finder)
     expected, found = len(recorded.rows.get(name, ())), len(splits[name].rows) if name in splits else 0
     if not found and is_other:
         return None

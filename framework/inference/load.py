@@ -190,7 +190,7 @@ class _RecordedSizes:
     def inputs(self, most: int) -> Tensor:
         config, signature = self._run.config, self._run.signature
         if not signature.input:
-            source = source_of(config, settled=self._run.recorded_data)
+            source = source_of(config, recorded=self._run.recorded_data)
             return Examples(source.splits, collate_of(config), config.seed).inputs(most)
         if signature.preprocessing and (collate := collate_of(config)):
             batch = collate(signature.as_samples(signature.input.random_batch(most)))
@@ -287,7 +287,7 @@ def _stored_signature(folder: RunFolder, record: dict[str, Any]) -> ModelSignatu
 
 def _signature_from_data(config: Config, recorded: RecordedData) -> ModelSignature:
     """For a run whose run.json has none."""
-    source = source_of(config, settled=recorded)
+    source = source_of(config, recorded=recorded)
     signature = ModelSignature.of(config, source)
     if signature.input or config.task.is_callable:
         return signature

@@ -47,7 +47,7 @@ def replaying(request: InferenceRequest, step: int, split: str) -> Iterator[Call
         explain_gpu_errors(config, BEFORE_TRAINING),
         tempfile.TemporaryDirectory(prefix="crosstrain-", ignore_cleanup_errors=True) as scratch,
     ):
-        source = source_of(config, settled=recorded_data(folder))
+        source = source_of(config, recorded=recorded_data(folder))
         if split not in source.splits:
             raise InputError(f"argument --split: can't be {split}. The run has: {', '.join(source.splits)}.")
         # A step starts from the weights of the one before it, and scoring follows its step.

@@ -71,17 +71,17 @@ def test_any_cut_gives_the_same_global_batches(samples, batch_size, ranks, accum
     whole = shards(0, 1, 1)
     by_rank = [shards(rank, ranks, accumulation) for rank in range(ranks)]
     real = sorted(
-        (s for own in by_rank for s in own if s.share.samples), key=lambda shard: shard.info.position
+        (s for own in by_rank for s in own if s.info.samples), key=lambda shard: shard.info.position
     )
     order = np.concatenate([shard.indices for shard in whole]).tolist()
     assert np.concatenate([shard.indices for shard in real]).tolist() == order
     assert len(set(order)) == len(order) >= samples - training
     for shard in real:
         assert shard.indices[0] == order[shard.info.position]
-        assert shard.share.total == len(whole[shard.info.position // batch_size].indices)
-        assert shard.share.samples == len(shard.indices) <= -(-batch_size // (ranks * accumulation))
+        assert shard.info.total == len(whole[shard.info.position // batch_size].indices)
+        assert shard.info.samples == len(shard.indices) <= -(-batch_size // (ranks * accumulation))
     if training:
-        assert {sum(shard.share.last for shard in own) for own in by_rank} == {len(whole)}
+        assert {sum(shard.info.last for shard in own) for own in by_rank} == {len(whole)}
 
 
 def test_a_short_batch_leaves_a_rank_idle_rather_than_with_one_sample():

@@ -163,7 +163,7 @@ def test_a_file_is_read_once_and_again_when_it_has_changed_behind_its_old_time(m
     monkeypatch.setattr(duplicates, "MTIME_RESOLUTION_NS", 0)
     trained(*as_folder(range(200)))
     record = source_of(config_of("data.source=folder", "data.root=images")).record
-    assert record.copies.bytes_to_read == 0
+    assert record.finder.bytes_to_read == 0
     file = sorted(Path("images/0").iterdir())[1]
     times = file.stat()
     file.write_bytes(file.read_bytes()[:-1] + b"?")
@@ -174,7 +174,7 @@ def test_a_file_is_read_once_and_again_when_it_has_changed_behind_its_old_time(m
 def test_before_the_first_step_only_possible_copies_are_read_whole():
     for number in range(20):
         saved(f"pets/{number % 2}/{number}.bmp", noise(min(number, 18), 64, 64))
-    copies = source_of(config_of("data.source=folder", "data.root=pets")).record.copies
+    copies = source_of(config_of("data.source=folder", "data.root=pets")).record.finder
     assert copies.bytes_to_read == 18 * (Path("pets/0/0.bmp").stat().st_size + duplicates.OPEN_COST_BYTES)
 
 
@@ -263,4 +263,4 @@ def test_the_windows_of_one_file_are_no_copies():
     as_arrays([0])
     source = source_of(config_of("data.source=mine.py:windows", "data.val_fraction=0.2"))
     assert source.facts["sizes"] == {"train": 40, "val": 10}
-    assert source.shared == {}
+    assert source.leaked == {}
