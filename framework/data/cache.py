@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,9 +73,13 @@ def with_decoded_cache(splits: Mapping[str, Any], data: DataConfig, root: Path) 
         form = steps.shape, steps.crop_share, steps.interpolation, steps.crop_mode, steps.levels, for_crops
         variant = _digest(FORMAT, form, xxh3_64_hexdigest(rows.data))
         path = folder / f"{place}-{states[files]}-{variant}.pixels"
-        cached[name] = replace(
-            dataset, decoded=_open_or_write(files, Resizer(steps, for_crops), path, rows, name)
-        )
+        images = DecodedImages(files, Resizer(steps, for_crops), path)
+        if images.is_valid:
+            with suppress(OSError):
+                os.utime(path)
+        else:
+            _write_once(images, rows, name)
+        cached[name] = replace(dataset, decoded=images)
     return {**splits, **cached}
 
 
@@ -122,8 +126,19 @@ class DecodedImages:
     def __init__(self, files: ImageFiles, resizer: Resizer, path: Path) -> None:
         self.files, self.resizer, self.path = files, resizer, path
         self._mapped: tuple[NDArray[np.uint8], NDArray[np.int64]] | None = None
-        with suppress(OSError, ValueError):
-            self._mapped = retry_if_locked(lambda: _map(path, len(files)))
+        self.open()
+
+    def open(self) -> None:
+        """Map the pixels and the table, if the file is there and whole."""
+        table_size = len(self.files) * _TABLE_COLUMNS * 8
+        with suppress(OSError, ValueError), retry_if_locked(lambda: self.path.open("rb")) as file:
+            size = file.seek(-table_size - _TRAILER.size, os.SEEK_END)
+            checksum = xxh3_64_intdigest(file.read(table_size))
+            # Checked first: Windows can't replace a file once it is mapped.
+            if file.read() == _TRAILER.pack(FORMAT, size, checksum):
+                whole = np.asarray(np.memmap(file, np.uint8, "r"))
+                table = whole[size : size + table_size].view("<i8").reshape(-1, _TABLE_COLUMNS)
+                self._mapped = whole[:size], table
 
     @property
     def is_valid(self) -> bool:
@@ -147,10 +162,8 @@ class DecodedImages:
         """The same box that would be chosen without the cache, from the scaled-down image."""
         pixels, height, width = self.image(row)
         left, top, right, bottom = choose(width, height)
-        return pixels[
-            _scaled_slice(top, bottom, height, len(pixels)),
-            _scaled_slice(left, right, width, pixels.shape[1]),
-        ]
+        rows = _scaled_slice(top, bottom, height, len(pixels))
+        return pixels[rows, _scaled_slice(left, right, width, pixels.shape[1])]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DecodedImages, (self.files, self.resizer, self.path)
@@ -162,37 +175,20 @@ def _scaled_slice(start: int, end: int, side: int, new_side: int) -> slice:
     return slice(start, max(end, start + 1))
 
 
-def _map(path: Path, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Map the pixels and the table. The file is checked first: Windows can't replace it once it is mapped."""
-    table_size = count * _TABLE_COLUMNS * 8
-    with path.open("rb") as file:
-        size = file.seek(-table_size - _TRAILER.size, os.SEEK_END)
-        checksum = xxh3_64_intdigest(file.read(table_size))
-        if file.read() != _TRAILER.pack(FORMAT, size, checksum):
-            raise ValueError("it is damaged, or of another format")
-        whole = np.asarray(np.memmap(file, np.uint8, "r"))
-    return whole[:size], whole[size : size + table_size].view("<i8").reshape(count, _TABLE_COLUMNS)
-
-
-def _open_or_write(
-    files: ImageFiles, resizer: Resizer, path: Path, rows: Indices, split: str
-) -> DecodedImages:
-    if (images := DecodedImages(files, resizer, path)).is_valid:
-        with suppress(OSError):
-            os.utime(path)
-        return images
-    folder = path.parent
+def _write_once(images: DecodedImages, rows: Indices, split: str) -> None:
+    """Write the file and open it, or wait for another job that is writing it."""
+    folder = images.path.parent
     check_cache_writable(folder.parent, folder.name)
-    lock = folder / f"{path.name.partition('-')[0]}.lock"
+    lock = folder / f"{images.path.name.partition('-')[0]}.lock"
     with ExitStack() as locks:
         if not locks.enter_context(try_lock(lock, 1)):
             log.warning("Waiting for another job, which is decoding the same images into %s.", folder)
             locks.enter_context(try_lock(lock, -1))
-        if not (images := DecodedImages(files, resizer, path)).is_valid:
-            _evict_old_files(path)
+        images.open()
+        if not images.is_valid:
+            _evict_old_files(images.path)
             _write(images, rows, split)
-            images = DecodedImages(files, resizer, path)
-    return images
+            images.open()
 
 
 def _evict_old_files(new: Path) -> None:
@@ -211,41 +207,28 @@ def _evict_old_files(new: Path) -> None:
             remove_file(path)
 
 
-class CacheWriter:
-    def __init__(self, file: BinaryIO, count: int) -> None:
-        self._file, self._table = file, np.zeros((count, _TABLE_COLUMNS), "<i8")
-        self.size = 0
-
-    def add(self, row: int, image: CachedImage) -> None:
-        content = image.pixels.tobytes()
-        checksum = xxh3_64_intdigest(content) >> 1
-        self._table[row] = self.size, checksum, *image.pixels.shape[:2], image.height, image.width
-        self.size += self._file.write(content)
-
-    def finish(self) -> None:
-        self.size += self._file.write(bytes(-self.size % self._table.itemsize))
-        table = self._table.tobytes()
-        self._file.write(table + _TRAILER.pack(FORMAT, self.size, xxh3_64_intdigest(table)))
-
-
 def _write(images: DecodedImages, rows: Indices, split: str) -> None:
     started, folder = time.monotonic(), images.path.parent
+    table, free = np.zeros((len(images.files), _TABLE_COLUMNS), "<i8"), shutil.disk_usage(folder).free
     with closing(ProgressLine(sys.stderr)) as line, write_atomically(images.path) as file:
-        writer, free = CacheWriter(file, len(images.files)), shutil.disk_usage(folder).free
         for start in range(0, len(rows), _CHUNK_IMAGES):
             chunk = rows[start : start + _CHUNK_IMAGES].tolist()
-            for row, image in sorted(_decode_images(images, chunk).items()):
-                writer.add(row, image)
+            for row, (pixels, *sides) in sorted(_decode_images(images, chunk).items()):
+                content = pixels.tobytes()
+                table[row] = file.tell(), xxh3_64_intdigest(content) >> 1, *pixels.shape[:2], *sides
+                file.write(content)
             done = start + len(chunk)
             if not start:
-                needed = writer.size * len(rows) / done
+                needed = file.tell() * len(rows) / done
                 _check_disk_space(folder, needed, free)
                 size = f"about {format_bytes(needed)}" if needed >= 1e6 else "under 1 MB"
                 line.say(f"Decoding {len(rows):,} images for {split} into {folder}: {size}.")
             if line.due:
                 left = format_duration((time.monotonic() - started) * (len(rows) / done - 1))
                 line.show("Decoding", done, len(rows), f"{done:,} of {len(rows):,}  {left} left")
-        writer.finish()
+        file.write(bytes(-file.tell() % table.itemsize))
+        content = table.tobytes()
+        file.write(content + _TRAILER.pack(FORMAT, file.tell(), xxh3_64_intdigest(content)))
 
 
 def _decode_images(images: DecodedImages, rows: list[int]) -> dict[int, CachedImage]:

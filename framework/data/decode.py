@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
@@ -156,24 +156,18 @@ def _too_large(path: Path, size: str) -> UnreadableSampleError:
 
 
 def _open_tiff(reader: Callable[..., Image.Image], file: _StrictFile, path: Path) -> Image.Image:
-    def refuse_if_unsupported(has_opened: bool) -> None:
-        place = file.tell()
-        if content := _unsupported_tiff_content(file, has_opened):
-            hint = "Convert it to grey or RGB, or stack all bands in an array, for data.source=arrays."
-            raise UnreadableSampleError(f"{path}: is a TIFF with {content}, which is unsupported. {hint}")
-        file.seek(place)
-
     try:
         image = reader(file, "")
     except Exception:
-        refuse_if_unsupported(has_opened=False)
+        _refuse_unsupported_tiff(file, path, has_opened=False)
         raise
-    refuse_if_unsupported(has_opened=True)
+    _refuse_unsupported_tiff(file, path, has_opened=True)
     return image
 
 
-def _unsupported_tiff_content(file: IO[bytes], has_opened: bool) -> str | None:
-    """Describe a TIFF that Pillow refused despite a whole header, or would misread. Else None."""
+def _refuse_unsupported_tiff(file: _StrictFile, path: Path, has_opened: bool) -> None:
+    """Describe a TIFF that Pillow refused despite a whole header, or that it would misread."""
+    place = file.tell()
     tags: dict[int, Any] = {}
     with suppress(Exception):
         file.seek(0)
@@ -182,9 +176,10 @@ def _unsupported_tiff_content(file: IO[bytes], has_opened: bool) -> str | None:
         file.seek(directory.next)
         directory.load(file)
         tags = dict(directory)
+    file.seek(place)
     has_pixels = Tiff.STRIPOFFSETS in tags or Tiff.TILEOFFSETS in tags
     if not (has_pixels and Tiff.IMAGEWIDTH in tags):
-        return None
+        return
     bands, (bits, *_) = tags.get(Tiff.SAMPLESPERPIXEL, 1), tags.get(Tiff.BITSPERSAMPLE, (1,))
     kind, extra = tags.get(Tiff.SAMPLEFORMAT, (1,))[0], tags.get(Tiff.EXTRASAMPLES, ())
     colours = _TIFF_COLOURS.get(tags.get(Tiff.PHOTOMETRIC_INTERPRETATION, 0), 0)
@@ -193,13 +188,15 @@ def _unsupported_tiff_content(file: IO[bytes], has_opened: bool) -> str | None:
     is_planar = tags.get(Tiff.PLANAR_CONFIGURATION, 1) == 2
     is_cut = bits > 8 and bands > 1 and (has_alpha or is_planar or colours == 4)
     if has_opened and bands == colours + has_alpha and not is_cut and (kind, bits) not in ((2, 8), (1, 32)):
-        return None
+        return
     compression = tags.get(Tiff.COMPRESSION, 1)
     packed = "" if compression in Tiff.COMPRESSION_INFO else f", under the compression {compression}"
-    return f"{bands} band(s) of {_TIFF_SAMPLE_FORMATS.get(kind, 'other ')}{bits}-bit values{packed}"
+    content = f"{bands} band(s) of {_TIFF_SAMPLE_FORMATS.get(kind, 'other ')}{bits}-bit values{packed}"
+    hint = "Convert it to grey or RGB, or stack all bands in an array, for data.source=arrays."
+    raise UnreadableSampleError(f"{path}: is a TIFF with {content}, which is unsupported. {hint}")
 
 
-def _as_displayed(image: Image.Image, levels: Levels | None = None, values: Any = None) -> Image.Image:
+def _as_displayed(image: Image.Image, levels: Levels | None, values: Any) -> Image.Image:
     """Make the image upright, opaque over white, and 8-bit. `values` are its high-depth values, if read."""
     turn = None
     # A viewer shows an image whose EXIF is broken. ImageOps.exif_transpose would fail on it.
@@ -327,9 +324,8 @@ def decode_jpeg_crop(
     turn = _ORIENTATIONS.get(orientation)
     swaps, down, across = turn[1] if turn else (False, 1, 1)
     left, top, right, bottom = choose(height, width) if swaps else choose(width, height)
-    divisor = next(
-        (d for d in _JPEG_DIVISORS if bottom - top >= d * min_size[0] and right - left >= d * min_size[1]), 1
-    )
+    room = min((bottom - top) // min_size[0], (right - left) // min_size[1])
+    divisor = next((one for one in _JPEG_DIVISORS if one <= room), 1)
     # Colour is interpolated from the row below.
     rows = bottom + 3 * divisor
     may_truncate = is_intact and not turn and rows < _MAX_SHARE_TO_TRUNCATE * height
@@ -350,32 +346,27 @@ def decode_jpeg_crop(
     return crop if crop.size else None
 
 
-class _Segment(NamedTuple):
-    start: int
-    end: int
-
-
-def _segments(content: bytes) -> dict[int, _Segment]:
+def _segments(content: bytes) -> dict[int, slice]:
     """The header's segments by marker, up to the first scan's data."""
-    found, start = dict[int, _Segment](), 2
+    found, start = dict[int, slice](), 2
     while _SCAN not in found:
         lead, marker = content[start : start + 2]
         if lead != 0xFF or marker == 0xFF:
             raise ValueError("no segment starts here")
         end = start + 2 + int.from_bytes(content[start + 2 : start + 4])
-        found[marker], start = _Segment(start, end), end
+        found[marker], start = slice(start, end), end
     return found
 
 
-def _truncated_jpeg(content: bytes, segments: dict[int, _Segment], rows: int) -> bytearray | None:
+def _truncated_jpeg(content: bytes, segments: dict[int, slice], rows: int) -> bytearray | None:
     """The file with a header that claims only `rows`, so that decoding stops there.
 
     None unless the file is one whole scan: when it ignores warnings, simplejpeg ignores any error after one.
     """
     scan = segments[_SCAN]
-    if _BASELINE not in segments or content[scan.end - 3 : scan.end] != b"\0\x3f\0":
+    if _BASELINE not in segments or content[scan.stop - 3 : scan.stop] != b"\0\x3f\0":
         return None
-    if not (marker := _MARKER.search(content, scan.end)) or marker[0] != _JPEG_END:
+    if not (marker := _MARKER.search(content, scan.stop)) or marker[0] != _JPEG_END:
         return None
     shorter, at = bytearray(content), segments[_BASELINE].start + 5
     shorter[at : at + 2] = rows.to_bytes(2)

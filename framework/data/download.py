@@ -25,6 +25,13 @@ SLOW_BYTES_PER_SECOND = 100_000
 # The wait before each retry of a mirror, after a transient error.
 SECONDS_BEFORE_RETRY = 1.0, 4.0
 _TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
+# By the name of the error that `requests` raises for pooch.
+_REASONS = {
+    "SSLError": "its certificate could not be verified",
+    "ChunkedEncodingError": "the connection broke",
+    "ConnectionError": "it could not be reached",
+    "ProxyError": "the proxy could not be reached",
+}
 
 
 class DownloadError(Exception):
@@ -54,9 +61,9 @@ def download(mirrors: Sequence[str], target: Path, md5: str) -> None:
                 _fetch(url, fetched := scratch / uuid.uuid4().hex[:8], md5, progress)
                 _move_into_place(fetched, target)
             except (OSError, ValueError, _TooSlowError) as error:
-                failures[url] = _reason(error)
+                failures[url], is_transient = _diagnose(error)
                 line.say(f"{urlsplit(url).netloc}: {failures[url]}")
-                if _is_transient(error) and tries < len(SECONDS_BEFORE_RETRY):
+                if is_transient and tries < len(SECONDS_BEFORE_RETRY):
                     attempts.append((url, tries + 1))
             else:
                 return
@@ -95,12 +102,6 @@ def _fetch(url: str, path: Path, md5: str, progress: "_ProgressBar") -> None:
         file.truncate(file.write(decoded))
 
 
-def _is_transient(error: Exception) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    is_cut = type(error).__name__ == "ChunkedEncodingError"
-    return is_cut or status in _TRANSIENT_STATUSES or isinstance(error, _TooSlowError)
-
-
 def _move_into_place(fetched: Path, target: Path) -> None:
     try:
         replace_file(fetched, target)
@@ -109,21 +110,15 @@ def _move_into_place(fetched: Path, target: Path) -> None:
         retry_if_locked(lambda: shutil.copyfile(fetched, target))
 
 
-def _reason(error: Exception) -> str:
+def _diagnose(error: Any) -> tuple[str, bool]:
+    """Why an attempt failed, and whether another may succeed."""
     kind = type(error).__name__
-    if isinstance(error, _TooSlowError):
-        return "too slow"
     if kind == "HTTPError":
-        return str(error).partition(" for url")[0]
+        return str(error).partition(" for url")[0], error.response.status_code in _TRANSIENT_STATUSES
+    reason = _REASONS.get(kind) or getattr(error, "strerror", None) or str(error)
     if "Timeout" in kind or "timed out" in str(error):
-        return "it did not answer in time"
-    known = {
-        "SSLError": "its certificate could not be verified",
-        "ChunkedEncodingError": "the connection broke",
-        "ConnectionError": "it could not be reached",
-        "ProxyError": "the proxy could not be reached",
-    }
-    return known.get(kind, getattr(error, "strerror", None) or str(error))
+        reason = "it did not answer in time"
+    return reason, kind == "ChunkedEncodingError" or isinstance(error, _TooSlowError)
 
 
 class _ProgressBar:
@@ -144,7 +139,7 @@ class _ProgressBar:
         if self.total and self._done >= self.total:
             return
         if not self._may_be_slow and elapsed > TRIAL_SECONDS and speed < SLOW_BYTES_PER_SECOND:
-            raise _TooSlowError
+            raise _TooSlowError("too slow")
         if self._line.due:
             of = f" of {self.total / 1e6:.0f}" if self.total else ""
             left = f"  {format_duration((self.total - self._done) / speed)} left" if self.total else ""

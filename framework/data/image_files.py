@@ -4,7 +4,6 @@ import hashlib
 import io
 import logging
 import os
-from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,20 +14,8 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from xxhash import xxh3_64_intdigest
 
-from framework.data.decode import (
-    JPEG_MAGIC,
-    MAX_BYTES,
-    SUFFIXES,
-    BoxChooser,
-    Levels,
-    Rgb,
-    common_levels,
-    decode_jpeg_crop,
-    high_depth_values,
-    image_opener,
-    open_image,
-    range_of,
-)
+from framework.data import decode
+from framework.data.decode import JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
 from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
 from framework.host.files import long_path, retry_if_locked, why_unreadable
@@ -87,9 +74,8 @@ class ImageFiles(ImageStore):
         content = self.held(row) or _read_if_jpeg(self.path(row))
         if content.startswith(JPEG_MAGIC):
             digest = xxh3_64_intdigest(content)
-            if (
-                pixels := decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
-            ) is not None:
+            pixels = decode.decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
+            if pixels is not None:
                 self._verified[row] = digest
                 return pixels
         image = self.image(row)
@@ -105,7 +91,7 @@ def _read_if_jpeg(path: Path) -> bytes:
     """A JPEG's bytes, or none for any other file. `open_image` says why a file can't be read."""
     with suppress(OSError, ValueError), io.FileIO(path) as file:
         start = file.read(FIRST_READ)
-        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= MAX_BYTES:
+        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= decode.MAX_BYTES:
             return start + file.readall()
     return b""
 
@@ -117,12 +103,14 @@ def measure_levels(files: ImageFiles, rows: Indices) -> Levels | None:
     ranges, example = [], None
     for row in sampled:
         # Training reports or skips a file that can't be read.
-        with suppress(UnreadableSampleError), image_opener(files.path(row)) as reopen:
-            if (values := high_depth_values(reopen)) is not None and (found := range_of(values)):
+        with suppress(UnreadableSampleError), decode.image_opener(files.path(row)) as reopen:
+            if (values := decode.high_depth_values(reopen)) is not None and (
+                found := decode.range_of(values)
+            ):
                 ranges.append(found)
                 example = reopen()
     are_most = 2 * len(ranges) >= min(len(rows), _MAX_MEASURED // 2)
-    return common_levels(ranges, example) if example and are_most else None
+    return decode.common_levels(ranges, example) if example and are_most else None
 
 
 def files_fingerprint(files: ImageFiles) -> str:
@@ -182,8 +170,8 @@ class ImageWalk:
     """Lists the images below folders, and counts what it leaves out, for one warning of each kind."""
 
     def __init__(self) -> None:
-        self._counts: Counter[SkipReason] = Counter()
-        self._examples: dict[SkipReason, Path] = {}
+        # For each reason: a count, and an example.
+        self._left_out: dict[SkipReason, tuple[int, Path]] = {}
 
     def images_under(self, top: Path) -> list[str]:
         """The images at any depth, as sorted paths that start with `top`'s name. Links are followed."""
@@ -208,14 +196,14 @@ class ImageWalk:
 
     def leave_out(self, reason: SkipReason, folder: Path, names: list[str]) -> None:
         if names:
-            self._counts[reason] += len(names)
-            self._examples.setdefault(reason, folder / min(names))
+            count, example = self._left_out.get(reason, (0, folder / min(names)))
+            self._left_out[reason] = count + len(names), example
 
     def tell(self) -> None:
         """Log one warning for each reason, however many files it covers."""
-        for reason, count in self._counts.items():
+        for reason, (count, example) in self._left_out.items():
             what = f"1 {reason.one}:" if count == 1 else f"{count:,} {reason.several}, such as"
-            log.warning("%s", f"Left out {what} {self._examples[reason]}. {reason.hint}".rstrip())
+            log.warning("%s", f"Left out {what} {example}. {reason.hint}".rstrip())
 
 
 def _file_id(folder: Path) -> tuple[int, int] | None:

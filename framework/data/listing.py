@@ -218,11 +218,8 @@ class ClassNames:
         self._numbers = {_class_key(name): number for number, name in enumerate(self.names)}
         if self._are_numbers and not is_lenient and any("." in name for name in self.names):
             # Among 1.1 and 1.2, 1.0 is a code too.
-            written = {
-                self._canonical(label): label
-                for label, _ in counts.most_common()[::-1]
-                if "e" not in label.lower()
-            }
+            plain = [label for label, _ in counts.most_common() if "e" not in label.lower()]
+            written = {self._canonical(label): label for label in reversed(plain)}
             self.names = [written.get(name, name).translate(_PLAIN).replace(",", ".") for name in self.names]
         self._samples = counts.total()
         words = sorted(label for label in counts if not is_numeral(label))
@@ -257,25 +254,18 @@ class ClassNames:
         """Refuse a single class, or labels that look like quantities. `where` names the column or array."""
         count, other = len(self.names), "name the right one in data.args.target"
         if count < 2:
-            raise InputError(
-                f'{where} has only one class in train, "{self.names[0]}". Add others, or {other}.'
-            )
-        most_differ = count > self._samples / 2
+            problem = f'has only one class in train, "{self.names[0]}"'
+            raise InputError(f"{where} {problem}. Add others, or {other}.")
+        are_many, most_differ = count > _MANY_CLASSES, count > self._samples / 2
+        has_fractions = any("." in name for name in self.names) and (are_many or most_differ)
         hint = f"To predict a quantity, set task.name=regression; or {other}."
-        has_fractions = any("." in name for name in self.names) and (count > _MANY_CLASSES or most_differ)
-        if self._are_numbers and (
-            has_fractions or (count > _MANY_CLASSES and most_differ and not self._is_lenient)
-        ):
-            raise InputError(
-                f"{where} holds quantities, not classes ({join_names(self.names[:3])}...). {hint}"
-            )
+        if self._are_numbers and (has_fractions or (are_many and most_differ and not self._is_lenient)):
+            problem = f"holds quantities, not classes ({join_names(self.names[:3])}...)"
+            raise InputError(f"{where} {problem}. {hint}")
         if self._stray_words:
-            log.warning(
-                "%s holds numbers, but also %s, read as classes. Check them.",
-                where,
-                join_names(self._stray_words),
-            )
-        if count > _MANY_CLASSES and most_differ:
+            message = "%s holds numbers, but also %s, read as classes. Check them."
+            log.warning(message, where, join_names(self._stray_words))
+        if are_many and most_differ:
             log.warning("%s has %d classes in %d samples. %s", where, count, self._samples, hint)
 
 

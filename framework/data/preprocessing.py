@@ -132,7 +132,7 @@ class Preprocessing:
 
     def normalise_into(self, target: NDArray[np.float32], planes: NDArray[np.uint8]) -> None:
         """Normalise one image into `target`. It stays in the CPU cache through all three steps."""
-        mean, scale = _numpy_mean_and_scale(self.mean, self.std)
+        mean, scale = _mean_and_scale(self, np.float32)
         np.copyto(target, planes)
         target -= mean
         target *= scale
@@ -141,9 +141,9 @@ class Preprocessing:
         """Normalise a batch to float32. One that is float32 already is changed in place."""
         with span("transform", "normalisation"):
             # float64 for a table, whose column may be large and vary little, as timestamps do.
-            exact = torch.float64 if self.kind == "array" and batch.dtype != torch.float32 else torch.float32
-            mean, scale = _mean_and_scale(self, exact, batch.device)
-            return batch.to(exact).sub_(mean).mul_(scale).float()
+            exact = np.float64 if self.kind == "array" and batch.dtype != torch.float32 else np.float32
+            mean, scale = _mean_and_scale_on(batch.device, self, exact)
+            return batch.to(mean.dtype).sub_(mean).mul_(scale).float()
 
 
 def choose_preprocessing(
@@ -169,26 +169,17 @@ def choose_preprocessing(
         fitted = pretrained._replace(crop_share=1.0) if (3, *size) == shape else pretrained
         return _for_rgb_images(data, fitted, listing.white)
     known = (tuple(listing.mean), tuple(listing.std)) if listing.mean and listing.std else None
-    mean, std = (
-        _configured_statistics(data, channels, listing.white) or known or _measure_statistics(inputs, rows)
-    )
+    given = _configured_statistics(data, channels, listing.white) or known
+    mean, std = given or _measure_statistics(inputs, rows)
     return Preprocessing("image", (channels, *size), mean, std, white=listing.white)
 
 
 def _for_rgb_images(data: DataConfig, default: InputFormat, white: int) -> Preprocessing:
-    scaled = tuple(white * value for value in default.mean), tuple(white * value for value in default.std)
+    size, mean, std, crop_share, interpolation, crop_mode = default
+    scaled = tuple(white * value for value in mean), tuple(white * value for value in std)
     mean, std = _configured_statistics(data, 3, white) or scaled
-    shape = (3, *_image_size(data, default.size))
-    return Preprocessing(
-        "image",
-        shape,
-        mean,
-        std,
-        default.crop_share,
-        default.interpolation,
-        white,
-        crop_mode=default.crop_mode,
-    )
+    shape = (3, *_image_size(data, size))
+    return Preprocessing("image", shape, mean, std, crop_share, interpolation, white, crop_mode=crop_mode)
 
 
 def _image_size(data: DataConfig, default: tuple[int, int]) -> tuple[int, int]:
@@ -230,22 +221,16 @@ def not_images(shape: tuple[int, ...]) -> str:
 
 
 @lru_cache(maxsize=16)
-def _numpy_mean_and_scale(*statistics: tuple[float, ...]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in statistics)
-    return mean, np.float32(1) / std
+def _mean_and_scale(steps: Preprocessing, dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Computed on the CPU, so that every device gives the same bits."""
+    along_first_axis = (-1, *[1] * (len(steps.shape) - 1))
+    mean, std = (np.array(one, dtype).reshape(along_first_axis) for one in (steps.mean, steps.std))
+    return mean, 1 / std
 
 
 @lru_cache(maxsize=16)
-def _mean_and_scale(
-    preprocessing: Preprocessing, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Computed on the CPU, so that every device gives the same bits."""
-    along_first_axis = (-1, *[1] * (len(preprocessing.shape) - 1))
-    mean, std = (
-        torch.tensor(one, dtype=dtype).view(along_first_axis)
-        for one in (preprocessing.mean, preprocessing.std)
-    )
-    return to_device(mean.numpy(), device), to_device((1 / std).numpy(), device)
+def _mean_and_scale_on(device: torch.device, steps: Preprocessing, dtype: Any) -> list[Tensor]:
+    return [to_device(one, device) for one in _mean_and_scale(steps, dtype)]
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -91,9 +91,7 @@ class ResidentRows(TensorRows):
         self._originals, self._copied_versions = list(self.base.tensors), self._tensor_versions()
         self._tensors: list[Tensor] = []
         for one in self._originals:
-            copy = torch.empty(
-                (len(self._distinct_rows), *one.shape[1:]), dtype=one.dtype, device=self._device
-            )
+            copy = one.new_empty((len(self._distinct_rows), *one.shape[1:]), device=self._device)
             step = max(1, _CHUNK_BYTES // max(1, copy[0].nbytes))
             for chunk in chunks(len(copy), step):
                 copy[chunk] = _gather([one], self._distinct_rows[chunk])[0]

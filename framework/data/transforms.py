@@ -99,10 +99,8 @@ class Augmentation:
         if side := self.settings.cutout:
             # DeVries and Taylor's Cutout, but with the whole square inside the image.
             cutout_bits, (_, height, width) = bits_at(derive_seed("cutout"), bits), self.preprocessing.shape
-            left, top = (
-                _draw_below(cutout_bits, 0, width - side + 1),
-                _draw_below(cutout_bits, 24, height - side + 1),
-            )
+            left = _draw_below(cutout_bits, 0, width - side + 1)
+            top = _draw_below(cutout_bits, 24, height - side + 1)
             with span("transform", "cutout"):
                 _zero_boxes(inputs, np.stack([left, top, left + side, top + side], 1))
         return inputs
@@ -127,7 +125,9 @@ def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Prepr
             raise SettingError(key, f"needs images of 1 or 3 channels, not {channels}. Remove it.")
         if name in ("shift", "cutout") and getattr(settings, name) >= min(sides):
             raise SettingError(key, f"must be less than the images' {min(sides)} pixels.")
-    return Augmentation(settings, preprocessing, _build_transforms(settings.transforms, preprocessing.shape))
+    with seeded(0):
+        built = [_build_transform(n, one, preprocessing.shape) for n, one in enumerate(settings.transforms)]
+    return Augmentation(settings, preprocessing, built)
 
 
 def augment(images: Tensor, bits: Bits, settings: AugmentConfig) -> Tensor:
@@ -141,7 +141,8 @@ def augment(images: Tensor, bits: Bits, settings: AugmentConfig) -> Tensor:
         chosen = np.flatnonzero(bits & np.uint64(1))
         places[chosen] = len(images) + np.arange(len(chosen))
         with span("transform", "flip"):
-            images = _append_flipped(images, chosen)
+            # Mirrored copies are appended, as writing them in place is several times slower.
+            images = torch.cat([images, images.index_select(0, to_device(chosen, images.device)).flip(-1)])
     with span("transform", "shift" if settings.shift else "flip"):
         return crop_images(images, places, bits, settings.shift or 0)
 
@@ -150,11 +151,6 @@ def pad_images(images: Tensor, settings: AugmentConfig) -> Tensor:
     """Pad each side by `settings.shift`."""
     mode = "constant" if settings.padding == "zeros" else "reflect"
     return F.pad(images, [settings.shift] * 4, mode) if settings.shift else images
-
-
-def _append_flipped(images: Tensor, chosen: NDArray[np.intp]) -> Tensor:
-    """Append mirrored copies of the chosen images. Writing them in place is several times slower."""
-    return torch.cat([images, images.index_select(0, to_device(chosen, images.device)).flip(-1)])
 
 
 def crop_images(images: Tensor, places: Indices, bits: Bits, shift: int) -> Tensor:
@@ -266,17 +262,10 @@ class _CheckedTransform:
         return (result * 255).round_().clamp_(0, 255).byte() if self.in_floats else result
 
 
-def _build_transforms(configs: Sequence[TransformConfig], shape: Sequence[int]) -> list[_CheckedTransform]:
-    transforms = []
-    with seeded(0):
-        for number, config in enumerate(configs):
-            key = f"data.augment.transforms.{number}"
-            transforms.append(_try_transform(key, _make_transform(key, config.name, config.args), shape))
-    return transforms
-
-
-def _try_transform(key: str, transform: Any, shape: Sequence[int]) -> _CheckedTransform:
-    """Run the transform on random images, so that a wrong argument stops the run as it starts."""
+def _build_transform(number: int, config: TransformConfig, shape: Sequence[int]) -> _CheckedTransform:
+    """Make a transform and run it on random images, so that a wrong argument stops the run as it starts."""
+    key = f"data.augment.transforms.{number}"
+    transform = _make_transform(key, config.name, config.args)
     if not callable(transform):
         raise SettingError(f"{key}.name", f"returned a {type(transform).__name__}. Return a function.")
     failures = []
@@ -336,7 +325,4 @@ def _convert_argument(key: str, value: Any, default: Any) -> Any:
         is_named = isinstance(one, dict) and isinstance(one.get("name"), str)
         if not (is_named and set(one) <= {"name", "args"} and isinstance(one.get("args", {}), dict)):
             raise SettingError(key, "must list transforms. Give each as {name: ..., args: {...}}.")
-    return [
-        _make_transform(f"{key}.{number}", one["name"], one.get("args", {}))
-        for number, one in enumerate(value)
-    ]
+    return [_make_transform(f"{key}.{n}", one["name"], one.get("args", {})) for n, one in enumerate(value)]

@@ -130,7 +130,7 @@ def test_jobs_that_start_together_decode_once(monkeypatch):
 @pytest.mark.full
 def test_what_a_killed_job_left_is_replaced():
     code = (
-        "import os, sys, framework, framework.data.cache as d; d.CacheWriter.finish = lambda _: os._exit(9); "
+        "import os, sys, framework, framework.data.cache as d; d._decode_images = lambda *_: os._exit(9); "
         "framework.make_loader(framework.load_config(*sys.argv[1:]))"
     )
     assert python("-c", code, quick_config(), *PHOTOS, CACHE).returncode == 9
@@ -143,7 +143,7 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch):
     def fail(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(cache.CacheWriter, "finish", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(RunError, match="The disk is full"):
         train_of()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))

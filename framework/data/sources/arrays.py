@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import BytesIO
+from itertools import product
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -100,6 +101,9 @@ class StoredArray:
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def place(self, row: int) -> str:
+        return f"{self.label}, row {row}"
+
     def verify(self) -> None:
         """Check an uncompressed .npz member against its CRC, by reading it to the end."""
         if not self.member:
@@ -167,7 +171,7 @@ class MappedArray(ArrayStore):
                 raise InputError(f"{errors[min(errors)]}\n{SKIP_HINT}")
 
     def name(self, row: int) -> str:
-        return f"{self.stored.label}, row {row}"
+        return self.stored.place(row)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedArray, (self.stored, self._copy)
@@ -191,14 +195,17 @@ def list_arrays(request: SourceRequest) -> Listing:
             shapes = f"has the shape {list(inputs.shape)}, but {target.label} has {list(target.shape)}"
             raise InputError(f"{inputs.label} {shapes}. The first axis of both must count the samples.")
     stores = {split: MappedArray(unpacked(inputs, cache)) for split, (inputs, _) in pairs.items()}
-    for split, store in stores.items():
+    train = stores["train"].stored
+    for store in stores.values():
         if data.on_error != "skip":
             store.check_finite()
         if (store.shape[1:], store.holds_images) != (stores["train"].shape[1:], stores["train"].holds_images):
-            one, other = (f"{list(x.shape[1:])} {x.dtype.name}" for x in (pairs[split][0], pairs["train"][0]))
+            one, other = (f"{list(x.shape[1:])} {x.dtype.name}" for x in (store.stored, train))
             problem = f"has samples of {one}, but train has {other}"
-            raise InputError(f"{pairs[split][0].label}: {problem}. Save them alike.")
-    _warn_of_channels_last(pairs["train"][0])
+            raise InputError(f"{store.stored.label}: {problem}. Save them alike.")
+    if train.dtype != np.uint8 and len(train.shape) == 4 and train.shape[1] > 4 >= train.shape[3]:
+        message = "%s is %s, so it is read as numbers with %d channels. If it holds images, save it as uint8."
+        log.warning(message, train.label, train.dtype.name, train.shape[1])
     texts = (one for one in arrays if one.array.dtype.kind in "US")
     names = next((one.array for one in texts if one.names[0] in _CLASS_NAMES), None)
     targets = {split: unpacked(target, cache) for split, (_, target) in pairs.items()}
@@ -225,12 +232,6 @@ def _check_inputs(inputs: StoredArray) -> None:
     if not inputs.dtype.hasobject and not (inputs.shape and inputs.size):
         problem = f"has the shape {list(inputs.shape)}, so no samples"
         raise InputError(f"{inputs.label}: {problem}. Fill or remove it.")
-
-
-def _warn_of_channels_last(inputs: StoredArray) -> None:
-    if inputs.dtype != np.uint8 and len(inputs.shape) == 4 and inputs.shape[1] > 4 >= inputs.shape[3]:
-        message = "%s is %s, so it is read as numbers with %d channels. If it holds images, save it as uint8."
-        log.warning(message, inputs.label, inputs.dtype.name, inputs.shape[1])
 
 
 def as_images(array: NDArray[Any]) -> NDArray[np.uint8] | None:
@@ -298,15 +299,13 @@ def _find_array(arrays: list[_NamedArray], role: str, args: ArraysArgs) -> Store
     """Find the array for `role`, which is "inputs" or "target", by its name."""
     given = getattr(args, role)
     wanted = (split_in(given)[1],) if given else _USUAL_NAMES[role]
-    for depth in 0, 1:
-        for name in wanted:
-            found = [one.array for one in arrays if one.names[depth : depth + 1] == (name,)]
-            if len(found) > 1:
-                problem = f"and {found[1].label} may both be the {role}"
-                hint = f"Name one in data.args.{role}, or set data.root to a single file."
-                raise InputError(f"{found[0].label} {problem}. {hint}")
-            if found:
-                return found[0]
+    for depth, name in product((0, 1), wanted):
+        found = [one.array for one in arrays if one.names[depth : depth + 1] == (name,)]
+        if len(found) > 1:
+            hint = f"Name one in data.args.{role}, or set data.root to a single file."
+            raise InputError(f"{found[0].label} and {found[1].label} may both be the {role}. {hint}")
+        if found:
+            return found[0]
     return None
 
 
@@ -319,11 +318,10 @@ def _input_label_pairs(
     for split in SPLITS:
         own = [one for one in arrays if (one.split or (None if has_train else "train")) == split]
         inputs, target = _find_array(own, "inputs", args), _find_array(own, "target", args)
-        if split != "train" and not (inputs or target):
-            continue
-        if inputs and not target and split != "train":
-            message = "%s has no labels, and is left out. `crosstrain predict` takes such an array."
-            log.warning(message, inputs.label)
+        if split != "train" and not target:
+            if inputs:
+                message = "%s has no labels, and is left out. `crosstrain predict` takes such an array."
+                log.warning(message, inputs.label)
             continue
         if not inputs or not target or inputs == target:
             raise _not_found(root, arrays, "target" if inputs else "inputs", args, f" for {split}")
@@ -416,10 +414,7 @@ def _class_labels(
             raise InputError(f"{array.label}: row {texts[split].index('')} has no label. Fill it in.")
     classes = ClassNames(texts["train"], is_lenient)
     classes.check_for_classification(arrays["train"].label)
-    labels = {
-        split: classes.numbers(texts[split], f"{array.label.replace('%', '%%')}, row %d".__mod__)
-        for split, array in arrays.items()
-    }
+    labels = {split: classes.numbers(texts[split], array.place) for split, array in arrays.items()}
     are_named = len(set(known)) == len(known) and classes.names == [str(n) for n in range(len(known))]
     return known if are_named else classes.names, labels
 

@@ -8,7 +8,7 @@ import logging
 import pickle
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,7 +60,6 @@ _NUMPY_BUILDERS: dict[str, Any] = {
 
 # Of the cache of converted arrays.
 FORMAT = 2
-_SPARE_CACHE_FOLDERS = 2
 
 _DIGITS_TEST_SIZE = 360
 _DIGITS_WHITE = 16
@@ -216,8 +215,13 @@ class Copy:
         names = [*self.layout.batches, self.layout.names_file]
         return [self.path / name for name in names if (self.path / name).is_file()]
 
-    def has_all_batches(self) -> bool:
-        return all((self.path / name).is_file() for name in self.layout.batches)
+    def digest(self) -> str:
+        """With xxhash, as every start reads all of the files, which would take SHA-256 a second."""
+        content = xxh3_128()
+        for path in self.files():
+            with path.open("rb") as file:
+                content.update(path.name.encode() + hashlib.file_digest(file, xxh3_128).digest())
+        return content.hexdigest()
 
     def decode(self) -> _Decoded:
         contents = {f.name: f.read_bytes() for f in self.files()} if self.path.is_dir() else self._unpack()
@@ -322,7 +326,7 @@ def load_digits() -> tuple[Images, Images, str]:
 
 def load_cifar(cifar: Cifar, root: Path, cache: Path, mirrors: Sequence[str] | None = None) -> CachedCifar:
     """Open the first undamaged copy in `root` or `cache`, or else download one."""
-    # One lock covers looking and downloading, so that a job that waited for it finds the file.
+    # One lock covers looking, downloading and converting, so that a job that waited for it finds the files.
     with FileLock(cache / f"{cifar.python.archive}.lock"):
         problems: list[str] = []
         has_damaged_folder = False
@@ -331,7 +335,7 @@ def load_cifar(cifar: Cifar, root: Path, cache: Path, mirrors: Sequence[str] | N
                 return _open_copy(copy, cache, problems)
             except _DamagedError as error:
                 problems.append(str(error))
-                has_damaged_folder |= copy.path.is_dir() and copy.has_all_batches()
+                has_damaged_folder |= all((copy.path / name).is_file() for name in copy.layout.batches)
         # A full set of batches may hold the user's own images, which a download must not replace.
         if has_damaged_folder:
             hint = f"Put a good copy in its place, or move the folder away to have {cifar.title} downloaded."
@@ -364,32 +368,15 @@ def _find_copies(cifar: Cifar, root: Path, cache: Path) -> Iterator[Copy]:
 
 def _open_copy(copy: Copy, cache: Path, problems: list[str]) -> CachedCifar:
     try:
-        # Keyed by content, not by path: a container sees every data folder under the same path.
-        folder = cache / f"{copy.cifar.title.lower()}-{retry_if_locked(lambda: _content_digest(copy))[:16]}"
+        data = _open_or_write_cache(copy, cache)
     except OSError as error:
-        raise _unreadable(error, copy.path) from None
-    try:
-        data = _open_or_write_cache(folder, lambda: retry_if_locked(copy.decode))
-    except PermissionError as error:
         raise _unreadable(error, copy.path) from None
     for problem in problems:
         log.warning("%s. Using %s instead.", problem, copy.path)
     if not data.official:
-        log.warning(
-            "%s is not the official %s; it is used as it is (fingerprint %s).",
-            *(copy.path, copy.cifar.title, data.fingerprint[:16]),
-        )
+        message = "%s is not the official %s; it is used as it is (fingerprint %s)."
+        log.warning(message, copy.path, copy.cifar.title, data.fingerprint[:16])
     return data
-
-
-def _content_digest(copy: Copy) -> str:
-    """With xxhash, as every start reads all of the files, which would take SHA-256 a second."""
-    content = xxh3_128()
-    for path in copy.files():
-        with path.open("rb") as file:
-            own = hashlib.file_digest(file, xxh3_128)
-        content.update(path.name.encode() + own.digest())
-    return content.hexdigest()
 
 
 def _unreadable(error: OSError, place: Path) -> InputError:
@@ -431,22 +418,23 @@ def _free_target(targets: list[Path]) -> tuple[Path, Path | None]:
     raise InputError(f"{target}: is damaged, and can't be moved. Close the program that holds it.")
 
 
-def _open_or_write_cache(folder: Path, decode: Callable[[], _Decoded]) -> CachedCifar:
-    """Open the cache in `folder`, making it first if it is missing or damaged."""
-    # Windows can't replace the files of a damaged cache while another job has them mapped.
-    places = [folder, *(folder.with_name(f"{folder.name}-{n + 2}") for n in range(_SPARE_CACHE_FOLDERS))]
-    with FileLock(folder.with_name(f"{folder.name}.lock")):
-        for place in places:
-            with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
-                return retry_if_locked(partial(_open_cache, place))
-        decoded = decode()
-        for place in places:
-            try:
-                _write_cache(place, decoded)
-                return retry_if_locked(partial(_open_cache, place))
-            except FileLockedError as error:
-                locked = error
-        raise locked
+def _open_or_write_cache(copy: Copy, cache: Path) -> CachedCifar:
+    """Open the copy's converted arrays, making them first if they are missing or damaged."""
+    # Keyed by content, not by path: a container sees every data folder under the same path.
+    name = f"{copy.cifar.title.lower()}-{retry_if_locked(copy.digest)[:16]}"
+    # With spares, as Windows can't replace the files of a damaged cache while another job has them mapped.
+    folders = [cache / f"{name}{spare}" for spare in ("", "-2", "-3")]
+    for folder in folders:
+        with suppress(OSError, ValueError, KeyError, TypeError, EOFError):
+            return retry_if_locked(partial(_open_cache, folder))
+    decoded = retry_if_locked(copy.decode)
+    for folder in folders:
+        try:
+            _write_cache(folder, decoded)
+            return retry_if_locked(partial(_open_cache, folder))
+        except FileLockedError as error:
+            locked = error
+    raise locked
 
 
 def _open_cache(folder: Path) -> CachedCifar:
@@ -464,7 +452,6 @@ def _open_cache(folder: Path) -> CachedCifar:
 
 
 def _write_cache(folder: Path, decoded: _Decoded) -> None:
-    folder.mkdir(exist_ok=True)
     for name, (pixels, labels) in decoded.splits.items():
         for part, array in ("pixels", pixels), ("labels", labels):
             with write_atomically(folder / f"{name}-{part}.npy") as file:

@@ -2,23 +2,23 @@
 
 import csv
 import io
+import json
 import logging
+import math
 import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from statistics import mode
+from statistics import mode, multimode
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.config.yaml_io import encoding_of
 from framework.data.image_files import is_image_name
 from framework.data.listing import join_names, normalize_name
 from framework.host.errors import InputError, SettingError, suggestion
@@ -97,66 +97,114 @@ _ONLY_WITH = {
 _NOT_WITH = {p: re.compile(rf"^(?!{_NUMBER_WITH[p]}$).+", _LINES) for p in _OTHER_MARK}
 
 
-@dataclass
-class _Layout:
-    # Without a header, the columns are called 1, 2, 3...
-    names: list[str]
-    header: _Row | None
-    # The index in the sample of the first row of data.
-    start: int
-    # For each column: "number", "file" or "text".
-    kinds: list[str]
+class Column(NamedTuple):
+    """A view of one column of a table. `str` gives its name for a message, even if that can't be decoded."""
+
+    table: "Table"
+    position: int
+
+    def __str__(self) -> str:
+        return self.header.encode(errors="replace").decode() or str(self.position + 1)
+
+    @property
+    def header(self) -> str:
+        return self.table.names[self.position]
+
+    @property
+    def kind(self) -> str:
+        return self.table.kinds[self.position]
+
+    def name(self) -> str:
+        """The name by which `Table.column` finds it."""
+        self.table.check_decoded(self.header, self.table.first_line)
+        return str(self)
+
+    def is_empty(self) -> bool:
+        return not any(piece.strip() for piece in self.table.pieces[self.position])
+
+    def peek(self) -> list[str]:
+        """The first cells, as they are."""
+        return self.table.pieces[self.position][0].split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+
+    def text(self) -> str:
+        """The cells, one a line."""
+        text = "\n".join(self.table.pieces[self.position])
+        if not text.isascii() and (found := _UNDECODED.search(text)):
+            row = _row_of(found)
+            self.table.check_decoded(text.split("\n")[row], self.table.lines[row])
+        return text
+
+    def cells(self) -> list[str]:
+        return self.text().split("\n")
+
+    def error(self, row: int, problem: str) -> InputError:
+        """An error that quotes a cell. `problem` continues the sentence after "which"."""
+        cell = repr(self.cells()[row][:60])[1:-1]
+        return InputError(f'{self.table.place(row)}: column {self} has "{cell}", which {problem}')
 
 
 class Table:
     """A CSV file's columns, as text. Titles, comments, repeated headers and totals are left out.
 
     To find the header, it looks for the `known` names, which the settings or the model expect, and for the
-    `usual` ones, which headers often have.
+    `usual` ones, which headers often have. Without a header, the columns are called 1, 2, 3...
     """
 
     def __init__(self, path: Path, encoding: str | None, known: Sequence[str], usual: Sequence[str]) -> None:
         self.path = path
-        with _open_text(path, encoding) as file:
-            self._encoding = file.encoding.removesuffix("-sig")
-            try:
+        try:
+            with retry_if_locked(lambda: path.open("rb")) as raw, _as_text(raw, path, encoding) as file:
+                self._encoding = file.encoding.removesuffix("-sig")
                 self.separator, rows = _read_rows(file, path)
-                if not (sample := list(islice(rows, _SAMPLE_LINES))):
-                    raise InputError(f"{path}: is empty. Fill it, or name another table.")
-                self._layout = layout = _find_layout(path, sample, known, usual)
-                self.names, self.kinds, self.has_header = layout.names, layout.kinds, bool(layout.header)
-                self._skipped_lines = [line for line, _ in sample[: layout.start - self.has_header]]
-                self._store(self._data_rows(chain(sample[layout.start :], rows), layout, sample))
-            except UnicodeError:
-                hint = 'Set data.args.encoding, or save the table as "CSV UTF-8".'
-                raise InputError(f"{path}: is cut short, or not text in {self._encoding}. {hint}") from None
-            except OSError as error:
-                raise InputError(f"{path}: {why_unreadable(error)}") from None
+                first_rows = self._read_header(list(islice(rows, _SAMPLE_LINES)), known, usual)
+                self._store(self._data_rows(first_rows, rows))
+        except UnicodeError:
+            hint = 'Set data.args.encoding, or save the table as "CSV UTF-8".'
+            raise InputError(f"{path}: is cut short, or not text in {self._encoding}. {hint}") from None
+        except OSError as error:
+            raise InputError(f"{path}: {why_unreadable(error)}") from None
         if not len(self.lines):
             raise InputError(f"{path}: has a header, but no rows below it. Fill it, or name another table.")
         if self._skipped_lines:
             lines = join_names(sorted(self._skipped_lines))
             log.warning("%s: titles, comments and totals are left out: line %s.", path, lines)
 
-    def _data_rows(self, rows: Iterator[_Row], layout: _Layout, sample: list[_Row]) -> Iterator[_Row]:
+    def _read_header(self, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> list[_Row]:
+        """Find the columns' names and kinds. Return the sample's rows of data."""
+        if not sample:
+            raise InputError(f"{self.path}: is empty. Fill it, or name another table.")
+        rows = [cells for _, cells in sample]
+        self.kinds = _column_kinds(rows)
+        top, self.has_header = _find_top(rows, self.kinds, known, usual)
+        if self.has_header:
+            self.names = [" ".join(cell.split()) for cell in rows[top][: _filled_width(rows[top])]]
+            # As NumPy writes a header.
+            self.names[0] = re.sub(r"^# (?=\S)", "", self.names[0])
+            self.kinds += ["text"] * (len(self.names) - len(self.kinds))
+        else:
+            top = _top_without_header(self.path, sample, top, self.kinds)
+            self.names = [str(n + 1) for n in range(len(self.kinds))]
+        self.first_line, self._skipped_lines = sample[top][0], [line for line, _ in sample[:top]]
+        return sample[top + self.has_header :]
+
+    def _data_rows(self, first_rows: list[_Row], more: Iterator[_Row]) -> Iterator[_Row]:
         width, header = len(self.names), [name.casefold() for name in self.names]
+        longest: float = math.inf
         # If the last cell may be empty, a surplus separator would shift the other cells unnoticed.
-        may_end_empty = any(_filled_width(cells) < width for _, cells in sample[layout.start :])
-        usual_length = mode(len(cells) for _, cells in sample[layout.start :] or sample)
-        for line, cells in rows:
+        if any(_filled_width(cells) < width for _, cells in first_rows):
+            longest = mode(len(cells) for _, cells in first_rows)
+        for line, cells in chain(first_rows, more):
             column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
             if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
                 again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
                 if again == header[1:]:
                     continue
-            is_remark = first[0] == "#" and _is_comment(first) and _filled_width(cells) < max(2, width)
+            is_remark = first[0] == "#" and _COMMENT.match(first) and _filled_width(cells) < max(2, width)
             if is_remark or (_TOTALS.fullmatch(first) and self._is_totals_row(first, column, cells)):
                 self._skipped_lines.append(line)
             elif len(cells) == width:
                 yield line, cells
-            elif _filled_width(cells) <= width < len(cells) and (
-                len(cells) <= usual_length or not may_end_empty
-            ):
+            elif _filled_width(cells) <= width < len(cells) <= longest:
                 yield line, cells[:width]
             else:
                 raise self._wrong_width(line, cells)
@@ -169,7 +217,7 @@ class Table:
     def _wrong_width(self, line: int, cells: list[str]) -> InputError:
         if self.separator == "|":
             # In GBK, the second byte of a character may be that of the bar.
-            _check_decoded("|".join(cells), f"{self.path}:{line}", self._encoding)
+            self.check_decoded("|".join(cells), line)
         problem = f"has {len(cells)} cell(s), but the table has {len(self.names)} columns"
         if len(cells) > len(self.names):
             hint = "Put a cell that holds the separator in quotes, or name every column in the header."
@@ -178,7 +226,8 @@ class Table:
         return InputError(f"{self.path}:{line}: {problem}. {hint}")
 
     def _store(self, rows: Iterator[_Row]) -> None:
-        self._pieces: list[list[str]] = [[] for _ in self.names]
+        # For each column: runs of its cells, one a line.
+        self.pieces: list[list[str]] = [[] for _ in self.names]
         lines, pending, seen = array("q"), list[list[str]](), Counter[str]()
         for line, cells in rows:
             lines.append(line)
@@ -195,49 +244,32 @@ class Table:
         self.lines = np.array(lines, np.int64)
 
     def _join(self, rows: list[list[str]]) -> None:
-        for pieces, cells in zip(self._pieces, zip(*rows, strict=True), strict=bool(rows)):
+        for pieces, cells in zip(self.pieces, zip(*rows, strict=True), strict=bool(rows)):
             text = "\n".join(map(str.strip, cells))
             if text.count("\n") >= len(cells):
                 text = "\n".join(" ".join(cell.split()) for cell in cells)
             pieces.append(text)
 
-    def is_empty(self, column: int) -> bool:
-        return not any(piece.strip() for piece in self._pieces[column])
-
-    def peek(self, column: int) -> list[str]:
-        """The first cells, as they are."""
-        return self._pieces[column][0].split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-
-    def text(self, column: int) -> str:
-        """A column's cells, one a line."""
-        text = "\n".join(self._pieces[column])
-        if not _is_decoded(text):
-            row, cell = next((n, cell) for n, cell in enumerate(text.split("\n")) if not _is_decoded(cell))
-            _check_decoded(cell, self.place(row), self._encoding)
-        return text
-
-    def cells(self, column: int) -> list[str]:
-        return self.text(column).split("\n")
-
-    def name(self, column: int) -> str:
-        line = self._layout.header[0] if self._layout.header else 1
-        _check_decoded(self.names[column], f"{self.path}:{line}", self._encoding)
-        return self.names[column] or str(column + 1)
-
-    def display_name(self, column: int) -> str:
-        """A column's name for a message, even if it can't be decoded."""
-        return self.names[column].encode(errors="replace").decode() or str(column + 1)
+    def check_decoded(self, text: str, line: int) -> None:
+        """Refuse text with undecodable bytes. They are kept until now, as their column may never be read."""
+        if not _UNDECODED.search(text):
+            return
+        readings = []
+        for other in "cp1252", "gbk":
+            with suppress(UnicodeError):
+                reading = text.encode(self._encoding, "surrogateescape").decode(other)
+                readings.append(f'"{reading[:40]}" as {other}')
+        problem = f"has text that is not in the encoding {self._encoding}"
+        preview = f" It would read {', or '.join(readings)}." if readings else ""
+        hint = 'Set data.args.encoding to the one it is in, or save the table as "CSV UTF-8".'
+        raise InputError(f"{self.path}:{line}: {problem}.{preview} {hint}")
 
     def place(self, row: int) -> str:
         """A row's file and line."""
         return f"{self.path}:{self.lines[row]}"
 
-    def cell_error(self, column: int, row: int, problem: str) -> InputError:
-        """An error that quotes the cell. `problem` continues the sentence after "which"."""
-        cell = repr(self.cells(column)[row][:60])[1:-1]
-        return InputError(
-            f'{self.place(row)}: column {self.display_name(column)} has "{cell}", which {problem}'
-        )
+    def columns(self) -> list[Column]:
+        return [Column(self, position) for position in range(len(self.names))]
 
     @cached_property
     def _by_name(self) -> dict[tuple[bool, str], list[int]]:
@@ -248,23 +280,20 @@ class Table:
                 columns.setdefault(key, []).append(column)
         return columns
 
-    def find(self, name: str) -> int | None:
+    def find(self, name: str) -> Column | None:
         """The column of this name, or None. An exact match comes before a loose one."""
         found = self._by_name.get((True, name)) or self._by_name.get((False, normalize_name(name)), [])
         if len(found) > 1:
             places = " and ".join(str(column + 1) for column in found[:2])
             raise InputError(f"{self.path}: columns {places} are both called {name}. Rename one.")
-        return found[0] if found else None
+        return Column(self, found[0]) if found else None
 
-    def column(self, name: str, key: str | None = None) -> int:
+    def column(self, name: str, key: str | None = None) -> Column:
         """Like `find`, but raise if there is none. `key` is the setting that names the column."""
-        if (found := self.find(name)) is not None:
+        if found := self.find(name):
             return found
-        if not name.isascii():
-            # It may be among the names that can't be decoded.
-            for column in range(len(self.names)):
-                self.name(column)
-        names = [self.display_name(column) for column in range(len(self.names))]
+        # A name that is not ASCII may be among those that can't be decoded.
+        names = [str(column) if name.isascii() else column.name() for column in self.columns()]
         hint = suggestion(name, names) or f"Its columns are: {join_names(names)}."
         if not self.has_header:
             hint = f"It seems to have no header, so its columns are called 1 to {len(names)}."
@@ -278,47 +307,24 @@ def _totals_word(cells: list[str]) -> str:
     return first.casefold() if _TOTALS.fullmatch(first) else ""
 
 
-def _open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
-    """Open a text table. Undecodable bytes are kept for `_check_decoded`: their column may never be read."""
-    try:
-        file = retry_if_locked(lambda: path.open("rb"))
-    except OSError as error:
-        raise InputError(f"{path}: {why_unreadable(error)}") from None
+def _as_text(file: io.BufferedReader, path: Path, encoding: str | None) -> io.TextIOWrapper:
     head = file.peek(32)
     for mark, what in _OTHER_FORMATS.items():
         if head.startswith(mark):
-            file.close()
             raise InputError(f"{path}: is no text table, but {what}")
     # A byte order mark overrides the setting, which may have been meant for another file.
-    marked = encoding_of(head[:4])
+    marked = json.detect_encoding(head[:4])
     return io.TextIOWrapper(file, (marked == "utf-8" and encoding) or marked, "surrogateescape", newline="")
-
-
-def _is_decoded(text: str) -> bool:
-    return text.isascii() or not _UNDECODED.search(text)
-
-
-def _check_decoded(text: str, place: str, encoding: str) -> None:
-    if _is_decoded(text):
-        return
-    readings = []
-    for other in "cp1252", "gbk":
-        with suppress(UnicodeError):
-            readings.append(f'"{text.encode(encoding, "surrogateescape").decode(other)[:40]}" as {other}')
-    preview = f" It would read {', or '.join(readings)}." if readings else ""
-    hint = 'Set data.args.encoding to the one it is in, or save the table as "CSV UTF-8".'
-    raise InputError(f"{place}: has text that is not in the encoding {encoding}.{preview} {hint}")
 
 
 def _read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]:
     """Return the separator, and an iterator over the rows that are not empty."""
-    # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
-    lines = (line.lstrip("\ufeff").removesuffix("\x1a") for line in _lines(file, path))
+    lines = _lines(file, path)
     sample = list(islice(lines, _SAMPLE_LINES))
     if declared := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
         separator, sample[0] = declared[1], "\n"
     else:
-        separator = _guess_separator([line for line in sample if not _is_comment(line)] or sample)
+        separator = _guess_separator([line for line in sample if not _COMMENT.match(line)] or sample)
     return separator, _parse_rows(chain(sample, lines), separator, path)
 
 
@@ -327,11 +333,8 @@ def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
         if len(line) > MAX_LINE_LENGTH:
             problem = f"has over {MAX_LINE_LENGTH:,} characters, the limit for a line"
             raise InputError(f"{path}:{number}: {problem}. Check that it is a table, or save it as an array.")
-        yield line
-
-
-def _is_comment(text: str) -> bool:
-    return _COMMENT.match(text) is not None
+        # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _guess_separator(sample: list[str]) -> str:
@@ -358,14 +361,11 @@ def _parse_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[_R
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        problem = "a quote that is not closed at the end of its cell"
         if "field limit" in str(error):
-            problem = (
-                f"has a cell of over {csv.field_size_limit():,} characters, or a quote that is not closed"
-            )
-        else:
-            problem = "has a quote that is not closed at the end of its cell"
+            problem = f"a cell of over {csv.field_size_limit():,} characters, or a quote that is not closed"
         hint = 'Put such a cell in quotes, and write each quote inside it twice: "a ""b"" c".'
-        raise InputError(f"{path}:{line}: {problem}. {hint}") from None
+        raise InputError(f"{path}:{line}: has {problem}. {hint}") from None
 
 
 def _filled_width(cells: Sequence[str]) -> int:
@@ -373,54 +373,49 @@ def _filled_width(cells: Sequence[str]) -> int:
     return next((place for place in range(len(cells), 0, -1) if cells[place - 1].strip()), 0)
 
 
-def _find_layout(path: Path, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> _Layout:
-    """Find the header, if there is one, and the first row of data, below any titles and comments."""
-    rows = [cells for _, cells in sample]
-    lower = [cells for cells in rows[len(rows) // 2 :] if not _is_comment(cells[0])] or rows[-1:]
+def _column_kinds(rows: list[list[str]]) -> list[str]:
+    """For each column: "number", "file" or "text", going by the lower rows, which are surely data."""
+    lower = [cells for cells in rows[len(rows) // 2 :] if not _COMMENT.match(cells[0])] or rows[-1:]
     lower = [cells for cells in lower if _filled_width(cells) > 1] or lower
-    widths = Counter(map(_filled_width, lower))
-    width = max(widths, key=lambda one: (widths[one], one))
-    kinds = [
-        _column_kind([cells[n] for cells in lower[:_ROWS_FOR_KINDS] if n < len(cells)]) for n in range(width)
-    ]
+    kinds = []
+    for n in range(max(multimode(map(_filled_width, lower)))):
+        column = [cells[n] for cells in lower[:_ROWS_FOR_KINDS] if n < len(cells)]
+        count = Counter(_cell_kind(cell) for cell in column if not is_missing(cell))
+        kinds.append(next((one for one in ("number", "file") if 2 * count[one] >= count.total() > 0), "text"))
+    return kinds
+
+
+def _find_top(
+    rows: list[list[str]], kinds: list[str], known: Sequence[str], usual: Sequence[str]
+) -> tuple[int, bool]:
+    """Find the table's first row, below any titles and comments, and tell whether it is a header."""
     header_names = {normalize_name(name) for name in [*known, *usual] if not looks_like_number(name)}
     top, best = None, (0, 0)
     for place, cells in enumerate(rows[:_MAX_ROWS_ABOVE_HEADER]):
         count = sum(bool(cell.strip()) for cell in cells)
-        is_narrow = _filled_width(cells) < width or count < min(2, width - 1)
+        is_narrow = _filled_width(cells) < len(kinds) or count < min(2, len(kinds) - 1)
         if is_narrow or (place + 1 < len(rows) and _is_wide_comment(cells, rows[place + 1], kinds)):
             continue
         hits = _count_header_names(cells, rows[place + 1 :], header_names)
         is_first_header = top is None and _is_unusual_header(cells, rows[place + 1 :], kinds, known)
         if not (hits or _text_over_data(cells, kinds) or is_first_header):
             if top is None:
-                return _without_header(path, sample, place, kinds)
+                return place, False
             if set(kinds) != {"text"} or best[0]:
                 break
         elif (hits, count) > best:
             top, best = place, (hits, count)
-    if top is None:
-        return _without_header(path, sample, 0, kinds)
-    names = [" ".join(cell.split()) for cell in rows[top][: _filled_width(rows[top])]]
-    # As NumPy writes a header.
-    names[0] = re.sub(r"^# (?=\S)", "", names[0])
-    kinds += ["text"] * (len(names) - width)
-    return _Layout(names, sample[top], top + 1, kinds)
+    return top or 0, top is not None
 
 
 def _cell_kind(cell: str) -> str:
     return "number" if looks_like_number(cell) else "file" if is_image_name(cell.strip()) else "text"
 
 
-def _column_kind(cells: list[str]) -> str:
-    counts = Counter(_cell_kind(cell) for cell in cells if not is_missing(cell))
-    return next((kind for kind in ("number", "file") if 2 * counts[kind] >= counts.total() > 0), "text")
-
-
 def _is_wide_comment(cells: list[str], following: list[str], kinds: list[str]) -> bool:
     """A comment whose commas happen to give it the table's width."""
-    is_last_above_data = not _is_comment(following[0]) and not _text_over_data(following, kinds)
-    return _is_comment(cells[0]) and cells[0].strip() != "#" and not is_last_above_data
+    is_last_above_data = not _COMMENT.match(following[0]) and not _text_over_data(following, kinds)
+    return bool(_COMMENT.match(cells[0])) and cells[0].strip() != "#" and not is_last_above_data
 
 
 def _count_header_names(cells: list[str], below: list[list[str]], header_names: set[str]) -> int:
@@ -463,17 +458,16 @@ def _is_scale(cells: list[str], below: list[list[str]], kinds: list[str]) -> boo
     return any(cells[n] not in others and 2 * len(set(others)) <= len(others) > 0 for n, others in columns)
 
 
-def _without_header(path: Path, sample: list[_Row], start: int, kinds: list[str]) -> _Layout:
-    """Lay out a table with no header. A short row above the data is kept or refused, never dropped."""
-    for line, cells in reversed(sample[:start]):
-        if sum(bool(cell.strip()) for cell in cells) > 1 and not _is_comment(cells[0]):
-            if not _text_over_data(cells, kinds):
-                start = next(place for place, row in enumerate(sample) if row[0] == line)
-                continue
-            problem = f"has {_filled_width(cells)} names, but line {sample[start][0]} has {len(kinds)} cells"
-            hint = "Give every column a name, and put cells that hold the separator in quotes."
-            raise InputError(f"{path}:{line}: {problem}. {hint}")
-    return _Layout([str(n + 1) for n in range(len(kinds))], None, start, kinds)
+def _top_without_header(path: Path, sample: list[_Row], top: int, kinds: list[str]) -> int:
+    """Move `top` up over short rows of data, which are kept or refused, never dropped as titles."""
+    for place, (line, cells) in reversed(list(enumerate(sample[:top]))):
+        if sum(bool(cell.strip()) for cell in cells) > 1 and not _COMMENT.match(cells[0]):
+            if _text_over_data(cells, kinds):
+                problem = f"{_filled_width(cells)} names, but line {sample[top][0]} has {len(kinds)} cells"
+                hint = "Give every column a name, and put cells that hold the separator in quotes."
+                raise InputError(f"{path}:{line}: has {problem}. {hint}")
+            top = place
+    return top
 
 
 class _Digits(NamedTuple):
@@ -484,15 +478,15 @@ class _Digits(NamedTuple):
     point: str | None
 
 
-def parse_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> Values:
-    """Parse the columns into an array of rows x columns. An empty cell, or one such as #N/A, gives NaN."""
-    digits = [_column_digits(table, column) for column in columns]
-    shown = {one.point for one in digits if one.point}
+def parse_numbers(columns: Sequence[Column], decimal: str | None) -> dict[Column, Values]:
+    """Parse each column. An empty cell, or one such as #N/A, gives NaN."""
+    digits = {column: _column_digits(column) for column in columns}
+    shown = {one.point for one in digits.values() if one.point}
     elsewhere = shown.pop() if len(shown) == 1 else None
-    values = np.empty((len(table.lines), len(columns)))
-    for place, (column, one) in enumerate(zip(columns, digits, strict=True)):
-        point = one.point or _decide_decimal_mark(table, column, one.text, decimal, elsewhere)
-        values[:, place] = _column_values(table, column, one, point)
+    values = {}
+    for column, (text, are_percent, point) in digits.items():
+        point = point or _decide_decimal_mark(column, text, decimal, elsewhere)
+        values[column] = _column_values(column, text, are_percent, point)
     return values
 
 
@@ -518,21 +512,21 @@ def _parse_formatted(cell: str) -> tuple[str, str] | None:
     return minus + found["digits"], (found["before"] or "") + (found["after"] or "")
 
 
-def _column_digits(table: Table, column: int) -> _Digits:
-    text, are_percent = table.text(column), False
+def _column_digits(column: Column) -> _Digits:
+    text, are_percent = column.text(), False
     if _HAS_FORMATTING.search(text):
-        text, are_percent = _strip_formatting(table, column, text.translate(_TO_ASCII).split("\n"))
+        text, are_percent = _strip_formatting(column, text.translate(_TO_ASCII).split("\n"))
     # These quick tests spare most columns the slow search.
     may_show = {".": "." in text or "," in text, ",": "," in text or re.search(r"\.\d+[. ']", text)}
     proofs = {p: found for p in _OTHER_MARK if may_show[p] and (found := _ONLY_WITH[p].search(text))}
     if len(proofs) > 1:
-        first, second = sorted(_row_at(text, found) for found in proofs.values())
-        problem = f'has another decimal mark than "{table.cells(column)[first]}" in line {table.lines[first]}'
-        raise table.cell_error(column, second, f"{problem}. Use one mark throughout.")
+        first, second = sorted(map(_row_of, proofs.values()))
+        other = f'"{column.cells()[first]}" in line {column.table.lines[first]}'
+        raise column.error(second, f"has another decimal mark than {other}. Use one mark throughout.")
     return _Digits(text, are_percent, next(iter(proofs), None))
 
 
-def _strip_formatting(table: Table, column: int, cells: list[str]) -> tuple[str, bool]:
+def _strip_formatting(column: Column, cells: list[str]) -> tuple[str, bool]:
     """Reduce a column to bare numbers, one a line, and tell whether they are percentages."""
     bare, rows_by_unit = dict[str, str](), dict[str, int]()
     for row, cell in enumerate(cells):
@@ -542,7 +536,7 @@ def _strip_formatting(table: Table, column: int, cells: list[str]) -> tuple[str,
             bare[cell] = ""
             continue
         if not (found := _parse_formatted(cell)):
-            raise _not_a_number(table, column, row)
+            raise _not_a_number(column, row)
         bare[cell], unit = found
         # Zero is the same in any unit.
         if bare[cell].strip("-0.,"):
@@ -550,45 +544,42 @@ def _strip_formatting(table: Table, column: int, cells: list[str]) -> tuple[str,
     units = list(rows_by_unit) if "%" in rows_by_unit else [unit for unit in rows_by_unit if unit]
     if len(units) > 1:
         first, second = (rows_by_unit[unit] for unit in units[:2])
-        problem = f'has another unit than "{cells[first]}" in line {table.lines[first]}'
-        raise table.cell_error(column, second, f"{problem}. Write them alike.")
+        problem = f'has another unit than "{cells[first]}" in line {column.table.lines[first]}'
+        raise column.error(second, f"{problem}. Write them alike.")
     return "\n".join(map(bare.__getitem__, cells)), units == ["%"]
 
 
-def _decide_decimal_mark(
-    table: Table, column: int, text: str, given: str | None, elsewhere: str | None
-) -> str:
+def _decide_decimal_mark(column: Column, text: str, given: str | None, elsewhere: str | None) -> str:
     """Choose the decimal mark of a column that does not show it: 1,234 is valid under either."""
     if not (("." in text or "," in text) and (found := _AMBIGUOUS.search(text))):
         return "."
     if given and elsewhere == _OTHER_MARK[given]:
         message = '%s: data.args.decimal takes the decimal mark of column %s for "%s", unlike the others\'.'
-        log.warning(message, table.path, table.display_name(column), given)
+        log.warning(message, column.table.path, column, given)
     if point := given or elsewhere:
         return point
     # Whoever writes 950 with no decimals would not write 1.200 for 1.2.
     has_whole = re.search(r"^[-+]?\d+$", text, _LINES)
-    is_odd = has_whole and (table.separator != "," or re.search(r"\.\d\d0$", text, _LINES))
-    if "," not in text and table.separator != ";" and not is_odd:
+    is_odd = has_whole and (column.table.separator != "," or re.search(r"\.\d\d0$", text, _LINES))
+    if "," not in text and column.table.separator != ";" and not is_odd:
         return "."
     mark = "," if "," in found[0] else "."
     readings = f"{found[0].replace(mark, '')} or {float(found[0].replace(mark, '.'))}"
     hint = f'Set data.args.decimal to "{_OTHER_MARK[mark]}" for the first, or to "{mark}" for the second.'
-    raise table.cell_error(column, _row_at(text, found), f"may mean {readings}. {hint}")
+    raise column.error(_row_of(found), f"may mean {readings}. {hint}")
 
 
-def _column_values(table: Table, column: int, digits: _Digits, point: str) -> Values:
-    values = None
-    if not any(mark in digits.text for mark in (_OTHER_MARK[point], " ", "'")):
+def _column_values(column: Column, text: str, are_percent: bool, point: str) -> Values:
+    values, grouping = None, f"{_OTHER_MARK[point]}' "
+    if not any(mark in text for mark in grouping):
         with suppress(ValueError):
-            values = _floats(digits.text.replace(point, "."), digits.are_percent)
+            values = _floats(text.replace(point, "."), are_percent)
     if values is None:
-        if wrong := _NOT_WITH[point].search(digits.text):
-            raise _not_a_number(table, column, _row_at(digits.text, wrong))
-        ungrouped = digits.text.translate(dict.fromkeys(map(ord, f"{_OTHER_MARK[point]}' ")))
-        values = _floats(ungrouped.replace(point, "."), digits.are_percent)
+        if wrong := _NOT_WITH[point].search(text):
+            raise _not_a_number(column, _row_of(wrong))
+        values = _floats(text.translate(str.maketrans(point, ".", grouping)), are_percent)
     if np.isinf(values).any():
-        raise table.cell_error(column, int(np.isinf(values).argmax()), "is too large. Correct it.")
+        raise column.error(int(np.isinf(values).argmax()), "is too large. Correct it.")
     return values
 
 
@@ -603,13 +594,13 @@ def _floats(text: str, are_percent: bool) -> Values:
     return np.fromiter(map(float, cells), np.float64, len(cells))
 
 
-def _row_at(text: str, found: re.Match[str]) -> int:
-    return text.count("\n", 0, found.start())
+def _row_of(found: re.Match[str]) -> int:
+    return found.string.count("\n", 0, found.start())
 
 
-def _not_a_number(table: Table, column: int, row: int) -> InputError:
-    if row == 0 and table.has_header:
+def _not_a_number(column: Column, row: int) -> InputError:
+    if row == 0 and column.table.has_header:
         hint = "Write a plain number; if this row holds units or more names, delete it."
     else:
         hint = "Write a plain number, or leave the column out with data.args.ignore."
-    return table.cell_error(column, row, f"is not a number. {hint}")
+    return column.error(row, f"is not a number. {hint}")

@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from framework.data.image_files import (
     contents_of,
     files_fingerprint,
 )
-from framework.data.listing import FlatPaths, Listing, SourceRequest, Split, join_names, portable_name
+from framework.data.listing import SPLITS, FlatPaths, Listing, SourceRequest, Split, join_names, portable_name
 from framework.host.errors import InputError, SettingError, suggestion
 
 log = logging.getLogger("crosstrain")
@@ -44,12 +43,8 @@ _UNLABELLED = SkipReason(
     "splits with no images in class folders",
     "`crosstrain predict` takes images without labels.",
 )
-
-
-class _Images(NamedTuple):
-    files: ImageFiles
-    # The number of images in each class folder that has any, in the order of the files.
-    counts: dict[str, int]
+# A split's files, and how many of them each class folder has, in their order. Empty classes are left out.
+_Images = tuple[ImageFiles, dict[str, int]]
 
 
 def list_class_folders(request: SourceRequest) -> Listing:
@@ -116,9 +111,7 @@ def _skip_wrapper_folders(folder: Path, classes: Container[str] = (), is_root: b
 
 def _split_folders(root: Path, walk: ImageWalk) -> dict[str, Path]:
     found = contents_of(root)
-    named = {
-        split: [one for one in found.folders if _split_name(one) == split] for split in _SPLIT.groupindex
-    }
+    named = {split: [one for one in found.folders if _split_name(one) == split] for split in SPLITS}
     rest = [name for name in found.folders if not _split_name(name)]
     if not named["train"] or _is_a_class(root / named["train"][0], rest):
         _check_for_splits(root, found)
@@ -168,7 +161,7 @@ def _images_in(folder: Path, found: FolderContents, walk: ImageWalk) -> _Images:
                 yield from images
 
     walk.leave_out(BROKEN_LINK, folder, found.broken_links)
-    return _Images(ImageFiles(folder, FlatPaths(names())), counts)
+    return ImageFiles(folder, FlatPaths(names())), counts
 
 
 def _training_split(folder: Path, walk: ImageWalk) -> tuple[_Images, list[str]]:
@@ -186,7 +179,7 @@ def _training_split(folder: Path, walk: ImageWalk) -> tuple[_Images, list[str]]:
     if len(classes) == 1:
         message = "%s holds only the class %s, so a model has nothing to tell apart."
         log.warning(message, folder, classes[0], extra={"training_only": True})
-    return _Images(files, counts), classes
+    return (files, counts), classes
 
 
 def _other_split(folder: Path, classes: list[str], walk: ImageWalk) -> _Images | None:
@@ -203,7 +196,7 @@ def _other_split(folder: Path, classes: list[str], walk: ImageWalk) -> _Images |
         hint = suggestion(unknown[0], classes) or "Add training images of it, or rename or remove the folder."
         raise InputError(f"{inner / unknown[0]}: train has no images of the class {unknown[0]}{more}. {hint}")
     walk.leave_out(_LOOSE, inner, found.images)
-    return _Images(files, counts)
+    return files, counts
 
 
 def _to_split(files: ImageFiles, counts: dict[str, int], classes: list[str]) -> Split:

@@ -10,11 +10,10 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,6 @@ from framework.data.image_files import ImageFiles, files_fingerprint, is_image_n
 from framework.data.listing import (
     SPLIT_WORDS,
     SPLITS,
-    ArrayStore,
     ClassesAndLabels,
     ClassNames,
     FlatPaths,
@@ -44,6 +42,7 @@ from framework.data.sources.csv_reader import (
     BOOLEANS,
     ERROR_CELLS,
     PLACEHOLDERS,
+    Column,
     Table,
     Values,
     is_missing,
@@ -89,7 +88,7 @@ class TableRows(InMemoryArray):
 
     def __init__(self, values: Values, path: str, lines: Indices) -> None:
         super().__init__(values, holds_images=False)
-        self.values, self._path, self.lines = values, path, lines
+        self._path, self.lines = path, lines
 
     def name(self, row: int) -> str:
         return f"{self._path}:{self.lines[row]}"
@@ -100,6 +99,7 @@ class _Roles:
     """What each column is for. Columns are given by name, which holds for the other splits' tables too."""
 
     target: list[str]
+    target_holds: str  # "numbers", "classes" or "tags"
     # The inputs: either features, or a column of files.
     features: list[str]
     files: str | None
@@ -112,33 +112,29 @@ class _TableSplit:
 
     table: Table
     rows: Indices
-    # The columns that were parsed as numbers, and their values for all of the table's rows.
-    columns: list[int]
-    values: Values
+    # The values in these rows of the columns that are read as numbers.
+    numbers: dict[Column, Values]
 
-    def where(self, chosen: NDArray[np.bool_]) -> Self:
-        return replace(self, rows=self.rows[chosen])
+    def where(self, chosen: NDArray[np.bool_]) -> "_TableSplit":
+        numbers = {column: values[chosen] for column, values in self.numbers.items()}
+        return _TableSplit(self.table, self.rows[chosen], numbers)
 
-    def numbers(self, columns: Sequence[int]) -> Values:
-        places = {column: place for place, column in enumerate(self.columns)}
-        return self.values[self.rows[:, None], [places[column] for column in columns]]
+    def matrix(self, columns: Sequence[Column]) -> Values:
+        return np.column_stack([self.numbers[column] for column in columns])
 
-    def cells(self, column: int) -> list[str]:
-        cells = self.table.cells(column)
+    def cells(self, column: Column) -> list[str]:
+        cells = column.cells()
         return cells if len(self.rows) == len(cells) else [cells[row] for row in self.rows.tolist()]
 
     def place(self, row: int) -> str:
         return self.table.place(int(self.rows[row]))
 
-    def cell_error(self, column: int, row: Any, problem: str) -> InputError:
-        return self.table.cell_error(column, int(self.rows[row]), problem)
+    def features(self, columns: Sequence[Column]) -> TableRows:
+        return TableRows(self.matrix(columns), str(self.table.path), self.table.lines[self.rows])
 
-    def features(self, columns: Sequence[int]) -> TableRows:
-        return TableRows(self.numbers(columns), str(self.table.path), self.table.lines[self.rows])
-
-    def missing(self, column: int) -> NDArray[np.bool_]:
-        if column in self.columns:
-            return np.asarray(np.isnan(self.values[self.rows, self.columns.index(column)]))
+    def missing(self, column: Column) -> NDArray[np.bool_]:
+        if column in self.numbers:
+            return np.isnan(self.numbers[column])
         cells = self.cells(column)
         distinct = set(cells)
         absent = {cell for cell in distinct if cell.lower() in ERROR_CELLS}
@@ -155,47 +151,48 @@ def list_table(request: SourceRequest) -> Listing:
     paths = _find_tables(root, args.file)
     train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], _USUAL_NAMES)
     roles = _find_roles(train, args, label_kind, is_lenient)
-    is_one_column, first = len(roles.target) == 1, train.column(roles.target[0])
-    has_tags = label_kind == "multilabel" and is_one_column and not _holds_flags(train, first)
-    is_text = has_tags or (label_kind == "classification" and is_one_column)
-    parts = _read_splits(train, paths, roles, args, is_text, has_tags)
-    if not is_text:
-        classes, labels = _labels_from_numbers(parts, roles.target, label_kind)
-    else:
-        classes, labels = (_labels_from_tags if has_tags else _labels_from_classes)(
-            parts, roles.target[0], is_lenient
-        )
+    parts = _read_splits(train, paths, roles, args)
     # The fingerprint leaves out column names, as a table is the same under another header.
-    digest, splits = hashlib.sha256(json.dumps([c.casefold() for c in classes if is_text]).encode()), {}
+    if roles.target_holds == "numbers":
+        classes, labels = _labels_from_numbers(parts, roles.target, label_kind)
+        digest = hashlib.sha256(b"[]")
+    else:
+        read = _labels_from_tags if roles.target_holds == "tags" else _labels_from_classes
+        classes, labels = read(parts, roles.target[0], is_lenient)
+        digest = hashlib.sha256(json.dumps([name.casefold() for name in classes]).encode())
+    splits = {}
     for name, part in parts.items():
-        inputs: ImageFiles | ArrayStore
+        inputs: ImageFiles | TableRows
         if roles.files:
-            inputs = _listed_files(
-                part.table.path, part.cells(part.table.column(roles.files)), name, args.images
-            )
-            digest.update(_fingerprint(part, inputs).encode())
+            cells = part.cells(part.table.column(roles.files))
+            inputs = _listed_files(part.table.path, cells, name, args.images)
+            try:
+                digest.update(files_fingerprint(inputs).encode())
+            except InputError:
+                _refuse_missing_file(part, inputs)
+                raise
             if label_kind == "multilabel":
                 inputs, labels[name] = _each_file_once(inputs, labels[name])
         else:
             inputs = part.features([part.table.column(feature) for feature in roles.features])
             # Adding zero makes -0 the same as 0.
-            digest.update(np.add(inputs.values, 0.0, out=inputs.values).astype("<f8", copy=False).data)
+            digest.update(np.add(inputs.array, 0.0, out=inputs.array).astype("<f8", copy=False).data)
         digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
         splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
     facts = {"target": roles.target}
     return Listing(splits, label_kind, classes, digest.hexdigest(), roles.features, facts=facts)
 
 
-def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFiles | ArrayStore:
+def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFiles | TableRows:
     """Read inputs for prediction: the features named `columns`, or if there are none, the listed files."""
     table = Table(path, args.encoding, columns or args.inputs, _USUAL_NAMES)
     if columns:
         is_bare = not table.has_header and len(table.names) == len(columns)
-        found = list(range(len(columns))) if is_bare else [table.column(name) for name in columns]
+        found = table.columns() if is_bare else [table.column(name) for name in columns]
         return _complete_rows(_all_rows(table, found, args), found, args).features(found)
-    given = [column for name in args.inputs if (column := table.find(name)) is not None]
-    free = [column for column in range(len(table.names)) if not table.is_empty(column)]
-    column = _files_column(table, TableArgs(), given, free, args.images)
+    given = [column for name in args.inputs if (column := table.find(name))]
+    free = [column for column in table.columns() if not column.is_empty()]
+    column = _files_column(table, TableArgs(), given, free, args.images or ".")
     if column is None:
         problem = "has no column of image files, which this model needs"
         raise InputError(f"{path}: {problem}. Add one called file.")
@@ -255,70 +252,57 @@ def _names_beside(path: Path) -> list[str]:
 
 def _find_roles(table: Table, args: TableArgs, kind: LabelKind, is_lenient: bool) -> _Roles:
     """Take each role from `data.args`, or else guess it from the columns' names and content."""
-    given = {key: _configured_columns(table, args, key) for key in ("target", "inputs", "ignore")}
-    if both := set(given["target"]) & {*given["inputs"], *given["ignore"]}:
-        problem = f"has {table.display_name(min(both))}, which data.args.inputs or ignore has too"
+    target, inputs, ignored = (
+        list(dict.fromkeys(table.column(name, f"data.args.{key}") for name in getattr(args, key)))
+        for key in ("target", "inputs", "ignore")
+    )
+    if both := set(target) & {*inputs, *ignored}:
+        problem = f"has {min(both)}, which data.args.inputs or ignore has too"
         raise SettingError("data.args.target", f"{problem}. Remove it from one.")
-    taken = {column for columns in given.values() for column in columns}
-    free = [n for n in range(len(table.names)) if n not in taken and not table.is_empty(n)]
-    split = table.column(args.split, "data.args.split") if args.split else _split_column(table, free)
+    taken = {*target, *inputs, *ignored}
+    free = [column for column in table.columns() if column not in taken and not column.is_empty()]
+    split = table.column(args.split, "data.args.split") if args.split else next(filter(_is_split, free), None)
     free = [column for column in free if column != split]
-    files = _files_column(table, args, given["inputs"], free, args.images, checks_disk=not is_lenient)
+    files = _files_column(table, args, inputs, free, None if is_lenient else args.images or ".")
     free = [column for column in free if column != files]
-    target = given["target"] or _target_columns(table, free, kind, files is not None, is_lenient)
-    features = given["inputs"] if files is None else []
-    if files is None and not features:
-        features = _feature_columns(table, [column for column in free if column not in target])
-    roles = [None if column is None else table.name(column) for column in (files, split)]
-    return _Roles([*map(table.name, target)], [*map(table.name, features)], *roles)
+    target = target or _target_columns(table, free, kind, files is not None, is_lenient)
+    features = [] if files else inputs or _feature_columns(table, [one for one in free if one not in target])
+    holds = "numbers"
+    if len(target) == 1 and kind == "classification":
+        holds = "classes"
+    elif len(target) == 1 and kind == "multilabel" and not _holds_flags(target[0]):
+        holds = "tags"
+    files_name, split_name = (column.name() if column else None for column in (files, split))
+    return _Roles([*map(Column.name, target)], holds, [*map(Column.name, features)], files_name, split_name)
 
 
-def _configured_columns(table: Table, args: TableArgs, key: str) -> list[int]:
-    return list(dict.fromkeys(table.column(name, f"data.args.{key}") for name in getattr(args, key)))
+def _named(columns: list[Column], *names: str) -> list[Column]:
+    return [column for column in columns if normalize_name(column.header) in names]
 
 
-def _columns_named(table: Table, columns: list[int], names: tuple[str, ...]) -> list[int]:
-    return [column for column in columns if normalize_name(table.names[column]) in names]
-
-
-def _split_column(table: Table, free: list[int]) -> int | None:
-    for column in free:
-        cells = (cell.lower() for cell in table.peek(column))
-        name = normalize_name(table.names[column])
-        may_be_split = name in _SPLIT_COLUMNS or not table.has_header
-        if name == "split" or (may_be_split and all(cell in SPLIT_WORDS for cell in cells)):
-            return column
-    return None
+def _is_split(column: Column) -> bool:
+    name = normalize_name(column.header)
+    may_be_split = name in _SPLIT_COLUMNS or not column.table.has_header
+    return name == "split" or (may_be_split and all(cell.lower() in SPLIT_WORDS for cell in column.peek()))
 
 
 def _files_column(
-    table: Table,
-    args: TableArgs,
-    inputs: list[int],
-    free: list[int],
-    images: str | None,
-    checks_disk: bool = True,
-) -> int | None:
-    """The column of image files, if any. With `checks_disk`, a column of ids is looked up as file names."""
+    table: Table, args: TableArgs, inputs: list[Column], free: list[Column], folder: str | None
+) -> Column | None:
+    """The column of image files, if any. With a `folder`, ids are looked up as file names there."""
     if inputs:
-        lists_files = len(inputs) == 1 and (args.images or table.kinds[inputs[0]] != "number")
-        return inputs[0] if lists_files and not table.is_empty(inputs[0]) else None
-    found = [column for column in free if table.kinds[column] == "file"]
-    found = _columns_named(table, found, _FILE_COLUMNS) or found
-    if checks_disk and not found:
-        ids = [
-            n
-            for n in free
-            if _is_named_as_id(table.names[n]) or _columns_named(table, [n], (*_FILE_COLUMNS, "name"))
-        ]
-        found = [n for n in ids if _names_files(table.path, table.peek(n), images)][:1]
+        lists_files = len(inputs) == 1 and (args.images or inputs[0].kind != "number")
+        return inputs[0] if lists_files and not inputs[0].is_empty() else None
+    found = [column for column in free if column.kind == "file"]
+    found = _named(found, *_FILE_COLUMNS) or found
+    if folder and not found:
+        ids = [one for one in free if _is_named_as_id(one) or _named([one], *_FILE_COLUMNS, "name")]
+        found = [column for column in ids if _names_files(table.path, column.peek(), folder)][:1]
     if not found:
         # Names with no extension. Beside features, such a column is only their id.
         is_alone = args.images or len(free) + len(args.target) <= 2
-        named = _columns_named(table, free, _FILE_COLUMNS) or _columns_named(
-            table, free, ("id", "name") if is_alone else ()
-        )
-        has_features = any(table.kinds[column] == "number" for column in free if column not in named)
+        named = _named(free, *_FILE_COLUMNS) or (_named(free, "id", "name") if is_alone else [])
+        has_features = any(column.kind == "number" for column in free if column not in named)
         found = named[:1] if is_alone or not has_features else []
     if len(found) > 1 or (args.images and not found):
         problem = f"has {len(found) or 'no'} columns of image files"
@@ -327,93 +311,86 @@ def _files_column(
 
 
 def _target_columns(
-    table: Table, free: list[int], kind: LabelKind, lists_files: bool, is_lenient: bool
-) -> list[int]:
-    rest = [column for column in free if not _is_named_as_id(table.names[column])]
-    sure = _columns_named(table, free, _SURE_TARGETS)
+    table: Table, free: list[Column], kind: LabelKind, lists_files: bool, is_lenient: bool
+) -> list[Column]:
+    rest = [column for column in free if not _is_named_as_id(column)]
+    sure = _named(free, *_SURE_TARGETS)
     if not sure and kind != "regression":
-        sure = next((found for name in _CLASS_TARGETS if (found := _columns_named(table, free, (name,)))), [])
-        if sure and not (is_lenient or lists_files or _is_placed_like_a_target(table, sure[0], rest)):
+        sure = next((found for name in _CLASS_TARGETS if (found := _named(free, name))), [])
+        if sure and not (is_lenient or lists_files or _is_placed_like_a_target(sure[0], rest)):
             raise _no_target(table, rest)
     if len(sure) > 1:
-        names = join_names(map(table.display_name, sure))
-        raise InputError(f"{table.path}: any of {names} may be the target. Name it in data.args.target.")
+        problem = f"any of {join_names(sure)} may be the target"
+        raise InputError(f"{table.path}: {problem}. Name it in data.args.target.")
     if sure:
         return sure
-    for column in _columns_named(table, list(range(len(table.names))), _SURE_TARGETS + _CLASS_TARGETS[:1]):
-        if table.is_empty(column):
+    for column in _named(table.columns(), *_SURE_TARGETS, "class"):
+        if column.is_empty():
             hint = "Fill it in, or name another in data.args.target."
-            raise InputError(f"{table.path}: column {table.display_name(column)} is empty. {hint}")
+            raise InputError(f"{table.path}: column {column} is empty. {hint}")
     if len(rest) < 2 - lists_files:
-        names = join_names(map(table.display_name, range(len(table.names))))
-        problem = f"has too few columns for inputs and a target ({names})"
+        problem = f"has too few columns for inputs and a target ({join_names(table.columns())})"
         raise InputError(f"{table.path}: {problem}. Separate them by commas, semicolons, tabs or bars.")
-    guess = _guess_target(table, rest, kind, lists_files, is_lenient)
+    guess = _guess_target(rest, kind, lists_files, is_lenient)
     if not guess:
         raise _no_target(table, rest)
     if not (lists_files and len(rest) == 1):
         why = "" if table.has_header else " has no header, so its columns are numbered. It"
         message = "%s%s is read with %s as the target. To say so, or to name another, set data.args.target."
-        log.warning(message, table.path, why, "column " + join_names(map(table.display_name, guess)))
+        log.warning(message, table.path, why, f"column {join_names(guess)}")
     return guess
 
 
-def _is_placed_like_a_target(table: Table, column: int, rest: list[int]) -> bool:
+def _is_placed_like_a_target(column: Column, rest: list[Column]) -> bool:
     """`class` may be a passenger's. A target is at one end, with no column of 0 and 1 at the other."""
     ends = {*rest[:1], *rest[-1:]}
-    return column not in rest or (column in ends and not any(_holds_flags(table, n) for n in ends - {column}))
+    return column not in rest or (column in ends and not any(map(_holds_flags, ends - {column})))
 
 
-def _no_target(table: Table, columns: list[int]) -> InputError:
+def _no_target(table: Table, columns: list[Column]) -> InputError:
     why = "" if table.has_header else " It has no header, so its columns are numbered."
     join = ", ".join if len(columns) <= 40 else join_names
-    hint = f"Set data.args.target to one of: {join(map(table.display_name, columns))}."
+    hint = f"Set data.args.target to one of: {join(map(str, columns))}."
     return InputError(f"{table.path}: does not say which column is the target.{why} {hint}")
 
 
-def _guess_target(
-    table: Table, rest: list[int], kind: LabelKind, lists_files: bool, by_position: bool
-) -> list[int]:
-    family = [n for n in rest if re.fullmatch(r"(target|label).+|y\d+", normalize_name(table.names[n]))]
+def _guess_target(rest: list[Column], kind: LabelKind, lists_files: bool, by_position: bool) -> list[Column]:
+    family = [one for one in rest if re.fullmatch(r"(target|label).+|y\d+", normalize_name(one.header))]
     if {rest[0], rest[-1]} & set(family) and (len(family) == 1 or kind != "classification"):
         return family
-    flags = [column for column in rest if _holds_flags(table, column)]
+    flags = [column for column in rest if _holds_flags(column)]
     if lists_files and len(flags) > 1 and kind != "regression":
         return flags
     if by_position and kind == "multilabel" and not lists_files and rest[-1] in flags:
         others = set(rest) - set(flags)
         return [column for column in flags if column > max(others)] if others else rest[-1:]
-    likely = _columns_named(table, rest, _LIKELY_TARGETS)
+    likely = _named(rest, *_LIKELY_TARGETS)
     # Beside x, y is a coordinate.
-    if likely and not (_columns_named(table, rest, ("x",)) and _columns_named(table, likely, ("y",))):
+    if likely and not (_named(rest, "x") and _named(likely, "y")):
         return likely[-1:]
-    fitting = [column for column in rest if (table.kinds[column] == "number") == (kind == "regression")]
+    fitting = [column for column in rest if (column.kind == "number") == (kind == "regression")]
     return fitting if len(fitting) == 1 else rest[-1:] * (by_position or len(rest) == 1)
 
 
-def _holds_flags(table: Table, column: int) -> bool:
+def _holds_flags(column: Column) -> bool:
     def fit(cells: list[str]) -> bool:
-        return all(
-            _FLAG.fullmatch(cell) or cell.lower() in BOOLEANS or is_missing(cell) for cell in set(cells)
-        )
+        return all(_FLAG.fullmatch(one) or one.lower() in BOOLEANS or is_missing(one) for one in set(cells))
 
-    return fit(table.peek(column)) and not table.is_empty(column) and fit(table.cells(column))
+    return fit(column.peek()) and not column.is_empty() and fit(column.cells())
 
 
-def _feature_columns(table: Table, columns: list[int]) -> list[int]:
-    ids = [column for column in columns if _is_named_as_id(table.names[column])]
+def _feature_columns(table: Table, columns: list[Column]) -> list[Column]:
+    ids = [column for column in columns if _is_named_as_id(column)]
     if len(columns) - len(ids) > 1:
-        ids += [column for column in columns if column not in ids and _counts_rows(table, column)][:1]
+        ids += [column for column in columns if column not in ids and _counts_rows(column)][:1]
     features = [column for column in columns if column not in ids]
     if ids:
         message = "%s: column %s seems to identify rows, and is no feature. To use it, set data.args.inputs."
-        log.warning(message, table.path, join_names(map(table.display_name, ids)))
-    if texts := [column for column in features if _holds_only_text(table, column)]:
-        example = next(cell for cell in table.cells(texts[0]) if not is_missing(cell))
-        problem = (
-            f'column {table.display_name(texts[0])} holds text ("{example[:40]}"), but features are numbers'
-        )
-        names = ", ".join(map(table.display_name, texts))
+        log.warning(message, table.path, join_names(ids))
+    if texts := [column for column in features if _holds_only_text(column)]:
+        example = next(cell for cell in texts[0].cells() if not is_missing(cell))
+        problem = f'column {texts[0]} holds text ("{example[:40]}"), but features are numbers'
+        names = ", ".join(map(str, texts))
         hint = f"Turn it into numbers, or leave such columns out: add [{names}] to data.args.ignore."
         raise InputError(f"{table.path}: {problem}. {hint}")
     if not features:
@@ -422,38 +399,38 @@ def _feature_columns(table: Table, columns: list[int]) -> list[int]:
     return features
 
 
-def _holds_only_text(table: Table, column: int) -> bool:
-    cells = [cell for cell in table.peek(column) if not is_missing(cell)]
+def _holds_only_text(column: Column) -> bool:
+    cells = [cell for cell in column.peek() if not is_missing(cell)]
     return bool(cells) and not any(map(looks_like_number, cells))
 
 
-def _is_named_as_id(name: str) -> bool:
-    parts = words(name)
-    return bool(_IDS.fullmatch(normalize_name(name))) or "id" in parts[:1] + parts[-1:]
+def _is_named_as_id(column: Column) -> bool:
+    parts = words(column.header)
+    return bool(_IDS.fullmatch(normalize_name(column.header))) or "id" in parts[:1] + parts[-1:]
 
 
-def _counts_rows(table: Table, column: int) -> bool:
+def _counts_rows(column: Column) -> bool:
     """Whether it holds distinct whole numbers that either leave no gap or are named like a counter."""
-    first = table.peek(column)
+    first = column.peek()
     if len(set(first)) < len(first) or not all(re.fullmatch(r"\d{1,18}", cell) for cell in first):
         return False
-    name = normalize_name(table.names[column])
-    values = {int(cell) for cell in table.cells(column) if re.fullmatch(r"\d{1,18}", cell)}
+    name = normalize_name(column.header)
+    values = {int(cell) for cell in column.cells() if re.fullmatch(r"\d{1,18}", cell)}
     has_no_gap = max(values) - min(values) + 1 == len(values) >= _MIN_ROWS_FOR_COUNTER
-    return len(values) == len(table.lines) and (has_no_gap or name in _COUNTERS or name.endswith("id"))
+    return len(values) == len(column.table.lines) and (has_no_gap or name in _COUNTERS or name.endswith("id"))
 
 
 def _read_splits(
-    train: Table, paths: dict[str, Path], roles: _Roles, args: TableArgs, is_text: bool, has_tags: bool
+    train: Table, paths: dict[str, Path], roles: _Roles, args: TableArgs
 ) -> dict[str, _TableSplit]:
     inputs = [roles.files] if roles.files else roles.features
-    numeric = [*roles.features, *([] if is_text else roles.target)]
+    numeric = [*roles.features, *(roles.target if roles.target_holds == "numbers" else [])]
+    unlabelled = "%s: the %s split has no %s, and is left out. `crosstrain predict` takes such a table."
     usual, parts = [*roles.target, *_USUAL_NAMES], {}
     for name, path in paths.items():
         table = train if name == "train" else Table(path, args.encoding, inputs, usual)
-        lacks_target = all(table.find(one) is None for one in roles.target)
-        if name != "train" and lacks_target and len(table.names) < len(train.names):
-            _warn_unlabelled(name, table, roles)
+        if not any(map(table.find, roles.target)) and len(table.names) < len(train.names):
+            log.warning(unlabelled, path, name, join_names(roles.target))
             continue
         part = _all_rows(table, [table.column(one) for one in numeric], args)
         if roles.split and name == "train":
@@ -467,55 +444,46 @@ def _read_splits(
     for name, part in parts.items():
         target = [part.table.column(one) for one in roles.target]
         if name != "train" and all(part.missing(column).all() for column in target):
-            _warn_unlabelled(name, part.table, roles)
+            log.warning(unlabelled, part.table.path, name, join_names(roles.target))
             continue
         # An empty cell is a valid list of tags.
-        needed = [*map(part.table.column, inputs), *([] if has_tags else target)]
+        needed = [*map(part.table.column, inputs), *([] if roles.target_holds == "tags" else target)]
         usable[name] = _complete_rows(part, needed, args)
     return usable
 
 
-def _warn_unlabelled(split: str, table: Table, roles: _Roles) -> None:
-    message = "%s: the %s split has no %s, and is left out. `crosstrain predict` takes such a table."
-    log.warning(message, table.path, split, join_names(roles.target))
-
-
-def _all_rows(table: Table, numeric: list[int], args: TableArgs) -> _TableSplit:
+def _all_rows(table: Table, numeric: list[Column], args: TableArgs) -> _TableSplit:
     """All of a table as one split, with its `numeric` columns parsed."""
-    values = parse_numbers(table, numeric, args.decimal)
-    if len(values) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(values):
-        raise InputError(f"{table.place(len(values) - 1)}: holds the sums of the rows above. Delete it.")
-    return _TableSplit(table, np.arange(len(values)), numeric, values)
+    numbers = parse_numbers(numeric, args.decimal)
+    if len(table.lines) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(numbers.values()):
+        raise InputError(f"{table.place(-1)}: holds the sums of the rows above. Delete it.")
+    return _TableSplit(table, np.arange(len(table.lines)), numbers)
 
 
-def _ends_with_sums(values: Values) -> bool:
-    last, above = values[-1], values[:-1]
+def _ends_with_sums(columns: Collection[Values]) -> bool:
+    last = np.array([values[-1] for values in columns])
     with np.errstate(all="ignore"):
-        fit = np.isclose(last, np.nansum(above, axis=0), rtol=1e-6, atol=0)
+        fit = np.isclose(last, [np.nansum(values[:-1]) for values in columns], rtol=1e-6, atol=0)
     # A single matching column, or a sum that comes from a single row, may be chance.
     if fit.sum() < 2 or not (fit | np.isnan(last)).all():
         return False
-    return bool((np.abs(last) > np.nanmax(np.abs(above), axis=0, initial=0)).any())
+    return any(abs(values[-1]) > np.nanmax(np.abs(values[:-1]), initial=0) for values in columns)
 
 
-def _by_split(part: _TableSplit, column: int) -> dict[str, _TableSplit]:
-    """Divide the rows by the split that `column` names."""
-    cells = part.cells(column)
-    splits = np.array([SPLIT_WORDS.get(cell.lower(), "") for cell in cells])
-    if (splits == "").any():
+def _by_split(whole: _TableSplit, column: Column) -> dict[str, _TableSplit]:
+    """Divide a whole table's rows by the split that `column` names."""
+    splits = np.array([SPLIT_WORDS.get(cell.lower(), "") for cell in column.cells()])
+    if "" in splits:
         hint = "Write one of them, or leave the column out with data.args.ignore."
-        raise part.cell_error(column, (splits == "").argmax(), f"is not train, val or test. {hint}")
+        raise column.error(int((splits == "").argmax()), f"is not train, val or test. {hint}")
     if "train" not in splits:
-        problem = f"no row has train in column {part.table.display_name(column)}"
-        raise InputError(f"{part.table.path}: {problem}. Add some.")
-    return {name: part.where(splits == name) for name in SPLITS if name in splits}
+        raise InputError(f"{whole.table.path}: no row has train in column {column}. Add some.")
+    return {name: whole.where(splits == name) for name in SPLITS if name in splits}
 
 
-def _complete_rows(part: _TableSplit, columns: Sequence[int], args: TableArgs) -> _TableSplit:
+def _complete_rows(part: _TableSplit, columns: Sequence[Column], args: TableArgs) -> _TableSplit:
     """Refuse rows that lack a value in one of the columns, or drop them under data.args.missing=skip."""
-    places = {column: place for place, column in enumerate(part.columns)}
-    lacks_number = np.isnan(part.values)[part.rows]
-    gaps = {n: lacks_number[:, places[n]] if n in places else part.missing(n) for n in columns}
+    gaps = {column: part.missing(column) for column in columns}
     lacking = np.logical_or.reduce(list(gaps.values()))
     count, row = int(lacking.sum()), int(lacking.argmax())
     if not count:
@@ -526,14 +494,12 @@ def _complete_rows(part: _TableSplit, columns: Sequence[int], args: TableArgs) -
         return part.where(~lacking)
     column = next(column for column, gap in gaps.items() if gap[row])
     cell = part.cells(column)[row]
-    problem = f"column {part.table.display_name(column)} has " + (
-        f'"{cell}" for a value' if cell else "no value"
-    )
+    problem = f'has "{cell}" for a value' if cell else "has no value"
     if count == len(part.rows):
         hint = "No row is complete: fill them in, or leave the column out with data.args.ignore."
     else:
         hint = f"Fill it in, or set data.args.missing=skip to leave out the {count} such row(s)."
-    raise InputError(f"{part.place(row)}: {problem}. {hint}")
+    raise InputError(f"{part.place(row)}: column {column} {problem}. {hint}")
 
 
 def _labels_from_numbers(
@@ -543,7 +509,7 @@ def _labels_from_numbers(
     labels = {}
     for split, part in parts.items():
         columns = [part.table.column(name) for name in names]
-        values = part.numbers(columns)
+        values = part.matrix(columns)
         if kind == "regression":
             wrong, problem = np.abs(values) > np.finfo(np.float32).max, "is too large for a target. Scale it."
         else:
@@ -551,7 +517,7 @@ def _labels_from_numbers(
             problem = "is not 0 or 1. Correct it, or to predict quantities, set task.name=regression."
         if wrong.any():
             row, place = map(int, np.argwhere(wrong)[0])
-            raise part.cell_error(columns[place], row, problem)
+            raise columns[place].error(part.rows[row], problem)
         if kind == "classification" and (odd := values.sum(1) != 1).any():
             row = int(odd.argmax())
             hint = "Mark exactly one class, or to allow any number, set task.name=multilabel."
@@ -586,7 +552,12 @@ def _labels_from_tags(parts: Mapping[str, _TableSplit], name: str, is_lenient: b
         problem = f"column {name} has {count or 'no'} tags for {samples} samples"
         limit = f", and their product may be up to {MAX_TAG_CELLS:,}" if count else ""
         raise InputError(f"{path}: {problem}{limit}. Check that it is the target (data.args.target).")
-    labels = {split: _multi_hot(part, name, cells[split], tags, classes) for split, part in parts.items()}
+    labels = {}
+    for split, part in parts.items():
+        if wrong := [row for row, cell in enumerate(cells[split]) if cell and cell.lower() in ERROR_CELLS]:
+            problem = "is no tag. Correct it; for no tags, leave it empty."
+            raise part.table.column(name).error(part.rows[wrong[0]], problem)
+        labels[split] = _multi_hot([tags[cell] for cell in cells[split]], classes, part.place)
     return classes.names, labels
 
 
@@ -603,18 +574,10 @@ def _tags(cell: str, separator: str) -> list[str]:
     return [tag for tag in tags if tag]
 
 
-def _multi_hot(
-    part: _TableSplit, name: str, cells: list[str], tags: dict[str, list[str]], classes: ClassNames
-) -> Labels:
-    row = next((n for n, cell in enumerate(cells) if cell and cell.lower() in ERROR_CELLS), None)
-    if row is not None:
-        raise part.cell_error(
-            part.table.column(name), row, "is no tag. Correct it; for no tags, leave it empty."
-        )
-    rows = np.repeat(np.arange(len(cells)), [len(tags[cell]) for cell in cells])
-    flat = [tag for cell in cells for tag in tags[cell]]
-    marks = np.zeros((len(cells), len(classes.names)), np.float32)
-    marks[rows, classes.numbers(flat, lambda place: part.place(int(rows[place])))] = 1
+def _multi_hot(tags: list[list[str]], classes: ClassNames, place: Callable[[int], str]) -> Labels:
+    rows = np.repeat(np.arange(len(tags)), [len(own) for own in tags])
+    marks = np.zeros((len(tags), len(classes.names)), np.float32)
+    marks[rows, classes.numbers(list(chain(*tags)), lambda number: place(int(rows[number])))] = 1
     return marks
 
 
@@ -625,12 +588,9 @@ def _listed_files(table: Path, cells: Sequence[str], split: str | None, images: 
     if not os.path.isdir(start):  # noqa: PTH112
         hint = f"Give it from {table.parent}."
         raise SettingError("data.args.images", f"names {start}, which is no folder. {hint}")
-    probes = names[:: -(-len(names) // _PROBES)]
-    folder = start = _folder_for_split(start, table, split, probes) if images else start
-    for alike in _candidate_folders(start, table, split):
-        if holders := [one for one in alike if any(_on_disk(one, name) for name in probes)]:
-            folder = _choose_folder(holders, table)
-            break
+    probes, split = names[:: -(-len(names) // _PROBES)], split or split_in(table.stem)[0]
+    beside = _folder_beside_train(start, table, split, probes) if images else None
+    folder = beside or _find_folder(start, table, split, probes)
     if folder != start:
         log.warning("%s: the files that it lists are read from %s.", table, folder)
     own = f"{folder.absolute().as_posix()}/"
@@ -642,38 +602,41 @@ def _listed_files(table: Path, cells: Sequence[str], split: str | None, images: 
     return ImageFiles(folder, FlatPaths(sure))
 
 
-def _names_files(table: Path, cells: Sequence[str], images: str | None) -> bool:
+def _names_files(table: Path, cells: Sequence[str], folder: str) -> bool:
     """Whether these ids, with an extension added, are images in a folder where `_listed_files` looks."""
-    start, probes = table.parent / local_path(images or "."), cells[:: -(-len(cells) // _PROBES)]
-    groups = (
-        alike
-        for split in ("train", None)
-        if start.is_dir()
-        for alike in _candidate_folders(start, table, split)
-    )
-    folders = dict.fromkeys(one for alike in groups for one in alike)
+    start, probes = table.parent / local_path(folder), cells[:: -(-len(cells) // _PROBES)]
+    splits = ("train", split_in(table.stem)[0]) if start.is_dir() else ()
+    folders = {one for split in splits for one in chain(*_candidate_folders(start, split))}
     return any(all(is_image_name(_on_disk(one, name) or "") for name in probes) for one in folders)
 
 
-def _folder_for_split(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path:
+def _folder_beside_train(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path | None:
     """If data.args.images names the training images, find this split's folder, which may reuse names."""
-    split = split or split_in(table.stem)[0]
     below = [one for one in (start, *start.parents) if table.parent in one.parents]
     named = next((one for one in below if split_in(one.name)[0] == "train"), None)
     if split == "train" or named is None:
-        return start
-    others = [one for one in paths_in(named.parent) if split_in(one.name)[0] not in (None, "train")]
-    inner = start.relative_to(named)
+        return None
+    wanted, inner = [split] if split else ["val", "test"], start.relative_to(named)
+    others = [one for one in paths_in(named.parent) if split_in(one.name)[0] in wanted]
     holders = [one for one in others if any(_on_disk(one / inner, name) for name in probes)]
-    holders = [one for one in holders if split in (None, split_in(one.name)[0])]
-    if not holders:
-        return start
-    if len(holders) > 1 or (split is None and any(_on_disk(start, name) for name in probes)):
-        raise _in_several_folders(
-            table, [named, *holders], "Put the split in the table's name, as in test.csv."
-        )
-    log.warning("%s: the files that it lists are read from %s.", table, holders[0] / inner)
-    return holders[0] / inner
+    if len(holders) > 1 or (holders and split is None and any(_on_disk(start, name) for name in probes)):
+        hint = "Put the split in the table's name, as in test.csv."
+        raise _in_several_folders(table, [named, *holders], hint)
+    return holders[0] / inner if holders else None
+
+
+def _find_folder(start: Path, table: Path, split: str | None, probes: Sequence[str]) -> Path:
+    """The likeliest folder that holds some of the files, or else `start`."""
+    for alike in _candidate_folders(start, split):
+        holders = [one for one in alike if any(_on_disk(one, name) for name in probes)]
+        # Masks, or another class, may have the same names.
+        usual = [one for one in holders if split_in(one.name)[1] in _IMAGE_FOLDERS] or holders
+        if len(usual) > 1:
+            hint = "Name one in data.args.images, or write it before each file."
+            raise _in_several_folders(table, usual, hint)
+        if usual:
+            return usual[0]
+    return start
 
 
 def _in_several_folders(table: Path, folders: list[Path], hint: str) -> InputError:
@@ -681,23 +644,14 @@ def _in_several_folders(table: Path, folders: list[Path], hint: str) -> InputErr
     return InputError(f"{table}: lists files that several folders hold ({names}). {hint}")
 
 
-def _candidate_folders(start: Path, table: Path, split: str | None) -> Iterator[list[Path]]:
+def _candidate_folders(start: Path, split: str | None) -> Iterator[list[Path]]:
     """Groups of folders to try, likeliest first. Not another split's: each may hold its own 1.jpg."""
     yield [start]
     inner = [one for one in paths_in(start) if not is_image_name(one.name) and one.is_dir()]
-    split = split or split_in(table.stem)[0]
     yield [one for one in inner if split and split_in(one.name)[0] == split]
     yield [one for one in inner if not split_in(one.name)[0]]
     yield [one for one in inner if split == "val" and split_in(one.name)[0] == "train"]
     yield [start.absolute().parent]
-
-
-def _choose_folder(holders: list[Path], table: Path) -> Path:
-    """Choose among folders that all hold the files: masks, or another class, may have the same names."""
-    usual = [one for one in holders if split_in(one.name)[1] in _IMAGE_FOLDERS] or holders
-    if len(usual) > 1:
-        raise _in_several_folders(table, usual, "Name one in data.args.images, or write it before each file.")
-    return usual[0]
 
 
 def _on_disk(folder: Path, name: str) -> str | None:
@@ -708,30 +662,20 @@ def _on_disk(folder: Path, name: str) -> str | None:
     return next((one for one in tries if os.path.isfile(folder / one)), None)  # noqa: PTH113
 
 
-def _why_missing(files: ImageFiles, row: int) -> str | None:
-    """The problem and a hint if a listed file does not exist, to follow the table's name and line."""
+def _refuse_missing_file(part: _TableSplit, files: ImageFiles) -> None:
+    """Raise if a listed file does not exist, with its line in the table."""
+    row = next((row for row in range(len(files)) if not os.path.isfile(files.path(row))), None)  # noqa: PTH113
+    if row is None:
+        return
     name, path = files.paths[row], files.path(row)
-    if os.path.isfile(path):  # noqa: PTH113
-        return None
+    problem, hint = f"lists the file {path}, which does not exist", "Put it back, or delete the row."
     if is_foreign(name):
-        return f"lists {name}, a place on a Windows drive. Write paths from the table's folder."
-    if row == 0:
+        problem, hint = f"lists {name}, a place on a Windows drive", "Write paths from the table's folder."
+    elif alike := [one for one in _names_beside(path) if one.casefold() == path.name.casefold()]:
+        hint = f"Letter case counts here: write {alike[0]}."
+    elif row == 0:
         hint = "Write paths from the table's folder, or name the files' folder in data.args.images."
-    else:
-        hint = "Put it back, or delete the row."
-    if alike := next((one for one in _names_beside(path) if one.casefold() == path.name.casefold()), None):
-        hint = f"Letter case counts here: write {alike}."
-    return f"lists the file {path}, which does not exist. {hint}"
-
-
-def _fingerprint(part: _TableSplit, files: ImageFiles) -> str:
-    try:
-        return files_fingerprint(files)
-    except InputError:
-        for row in range(len(files)):
-            if problem := _why_missing(files, row):
-                raise InputError(f"{part.place(row)}: {problem}") from None
-        raise
+    raise InputError(f"{part.place(row)}: {problem}. {hint}") from None
 
 
 def _each_file_once(files: ImageFiles, marks: Labels) -> tuple[ImageFiles, Labels]:

@@ -12,7 +12,7 @@ import os
 import re
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -107,7 +107,7 @@ def list_torchvision(request: SourceRequest) -> Listing:
     if kind.__name__ == "ImageFolder" and "train" in present and len(present) > 1:
         problem = f"is {root}, whose splits ImageFolder would take for classes"
         raise SettingError("data.root", f"{problem}. Set data.source=folder.")
-    datasets = _open_splits(kind, root, data.args, may_download=data.mirrors != [])
+    datasets = _DatasetOpener(kind, root, data.args, may_download=data.mirrors != []).open()
     splits, parts = {}, []
     for split, dataset in datasets.items():
         images = _DatasetImages(dataset, split)
@@ -140,39 +140,146 @@ def _dataset_class(name: str) -> Any:
         problem = f"names {name or 'nothing'}, which torchvision does not have"
         raise SettingError("data.source", f"{problem}. {hint}")
     if match not in fitting:
-        raise SettingError(
-            "data.source", f"names {match}, which has no class for each image. {_OWN_SOURCE_HINT}"
-        )
+        problem = f"names {match}, which has no class for each image"
+        raise SettingError("data.source", f"{problem}. {_OWN_SOURCE_HINT}")
     return every[match]
 
 
-def _open_splits(kind: Any, root: Path, args: Mapping[str, Any], may_download: bool) -> dict[str, Any]:
-    parameters, args = _parameters(kind), dict(args)
-    may_download = args.pop("download", True) is not False and may_download and "download" in parameters
-    _check_args(kind, parameters, args)
+class _DatasetOpener:
+    """Constructs a torchvision dataset for each split, and downloads its files if need be."""
 
-    def make(download: bool, folder: Path = root) -> dict[str, Any]:
-        chosen = {"download": download, "root": long_path(folder)}
-        return _make_splits(
-            kind, parameters, args | {name: one for name, one in chosen.items() if name in parameters}
-        )
+    def __init__(self, kind: Any, root: Path, args: Mapping[str, Any], may_download: bool) -> None:
+        self.kind, self.name, self.root = kind, kind.__name__, root
+        self.parameters, self.args = _parameters(kind), dict(args)
+        is_allowed = self.args.pop("download", True) is not False and may_download
+        self.may_download = is_allowed and "download" in self.parameters
+        # torchvision unpacks in place, and takes a half-filled folder for a complete one. Hence this file.
+        self.marker = root / f".{self.name}.downloading"
+        _check_args(kind, self.parameters, self.args)
 
-    try:
-        return _find_or_download(make, root, kind.__name__, may_download)
-    except InputError:
-        raise
-    except ImportError as error:
-        problem = f"names {kind.__name__}, which needs the package {error.name or error}"
-        raise SettingError("data.source", f"{problem}. Install it with pip.") from None
-    except _MissingError as error:
-        why = "downloads are turned off" if "download" in parameters else "torchvision can't download it"
-        problem = f"{kind.__name__} is not in {root}, or not whole, and {why}."
-        detail = "" if "download=True" in str(error) else f" torchvision says: {_summary(error)}"
-        raise InputError(f"{problem}{detail}\n{_where_to_put(kind, root)}") from None
-    except Exception as error:
-        problem = f"{kind.__name__} could not be read from {root}, or downloaded to it: {_summary(error)}"
-        hint = f"Remove any of its files that are damaged. {_where_to_put(kind, root)}"
-        raise InputError(f"{problem}\n{hint}") from None
+    def open(self) -> dict[str, Any]:
+        try:
+            return self._find() or self._find_or_download()
+        except InputError:
+            raise
+        except ImportError as error:
+            problem = f"names {self.name}, which needs the package {error.name or error}"
+            raise SettingError("data.source", f"{problem}. Install it with pip.") from None
+        except _MissingError as error:
+            has_download = "download" in self.parameters
+            why = "downloads are turned off" if has_download else "torchvision can't download it"
+            problem = f"{self.name} is not in {self.root}, or not whole, and {why}."
+            detail = "" if "download=True" in str(error) else f" torchvision says: {_summary(error)}"
+            raise InputError(f"{problem}{detail}\n{self._where_to_put()}") from None
+        except Exception as error:
+            problem = f"{self.name} could not be read from {self.root}, or downloaded to it"
+            hint = f"Remove any of its files that are damaged. {self._where_to_put()}"
+            raise InputError(f"{problem}: {_summary(error)}\n{hint}") from None
+
+    def _find(self) -> dict[str, Any] | None:
+        """Try without the lock, as the folder may be read-only. Another job may start a download."""
+        try:
+            found = None if self.marker.exists() else self._make_splits(self.root)
+        except Exception as error:
+            if self.marker.exists() or (self.may_download and isinstance(error, _MissingError)):
+                return None
+            raise
+        return None if self.marker.exists() else found
+
+    def _find_or_download(self) -> dict[str, Any]:
+        if reason := why_unwritable(self.root):
+            problem = f"is {self.root}, where {self.name} can't be downloaded ({reason})"
+            raise SettingError("data.root", f"{problem}. Set another.")
+        with FileLock(self.root / f".{self.name}.lock"):
+            if self.marker.exists():
+                self._repair()
+            # A job that waited for the lock finds the files there.
+            try:
+                return self._make_splits(self.root)
+            except _MissingError:
+                if not self.may_download:
+                    raise
+            log.warning("Downloading %s to %s.", self.name, self.root)
+            self.marker.touch()
+            try:
+                found = self._download(self.root)
+            except (URLError, TimeoutError, ConnectionError, RuntimeError, InputError):
+                # These errors come between archives. Any other may have interrupted the unpacking of one.
+                remove_file(self.marker)
+                raise
+            remove_file(self.marker)
+            return found
+
+    def _repair(self) -> None:
+        """Download all again over the old files, as there is no telling which are missing or cut short."""
+        problem = f"A download of {self.name} to {self.root} was cut off, so files may be lacking"
+        hint = f"Put all of its files there, and then delete {self.marker}."
+        if not self.may_download:
+            raise InputError(f"{problem}, and downloads are turned off. {hint}")
+        log.warning("%s. Downloading it again.", problem)
+        fresh = self.root / f".{self.name}.again"
+        remove_folder(fresh)
+        try:
+            self._download(fresh)
+            for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
+                (target := self.root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        except Exception as error:
+            raise InputError(f"{problem}, and it can't be repeated: {_summary(error)}\n{hint}") from None
+        finally:
+            remove_folder(fresh)
+        remove_file(self.marker)
+
+    def _download(self, folder: Path) -> dict[str, Any]:
+        # torchvision would wait for a silent host for ever.
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(SECONDS_OF_SILENCE)
+        try:
+            return self._make_splits(folder, download=True)
+        finally:
+            socket.setdefaulttimeout(before)
+
+    def _make_splits(self, folder: Path, download: bool = False) -> dict[str, Any]:
+        """Open every split, unless the args choose one. Then that is all: another might overlap it."""
+        ours = {"download": download, "root": long_path(folder)}
+        args = self.args | {name: one for name, one in ours.items() if name in self.parameters}
+        switch = next((name for name in ("train", "split") if name in self.parameters), None)
+        if switch is None or args.keys() & {switch, "what"}:
+            return {"train": self._make_dataset(args)}
+        if switch == "train":
+            return {one: self._make_dataset(args | {"train": one == "train"}) for one in ("train", "test")}
+        found: dict[str, Any] = {}
+        for split, names in _SPLIT_NAMES.items():
+            for name in names:
+                try:
+                    found[split] = self._make_dataset(args | {"split": name})
+                    break
+                except SettingError as error:
+                    if f"'{name}' for argument split" not in error.problem:
+                        raise
+        return found if "train" in found else {"train": self._make_dataset(args)}
+
+    def _make_dataset(self, args: dict[str, Any]) -> Any:
+        if args.get("download"):
+            # One split's download may have brought the next one's files.
+            with suppress(_MissingError):
+                return self._make_dataset(args | {"download": False})
+        try:
+            return self.kind(**args)
+        except (RuntimeError, FileNotFoundError, ValueError) as error:
+            text = str(error)
+            if isinstance(error, ValueError) and re.search("for argument|Expected type", text):
+                raise SettingError("data.args", f"does not fit {self.name}: {text}") from None
+            if package := re.search(r"pip install (\w+)", text):
+                raise ImportError(name=package[1]) from None
+            is_missing = isinstance(error, FileNotFoundError) or re.search("not (found|present)", text)
+            raise _MissingError(text) if is_missing and not args.get("download") else error from None
+
+    def _where_to_put(self) -> str:
+        hint = f"Put the files in {self.root}, unpacked, as torchvision.datasets.{self.name} expects them."
+        if described := re.search(r"root \(.*?\): (.*?)\n\s+\w+ ?\(", self.kind.__doc__ or "", re.DOTALL):
+            hint += f' It describes that folder as: "{" ".join(described[1].replace("``", "").split())}"'
+        return hint
 
 
 def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
@@ -195,130 +302,15 @@ def _check_args(kind: Any, parameters: dict[str, inspect.Parameter], args: dict[
 
     def stub() -> None: ...
 
-    free = [
-        p.replace(kind=p.KEYWORD_ONLY) for n, p in parameters.items() if n not in (*_NOT_PASSED, "download")
-    ]
+    ours = [*_NOT_PASSED, "download"]
+    free = [one.replace(kind=one.KEYWORD_ONLY) for one in parameters.values() if one.name not in ours]
     vars(stub)["__signature__"], stub.__name__ = inspect.Signature(free), kind.__name__
     check_signature("data.args", stub, args)
-
-
-def _make_splits(kind: Any, parameters: Mapping[str, Any], args: dict[str, Any]) -> dict[str, Any]:
-    """Open every split, unless the args choose one. Then that is all: another might overlap it."""
-    switch = next((name for name in ("train", "split") if name in parameters), None)
-    if switch is None or args.keys() & {switch, "what"}:
-        return {"train": _make_dataset(kind, args)}
-    if switch == "train":
-        return {split: _make_dataset(kind, args | {"train": split == "train"}) for split in ("train", "test")}
-    found: dict[str, Any] = {}
-    for split, names in _SPLIT_NAMES.items():
-        for name in names:
-            try:
-                found[split] = _make_dataset(kind, args | {"split": name})
-                break
-            except SettingError as error:
-                if f"'{name}' for argument split" not in error.problem:
-                    raise
-    return found if "train" in found else {"train": _make_dataset(kind, args)}
-
-
-def _make_dataset(kind: Any, args: dict[str, Any]) -> Any:
-    if args.get("download"):
-        # One split's download may have brought the next one's files.
-        with suppress(_MissingError):
-            return _make_dataset(kind, args | {"download": False})
-    try:
-        return kind(**args)
-    except (RuntimeError, FileNotFoundError, ValueError) as error:
-        text = str(error)
-        if isinstance(error, ValueError) and re.search("for argument|Expected type", text):
-            raise SettingError("data.args", f"does not fit {kind.__name__}: {text}") from None
-        if package := re.search(r"pip install (\w+)", text):
-            raise ImportError(name=package[1]) from None
-        is_missing = isinstance(error, FileNotFoundError) or re.search("not (found|present)", text)
-        raise _MissingError(text) if is_missing and not args.get("download") else error from None
-
-
-def _find_or_download(
-    make: Callable[..., dict[str, Any]], root: Path, name: str, may_download: bool
-) -> dict[str, Any]:
-    # torchvision unpacks in place, and takes a half-filled folder for a complete one. Hence a marker file.
-    marker = root / f".{name}.downloading"
-    if not marker.exists():
-        try:
-            if (found := make(False)) and not marker.exists():
-                return found
-        except Exception as error:
-            if not (marker.exists() or (may_download and isinstance(error, _MissingError))):
-                raise
-    if reason := why_unwritable(root):
-        problem = f"is {root}, where {name} can't be downloaded ({reason})"
-        raise SettingError("data.root", f"{problem}. Set another.")
-    with FileLock(root / f".{name}.lock"):
-        if marker.exists():
-            _repair(make, root, name, marker, may_download)
-        # A job that waited for the lock finds the files there.
-        try:
-            return make(False)
-        except _MissingError:
-            if not may_download:
-                raise
-        log.warning("Downloading %s to %s.", name, root)
-        marker.touch()
-        try:
-            found = _download(make, root)
-        except Exception as error:
-            # These errors come between archives. Any other may have interrupted the unpacking of one.
-            if isinstance(error, URLError | TimeoutError | ConnectionError | RuntimeError | InputError):
-                remove_file(marker)
-            raise
-        remove_file(marker)
-        return found
-
-
-def _repair(make: Callable[..., Any], root: Path, name: str, marker: Path, may_download: bool) -> None:
-    """Download everything again over the old files, as there is no telling which are missing or cut short."""
-    problem = f"A download of {name} to {root} was cut off, so files may be lacking"
-    hint = f"Put all of its files there, and then delete {marker}."
-    if not may_download:
-        raise InputError(f"{problem}, and downloads are turned off. {hint}")
-    log.warning("%s. Downloading it again.", problem)
-    fresh = root / f".{name}.again"
-    remove_folder(fresh)
-    try:
-        _download(make, fresh)
-        for file in [one for one in fresh.rglob("*") if not one.is_dir()]:
-            (target := root / file.relative_to(fresh)).parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-    except Exception as error:
-        raise InputError(f"{problem}, and it can't be repeated: {_summary(error)}\n{hint}") from None
-    finally:
-        remove_folder(fresh)
-    remove_file(marker)
-
-
-def _download(make: Callable[..., dict[str, Any]], folder: Path) -> dict[str, Any]:
-    # torchvision would wait for a silent host for ever.
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(SECONDS_OF_SILENCE)
-    try:
-        return make(True, folder)
-    finally:
-        socket.setdefaulttimeout(before)
 
 
 def _summary(error: Exception) -> str:
     text = " ".join(str(error).split())[:400]
     return text if isinstance(error, RuntimeError | _MissingError) else f"{type(error).__name__}: {text}"
-
-
-def _where_to_put(kind: Any, root: Path) -> str:
-    described = re.search(r"root \(.*?\): (.*?)\n\s+\w+ ?\(", kind.__doc__ or "", re.DOTALL)
-    layout = (
-        f' It describes that folder as: "{" ".join(described[1].replace("``", "").split())}"'
-        if described
-        else ""
-    )
-    return f"Put the files in {root}, unpacked, as torchvision.datasets.{kind.__name__} expects them.{layout}"
 
 
 def _probe(images: _DatasetImages) -> _Probes:
@@ -350,21 +342,19 @@ def _no_classes(name: str, probes: _Probes, root: Path) -> InputError:
 
 
 def _per_sample_lists(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
-    """Those of the attributes that have an item for each sample."""
-    for found in (getattr(dataset, name, None) for name in names):
-        if hasattr(found, "__len__") and len(found) == len(dataset):  # type: ignore[arg-type]
+    """Those of the attributes that have an item for each sample. A list of pairs gives its columns."""
+    for name in names:
+        found: Any = getattr(dataset, name, None)
+        if not hasattr(found, "__len__") or len(found) != len(dataset):
+            continue
+        if name not in _PAIRS:
             yield found
-
-
-def _columns(dataset: Any) -> Iterator[Any]:
-    for pairs in _per_sample_lists(dataset, _PAIRS):
-        if isinstance(pairs[0], tuple):
-            yield from zip(*pairs, strict=True)
+        elif isinstance(found[0], tuple):
+            yield from zip(*found, strict=True)
 
 
 def _label_lists(dataset: Any) -> Iterator[Any]:
-    yield from _per_sample_lists(dataset, _LABELS)
-    yield from _columns(dataset)
+    yield from _per_sample_lists(dataset, _LABELS + _PAIRS)
     # For PCAM and LSUN, which are far too large to read sample by sample.
     with suppress(AttributeError, LookupError, TypeError):
         with dataset.h5py.File(dataset._base_folder / dataset._FILES[dataset._split]["targets"][0]) as file:
@@ -401,15 +391,12 @@ def _as_array(dataset: Any, probes: _Probes) -> ArrayStore | None:
 
 def _as_files(dataset: Any, probes: _Probes, root: Path) -> ImageFiles | None:
     """The dataset's own list of files, if it agrees with the probes."""
-    for paths in (*_per_sample_lists(dataset, _FILES), *_columns(dataset)):
+    for paths in _per_sample_lists(dataset, _FILES + _PAIRS):
         if not isinstance(paths[0], str | os.PathLike) or not any(os.path.isfile(paths[r]) for r in probes):  # noqa: PTH113
             continue
         start = f"{root.absolute().as_posix().rstrip('/')}/"
-        names = (
-            Path(without_long_prefix(os.fspath(path))).absolute().as_posix().removeprefix(start)
-            for path in paths
-        )
-        files = ImageFiles(root, FlatPaths(names))
+        absolute = (Path(without_long_prefix(os.fspath(path))).absolute().as_posix() for path in paths)
+        files = ImageFiles(root, FlatPaths(path.removeprefix(start) for path in absolute))
         # One match is enough: torchvision neither turns a photo upright nor puts white behind transparency.
         for row, (image, _) in probes.items():
             with suppress(UnreadableSampleError):
