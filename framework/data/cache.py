@@ -129,16 +129,19 @@ class DecodedImages:
         self.open()
 
     def open(self) -> None:
-        """Map the pixels and the table, if the file is there and whole."""
+        with suppress(OSError, ValueError):
+            self._mapped = retry_if_locked(self._map)
+
+    def _map(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Map the pixels and the table. The file is checked first: Windows can't replace it once mapped."""
         table_size = len(self.files) * _TABLE_COLUMNS * 8
-        with suppress(OSError, ValueError), retry_if_locked(lambda: self.path.open("rb")) as file:
+        with self.path.open("rb") as file:
             size = file.seek(-table_size - _TRAILER.size, os.SEEK_END)
             checksum = xxh3_64_intdigest(file.read(table_size))
-            # Checked first: Windows can't replace a file once it is mapped.
-            if file.read() == _TRAILER.pack(FORMAT, size, checksum):
-                whole = np.asarray(np.memmap(file, np.uint8, "r"))
-                table = whole[size : size + table_size].view("<i8").reshape(-1, _TABLE_COLUMNS)
-                self._mapped = whole[:size], table
+            if file.read() != _TRAILER.pack(FORMAT, size, checksum):
+                raise ValueError("it is damaged, or of another format")
+            whole = np.asarray(np.memmap(file, np.uint8, "r"))
+        return whole[:size], whole[size : size + table_size].view("<i8").reshape(-1, _TABLE_COLUMNS)
 
     @property
     def is_valid(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -104,9 +105,8 @@ def measure_levels(files: ImageFiles, rows: Indices) -> Levels | None:
     for row in sampled:
         # Training reports or skips a file that can't be read.
         with suppress(UnreadableSampleError), decode.image_opener(files.path(row)) as reopen:
-            if (values := decode.high_depth_values(reopen)) is not None and (
-                found := decode.range_of(values)
-            ):
+            values = decode.high_depth_values(reopen)
+            if values is not None and (found := decode.range_of(values)):
                 ranges.append(found)
                 example = reopen()
     are_most = 2 * len(ranges) >= min(len(rows), _MAX_MEASURED // 2)
@@ -170,8 +170,8 @@ class ImageWalk:
     """Lists the images below folders, and counts what it leaves out, for one warning of each kind."""
 
     def __init__(self) -> None:
-        # For each reason: a count, and an example.
-        self._left_out: dict[SkipReason, tuple[int, Path]] = {}
+        self._counts: Counter[SkipReason] = Counter()
+        self._examples: dict[SkipReason, Path] = {}
 
     def images_under(self, top: Path) -> list[str]:
         """The images at any depth, as sorted paths that start with `top`'s name. Links are followed."""
@@ -196,14 +196,14 @@ class ImageWalk:
 
     def leave_out(self, reason: SkipReason, folder: Path, names: list[str]) -> None:
         if names:
-            count, example = self._left_out.get(reason, (0, folder / min(names)))
-            self._left_out[reason] = count + len(names), example
+            self._counts[reason] += len(names)
+            self._examples.setdefault(reason, folder / min(names))
 
     def tell(self) -> None:
         """Log one warning for each reason, however many files it covers."""
-        for reason, (count, example) in self._left_out.items():
+        for reason, count in self._counts.items():
             what = f"1 {reason.one}:" if count == 1 else f"{count:,} {reason.several}, such as"
-            log.warning("%s", f"Left out {what} {example}. {reason.hint}".rstrip())
+            log.warning("%s", f"Left out {what} {self._examples[reason]}. {reason.hint}".rstrip())
 
 
 def _file_id(folder: Path) -> tuple[int, int] | None:
