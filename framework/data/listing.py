@@ -228,6 +228,11 @@ class ClassNames:
         self._stray_words = [word for word in words if len(word) > 1 and are_rare]
         if mixed := [" and ".join(sorted(found)) for found in spellings.values() if len(found) > 1]:
             log.warning("Labels that differ only in letter case are one class: %s.", join_names(mixed))
+        # Not merged: they may really differ, and merging would renumber the classes of existing runs.
+        for name in self.names:
+            bare = unicodedata.normalize("NFKC", name).rstrip(".")
+            if bare != name and not self._are_numbers and _class_key(bare) in self._numbers:
+                log.warning('"%s" and "%s" are read as two classes. If they are one, correct it.', name, bare)
 
     def _canonical(self, label: str) -> str:
         label = label.translate(_PLAIN)

@@ -246,6 +246,12 @@ def test_numbers_as_class_names_are_sorted_by_value_and_letters_keep_their_case(
     assert "but also about 1" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["cat.", "\uff43\uff41\uff54"])
+def test_a_class_that_looks_like_another_gets_a_warning(name, caplog):
+    assert name in read(CLEAN.replace("owl", name)).classes
+    assert f'"{name}" and "cat" are read as two classes' in caplog.text
+
+
 def test_splits_come_from_files_or_a_column_and_take_their_classes_from_train(caplog):
     write("d/Iris_Train.CSV", "a,b,label\n1,2,x\n3,4,z\n")
     write("d/valid.tsv", "Label\tB\tA\nz\t6,5\t5\n")
