@@ -15,20 +15,8 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from xxhash import xxh3_64_intdigest
 
-from framework.data.decode import (
-    JPEG_MAGIC,
-    MAX_BYTES,
-    SUFFIXES,
-    BoxChooser,
-    Levels,
-    Rgb,
-    common_levels,
-    decode_jpeg_crop,
-    high_depth_values,
-    image_opener,
-    open_image,
-    range_of,
-)
+from framework.data import decode
+from framework.data.decode import JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
 from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
 from framework.host.files import long_path, retry_if_locked, why_unreadable
@@ -87,9 +75,8 @@ class ImageFiles(ImageStore):
         content = self.held(row) or _read_if_jpeg(self.path(row))
         if content.startswith(JPEG_MAGIC):
             digest = xxh3_64_intdigest(content)
-            if (
-                pixels := decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
-            ) is not None:
+            pixels = decode.decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
+            if pixels is not None:
                 self._verified[row] = digest
                 return pixels
         image = self.image(row)
@@ -105,7 +92,7 @@ def _read_if_jpeg(path: Path) -> bytes:
     """A JPEG's bytes, or none for any other file. `open_image` says why a file can't be read."""
     with suppress(OSError, ValueError), io.FileIO(path) as file:
         start = file.read(FIRST_READ)
-        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= MAX_BYTES:
+        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= decode.MAX_BYTES:
             return start + file.readall()
     return b""
 
@@ -117,12 +104,13 @@ def measure_levels(files: ImageFiles, rows: Indices) -> Levels | None:
     ranges, example = [], None
     for row in sampled:
         # Training reports or skips a file that can't be read.
-        with suppress(UnreadableSampleError), image_opener(files.path(row)) as reopen:
-            if (values := high_depth_values(reopen)) is not None and (found := range_of(values)):
+        with suppress(UnreadableSampleError), decode.image_opener(files.path(row)) as reopen:
+            values = decode.high_depth_values(reopen)
+            if values is not None and (found := decode.range_of(values)):
                 ranges.append(found)
                 example = reopen()
     are_most = 2 * len(ranges) >= min(len(rows), _MAX_MEASURED // 2)
-    return common_levels(ranges, example) if example and are_most else None
+    return decode.common_levels(ranges, example) if example and are_most else None
 
 
 def files_fingerprint(files: ImageFiles) -> str:
