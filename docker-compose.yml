@@ -62,7 +62,7 @@ services:
     <<: *service
     extends: {file: docker-compose.devices.yml, service: TRAIN_ON-gpu}
     profiles: [use-gpu]
-    command: [python, -m, framework.cli.use_gpu]
+    command: [crosstrain, use-gpu]
 
   # On the GPU, whatever .env says.
   train-gpu:

@@ -34,8 +34,8 @@ def make_files(root: Path, count: int) -> None:
 
 def do(job: str, root: Path) -> int:
     from framework import load_config
-    from framework.runs.build import source_of
-    from framework.tools.check_data import audit
+    from framework.runs.loaders import source_of
+    from framework.tools.check_data import check_data
 
     places = f"data.root={root.as_posix()}", f"data.cache_dir={root.as_posix()}.cache"
     config = load_config(root.with_suffix(".yaml"), *places)
@@ -44,9 +44,9 @@ def do(job: str, root: Path) -> int:
         assert source.record
         source.record.finder.digest()
         return sum(map(len, source.splits.values()))
-    found = audit(config)
-    assert not found.faults, found.faults
-    return found.read
+    found = check_data(config)
+    assert not found.errors, found.errors
+    return found.samples_read
 
 
 def measure(job: str, root: Path, count: int) -> tuple[float, float]:

@@ -23,12 +23,13 @@ from torch import nn
 
 from framework import load_config, train
 from framework.config.schema import RunConfig
-from framework.engine.distributed import SyncedBatchNorm, join_ranks
+from framework.engine.batch_norm import SyncedBatchNorm
+from framework.engine.distributed import join_ranks
 
 ROOT = Path(__file__).parent.parent
 CHECKS = {
     "framework.runs.rank": (
-        *("count_micro_batches", "same_data"),
+        *("count_micro_batches", "check_same_data"),
         *("reject_unused_settings", "reject_unused_augmentation", "reject_unused_optimizer"),
     ),
     "framework.runs.build": ("initialize_lazy_layers", "prepare_modes"),

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from framework.loader.datasets import MappedDataset, PreloadedDataset
     from framework.loader.pickling import explain_pickle
     from framework.loader.samplers import BalancedSampler, BucketBatchSampler
-    from framework.runs.build import make_loader
+    from framework.runs.loaders import make_loader
     from framework.runs.train import train
     from framework.tasks.base import Metric, Task
 
@@ -57,7 +57,7 @@ _MODULES = {
     "check_batch": "loader.collate",
     "explain_pickle": "loader.pickling",
     "load_config": "config.load",
-    "make_loader": "runs.build",
+    "make_loader": "runs.loaders",
     "train": "runs.train",
 }
 

@@ -24,7 +24,7 @@ from framework.engine.distributed import Ranks
 from framework.engine.prefetch import BatchPrefetcher
 from framework.host.files import host_path
 from framework.host.system import os_name
-from framework.runs.build import micro_batch_loaders, source_of
+from framework.runs.loaders import micro_batch_loaders, source_of
 from support import config_of, fake_archive
 
 HERE = f"training.platform_settings.{os_name()}"

@@ -26,7 +26,7 @@ Value = bool | int | str | None
 _MASKED = re.compile("[\t\x1a\udc80-\udcff]")
 
 # The settings that decide how long a run is.
-LENGTH = ("training.epochs", "training.max_steps")
+RUN_LENGTH_KEYS = ("training.epochs", "training.max_steps")
 # For these, `auto` means that a resumed run keeps the value that it had.
 _KEPT_UNDER_AUTO = "training.precision", "training.sync_batch_norm"
 _NOT_SET = "not set"
@@ -58,7 +58,7 @@ class Change(NamedTuple):
     @property
     def lengthens(self) -> bool:
         """Whether it only makes the run longer."""
-        return self.key in LENGTH and (self.now or math.inf) > (self.before or math.inf)
+        return self.key in RUN_LENGTH_KEYS and (self.now or math.inf) > (self.before or math.inf)
 
 
 def diff_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:

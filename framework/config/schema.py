@@ -212,19 +212,21 @@ class NormalizeConfig(Section):
 
 
 class BuiltInSource(NamedTuple):
+    # In data/sources/, as module:function. It takes a `SourceRequest`, and returns a `Listing`.
+    function: str
     args: type[Section] = NoArgs
     # Whether it can read image files, which data.cache needs.
     has_image_files: bool = False
+    reads_root: bool = True
 
 
-# What checking a config has to know of each built-in source. Their code is registered in data/source.py.
 SOURCES = {
-    "cifar10": BuiltInSource(),
-    "cifar100": BuiltInSource(),
-    "digits": BuiltInSource(),
-    "folder": BuiltInSource(has_image_files=True),
-    "table": BuiltInSource(TableArgs, has_image_files=True),
-    "arrays": BuiltInSource(ArraysArgs),
+    "cifar10": BuiltInSource("cifar:list_cifar"),
+    "cifar100": BuiltInSource("cifar:list_cifar"),
+    "digits": BuiltInSource("cifar:list_digits", reads_root=False),
+    "folder": BuiltInSource("folder:list_class_folders", has_image_files=True),
+    "table": BuiltInSource("table:list_table", TableArgs, has_image_files=True),
+    "arrays": BuiltInSource("arrays:list_arrays", ArraysArgs),
 }
 
 

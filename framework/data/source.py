@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from framework.config.imports import call_with_args, import_callable, signature_of
-from framework.config.schema import DATA_ROOT, TORCHVISION, DataConfig, LabelKind
+from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind
 from framework.data.cache import with_decoded_cache
 from framework.data.dataset import BuiltInDataset
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
@@ -29,18 +29,6 @@ from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.loader.rng import derive_seed, seeded
-
-# Each takes a `SourceRequest` and returns a `Listing`, and is imported on use. A new source needs an entry
-# here, and one in `DataConfig.built_in_args`, which lets a config be checked without importing torch.
-BUILT_IN_SOURCES = {
-    "arrays": "framework.data.sources.arrays:list_arrays",
-    "cifar10": "framework.data.sources.cifar:list_cifar",
-    "cifar100": "framework.data.sources.cifar:list_cifar",
-    "digits": "framework.data.sources.cifar:list_digits",
-    "folder": "framework.data.sources.folder:list_class_folders",
-    "table": "framework.data.sources.table:list_table",
-    TORCHVISION: "framework.data.sources.torchvision:list_torchvision",
-}
 
 
 class MapDataset(Protocol):
@@ -130,8 +118,8 @@ def open_source(
 
 def list_source(data: DataConfig, root: Path, label_kind: LabelKind, is_lenient: bool = False) -> Listing:
     """Call a built-in source. The listing has only the splits that the data comes with."""
-    name = TORCHVISION if data.source.startswith(TORCHVISION) else data.source
-    source = pkgutil.resolve_name(BUILT_IN_SOURCES[name])
+    function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
+    source = pkgutil.resolve_name(f"framework.data.sources.{function}")
     listing: Listing = source(SourceRequest(data, root, label_kind, is_lenient))
     if listing.label_kind != label_kind:
         problem = f"needs labels for {label_kind}, but those of {data.source} are for {listing.label_kind}"

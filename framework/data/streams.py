@@ -32,7 +32,7 @@ from framework.loader.rng import (
     seeded,
 )
 from framework.loader.streams import (
-    MOST_SAMPLES,
+    MAX_TRIAL_SAMPLES,
     Unseeded,
     find_unseeded,
     first_samples,
@@ -195,7 +195,7 @@ def _seeding_leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> boo
         if name in unseeded:
             return set(first_samples(splits[name], with_own_generators(splits[name], unseeded[name])))
         with reading_a_copy(splits[name]) as private, isolated(Generators([("dataset", private)])):
-            return {checksum_of(private[index]) for index in range(min(len(private), MOST_SAMPLES))}
+            return {checksum_of(private[index]) for index in range(min(len(private), MAX_TRIAL_SAMPLES))}
 
     # If the dataset is broken, training will report that, with its place.
     with suppress(Exception):

@@ -198,9 +198,10 @@ class Monitor:
         if self.name not in names:
             hint = choice_hint(self.name, list(names))
             raise SettingError("training.monitor", f"is {self.name}, which the task does not give. {hint}")
-        self._sign()
+        self.sign()
 
-    def _sign(self) -> int:
+    def sign(self) -> int:
+        """1 if higher is better, and -1 if lower is."""
         if self._mode != "auto":
             return 1 if self._mode == "max" else -1
         if self._higher_is_better is not None:
@@ -219,7 +220,7 @@ class Monitor:
     def observe(self, metrics: Mapping[str, float], step: int) -> bool:
         """Record an epoch's metrics. Return True if they are the best so far."""
         self.check(metrics)
-        value, sign = metrics[self.name], self._sign()
+        value, sign = metrics[self.name], self.sign()
         self._stale_epochs += 1
         if not math.isfinite(value):
             return False

@@ -24,7 +24,8 @@ import torch
 import xxhash
 from torch import nn
 
-from framework.config.edit import LENGTH, settings_of
+from framework.config.edit import RUN_LENGTH_KEYS, settings_of
+from framework.engine.averaging import WeightAverage
 from framework.engine.callbacks import Monitor, Progress, Run
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import RunningMeans
@@ -44,7 +45,6 @@ from framework.engine.model_state import (
 )
 from framework.engine.optim import (
     OptimizerModes,
-    WeightAverage,
     clear_gradients,
     initial_settings,
     load_optimizers,
@@ -257,7 +257,7 @@ class TrainState:
             self.monitor.load_state_dict(saved["monitor"])
             if best := saved["best"]:
                 self.best = as_plain({**best, "model": best["model"] or saved["model"]}, "best")
-        if set(changed) <= set(LENGTH):
+        if set(changed) <= set(RUN_LENGTH_KEYS):
             run.stop_reason = saved["stop_reason"]
         # With fewer ranks, those that remain take over the others' sums.
         for theirs in saved["ranks"][ranks.rank :: ranks.size]:

@@ -77,7 +77,7 @@ class BatchChecks:
             return
         self.finding = None
         for micro_batch in micro_batches:
-            check = partial(self._check, partial(names, micro_batch.info))
+            check = partial(self._check, names(micro_batch.info))
             check(self._fields(micro_batch.batch))
             with ExitStack() as hooks:
                 if self._task.has_class_labels:
@@ -93,11 +93,11 @@ class BatchChecks:
             return {name: value for name, value in batch.items() if any(value is one for one in used)}
         return {"inputs": used[0], "labels": used[1]}
 
-    def _check(self, names: Callable[[], list[str]], fields: Any, **expected: Any) -> None:
+    def _check(self, names: list[str], fields: Any, **expected: Any) -> None:
         try:
-            check_batch(fields, same_size=False, **expected)
+            check_batch(fields, same_size=False, names=names, **expected)
         except BatchError as error:
-            self._report(f"{error}{_name_rows(error.rows, names())}")
+            self._report(str(error))
         except ValueError:
             # It holds no tensors, as a task that takes text may want.
             pass
@@ -109,12 +109,6 @@ class BatchChecks:
         if not self._has_warned:
             self._has_warned = True
             log.warning("%s\nThe run goes on, as your task may expect that.", problems)
-
-
-def _name_rows(rows: list[int], names: list[str]) -> str:
-    # A collate function may make other rows.
-    known = rows if rows and max(rows) < len(names) else []
-    return "".join(f"\nRow {row} is sample {names[row]}." for row in known)
 
 
 def _check_labels(check: Callable[..., None], labels: Tensor, _: nn.Module, __: Any, logits: Any) -> None:

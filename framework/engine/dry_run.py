@@ -16,15 +16,9 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from framework.data.batching import MicroBatchInfo
+from framework.engine.batch_norm import is_batch_norm, uses_batch_statistics
 from framework.engine.devices import move_to_device, non_persistent_buffers, seeded_on
-from framework.engine.distributed import (
-    Fsdp,
-    Ranks,
-    collectives_so_far,
-    is_batch_norm,
-    local_tensor,
-    uses_batch_statistics,
-)
+from framework.engine.distributed import Fsdp, Ranks, collectives_so_far, local_tensor
 from framework.engine.model_state import BufferBackup, tensors_in
 from framework.engine.precision import tf32_flags
 from framework.engine.update import as_count

@@ -61,7 +61,7 @@ from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, ope
 from framework.inference.predict import check_inputs_fit
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
-from framework.runs.build import (
+from framework.runs.loaders import (
     label_kind_of,
     loader_arguments,
     score_without_duplicates,

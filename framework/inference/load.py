@@ -41,7 +41,7 @@ from framework.loader.rng import derive_seed, seeded
 from framework.models.build import build_model
 from framework.models.weights import STD
 from framework.report.run_files import RECORD
-from framework.runs.build import collate_of, recorded_data, source_of
+from framework.runs.loaders import collate_of, recorded_data, source_of
 from framework.runs.provenance import OUTSIDE, SIGNATURE_KEY, InputSpec, ModelSignature
 from framework.runs.resume import Weights, load_weights
 from framework.runs.run_dir import CONFIG, SOURCE, RunFolder

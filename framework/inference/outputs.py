@@ -20,8 +20,7 @@ from framework.host.errors import InputError
 from framework.host.files import why_path_refused, why_unwritable
 from framework.inference.load import TrainedRun
 from framework.report.console import escape_control
-from framework.report.json_logs import METRICS, SUMMARY
-from framework.report.run_files import EXHIBITS, RECORD, REPORT, SCORES
+from framework.report.run_files import EXHIBITS, METRICS, RECORD, REPORT, SCORES, SUMMARY
 from framework.runs.run_dir import CONFIG, LOCK, SOURCE
 
 # One sample's prediction, as JSON Lines holds it.

@@ -204,12 +204,7 @@ def _pad_error(path: str, problem: str) -> ValueError:
 
 
 class BatchError(ValueError):
-    """Raised by `check_batch`. `problems` are the message's lines, and `rows` all the rows that they name."""
-
-    # Only the message is required, since torch's DataLoader makes a worker's error again from that alone.
-    def __init__(self, message: str, problems: Iterable[str] = (), rows: Iterable[int] = ()) -> None:
-        super().__init__(message)
-        self.problems, self.rows = list(problems), sorted(rows)
+    """`check_batch` has found something wrong with a batch's tensors."""
 
 
 def check_batch(
@@ -222,11 +217,13 @@ def check_batch(
     ignore_index: int | None = -100,
     finite: bool | Mapping[Any, bool] = True,
     same_size: bool = True,
+    names: Sequence[str] = (),
 ) -> Batch:
     """Return the batch, or raise one BatchError that lists everything wrong with it.
 
     `shape`, `dtype` and `value_range` describe the inputs, and `num_classes` the labels. Any of them, and
-    `finite`, may be a dict by field instead. None in a shape or a range allows anything.
+    `finite`, may be a dict by field instead. None in a shape or a range allows anything. `names` are
+    those of the samples, for the message.
     """
     leaves = dict(_leaves(batch, ""))
     tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
@@ -235,7 +232,6 @@ def check_batch(
     labels = _find_labels(batch, list(tensors))
     inputs = next((path for path in tensors if path != labels), labels)
     problems: list[str] = []
-    rows: set[int] = set()
 
     def by_field(name: str, option: Any, default_field: str | None) -> dict[str, Any]:
         if isinstance(option, Mapping):
@@ -257,9 +253,9 @@ def check_batch(
     for path, tensor in tensors.items():
         found = [*_shape_and_dtype_problems(tensor, shapes.get(path), dtypes.get(path))]
         if tensor.layout == torch.strided:
-            found += _value_problems(tensor, finites.get(path, True), ranges.get(path), rows)
+            found += _value_problems(tensor, finites.get(path, True), ranges.get(path), names)
             if classes.get(path) is not None:
-                found += _label_problems(tensor, classes[path], ignore_index, rows)
+                found += _label_problems(tensor, classes[path], ignore_index, names)
         problems += (f"{f'field {path!r}' if path else 'the tensor'} {problem}" for problem in found)
     sizes = {path: len(leaf) for path, leaf in leaves.items() if getattr(leaf, "ndim", 1)}
     if same_size and len(set(sizes.values())) > 1:
@@ -267,7 +263,7 @@ def check_batch(
         problems.append(f"the fields differ in rows: {listed}. Check collate_fn, or pass same_size=False.")
     if problems:
         heading = f"The batch has {len(problems)} fault{'s' if len(problems) > 1 else ''}:"
-        raise BatchError("\n- ".join([heading, *problems]), problems, rows)
+        raise BatchError("\n- ".join([heading, *problems]))
     return batch
 
 
@@ -318,33 +314,35 @@ def _shape_and_dtype_problems(tensor: Tensor, shape: Shape | None, dtype: Any) -
             yield f"is {tensor.dtype}, not {wanted}. Convert it with .to({wanted})."
 
 
-def _value_problems(tensor: Tensor, finite: bool, bounds: Range | None, rows: set[int]) -> Iterator[str]:
+def _value_problems(
+    tensor: Tensor, finite: bool, bounds: Range | None, names: Sequence[str]
+) -> Iterator[str]:
     if finite and (tensor.is_floating_point() or tensor.is_complex()):
         values = _comparable(tensor)
         for name, bad in ("NaN", values.isnan()), ("infinity", values.isinf()):
             if bad.any():
                 hint = "Look for missing values, a division by zero or an overflow."
-                yield f"has {name}{_in_rows(bad, rows)}. {hint}"
+                yield f"has {name}{_in_rows(bad, names)}. {hint}"
     if bounds is not None:
         values, (low, high) = _comparable(tensor), bounds
         low, high = -torch.inf if low is None else low, torch.inf if high is None else high
         if (bad := (values < low) | (values > high)).any():
             hint = "Check how it is scaled or normalised."
-            yield f"has {_span(values[bad])}, outside [{low}, {high}]{_in_rows(bad, rows)}. {hint}"
+            yield f"has {_span(values[bad])}, outside [{low}, {high}]{_in_rows(bad, names)}. {hint}"
 
 
-def _label_problems(tensor: Tensor, count: int, ignored: int | None, rows: set[int]) -> Iterator[str]:
+def _label_problems(tensor: Tensor, count: int, ignored: int | None, names: Sequence[str]) -> Iterator[str]:
     labels = _comparable(tensor)
     if labels.is_floating_point() and labels.ndim > 1 and labels.shape[1] == count:
         if (bad := (labels < 0) | (labels > 1)).any():
-            yield f"has {_span(labels[bad])}{_in_rows(bad, rows)}. Class probabilities must lie in [0, 1]."
+            yield f"has {_span(labels[bad])}{_in_rows(bad, names)}. Class probabilities must lie in [0, 1]."
         return
     used = ~labels.isnan() if ignored is None else ~labels.isnan() & (labels != ignored)
     if labels.is_floating_point() and (bad := used & (labels != labels.round())).any():
-        yield f"has labels that are not whole numbers{_in_rows(bad, rows)}. Give each class a number."
+        yield f"has labels that are not whole numbers{_in_rows(bad, names)}. Give each class a number."
     if (bad := used & ((labels < 0) | (labels >= count))).any():
         hint = "Number the classes from 0, or correct num_classes or ignore_index."
-        found = _span(labels[bad]) + _in_rows(bad, rows)
+        found = _span(labels[bad]) + _in_rows(bad, names)
         yield f"has {found}, but {count} classes are 0 to {count - 1}. {hint}"
 
 
@@ -360,14 +358,15 @@ def _span(values: Tensor) -> str:
     return f"the value {low:.8g}" if low == high else f"values from {low:.8g} to {high:.8g}"
 
 
-def _in_rows(bad: Tensor, named: set[int]) -> str:
-    """Name the first few rows that hold a bad value, and add them to `named`."""
+def _in_rows(bad: Tensor, names: Sequence[str]) -> str:
+    """Name the first few rows that hold a bad value."""
     if bad.ndim == 0:
         return ""
     rows = bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()
-    named.update(rows[:_MAX_ROWS_SHOWN])
+    # A collate function may make other rows than there are samples.
+    noun, labels = ("sample", [names[row] for row in rows]) if rows[-1] < len(names) else ("row", rows)
     more = f" and {len(rows) - _MAX_ROWS_SHOWN} more" if len(rows) > _MAX_ROWS_SHOWN else ""
-    return f" in row{'s' if len(rows) > 1 else ''} {', '.join(map(str, rows[:_MAX_ROWS_SHOWN]))}{more}"
+    return f" in {noun}{'s' if len(rows) > 1 else ''} {', '.join(map(str, labels[:_MAX_ROWS_SHOWN]))}{more}"
 
 
 def _join_path(path: str, name: object) -> str:

@@ -36,7 +36,7 @@ from framework.loader.rng import (
     isolated,
 )
 from framework.loader.streams import StreamShard, StreamStatus
-from framework.loader.tree import PLAIN, batch_differences, children_of, entry_count
+from framework.loader.tree import PLAIN_TYPES, batch_differences, children_of, entry_count
 
 # Seconds to wait before each retry of a sample.
 _RETRY_DELAYS = (0.0, 0.1, 1.0)
@@ -369,7 +369,7 @@ class _StateRecorder:
     def visit(self, path: str, value: Any, rows: Sequence[int], size: int, depth: int) -> None:
         """Record `value`. Anything of length `size` is per-sample data, of which only `rows` are recorded."""
         kind = type(value)
-        if kind in PLAIN or issubclass(kind, np.generic):
+        if kind in PLAIN_TYPES or issubclass(kind, np.generic):
             self.found[path] = value if value == value else None
         elif depth and id(value) not in self._seen and len(self._seen) < _MAX_OBJECTS:
             self._seen[id(value)] = value

@@ -41,8 +41,8 @@ from framework.host.system import is_hash_seed_random
 from framework.loader import unwrap_storage, wrap_storage
 from framework.loader.rng import GENERATOR_TYPES, GLOBAL_GENERATORS
 from framework.loader.tree import (
-    LONG,
-    PLAIN,
+    MAX_STRUCTURE_ENTRIES,
+    PLAIN_TYPES,
     Child,
     address_of,
     children_of,
@@ -513,16 +513,24 @@ def _is_imported(owner: Any) -> bool:
 def _is_setting(value: Any, depth: int) -> bool:
     """Whether a value is small, and made of plain values."""
     kind = type(value)
-    if kind in PLAIN or issubclass(kind, PurePath | Enum | np.generic):
+    if kind in PLAIN_TYPES or issubclass(kind, PurePath | Enum | np.generic):
         return True
     if kind in (np.ndarray, Tensor):
         is_simple = value.dtype != object if kind is np.ndarray else value.is_cpu and not value.requires_grad
-        return bool(is_simple and value.nbytes <= 8 * LONG)
+        return bool(is_simple and value.nbytes <= 8 * MAX_STRUCTURE_ENTRIES)
     if kind is FunctionType or issubclass(kind, type):
         return "<" not in value.__qualname__ and depth < _MAX_SETTING_DEPTH
     if issubclass(kind, dict | list | tuple | set | frozenset):
-        entries = [*value, *value.values()] if isinstance(value, dict) and len(value) <= LONG else value
-        return depth > 0 and len(value) <= LONG and all(_is_setting(one, depth - 1) for one in entries)
+        entries = (
+            [*value, *value.values()]
+            if isinstance(value, dict) and len(value) <= MAX_STRUCTURE_ENTRIES
+            else value
+        )
+        return (
+            depth > 0
+            and len(value) <= MAX_STRUCTURE_ENTRIES
+            and all(_is_setting(one, depth - 1) for one in entries)
+        )
     reduce: Any = kind.__reduce_ex__
     is_record = reduce is object.__reduce_ex__ and kind not in copyreg.dispatch_table
     state = None if issubclass(kind, _NOT_SETTINGS) or not is_record else getattr(value, "__dict__", None)
@@ -671,7 +679,7 @@ class PrivateCopy:
     @staticmethod
     def copy_of(value: Any) -> Any:
         """Copy `value` with the arrays and long containers that a `__getitem__` could write to."""
-        if type(value) in PLAIN:
+        if type(value) in PLAIN_TYPES:
             return value
         pickled = PickledStructure(value)
         size = sum(one.nbytes for one in pickled.references if isinstance(one, Tensor) or _is_writable(one))
@@ -695,9 +703,11 @@ class _StructurePickler(ReferencePickler):
 
 def _is_bulk(value: Any) -> bool:
     if type(value) in (str, bytes, bytearray, set, frozenset):
-        return len(value) > LONG
+        return len(value) > MAX_STRUCTURE_ENTRIES
     # ConcatDataset may have any number of parts, and each may open a file.
-    return entry_count(value) > LONG and not (type(value) is list and isinstance(value[0], Dataset))
+    return entry_count(value) > MAX_STRUCTURE_ENTRIES and not (
+        type(value) is list and isinstance(value[0], Dataset)
+    )
 
 
 def _is_writable(value: Any) -> bool:

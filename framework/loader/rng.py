@@ -20,7 +20,15 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from framework.loader.tree import CONTAINERS, LONG, PLAIN, Child, children_of, entry_count, map_leaves
+from framework.loader.tree import (
+    CONTAINERS,
+    MAX_STRUCTURE_ENTRIES,
+    PLAIN_TYPES,
+    Child,
+    children_of,
+    entry_count,
+    map_leaves,
+)
 
 GENERATOR_TYPES = (
     torch.Generator,
@@ -152,7 +160,7 @@ class Generators:
             if type(value) is np.random.Generator:
                 value = value.bit_generator
             kind = type(value)
-            if kind in PLAIN or id(value) in seen or kind is random.SystemRandom:
+            if kind in PLAIN_TYPES or id(value) in seen or kind is random.SystemRandom:
                 continue
             seen[id(value)] = value
             if issubclass(kind, GENERATOR_TYPES):
@@ -162,7 +170,7 @@ class Generators:
                 continue
             via = _via_of_children(kind, via) if self._under_stream else via
             labelled = ((path + label, part, via) for label, part in children_of(value))
-            if entry_count(value) > LONG:
+            if entry_count(value) > MAX_STRUCTURE_ENTRIES:
                 # A million paths are not worth searching, unless the first few hold generators.
                 before = len(self._found)
                 self._search(islice(labelled, _ENTRIES_PROBED), seen)

@@ -36,7 +36,7 @@ from framework.loader.tree import Checksum, RunningChecksum, checksum_of, names_
 log = logging.getLogger("crosstrain")
 
 # How many samples a trial reads from a copy of the stream.
-MOST_SAMPLES = 512
+MAX_TRIAL_SAMPLES = 512
 _FEW_SAMPLES = 16
 _SEEDS_TRIED = 3
 _BATCHES_CHECKED = 16
@@ -230,7 +230,7 @@ def has_own_generators(dataset: Any, unseeded: Unseeded) -> bool:
 
 
 def first_samples(
-    dataset: Any, unseeded: Unseeded, bits: int = 0, prepare: Any = None, limit: int = MOST_SAMPLES
+    dataset: Any, unseeded: Unseeded, bits: int = 0, prepare: Any = None, limit: int = MAX_TRIAL_SAMPLES
 ) -> list[Checksum]:
     """Checksums of the first samples of a copy, whose own generators are seeded with `bits`.
 
@@ -262,7 +262,7 @@ def _is_other_selection(given: list[Checksum], seeded: list[Checksum]) -> bool:
     if len(places) < len(given) or set(seeded) == set(given) or all(one == other for one, other in common):
         return False
     # The start of a longer stream differs under any shuffle, but only a filter keeps the order.
-    return len(given) < MOST_SAMPLES or (len(common) > _FEW_SAMPLES and common == sorted(common))
+    return len(given) < MAX_TRIAL_SAMPLES or (len(common) > _FEW_SAMPLES and common == sorted(common))
 
 
 def _states_after(dataset: Any, samples: int, seed: int | None = None) -> tuple[dict[str, Any], list[Any]]:

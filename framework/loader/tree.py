@@ -24,8 +24,8 @@ from framework.host.errors import is_users_file
 Child = tuple[str, Any]
 CONTAINERS = (dict, list, tuple, deque)
 # A container with more entries than this is taken to be data, not structure.
-LONG = 256
-PLAIN = frozenset({str, bytes, int, float, bool, complex, range, type(None)})
+MAX_STRUCTURE_ENTRIES = 256
+PLAIN_TYPES = frozenset({str, bytes, int, float, bool, complex, range, type(None)})
 
 _MAX_COMPARED_DEPTH = 12
 
@@ -61,7 +61,7 @@ def addresses_in(batch: Any, depth: int = 4) -> Iterator[int]:
         yield batch.data_ptr() if batch.layout is torch.strided else id(batch)
     elif isinstance(batch, np.ndarray):
         yield address_of(batch)
-    elif depth and type(batch) not in PLAIN:
+    elif depth and type(batch) not in PLAIN_TYPES:
         yield id(batch)
         named = batch if isinstance(batch, dict) else getattr(batch, "__dict__", {})
         # The samples of a list are alike, so a few are enough.
@@ -81,7 +81,7 @@ def address_of(array: NDArray[Any]) -> int:
 # --- Any object, such as a dataset ---
 
 
-def walk(roots: list[Child], max_entries: float = LONG) -> Iterator[Child]:
+def walk(roots: list[Child], max_entries: float = MAX_STRUCTURE_ENTRIES) -> Iterator[Child]:
     """Each object under `roots` once, breadth first, with its path. Skips plain values and bulk data."""
     # The objects are kept, so that no id is used twice.
     queue, seen = deque(roots), dict[int, Any]()
@@ -91,7 +91,7 @@ def walk(roots: list[Child], max_entries: float = LONG) -> Iterator[Child]:
             seen[id(value)] = value
             yield path, value
             children = children_of(value) if entry_count(value) <= max_entries else ()
-            queue.extend((path + label, child) for label, child in children if type(child) not in PLAIN)
+            queue.extend((path + label, child) for label, child in children if type(child) not in PLAIN_TYPES)
 
 
 def children_of(value: Any) -> Iterator[Child]:
@@ -131,14 +131,14 @@ def global_values(roots: list[Child]) -> list[Child]:
     found, queue, seen = [], deque((path, value, False) for path, value in roots), dict[int, Any]()
     while queue:
         path, value, is_global = queue.popleft()
-        if type(value) in PLAIN:
+        if type(value) in PLAIN_TYPES:
             found += [(path, value)] * (is_global and value == value)
         elif is_global and type(value) is np.ndarray:
-            found.append((path, value.tobytes() if value.size <= LONG else id(value)))
+            found.append((path, value.tobytes() if value.size <= MAX_STRUCTURE_ENTRIES else id(value)))
         elif id(value) not in seen:
             seen[id(value)] = value
             is_global |= issubclass(type(value), type)
-            parts = children_of(value) if entry_count(value) <= LONG else ()
+            parts = children_of(value) if entry_count(value) <= MAX_STRUCTURE_ENTRIES else ()
             queue.extend((path + label, part, is_global or "<global" in label) for label, part in parts)
     return found
 
@@ -165,7 +165,7 @@ def globals_read_by(function: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
 def _entries(value: Any) -> Iterator[Child]:
     if issubclass(type(value), dict):
         for number, (name, entry) in enumerate(dict.items(value)):
-            yield f"[{name!r}]" if type(name) in PLAIN else f"[<entry {number}>]", entry
+            yield f"[{name!r}]" if type(name) in PLAIN_TYPES else f"[<entry {number}>]", entry
     elif base := next((base for base in CONTAINERS if issubclass(type(value), base)), None):
         yield from ((f"[{number}]", entry) for number, entry in enumerate(base.__iter__(value)))
 
@@ -272,7 +272,7 @@ def _comparable_parts(value: Any) -> dict[str, Any]:
         return {".tolist()": value.tolist()}
     if isinstance(value, Mapping):
         return {f"[{name!r}]": part for name, part in value.items()}
-    if type(value) in PLAIN or (hasattr(value, "__fspath__") and not isinstance(value, type)):
+    if type(value) in PLAIN_TYPES or (hasattr(value, "__fspath__") and not isinstance(value, type)):
         return {}
     return {label: part for label, part in children_of(value) if label}
 

@@ -19,7 +19,6 @@ from framework.host.system import in_container
 from framework.host.terminal import ProgressLine, format_duration, shell_quote
 from framework.models.weights import head_of
 from framework.report.bottlenecks import MAX_WAIT_SHARE, judges_speed
-from framework.report.json_logs import write_json
 from framework.report.run_files import (
     CLASS_NOUNS,
     REPORT,
@@ -28,6 +27,7 @@ from framework.report.run_files import (
     discard_report,
     is_users_report,
     weakest_classes,
+    write_json,
 )
 
 _SCORES_FORMAT = 1

@@ -23,9 +23,10 @@ from framework.host.errors import SettingError
 from framework.host.files import host_path, latest_version, read_latest, write_latest
 from framework.host.processes import describe_exit, kill_with_children, silence_output, start_child
 from framework.report.html import page
-from framework.report.json_logs import METRICS, SUMMARY
 from framework.report.run_files import (
+    METRICS,
     REPORT,
+    SUMMARY,
     SWEEP_RECORD,
     StoredRun,
     flatten_settings,

@@ -1,51 +1,32 @@
-"""Builds a `Trainer` from a config: its loaders, model, task and optimisers, and checks that they fit."""
+"""Builds a `Trainer` from a config: its model, task and optimisers, and checks that they fit."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from threading import Thread
-from typing import Any, get_args
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import Dataset, IterableDataset
 
-from framework.config.imports import call_with_args, check_signature, import_callable
-from framework.config.load import locate_setting_errors
-from framework.config.schema import Config, LabelKind, ModelConfig, OsSettings
+from framework.config.schema import Config, ModelConfig
 from framework.data.batching import (
     BatchSplit,
-    GlobalBatchSampler,
-    MicroBatch,
-    already_collated,
-    micro_batch_dataset,
-    resident_micro_batches,
 )
 from framework.data.dataset import (
-    BuiltInDataset,
-    Collate,
     Examples,
     check_numbering,
     class_names,
     collate_samples,
-    has_files,
-    labels_of,
-    preloaded,
 )
-from framework.data.listing import ImageStore, UnreadableSampleError, size_of
-from framework.data.preprocessing import Preprocessing
-from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
-from framework.data.source import DataSplits, SplitToRecord, open_source, subset
-from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
+from framework.data.source import DataSplits
 from framework.data.streams import StreamMicroBatches
-from framework.engine.callbacks import Event, Monitor, Progress, Run, build_callbacks
+from framework.engine.averaging import WeightAverage
+from framework.engine.batch_norm import can_sync, uses_batch_statistics
+from framework.engine.callbacks import Monitor, Progress, Run, build_callbacks
 from framework.engine.checkpoint import TrainState
-from framework.engine.distributed import Fsdp, Parallelism, Ranks, can_sync, fsdp_error, uses_batch_statistics
+from framework.engine.distributed import Fsdp, Parallelism, Ranks, fsdp_error
 from framework.engine.dry_run import (
     MAX_SAMPLES,
     SplitCheck,
@@ -55,7 +36,7 @@ from framework.engine.dry_run import (
 )
 from framework.engine.evaluator import Evaluator
 from framework.engine.model_state import TaskWeights, freeze_task
-from framework.engine.optim import WeightAverage, build_optimizers, scale_lr
+from framework.engine.optim import build_optimizers, scale_lr
 from framework.engine.precision import (
     MixedPrecision,
     Precision,
@@ -66,26 +47,18 @@ from framework.engine.precision import (
 from framework.engine.schedules import LRScheduler, RunLength, build_schedule
 from framework.engine.trainer import Trainer, single_sample_error
 from framework.engine.update import check_optimizers
-from framework.host.errors import InputError, SettingError
-from framework.host.processes import StopSignals, default_start_method
-from framework.host.resources import available_memory, format_bytes
-from framework.loader.dataloader import PlatformAgnosticDataLoader
-from framework.loader.epochs import rank_and_world_size
+from framework.host.errors import SettingError
+from framework.host.processes import StopSignals
 from framework.loader.rng import derive_seed, seed_global_rng
-from framework.loader.samplers import BalancedSampler
 from framework.models.build import build_model
 from framework.models.pretrained import input_format
 from framework.models.weights import backbone_of, freeze_backbone, freeze_batch_norm, set_train_mode
+from framework.runs.loaders import Loader, batch_split_of, collate_of, micro_batch_loaders, samples_per_epoch
 from framework.runs.resume import LoadedCheckpoint
-from framework.runs.run_dir import RunFolder
 from framework.tasks.base import build_task, members_of, modules_of, own_parameters
 
 log = logging.getLogger("crosstrain")
 
-Loader = PlatformAgnosticDataLoader[MicroBatch]
-
-# How much of the free memory one split may take on the device. The model has not yet taken its part.
-_MAX_SHARE_OF_FREE_MEMORY = 0.15
 
 # The parts of a run whose result may depend on the number of micro-batches. Checkpoints store these names.
 _LOSS, _BATCH_NORM, _BUFFERS = "loss", "BatchNorm", "buffers"
@@ -107,7 +80,7 @@ def build_trainer(
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     loaders = micro_batch_loaders(config, source, cuda=device.type == "cuda")
-    samples = _samples_per_epoch(loaders["train"], source.splits["train"])
+    samples = samples_per_epoch(loaders["train"], source.splits["train"])
     progress = _initial_progress(config, loaders["train"], samples, saved)
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
 
@@ -289,292 +262,6 @@ def _build_monitor(config: Config, task: Any, evaluator: Evaluator, has_val: boo
     # Any other task's metrics are known only after an epoch: a trial batch could change its state.
     monitor.check(detailed.metric_names if detailed else [monitor.name])
     return monitor
-
-
-# Data and loaders
-
-
-def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoader[Any]:
-    """The batches of "train", "val" or "test" as the model gets them, on the CPU. Each pass is an epoch."""
-    with locate_setting_errors(config):
-        source = source_of(config)
-        if split not in source.splits:
-            raise InputError(
-                f"{config.data.source} has no {split!r} split. It has: {', '.join(source.splits)}."
-            )
-        cuda = config.run.device in ("auto", "cuda") and torch.cuda.is_available()
-        source = _preloaded_if_set(config, DataSplits({split: source.splits[split]}))
-        return _BatchLoader(**loader_arguments(config, source, split, cuda, on_cpu=True))
-
-
-class _BatchLoader(PlatformAgnosticDataLoader[Any]):
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch, info in super().__iter__():
-            for _, error in info.skipped:
-                log.warning("Skipped %s", error)
-            # An empty micro-batch is a stand-in, which is run only for the sake of other ranks.
-            if info.samples or rank_and_world_size()[1] > 1:
-                yield batch
-
-
-def source_of(
-    config: Config, preprocessing: Preprocessing | None = None, recorded: RecordedData = NEW_RUN
-) -> DataSplits:
-    """Open the config's data. `preprocessing` is that of a trained model, to read new data as it did."""
-    data, root = config.data, config.training.platform_settings.here.data_root
-    wanted = None if data.is_callable else preprocessing or input_format(config.model)
-    return open_source(data, config.seed, root, label_kind_of(config), wanted, recorded)
-
-
-def label_kind_of(config: Config) -> LabelKind:
-    of_task: LabelKind = next((k for k in get_args(LabelKind) if k == config.task.name), "classification")
-    return config.data.label_kind or of_task
-
-
-def collate_of(config: Config) -> Collate | None:
-    if config.data.collate is None:
-        return None
-    collate = import_callable("data.collate", config.data.collate)
-    if isinstance(collate, type):
-        collate = call_with_args("data.collate", collate, {})
-    check_signature("data.collate", collate, {}, [])
-    return collate
-
-
-def micro_batch_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
-    """The trainer's loaders by split. They yield micro-batches, each with its place in the global batch."""
-    source = _preloaded_if_set(config, source)
-    return {
-        name: PlatformAgnosticDataLoader(**loader_arguments(config, source, name, cuda))
-        for name in source.splits
-    }
-
-
-def _preloaded_if_set(config: Config, source: DataSplits) -> DataSplits:
-    platform = config.training.platform_settings.here
-    if not platform.preload:
-        return source
-    if config.data.is_callable:
-        why = "your source may augment as it reads, and keeping its samples would repeat that in every epoch"
-        hint = "Wrap the part that only reads in a PreloadedDataset (docs/loader.md)."
-        log.warning("preload is ignored: %s. %s", why, hint)
-        return source
-    if config.data.cache:
-        log.warning("preload is ignored: data.cache is read in place of the files.")
-        return source
-    if any(isinstance(one.inputs, ImageStore) and not has_files(one) for one in source.splits.values()):
-        log.warning("preload is ignored: %s reads its images by itself.", config.data.source)
-        return source
-    try:
-        return DataSplits(preloaded(source.splits, copies_preloaded(platform)), source.facts)
-    except MemoryError as error:
-        log.warning("preload is ignored: %s. The data is read from the disk, with the same result.", error)
-        return source
-
-
-def copies_preloaded(platform: OsSettings) -> int:
-    """How many copies of preloaded data there are: forked workers inherit ours, and others share a second."""
-    method = default_start_method() if platform.start_method == "auto" else platform.start_method
-    return 1 if method == "fork" or platform.num_workers == 0 else 2
-
-
-def batch_split_of(config: Config, split: str) -> BatchSplit:
-    """How a split's global batches are divided among ranks and accumulation steps."""
-    training, in_lockstep = config.training, config.run.strategy == "fsdp"
-    is_training, steps = split == "train", training.accumulation_steps
-    accumulation_first = is_training and training.sync_batch_norm is not False
-    return BatchSplit(
-        training.batch_size, is_training, *rank_and_world_size(), steps, in_lockstep, accumulation_first
-    )
-
-
-def _samples_per_epoch(loader: Loader, dataset: Any) -> int | None:
-    return loader.sampler.samples if isinstance(loader.sampler, GlobalBatchSampler) else size_of(dataset)
-
-
-def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | None:
-    if name != "balanced":
-        return import_callable("data.sampler", name) if name else None
-    # One order for all ranks: GlobalBatchSampler splits each batch among them.
-    return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
-
-
-def _resident(
-    config: Config, dataset: Any, split: str, cuda: bool, on_cpu: bool
-) -> Dataset[MicroBatch] | None:
-    """The split as a dataset that stays on the device, if `on_device` asks for that and it is possible."""
-    platform, on_gpu = config.training.platform_settings.here, cuda and not on_cpu
-    setting = platform.on_device
-    shifts = (
-        isinstance(dataset, BuiltInDataset) and dataset.augmentation and dataset.augmentation.settings.shift
-    )
-    # On a CPU, our own steps take far longer than loading. But the caller of make_loader may have a GPU.
-    saves_padding = on_cpu and platform.num_workers in (0, "auto") and shifts
-    if not (on_gpu or saves_padding if setting == "auto" else setting):
-        return None
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    why = "data.collate takes samples one at a time" if config.data.collate else why_not_resident(dataset)
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else available_memory()
-    if why is None and resident_bytes(dataset) > free * (1 if setting is True else _MAX_SHARE_OF_FREE_MEMORY):
-        why = f"it needs {format_bytes(resident_bytes(dataset))}, and {format_bytes(free)} is free"
-    if why is None:
-        try:
-            return resident_micro_batches(dataset, split, config.seed, device)
-        except UnreadableSampleError:
-            why = "it has samples that can't be read"
-        except torch.OutOfMemoryError:
-            why = "it does not fit in the GPU's memory"
-    if setting is True:
-        log.warning("on_device is ignored for the %s set: %s. The result is the same.", split, why)
-    return None
-
-
-def _needs_no_workers(config: Config, dataset: Any) -> bool:
-    """Whether workers would only compete with a step on the CPU, as the dataset loads on all cores."""
-    steps_on_cpu = config.run.device == "cpu" or not torch.accelerator.is_available()
-    return (
-        steps_on_cpu
-        and isinstance(dataset, BuiltInDataset)
-        and dataset.uses_all_cpus
-        and not config.data.collate
-    )
-
-
-def loader_arguments(
-    config: Config, source: DataSplits, split: str, cuda: bool, on_cpu: bool = False
-) -> dict[str, Any]:
-    """The arguments for one split's PlatformAgnosticDataLoader. With `on_cpu`, no batch is on the GPU."""
-    dataset, batch_split = source.splits[split], batch_split_of(config, split)
-    platform = config.training.platform_settings.here
-    sampler_name = config.data.sampler if split == "train" else None
-    sampler = None
-    if not isinstance(dataset, IterableDataset):
-        sampler = GlobalBatchSampler(dataset, batch_split, config.seed, _sampler_maker(config, sampler_name))
-    elif sampler_name:
-        raise SettingError("data.sampler", "can't order a stream. Remove it, and shuffle inside the dataset.")
-    samples = sampler.samples if sampler is not None else size_of(dataset)
-    if samples and batch_split.drops_last(samples):
-        log.warning(
-            "%s training samples would end each epoch on a batch of one; it is dropped.", f"{samples:,}"
-        )
-    workers, skips = platform.num_workers, config.data.on_error == "skip"
-    if sampler is None and workers != "auto":
-        workers = min(workers, 1)
-    if workers == "auto" and _needs_no_workers(config, dataset):
-        workers = 0
-    resident = _resident(config, dataset, split, cuda, on_cpu)
-    stays_on_gpu = not on_cpu if resident else is_on_gpu(dataset)
-    how = dataset, split, config.seed, collate_of(config), skips
-    micro_batches: Dataset[MicroBatch]
-    if sampler is None:
-        # In lockstep, every rank has the checksum of every batch.
-        in_lockstep = batch_split.in_lockstep or not batch_split.training
-        micro_batches = StreamMicroBatches(*how, replace(batch_split, in_lockstep=in_lockstep))
-    else:
-        micro_batches = resident or micro_batch_dataset(*how)
-    return {
-        "dataset": micro_batches,
-        "batch_size": None,
-        "sampler": sampler,
-        "collate_fn": already_collated,
-        "num_workers": 0 if resident or stays_on_gpu else workers,
-        "pin_memory": cuda and not stays_on_gpu and platform.pin_memory is not False,
-        "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
-        "prefetch_factor": platform.prefetch_factor,
-        "seed": derive_seed(config.seed, split),
-    }
-
-
-# The recorded split, and duplicates among the splits
-
-
-def recorded_data(folder: RunFolder) -> RecordedData:
-    """How a run that has begun read and split its data, so that it can do so again."""
-    record, preprocessing = folder.record() or {}, None
-    if "data" not in record:
-        return NEW_RUN
-    with suppress(LookupError, TypeError, AttributeError):
-        preprocessing = Preprocessing.from_record(record["interface"]["preprocessing"])
-    return RecordedData(record["data"].get("rules", 1), preprocessing, RecordedSplit.read(folder.path))
-
-
-class SplitRecorder:
-    """A callback that records which samples are in which split, or compares them with the record.
-
-    It must read every sample for that, so large data is read in a thread, beside training.
-    """
-
-    def __init__(self, record: SplitToRecord | None) -> None:
-        self._record = record
-        self._thread: Thread | None = None
-        self._error: Exception | None = None
-
-    def on_start(self, event: Event) -> None:
-        if self._record and self._record.finder.is_slow_to_read:
-            self._thread = Thread(target=self._read, args=(self._record, event), name="digests", daemon=True)
-            self._thread.start()
-        elif self._record:
-            self._read(self._record, event)
-            self.wait()
-
-    def _read(self, record: SplitToRecord, start: Event) -> None:
-        try:
-            if record.is_unchecked and record.has_changed():
-                problem = f"holds a run with other data. The steps after {start.step:,} were trained on this"
-                hint = "Undo the change, pass --allow-changes to go on with it, or set another run.dir."
-                raise InputError(f"{start.run.dir}: {problem}, which was compared beside training.\n{hint}")
-            if record.before is None or record.has_changed():
-                RecordedSplit.of(record.finder, record.splits, record.before).save(start.run.dir)
-        except Exception as error:
-            self._error = error
-
-    def on_log(self, _: Event) -> None:
-        if self._error:
-            raise self._error
-
-    def wait(self) -> None:
-        if self._thread and self._thread.is_alive():
-            log.warning("Reading the rest of the data, for the record of its split.")
-            self._thread.join()
-        if self._error:
-            raise self._error
-
-
-def warn_of_duplicates(split: str, is_copy: Any, example: str) -> None:
-    share = f"{int(is_copy.sum()):,} of the {len(is_copy):,} samples in `{split}`"
-    log.warning(
-        "%s are copies of others, so its score is too good: %s. It is also scored without them.",
-        share,
-        example,
-    )
-
-
-def score_without_duplicates(
-    evaluator: Evaluator,
-    model: nn.Module,
-    config: Config,
-    device: torch.device,
-    split: str,
-    dataset: Any,
-    is_copy: Any,
-) -> dict[str, Any]:
-    """Return how many samples of a split are copies of others, and the metrics of the rest."""
-    metrics, kept = {}, (evaluator.details, evaluator.mistakes)
-    if not is_copy.all():
-        # Under any other name than train, a split is read whole and in order.
-        name, rest = "val" if split == "val" else "test", subset(dataset, np.flatnonzero(~is_copy))
-        arguments = loader_arguments(config, DataSplits({name: rest}), name, device.type == "cuda")
-        evaluator.details, evaluator.mistakes = {}, {}
-        try:
-            with closing(PlatformAgnosticDataLoader(**arguments)) as loader:
-                metrics = evaluator.score(model, split, loader)
-        except SettingError:
-            # None of them can be read, and all have been counted as skipped.
-            if config.data.on_error != "skip":
-                raise
-        finally:
-            evaluator.details, evaluator.mistakes = kept
-    return {"count": int(is_copy.sum()), "metrics": metrics}
 
 
 # What the split of a batch into micro-batches changes

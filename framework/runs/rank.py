@@ -55,14 +55,18 @@ from framework.report.console import (
     write_scores,
 )
 from framework.report.html import write_report
-from framework.report.json_logs import MetricsFile, write_json, write_summary
-from framework.report.run_files import EXHIBITS, REPORT, is_users_report
+from framework.report.run_files import (
+    EXHIBITS,
+    REPORT,
+    MetricsFile,
+    is_users_report,
+    write_json,
+    write_summary,
+)
 from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, to_thumbnails
-from framework.runs.build import (
+from framework.runs.build import build_trainer, count_micro_batches, has_batch_statistics
+from framework.runs.loaders import (
     SplitRecorder,
-    build_trainer,
-    count_micro_batches,
-    has_batch_statistics,
     recorded_data,
     score_without_duplicates,
     source_of,

@@ -47,8 +47,7 @@ from framework.host.files import (
 )
 from framework.host.resources import kernel_id, physical_cores
 from framework.host.system import is_hash_seed_random
-from framework.report.json_logs import SUMMARY
-from framework.report.run_files import SCORES
+from framework.report.run_files import SCORES, SUMMARY
 from framework.runs.provenance import (
     SIGNATURE_KEY,
     InputWatcher,

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from framework.config.edit import LENGTH, Change, diff_settings, settings_of, stored_form
+from framework.config.edit import RUN_LENGTH_KEYS, Change, diff_settings, settings_of, stored_form
 from framework.config.fields import format_value, lookup, name_error
 from framework.config.imports import import_callable
 from framework.config.schema import Config
@@ -52,8 +52,19 @@ from framework.host.files import (
 )
 from framework.host.system import in_container, os_name
 from framework.report.html import write_report
-from framework.report.json_logs import METRICS, SUMMARY, read_summary, write_json, write_summary
-from framework.report.run_files import EXHIBITS, RECORD, REPORT, SCORES, discard_report, is_users_report
+from framework.report.run_files import (
+    EXHIBITS,
+    METRICS,
+    RECORD,
+    REPORT,
+    SCORES,
+    SUMMARY,
+    discard_report,
+    is_users_report,
+    read_summary,
+    write_json,
+    write_summary,
+)
 
 log = logging.getLogger("crosstrain")
 
@@ -321,7 +332,7 @@ def _summary_if_done(folder: RunFolder, job: TrainJob) -> dict[str, Any] | None:
     limits = (summary["steps"], training.max_steps), (whole_epochs, training.epochs)
     has_room = all(limit is None or done < limit for done, limit in limits)
     if summary["stopped_early"]:
-        changes = [change for change in changes if change.key not in LENGTH]
+        changes = [change for change in changes if change.key not in RUN_LENGTH_KEYS]
     return None if changes and has_room else summary
 
 

@@ -23,7 +23,7 @@ from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.loader.dataloader import worker_manager_of
 from framework.report.console import align_columns
-from framework.runs.build import Loader
+from framework.runs.loaders import Loader
 from framework.runs.run_dir import RUNS
 from framework.tools.profiler import (
     Batch,

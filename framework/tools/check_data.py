@@ -37,7 +37,7 @@ from framework.loader.collate import LABEL_NAMES
 from framework.loader.rng import Generators, derive_seed, isolated
 from framework.report.console import align_columns
 from framework.report.run_files import CLASS_NOUNS
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from framework.tools.windows_check import Findings, counted, join_words, with_examples
 
 # Stands for the digest of a sample that can't be read or compared.

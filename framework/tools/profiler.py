@@ -44,8 +44,9 @@ from framework.host.files import write_atomically
 from framework.host.processes import StopSignals
 from framework.host.resources import record_spans
 from framework.loader.dataloader import PlatformAgnosticDataLoader
-from framework.loader.tree import CONTAINERS, LONG, children_of, entry_count
-from framework.runs.build import Loader, build_trainer, copies_preloaded, loader_arguments, source_of
+from framework.loader.tree import CONTAINERS, MAX_STRUCTURE_ENTRIES, children_of, entry_count
+from framework.runs.build import build_trainer
+from framework.runs.loaders import Loader, copies_preloaded, loader_arguments, source_of
 
 # A batch's size and its micro-batches. None marks the end of an epoch.
 Batch = tuple[int, Iterator[MicroBatch]] | None
@@ -378,7 +379,7 @@ def _transforms_in(dataset: Any) -> Iterator[_Place]:
             yield from _transforms_in_list(value.transforms)
         elif (value is dataset or _is_dataset(value)) and hasattr(value, "__dict__"):
             for name, held in list(vars(value).items()):
-                if type(held) is list and len(held) <= LONG:
+                if type(held) is list and len(held) <= MAX_STRUCTURE_ENTRIES:
                     yield from _transforms_in_list(held)
                 # The `loader` of torchvision's folder datasets opens the file, so it counts as reading.
                 elif _is_transform(held) and name != "loader":
@@ -396,7 +397,7 @@ def _reachable(root: Any) -> list[Any]:
     found, waiting = {id(root): root}, deque([root])
     while waiting and len(found) < _MAX_OBJECTS_SEARCHED:
         value = waiting.popleft()
-        for _, part in children_of(value) if entry_count(value) <= LONG else ():
+        for _, part in children_of(value) if entry_count(value) <= MAX_STRUCTURE_ENTRIES else ():
             if id(part) not in found:
                 found[id(part)] = part
                 waiting.append(part)

@@ -24,8 +24,8 @@ from framework.host.errors import InputError, ResumeError, RunError
 from framework.host.files import host_path
 from framework.host.processes import StopSignals
 from framework.inference.load import InferenceRequest, check_trust, config_for, folder_and_checkpoint
-from framework.runs.build import build_trainer, recorded_data, source_of
-from framework.runs.rank import name_samples
+from framework.runs.build import build_trainer
+from framework.runs.loaders import recorded_data, source_of
 from framework.runs.resume import LoadedCheckpoint, find_checkpoint
 from framework.runs.run_dir import RunFolder
 
@@ -135,7 +135,8 @@ def _replay(trainer: Trainer, step: int, split: str, weights: str, is_exact: boo
         with explain_gpu_errors(config, out_of_memory_hint(config, 1, can_accumulate)):
             scores = _train(trainer, step, epoch, position) if split == "train" else _score(trainer, split)
     except Exception as error:
-        name_samples(trainer, error, split, position)
+        if trainer.checks.finding:
+            error.add_note(trainer.checks.finding)
         raise
     message = f"It did not fail this time: the loss is {scores.get(f'{split}/loss', 0):.4g}."
     if not is_exact:
@@ -177,4 +178,5 @@ def _train(trainer: Trainer, step: int, epoch: int, position: int) -> dict[str, 
 def _score(trainer: Trainer, split: str) -> dict[str, float]:
     model, loader = trainer.state.model_to_evaluate(), trainer.loaders[split]
     trainer.state.optimizer_modes.eval()
-    return trainer.evaluator.score(model, split, trainer.checks.watch(loader), names=sample_namer(loader))
+    names = sample_namer(loader)
+    return trainer.evaluator.score(model, split, trainer.checks.watch(loader, names), names=names)

@@ -25,7 +25,7 @@ from torch.utils.data import Dataset, Subset
 from framework.config.fields import KeyPath, dotted
 from framework.config.imports import import_callable, instantiate, signature_of
 from framework.config.load import locate_setting_errors
-from framework.config.schema import Config, DataConfig
+from framework.config.schema import SOURCES, Config, DataConfig
 from framework.data.dataset import Examples
 from framework.data.download import DownloadError
 from framework.data.source import DataSplits
@@ -37,8 +37,8 @@ from framework.loader.pickling import LoaderJob, deserialize, explain_unpicklabl
 from framework.loader.pool import WorkerRefusal
 from framework.loader.rng import derive_seed, seed_global_rng
 from framework.loader.tree import (
-    LONG,
-    PLAIN,
+    MAX_STRUCTURE_ENTRIES,
+    PLAIN_TYPES,
     Child,
     batch_differences,
     children_of,
@@ -47,7 +47,7 @@ from framework.loader.tree import (
     walk,
 )
 from framework.loader.workers import WorkerManager, WorkerOptions
-from framework.runs.build import collate_of, loader_arguments, source_of
+from framework.runs.loaders import collate_of, loader_arguments, source_of
 from framework.tasks.base import build_task
 from framework.tools.windows_check import Findings, Root, WindowsFindings, choose_root, join_words
 
@@ -157,7 +157,7 @@ def _open(config: Config, root: Root) -> DataSplits:
 
 def _reads_root(data: DataConfig) -> bool:
     if not data.is_callable:
-        return data.source != "digits"
+        return data.source not in SOURCES or SOURCES[data.source].reads_root
     signature = signature_of(import_callable("data.source", data.source))
     return bool(signature and "root" in signature.parameters and "root" not in data.args)
 
@@ -410,16 +410,16 @@ def _names_read(roots: list[Child]) -> set[str]:
 
 def _describe_values(path: str, value: Any, module: str, depth: int) -> Iterator[tuple[str, str]]:
     kind = type(value)
-    if kind in PLAIN or issubclass(kind, PurePath | Enum | np.generic):
+    if kind in PLAIN_TYPES or issubclass(kind, PurePath | Enum | np.generic):
         yield path, _short(repr(value))
     elif issubclass(kind, Tensor | np.ndarray):
         yield path, _short(" ".join(repr(value).split()))
-    elif kind in (list, tuple, set, frozenset) and all(type(entry) in PLAIN for entry in value):
+    elif kind in (list, tuple, set, frozenset) and all(type(entry) in PLAIN_TYPES for entry in value):
         # The order of a set differs between processes, and is no change.
         yield path, _short(repr(value if kind in (list, tuple) else sorted(value, key=repr)))
     elif kind is FunctionType:
         yield path, f"the function {value.__qualname__}"
-    elif entry_count(value) > LONG:
+    elif entry_count(value) > MAX_STRUCTURE_ENTRIES:
         yield path, f"a {kind.__name__} of {entry_count(value):,} entries"
     elif depth and not (issubclass(kind, type) and value.__module__ != module):
         yield path, f"a {kind.__name__}"

@@ -26,7 +26,6 @@ from framework.config.yaml_io import to_yaml
 from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
-from framework.engine.evaluator import metrics_of
 from framework.engine.optim import build_optimizers
 from framework.host.errors import (
     InputError,
@@ -62,9 +61,8 @@ from framework.loader.rng import derive_seed
 from framework.models.build import resolve_model_name
 from framework.report.console import as_argument
 from framework.report.html import write_report
-from framework.report.json_logs import write_json
-from framework.report.run_files import REPORT, SWEEP_RECORD
-from framework.runs.build import source_of
+from framework.report.run_files import REPORT, SWEEP_RECORD, write_json
+from framework.runs.loaders import source_of
 from framework.runs.provenance import environment_differences, record_environment
 from framework.runs.run_dir import (
     CONFIG,
@@ -77,7 +75,7 @@ from framework.runs.run_dir import (
     new_dated_folder,
 )
 from framework.runs.trust import RunCode
-from framework.tasks.base import build_task, members_of
+from framework.tasks.base import build_task, members_of, metrics_of
 from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
 
 log = logging.getLogger("crosstrain")
@@ -322,10 +320,7 @@ def _goal_of(config: Config) -> tuple[Goal, dict[str, Any]]:
             key = "data.source" if config.data.val_fraction is None else "data.val_fraction"
             problem = "gives no validation set to choose a trial on"
             raise SettingError(key, f"{problem}. Set data.val_fraction=0.1.")
-    # The monitor shows its direction by whether it takes 1 as better than 0.
-    monitor.observe({monitor.name: 0.0}, 0)
-    prefers_higher = monitor.observe({monitor.name: 1.0}, 0)
-    return Goal(monitor.name, "max" if prefers_higher else "min"), data_fingerprint(source)
+    return Goal(monitor.name, "max" if monitor.sign() > 0 else "min"), data_fingerprint(source)
 
 
 # The search

@@ -16,7 +16,7 @@ from framework import make_loader
 from framework.data.transforms import random_box
 from framework.host.errors import InputError
 from framework.host.system import os_name
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import coloured_folders, config_of, run, write
 
 HERE = f"training.platform_settings.{os_name()}"

@@ -12,14 +12,13 @@ from torch.utils.data import TensorDataset, default_collate, random_split
 from torchvision.transforms.v2 import functional as reference
 
 from framework import make_loader
-from framework.config.schema import TORCHVISION, AugmentConfig, DataConfig
+from framework.config.schema import SOURCES, AugmentConfig
 from framework.data.batching import BatchSplit, GlobalBatchSampler, micro_batch_dataset
-from framework.data.source import BUILT_IN_SOURCES
 from framework.data.transforms import augment
 from framework.host.errors import InputError
 from framework.host.system import os_name
 from framework.loader.rng import random_bits
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import (
     config_of,
     fake_cifar,
@@ -228,5 +227,5 @@ def test_a_datasets_own_generator_is_seeded_for_each_sample_and_an_error_names_t
 
 
 def test_every_source_that_a_config_may_name_can_be_imported():
-    assert set(BUILT_IN_SOURCES) == {*DataConfig.built_in_args, TORCHVISION}
-    assert all(callable(pkgutil.resolve_name(name)) for name in BUILT_IN_SOURCES.values())
+    for source in SOURCES.values():
+        assert callable(pkgutil.resolve_name(f"framework.data.sources.{source.function}"))

@@ -12,7 +12,7 @@ import pytest
 from framework.data.sources.cifar import CIFAR, Copy
 from framework.host.errors import InputError
 from framework.host.system import os_name
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import (
     config_of,
     fake_archive,

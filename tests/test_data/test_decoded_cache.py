@@ -18,8 +18,8 @@ from data_support import HERE, PHOTOS, epoch, photo, photos
 from framework.data import cache
 from framework.data.image_files import ImageFiles
 from framework.host.errors import InputError, RunError
-from framework.runs.build import source_of
-from framework.tools.check_data import audit
+from framework.runs.loaders import source_of
+from framework.tools.check_data import check_data
 from support import assert_same_run, config_of, python, quick_config, run, write
 
 CACHE = "data.cache=decoded"
@@ -153,7 +153,7 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch):
 
 
 def test_checking_the_data_makes_no_cache():
-    assert audit(config_of(*PHOTOS, CACHE)).read == 16
+    assert check_data(config_of(*PHOTOS, CACHE)).samples_read == 16
     assert not FOLDER.exists()
 
 

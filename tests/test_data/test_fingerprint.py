@@ -16,7 +16,7 @@ from torchvision import datasets, transforms
 from framework import MappedDataset
 from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.data.source import DataSplits
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import config_of, fake_cifar
 
 

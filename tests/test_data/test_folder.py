@@ -19,7 +19,7 @@ from framework.data.listing import FlatPaths
 from framework.data.sources.folder import list_folder
 from framework.host.errors import InputError
 from framework.host.files import local_path
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from pictures import cut_in_half, noise, numbered, saved, tree
 from support import ON_WINDOWS, config_of, run, write
 

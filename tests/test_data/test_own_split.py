@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from framework.data import duplicates
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from pictures import noise, numbered, saved, tree
 from support import ROOT, config_of, halt, lasting, read_json, write
 from using import command, refusal, scores_in, trained

@@ -20,7 +20,7 @@ from framework.data.dataset import BufferPool
 from framework.data.image_files import ImageFiles
 from framework.data.listing import FlatPaths, UnreadableSampleError
 from framework.data.preprocessing import Preprocessing
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import config_of, python
 
 BOX = 16, 8, 80, 48

@@ -14,7 +14,7 @@ from PIL import Image, TiffImagePlugin
 from framework.data.decode import open_image
 from framework.data.preprocessing import Preprocessing
 from framework.host.errors import InputError
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from pictures import noise, numbered, saved, tree
 from support import config_of, python, quick_config, write
 from using import command, refusal, trained

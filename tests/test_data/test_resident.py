@@ -15,7 +15,7 @@ from framework.data.resident import ResidentRows, ResidentSamples, TensorRows
 from framework.engine.distributed import Ranks
 from framework.engine.prefetch import BatchPrefetcher, sample_namer, with_host_tensors
 from framework.host.errors import InputError
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from support import HALT, assert_same_run, coloured_folders, config_of, halted, run
 
 RAW = "data.normalize={mean: [0], std: [1]}"
@@ -67,7 +67,7 @@ def test_make_loader_keeps_padded_images_if_they_take_little_of_the_free_memory(
     assert not is_kept()
     assert not is_kept(AUGMENTED, f"{HERE}.num_workers=2")
     # 72 images, twice, of 3 x 10 x 13 bytes.
-    monkeypatch.setattr("framework.runs.build.available_memory", lambda: 60_000)
+    monkeypatch.setattr("framework.runs.loaders.available_memory", lambda: 60_000)
     assert not is_kept(AUGMENTED)
     assert is_kept(AUGMENTED, KEPT)
     assert caplog.text == ""

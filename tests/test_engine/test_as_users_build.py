@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from framework.config.schema import AveragingConfig
-from framework.engine.optim import WeightAverage
+from framework.engine.averaging import WeightAverage
 from framework.engine.schedules import RunLength
 from framework.models.weights import set_train_mode
 from jobs_support import assert_close_runs, job, killed, settings

@@ -15,7 +15,7 @@ from framework.engine.checkpoint import Checkpoints
 from framework.host import files
 from framework.host.errors import InputError
 from framework.host.processes import OUTCOME, new_mailbox
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from framework.runs.run_dir import RunFolder
 from support import (
     HALT,

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from pictures import saved
 from support import config_of, fake_cifar, write
 from using import COLOURS, command, on_photos, photo, predicted, refusal, trained

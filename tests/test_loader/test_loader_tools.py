@@ -190,14 +190,12 @@ def test_single_faults(batch, options, message):
     assert message in fault
 
 
-def test_the_error_holds_its_problems_and_the_rows_that_they_name():
-    inputs, labels = torch.zeros(30), torch.zeros(30, dtype=torch.int64)
-    inputs[10:], labels[[2, 11]] = torch.nan, 5
-    with pytest.raises(BatchError) as caught:
-        check_batch((inputs, labels), num_classes=3)
-    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
-        assert str(error).split("\n- ") == ["The batch has 2 faults:", *error.problems]
-        assert error.rows == [2, *range(10, 18)]
+def test_the_error_names_samples_if_there_is_a_name_for_each_row():
+    batch = torch.tensor([0, torch.nan, torch.nan])
+    with pytest.raises(BatchError, match=r"has NaN in samples b\.png, c\.png\."):
+        check_batch(batch, names=["a.png", "b.png", "c.png"])
+    with pytest.raises(BatchError, match=r"has NaN in rows 1, 2\."):
+        check_batch(batch, names=["a.png"])
 
 
 def test_the_error_keeps_its_type_when_it_comes_from_a_worker_of_torchs():

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from framework.cli import app
 from framework.host import terminal
-from framework.runs.build import source_of
+from framework.runs.loaders import source_of
 from framework.tools import check_data
 from pictures import cut_in_half, noise, numbered, saved, tree
 from support import config_of, quick_config, write
