@@ -104,10 +104,10 @@ class BatchSplit:
         if not self.accumulation_first:
             return _divide_evenly(total, self.batch_size, self.ranks * self.accumulation)
         largest = -(-self.batch_size // self.accumulation)
-        steps = [_divide_evenly(size, largest, self.ranks) for size in self.step_sizes(total)]
+        steps = [_divide_evenly(size, largest, self.ranks) for size in self.batch_norm_group_sizes(total)]
         return [size for step in steps for size in step + [0] * (self.ranks - len(step))]
 
-    def step_sizes(self, total: int) -> list[int]:
+    def batch_norm_group_sizes(self, total: int) -> list[int]:
         """The sizes of the groups of samples that share BatchNorm statistics."""
         return (
             _divide_evenly(total, self.batch_size, self.accumulation)
@@ -193,7 +193,10 @@ class GlobalBatchSampler(SeedsItself):
         if not self.batch_split.training:
             return np.arange(len(self._dataset))
         if self._make_sampler is None:
-            return permutation(derive_seed(self._seed, self.epoch, "order"), len(self._dataset))
+            if self._latest is None or self._latest[0] != self.epoch:
+                seed = derive_seed(self._seed, self.epoch, "order")
+                self._latest = self.epoch, permutation(seed, len(self._dataset))
+            return self._latest[1]
         # A sampler may have its own generator, so it is read once for every epoch, also before a resume.
         while self._latest is None or self._latest[0] != self.epoch:
             following = self._latest[0] + 1 if self._latest else 0
@@ -405,7 +408,7 @@ def micro_batch_dataset(
 
 
 def resident_micro_batches(dataset: Any, name: str, seed: int, device: torch.device) -> Dataset[MicroBatch]:
-    """The same from a copy on `device`. All of the data is read now, so there is nothing to skip later."""
+    """Like `micro_batch_dataset`, from a copy on `device`. All is read now, so nothing is skipped later."""
     if isinstance(dataset, BuiltInDataset):
         return VectorizedMicroBatches(dataset, name, seed, None, False, ResidentSamples(dataset, device))
     rows = ResidentRows(dataset, device)

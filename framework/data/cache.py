@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def with_decoded_cache(splits: Mapping[str, Any], data: DataConfig, root: Path) 
         form = steps.shape, steps.crop_share, steps.interpolation, steps.crop_mode, steps.levels, for_crops
         variant = _digest(FORMAT, form, xxh3_64_hexdigest(rows.data))
         path = folder / f"{place}-{states[files]}-{variant}.pixels"
-        images = DecodedImages(files, Resizer(steps, for_crops), path)
+        images = DecodedImages(files, steps, for_crops, path)
         if images.is_valid:
             with suppress(OSError):
                 os.utime(path)
@@ -94,37 +94,13 @@ class CachedImage(NamedTuple):
     width: int
 
 
-@dataclass(frozen=True)
-class Resizer:
-    """Decodes an image and scales it to the size at which it is cached."""
-
-    preprocessing: Preprocessing
-    # Whether random crops will be taken. If not, the image is cached at exactly the input's size.
-    for_crops: bool
-
-    def read(self, files: ImageFiles, row: int) -> CachedImage:
-        if not self.for_crops:
-            pixels = self.preprocessing.pixels(files.image(row)).transpose(1, 2, 0)
-            return CachedImage(pixels, *pixels.shape[:2])
-        min_height, min_width = (round(side * _CROP_HEADROOM) for side in self.preprocessing.shape[1:])
-        sides: list[int] = []
-
-        def whole(width: int, height: int) -> Box:
-            sides[:] = height, width
-            return 0, 0, width, height
-
-        pixels = files.crop(row, whole, (min_height, min_width))
-        height, width = sides
-        if (scale := max(min_height / height, min_width / width)) < 1:
-            pixels = self.preprocessing.scaled(pixels, round(height * scale), round(width * scale))
-        return CachedImage(pixels, height, width)
-
-
 class DecodedImages:
     """Reads a cache file. An image that it lacks is decoded on demand, to the same pixels."""
 
-    def __init__(self, files: ImageFiles, resizer: Resizer, path: Path) -> None:
-        self.files, self.resizer, self.path = files, resizer, path
+    def __init__(self, files: ImageFiles, preprocessing: Preprocessing, for_crops: bool, path: Path) -> None:
+        self.files, self.preprocessing, self.path = files, preprocessing, path
+        # Whether random crops will be taken. If not, an image is cached at exactly the input's size.
+        self.for_crops = for_crops
         self._mapped: tuple[NDArray[np.uint8], NDArray[np.int64]] | None = None
         self.open()
 
@@ -152,14 +128,32 @@ class DecodedImages:
             pixels, table = self._mapped
             start, checksum, height, width, *sides = table[row].tolist()
             if height:
-                channels = 3 if self.resizer.for_crops else self.resizer.preprocessing.shape[0]
+                channels = 3 if self.for_crops else self.preprocessing.shape[0]
                 own = pixels[start : start + height * width * channels]
                 if xxh3_64_intdigest(own.data) >> 1 == checksum:
                     return CachedImage(own.reshape(height, width, channels), *sides)
                 # Damaged: delete it for the next run to write again. Windows refuses while it is mapped.
                 with suppress(OSError):
                     self.path.unlink()
-        return self.resizer.read(self.files, row)
+        return self._decode(row)
+
+    def _decode(self, row: int) -> CachedImage:
+        """Decode an image, and scale it to the size at which it is cached."""
+        if not self.for_crops:
+            pixels = self.preprocessing.pixels(self.files.image(row)).transpose(1, 2, 0)
+            return CachedImage(pixels, *pixels.shape[:2])
+        min_height, min_width = (round(side * _CROP_HEADROOM) for side in self.preprocessing.shape[1:])
+        sides: list[int] = []
+
+        def whole(width: int, height: int) -> Box:
+            sides[:] = height, width
+            return 0, 0, width, height
+
+        pixels = self.files.crop(row, whole, (min_height, min_width))
+        height, width = sides
+        if (scale := max(min_height / height, min_width / width)) < 1:
+            pixels = self.preprocessing.scaled(pixels, round(height * scale), round(width * scale))
+        return CachedImage(pixels, height, width)
 
     def crop(self, row: int, choose: BoxChooser) -> Rgb:
         """The same box that would be chosen without the cache, from the scaled-down image."""
@@ -169,7 +163,7 @@ class DecodedImages:
         return pixels[rows, _scaled_slice(left, right, width, pixels.shape[1])]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DecodedImages, (self.files, self.resizer, self.path)
+        return DecodedImages, (self.files, self.preprocessing, self.for_crops, self.path)
 
 
 def _scaled_slice(start: int, end: int, side: int, new_side: int) -> slice:

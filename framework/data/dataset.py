@@ -254,7 +254,7 @@ class BuiltInDataset:
 
     def _centre_crop(self, row: int) -> _Planes:
         """Exactly the pixels that `predict` and the users of an export get."""
-        if self.decoded and not self.decoded.resizer.for_crops:
+        if self.decoded and not self.decoded.for_crops:
             with span("reading"):
                 return self.decoded.image(row).pixels.transpose(2, 0, 1)
         image = self._image(row)

@@ -38,6 +38,7 @@ from framework.loader.rng import Generators, derive_seed, isolated, random_bits
 from framework.loader.tree import children_of
 
 FORMAT = 1
+OTHER_CONTENT = "the images or labels differ"
 
 # How many numbers are digested of each field. Not seconds or bytes, which differ between machines.
 _BUDGET = 2**23
@@ -88,7 +89,7 @@ def data_fingerprint(source: _OpenedSource) -> dict[str, Any]:
 def fingerprint_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each difference between two fingerprints."""
     exact = {side["built_in"] for side in (before, now) if "built_in" in side}
-    lines = ["the images or labels differ"] * (len(exact) > 1)
+    lines = [OTHER_CONTENT] * (len(exact) > 1)
     old_splits, new_splits = before.get("splits", {}), now.get("splits", {})
     for split in {**old_splits, **new_splits} if old_splits and new_splits else ():
         old, new = old_splits.get(split), new_splits.get(split)

@@ -115,7 +115,7 @@ class ArrayStore(ABC):
 
 
 class InMemoryArray(ArrayStore):
-    """An `ArrayStore` over an array, or over anything that is indexed like one."""
+    """An `ArrayStore` over an array, or over a picklable object that takes row numbers in any order."""
 
     def __init__(self, array: Any, holds_images: bool) -> None:
         self.array, self.shape, self.holds_images = array, tuple(array.shape), holds_images

@@ -37,7 +37,7 @@ class Run:
     device: torch.device
     is_main: bool
     total_steps: int | None
-    # What summary.json will hold. It is complete at the `end` event.
+    # What summary.json will hold. It is complete at the `end` event. Only the main rank's has "starts".
     summary: dict[str, Any] = field(default_factory=dict)
     stop_reason: str | None = None
 

@@ -80,8 +80,8 @@ LAST, BEST = "last.pt", "best.pt"
 # Below this, a thread saves less time than it takes from training.
 LARGE_BYTES = 4 << 20
 _FILE_NAME = re.compile(r"(last|best|(step|best)-\d+(_\d+)?)\.pt")
-# A larger state of a task holds a teacher, which does not change, so a bookmark leaves it out.
-_MAX_TASK_BYTES_BOOKMARKED = 2**20
+# A larger state of a task holds a teacher, which does not change, so undoing a step leaves it out.
+_MAX_TASK_BYTES_UNDONE = 2**20
 
 
 class DamagedError(Exception):
@@ -156,13 +156,13 @@ class TrainState:
             load_model(self.final_model, self.best["model"])
             self.progress.metrics, self.final_checkpoint = self.best["metrics"], "best"
 
-    def bookmark(self) -> Callable[[], None]:
+    def make_step_undo(self) -> Callable[[], None]:
         """Before a step: return a function that undoes it, as long as it has not reached its update."""
         device, task = self.ranks.device, self.run.task
         restore_global_rng = save_global_rng()
         gpu_rng = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
         state = task.state_dict() if hasattr(task, "state_dict") else None
-        state = copy.deepcopy(state) if array_bytes(state) <= _MAX_TASK_BYTES_BOOKMARKED else None
+        state = copy.deepcopy(state) if array_bytes(state) <= _MAX_TASK_BYTES_UNDONE else None
 
         def undo() -> None:
             clear_gradients(self.run.optimizers.values())
@@ -355,7 +355,7 @@ class Checkpoints:
             self._remove([path for path in self._named("best-") if path != best])
         new = self._write_numbered("step", state)
         self._not_renamed = new, state["step"]
-        self.take_usual_names()
+        self.restore_best_and_last_names()
         others = [path for path in self._named("step-") if path != new]
         stem = self._numbered("step", state["step"]).stem
         same_step = [path for path in others if path.name.startswith(stem)]
@@ -366,7 +366,7 @@ class Checkpoints:
         """Remove what a killed process left. On a full disk, the next checkpoint needs the room."""
         self._remove(list(self.folder.glob(".*.partial")))
 
-    def take_usual_names(self) -> None:
+    def restore_best_and_last_names(self) -> None:
         """Rename the latest files to best.pt and last.pt, unless another program still locks those."""
         if numbered := self._named("best-"):
             with suppress(PermissionError):

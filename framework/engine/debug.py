@@ -157,7 +157,7 @@ def record_bad_step(
     describe_batch: Callable[[int], str],
     save: Callable[[], None],
 ) -> None:
-    """LossCount a step that was skipped for NaN or Inf and warn of it, or raise if the run can't go on.
+    """Count a step that was skipped for NaN or Inf and warn of it, or raise if the run can't go on.
 
     `found` comes from `find_bad_samples`. `describe_batch` names up to so many of the batch's samples.
     """

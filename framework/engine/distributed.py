@@ -343,8 +343,8 @@ class Parallelism:
         if ranks.size > 1 and config.training.sync_batch_norm is not False:
             checks_order = ranks.device.type == "cpu" or self._find_unused
             self._batch_norm = SyncedBatchNorm([model, *modules_of(task)], ranks, checks_order)
-        # Whether ranks exchange gradients in every micro-batch, and not only in the last.
-        self.in_lockstep = bool(fsdp or self._batch_norm)
+        # Whether each backward pass has a collective: FSDP's, or synced BatchNorm's.
+        self.syncs_every_backward = bool(fsdp or self._batch_norm)
 
         is_replicated = ranks.size > 1 and not fsdp
         # DDP reduces on the device, which Windows can't do on a GPU, nor NCCL for sparse gradients.
@@ -379,7 +379,7 @@ class Parallelism:
             self._batch_norm.end_forward()
 
     def average_gradients(self) -> None:
-        """After a batch's last backward pass."""
+        """After a batch's last backward pass: check that DDP has averaged them, or do it by hand."""
         # DDP itself checks only in the next forward pass, by when the ranks would be waiting for each other.
         if self._ddp and not _has_reduced(self._ddp):
             problem = "must be true for this model: some of its parameters took no part in the loss."

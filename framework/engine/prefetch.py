@@ -331,7 +331,7 @@ class Costs:
         self.queued += cost.queued
 
     def compare(self, cost: ThreadTime, size: int = 0) -> None:
-        """LossCount a jump from the previous cost. With a batch `size`, only if that changed the same way."""
+        """Count a jump from the previous cost. With a batch `size`, only if that changed the same way."""
         latest = cost.seconds - cost.queued, size
         if self.previous:
             self.pairs += 1

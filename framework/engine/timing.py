@@ -161,7 +161,7 @@ class Timer:
 
     @contextmanager
     def measure(self, name: str) -> Iterator[None]:
-        """LossCount the block as "evaluation" or "checkpoints", and not as training."""
+        """Count the block as "evaluation" or "checkpoints", and not as training."""
         began = perf_counter()
         try:
             yield

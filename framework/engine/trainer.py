@@ -1,7 +1,7 @@
 """The training loop: epochs, batches, forward, backward, update, validate, save.
 
 A step has two halves. `start_step` queues all of its work on the device. `finish_step` asks whether that met
-NaN or Inf, and is called only after the next batch has been loaded, so that a GPU never waits for the host.
+NaN or Inf, and is usually called after the next batch has been loaded, so that a GPU need not wait for it.
 """
 
 import math
@@ -81,7 +81,7 @@ class Trainer:
 
         self.prefetcher = BatchPrefetcher(loaders["train"], ranks, signals)
         self._sample_names = sample_namer(loaders["train"])
-        self.accumulator = GradientAccumulator(run, state.amp, ranks, parallelism.in_lockstep)
+        self.accumulator = GradientAccumulator(run, state.amp, ranks, parallelism.syncs_every_backward)
         self.updater = Updater(run, state.amp, ranks, state.buffers)
         self.checkpoints = Checkpoints(run.dir, config.run.keep_checkpoints)
         self.timer = Timer(run, ranks, loaders, self.prefetcher)
@@ -104,6 +104,8 @@ class Trainer:
         # What all ranks have agreed on: the signal that stops the run, an early stop, and a timed save.
         self.signal = 0
         self._is_stopping = self._save_is_due = False
+        # Called once on the main rank, to raise if a resumed run's data has turned out to be other data.
+        self.before_first_save: Callable[[], None] | None = None
         self._saved_steps = self.progress.step, self.progress.scored_step
         self._saved_at = self._timed_at = time.monotonic()
 
@@ -128,7 +130,7 @@ class Trainer:
         if not self.signal:
             self._test()
         if self.ranks.is_main:
-            self.checkpoints.take_usual_names()
+            self.checkpoints.restore_best_and_last_names()
 
     def _train_epoch(self) -> None:
         """Train on the rest of the current epoch, or else on the next one."""
@@ -321,6 +323,9 @@ class Trainer:
             self.save()
 
     def _capture(self) -> dict[str, Any]:
+        if self.before_first_save:
+            self.ranks.from_main(self.before_first_save)
+            self.before_first_save = None
         self.updater.check_weights(self.progress.step)
         # First, so that there is never more than one copy of the state in memory.
         self.checkpoints.wait()
@@ -406,7 +411,7 @@ class Trainer:
     def _before_step(self) -> None:
         if self.state.may_unfreeze:
             self.state.freeze_state.train_unfrozen()
-        self._undo_step = self.state.bookmark() if self._can_undo_step else None
+        self._undo_step = self.state.make_step_undo() if self._can_undo_step else None
 
     def _skip_bad_and_preview(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """Drop and record samples under `data.on_error=skip`, and preview the first batch for the report."""

@@ -36,7 +36,7 @@ _MIN_LOSS_SCALE = 1
 
 
 class NotFiniteError(Exception):
-    """Skips the current step. All ranks raise it together."""
+    """Skips the current step, for NaN, Inf or a batch whose count is 0. All ranks raise it together."""
 
 
 class GradientAccumulator:
@@ -46,9 +46,14 @@ class GradientAccumulator:
     far, and rescaled as it grows. An undivided sum could overflow under fp16.
     """
 
-    def __init__(self, run: Run, amp: MixedPrecision, ranks: Ranks, in_lockstep: bool) -> None:
-        """`in_lockstep`: ranks exchange gradients in every micro-batch, so they need the same divisor."""
-        self._optimizers, self._amp, self._ranks, self._in_lockstep = run.optimizers, amp, ranks, in_lockstep
+    def __init__(self, run: Run, amp: MixedPrecision, ranks: Ranks, syncs_every_backward: bool) -> None:
+        """`syncs_every_backward`: ranks then exchange gradients in each, and need the same divisor."""
+        self._optimizers, self._amp, self._ranks, self._syncs_every_backward = (
+            run.optimizers,
+            amp,
+            ranks,
+            syncs_every_backward,
+        )
         self._is_split = ranks.size * run.config.training.accumulation_steps > 1
         self._has_standard_loss = members_of(run.task).has_standard_loss
         # Whether the task returns a count. Ranks add theirs up, so all must know.
@@ -85,7 +90,7 @@ class GradientAccumulator:
         count = as_count(given_count, info, on_host=self._is_split and not self._has_standard_loss)
         if isinstance(count, float) and not count:
             _clear_nan_gradients(loss)
-        weight = self._weight(count, info)
+        weight = self._weigh_and_rescale(count, info)
         weighted = loss * weight if isinstance(weight, Tensor) or weight != 1 else loss
         with span("step", "backward"):
             (self._amp.scaler.scale(weighted) if self._amp.is_scaled else weighted).backward(inputs=inputs)
@@ -104,13 +109,17 @@ class GradientAccumulator:
         """Whether the whole batch's count was 0. It waits for a GPU."""
         return self._total is not None and not self._total
 
-    def _weight(self, count: LossCount | None, info: MicroBatchInfo) -> LossCount:
-        """The factor on this micro-batch's loss. It allows for the ranks' gradients being averaged."""
+    def _weigh_and_rescale(self, count: LossCount | None, info: MicroBatchInfo) -> LossCount:
+        """Return the factor on this micro-batch's loss, and rescale the gradients if the divisor has changed.
+
+        At the last micro-batch, the divisor is the count of all ranks over their number, as their gradients
+        get averaged. Before that, it is an estimate. All ranks call this together.
+        """
         ranks = self._ranks
         if count is None:
             return info.samples * ranks.size / info.total
         divisor = self._own_count = count if self._divisor is None else self._own_count + count
-        if info.last or (self._in_lockstep and not self._has_standard_loss):
+        if info.last or (self._syncs_every_backward and not self._has_standard_loss):
             self._total = ranks.add_up(self._own_count)
             if ranks.size == 1 and self._divisor is None:
                 return 1.0

@@ -237,7 +237,7 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
     source = source_of(run.config, recorded=run.recorded_data)
     before, record = run.record["data"], source.record
     is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))
-    is_same &= not (record and record.is_exact and record.has_changed)
+    is_same &= not (record and record.is_exact and record.has_changed())
     recorded, wanted = record and record.before, asked or "test"
     if recorded and wanted in recorded.ids and wanted not in source.splits:
         raise InputError(f"No sample is left in {wanted} that the run was not trained on. Restore the data.")

@@ -14,6 +14,7 @@ import torch
 from rich.cells import cell_len
 from torch import Tensor
 
+from framework.config.schema import BUILT_IN_CALLBACKS
 from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
 from framework.host.errors import InputError
@@ -28,7 +29,7 @@ Record = dict[str, Any]
 
 _FORMAT = 1
 _RUN_FILES = {CONFIG, RECORD, LOCK, SOURCE, FOLDER, METRICS, SUMMARY, SCORES, SPLIT_RECORD}
-_RUN_FILES |= {REPORT, EXHIBITS, "tensorboard", "mlflow.json"}
+_RUN_FILES |= {REPORT, EXHIBITS, "tensorboard", *(f"{name}.json" for name in BUILT_IN_CALLBACKS)}
 # Control characters, those that reorder or break a line, and the surrogates of a name that is not Unicode.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Where a spreadsheet would start a formula. It skips leading spaces. One that splits cells at `;` starts a

@@ -128,6 +128,7 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
+    """summary.json as it is: it may be missing, or from an earlier start. `StoredRun` handles both."""
     return dict(json.loads(read_latest(folder / SUMMARY)))
 
 

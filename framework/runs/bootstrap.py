@@ -1,4 +1,4 @@
-"""LoggedValue points of the launcher's child processes. They set the process up before they import torch."""
+"""Entry points of the launcher's child processes. They set the process up before they import torch."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

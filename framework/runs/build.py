@@ -213,7 +213,7 @@ def _check_batch_norm(model: nn.Module, batch_split: BatchSplit, samples: int | 
     """Refuse a micro-batch of one for BatchNorm1d. BatchNorm2d often works; if not, the step says so."""
     totals = {batch_split.batch_size} if samples is None else set(batch_split.batch_sizes(samples))
     normalises = any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules())
-    if normalises and any(1 in batch_split.step_sizes(total) for total in totals):
+    if normalises and any(1 in batch_split.batch_norm_group_sizes(total) for total in totals):
         raise single_sample_error()
 
 

@@ -30,6 +30,7 @@ from framework.data.dataset import (
     labels_of,
     preloaded,
 )
+from framework.data.fingerprint import OTHER_CONTENT
 from framework.data.listing import ImageStore, UnreadableSampleError, size_of
 from framework.data.preprocessing import Preprocessing
 from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
@@ -38,7 +39,7 @@ from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
 from framework.data.streams import StreamMicroBatches
 from framework.engine.callbacks import Event
 from framework.engine.evaluator import Evaluator
-from framework.host.errors import InputError, SettingError
+from framework.host.errors import InputError, ResumeError, SettingError
 from framework.host.processes import default_start_method
 from framework.host.resources import available_memory, format_bytes
 from framework.loader.dataloader import PlatformAgnosticDataLoader
@@ -46,7 +47,7 @@ from framework.loader.epochs import rank_and_world_size
 from framework.loader.rng import derive_seed
 from framework.loader.samplers import BalancedSampler
 from framework.models.pretrained import input_format
-from framework.runs.run_dir import RunFolder
+from framework.runs.run_dir import RunFolder, mismatch_error
 
 log = logging.getLogger("crosstrain")
 
@@ -282,16 +283,15 @@ class SplitRecorder:
     def _read(self, record: SplitToRecord, start: Event) -> None:
         try:
             if record.is_unchecked and record.has_changed():
-                problem = f"holds a run with other data. The steps after {start.step:,} were trained on this"
-                hint = "Undo the change, pass --allow-changes to go on with it, or set another run.dir."
-                raise InputError(f"{start.run.dir}: {problem}, which was compared beside training.\n{hint}")
-            if record.before is None or record.has_changed():
+                self._error = mismatch_error(RunFolder(start.run.dir), "other data", [OTHER_CONTENT])
+            elif record.before is None or record.has_changed():
                 RecordedSplit.of(record.finder, record.splits, record.before).save(start.run.dir)
         except Exception as error:
             self._error = error
 
     def on_log(self, _: Event) -> None:
-        if self._error:
+        # Other data is raised by `wait`, on all ranks together.
+        if self._error and not isinstance(self._error, ResumeError):
             raise self._error
 
     def wait(self) -> None:

@@ -176,6 +176,8 @@ class _RankRun:
         reports = self._create_reports(details) if ranks.is_main else []
         self.trainer = build_trainer(config, self._source, folder.path, ranks, reports, signals, self._saved)
         self.trainer.evaluator.details = details
+        if any(ranks.gather(bool(self._source.record and self._source.record.is_unchecked))):
+            self.trainer.before_first_save = lambda: self._split_recorder.wait()
         self._check_trainer()
         self._begin_summary(started)
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from framework.config.edit import settings_of
 from framework.config.schema import Config
-from framework.data.fingerprint import fingerprint_differences
+from framework.data.fingerprint import OTHER_CONTENT, fingerprint_differences
 from framework.data.source import DataSplits
 from framework.engine.callbacks import Event, Progress
 from framework.engine.checkpoint import (
@@ -247,7 +247,7 @@ class RunRecorder:
         differences = fingerprint_differences(self._record.get("data", {}), data)
         split = source.record
         if not differences and split and split.is_exact and not split.is_unchecked and split.has_changed():
-            differences = ["the images or labels differ"]
+            differences = [OTHER_CONTENT]
         if folder.has_results and differences:
             if not job.allow_changes:
                 hint = "If it depends on hash() or the order of a set, that differs in each process: sort it."

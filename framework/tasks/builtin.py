@@ -34,8 +34,8 @@ class BuiltInTask(ABC):
     has_standard_loss = True
     monitor: ClassVar[str]
     # The metrics that `training.monitor` may name: from `loss`, and from `SplitMetrics.scores`.
-    batch_metrics: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
-    split_metrics: ClassVar[tuple[str, ...]] = ()
+    batch_metric_names: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
+    split_metric_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         self.classes = list(classes)
@@ -56,8 +56,8 @@ class BuiltInTask(ABC):
 
     @property
     def metric_names(self) -> list[str]:
-        of_val = self.batch_metrics + self.split_metrics
-        return [f"train/{name}" for name in self.batch_metrics] + [f"val/{name}" for name in of_val]
+        of_val = self.batch_metric_names + self.split_metric_names
+        return [f"train/{name}" for name in self.batch_metric_names] + [f"val/{name}" for name in of_val]
 
     def _is_first_batch(self) -> bool:
         """Values are checked once only, since that waits for the device."""
@@ -142,7 +142,7 @@ class Classification(BuiltInTask):
 
 
 def _count_labelled(labels: Tensor) -> int | Tensor:
-    """How many labels are not IGNORE_INDEX. On a CPU, a list tells in a fraction of the time."""
+    """How many labels are not IGNORE_INDEX. On a CPU, searching a list is faster than tensor operations."""
     if labels.is_cpu and labels.ndim == 1 and IGNORE_INDEX not in (listed := labels.tolist()):
         return len(listed)
     return (labels.long() != IGNORE_INDEX).sum()
@@ -175,7 +175,7 @@ def _check_classification(logits: Any, labels: Tensor) -> None:
 
 class Multilabel(BuiltInTask):
     monitor = "val/f1"
-    split_metrics = ("f1", "micro_f1", "precision", "recall")
+    split_metric_names = ("f1", "micro_f1", "precision", "recall")
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)
@@ -206,8 +206,8 @@ class Multilabel(BuiltInTask):
 class Regression(BuiltInTask):
     # The only metric in which targets of different units have the same weight.
     monitor = "val/loss"
-    batch_metrics = ("loss", "mae")
-    split_metrics = ("rmse", "r2")
+    batch_metric_names = ("loss", "mae")
+    split_metric_names = ("rmse", "r2")
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)

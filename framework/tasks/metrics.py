@@ -146,7 +146,7 @@ def _by_class(
 ) -> dict[str, Any]:
     rows = zip(names, hits, predicted, counts, strict=True)
     classes = {name: {**_precision_recall_f1(*numbers), "count": numbers[-1]} for name, *numbers in rows}
-    # A class that neither occurs nor is predicted says nothing about the model.
+    # Means leave out a class that neither occurs nor is predicted. Any other undefined score counts as 0.
     present = [one for one in classes.values() if one["f1"] is not None]
     mean = {
         name: _ratio(sum(one[name] or 0.0 for one in present), len(present))

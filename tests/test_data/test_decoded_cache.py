@@ -75,7 +75,7 @@ def test_a_run_is_the_same_with_a_worker_and_preload_is_ignored(caplog):
 def test_a_worker_that_finds_the_file_gone_gives_the_same_pixels():
     samples, asked = train_of(), (np.arange(4), np.arange(4, dtype=np.uint64))
     sent = pickle.loads(pickle.dumps(samples))
-    sent.decoded.__init__(sent.inputs, sent.decoded.resizer, Path("gone"))
+    sent.decoded.__init__(sent.inputs, sent.preprocessing, sent.decoded.for_crops, Path("gone"))
     assert torch.equal(sent.fetch(*asked)[0], samples.fetch(*asked)[0])
 
 

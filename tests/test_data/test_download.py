@@ -24,7 +24,7 @@ server = data_support.server
 def test_it_downloads_once_with_progress(server, capsys, monkeypatch):
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
     for _ in range(2):
-        assert len(fetch(server, "good").splits["train"]) == 100
+        assert len(fetch(server, "good").splits["train"].rows) == 100
     assert server.asked == ["good"]
     assert [path.name for path in Path("data").iterdir()] == [NAME]
     assert "MB/s" in capsys.readouterr().err
@@ -103,7 +103,7 @@ def test_a_half_unpacked_folder_and_a_killed_download_are_repaired(server):
     fake_cifar("data")
     Path("data/cifar-10-batches-py/test_batch").unlink()
     litter = write(f"data/.{NAME}.partial/tmp123", "half")
-    assert len(fetch(server, "good").splits["test"]) == 20
+    assert len(fetch(server, "good").splits["test"].rows) == 20
     assert not litter.parent.exists()
 
 

@@ -138,11 +138,12 @@ def test_one_changed_value_of_an_array_is_seen(is_large, monkeypatch):
 def test_a_resume_on_a_cold_cache_compares_large_data_beside_training(change, monkeypatch):
     monkeypatch.setattr(duplicates, "MAX_BYTES_BEFORE_TRAINING", 0)
     monkeypatch.setattr(duplicates, "MAX_CHECKED_BYTES", 0)
-    inputs = np.random.default_rng(0).normal(size=(1000, 5000)).astype("f4")
+    inputs = np.random.default_rng(0).integers(0, 200, (3000, 40, 40, 3), "u1")
     np.save(write("a/x.npy"), inputs)
-    np.save("a/y.npy", inputs[:, 0] > 0)
+    np.save("a/y.npy", inputs[:, 0, 0, 0] > 99)
     trained("data.source=arrays", "data.root=a", "model.args.hidden=[2]", "training.max_steps=2")
-    inputs[1, 3] += change == "one value"
+    before = Path("out/checkpoints/last.pt").read_bytes()
+    inputs[1, 3, 3, 0] += change == "one value"
     np.save("a/x.npy", inputs + (change == "all values"))
     read_by, digest = [], duplicates.DuplicateFinder.digest
     monkeypatch.setattr(
@@ -151,11 +152,18 @@ def test_a_resume_on_a_cold_cache_compares_large_data_beside_training(change, mo
     again = "train", "out/config.yaml", "run.dir=out", "training.max_steps=4", "data.cache_dir=cold"
     if change == "none":
         assert command(*again).status == 0
-        assert set(read_by) == {"digests"}
     else:
-        message = refusal(*again)
-        assert "other data" in message
-        assert ("The steps after 2 were trained on this" in message) == (change == "one value")
+        assert "other data" in refusal(*again)
+        assert Path("out/checkpoints/last.pt").read_bytes() == before
+    assert ("MainThread" in read_by) == (change == "all values")
+
+
+def test_evaluate_knows_the_files_of_a_users_dataset_again():
+    as_folder(range(40))
+    source = "from torchvision import datasets, transforms\n\ndef data():\n"
+    write("mine.py", source + "    return {'train': datasets.ImageFolder('images', transforms.ToTensor())}")
+    trained("data.source=mine.py:data", "data.val_fraction=0.2", "training.max_steps=2")
+    assert command("evaluate", "out", "--json").json["same_data"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time of a file's last change")

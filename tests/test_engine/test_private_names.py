@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from framework.engine import devices, distributed
+from framework.engine import batch_norm, devices, distributed
 
 
 @pytest.mark.parametrize(("value", "expected"), [(2.0, 0), (math.inf, 1), (math.nan, 1)])
@@ -83,9 +83,9 @@ def test_wrap_call():
 
 
 def test_batch_norms_share_a_base_class():
-    assert distributed.is_batch_norm(nn.BatchNorm1d(2))
-    assert distributed.is_batch_norm(nn.SyncBatchNorm(2))
-    assert not distributed.is_batch_norm(nn.InstanceNorm1d(2))
+    assert batch_norm.is_batch_norm(nn.BatchNorm1d(2))
+    assert batch_norm.is_batch_norm(nn.SyncBatchNorm(2))
+    assert not batch_norm.is_batch_norm(nn.InstanceNorm1d(2))
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def test_a_best_that_was_held_gets_its_name_with_no_better_one(free_again):
     if free_again == "before a save":
         checkpoints.save({"format": 1, "step": 3}, is_best=False)
     else:
-        checkpoints.take_usual_names()
+        checkpoints.restore_best_and_last_names()
     steps = [torch.load(f"checkpoints/{name}.pt")["step"] for name in ("best", "last")]
     assert steps == [2, 2 + ("save" in free_again)]
     assert "best-000000002.pt" not in names("checkpoints")
@@ -237,7 +237,7 @@ def test_half_an_archive_that_is_held_is_downloaded_to_the_cache(server):  # noq
     half.write_bytes(server.archive[:9000])
     with held("viewer", half):
         for _ in range(2):
-            assert len(fetch(server, "good").splits["train"]) == 100
+            assert len(fetch(server, "good").splits["train"].rows) == 100
     assert server.asked == ["good"]
     assert Path("cache", NAME).read_bytes() == server.archive
 

@@ -253,7 +253,7 @@ def test_a_long_path_may_be_relative_on_a_share_or_typed_with_the_prefix(tmp_pat
 def test_a_download_to_a_long_path(server, tmp_path, monkeypatch):  # noqa: F811
     root = padded(tmp_path / ODD, 230)
     with path_limit(monkeypatch) as too_long:
-        assert len(fetch(server, "good", root=root).splits["train"]) == 100
+        assert len(fetch(server, "good", root=root).splits["train"].rows) == 100
     assert too_long == []
     assert [path.name for path in root.iterdir()] == ["cifar-10-python.tar.gz"]
 

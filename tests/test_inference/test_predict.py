@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
+from data_support import listing_of
 from framework import make_loader
-from framework.data.sources.cifar import load_digits
 from pictures import cut_in_half, saved
 from support import GAN, ON_WINDOWS, checkpoint, config_of, contents, own, read_lines, write
 from using import (
@@ -67,8 +67,8 @@ def test_it_sees_awkward_files_as_evaluation_does():
 
 def test_digits_as_an_array_and_as_a_file_get_the_test_accuracy():
     summary = trained()
-    test = load_digits()[1]
-    pixels, labels = test.pixels[test.rows], test.labels[test.rows]
+    test = listing_of("digits", ".").splits["test"]
+    pixels, labels = test.inputs[test.rows], test.labels[test.rows]
     np.savez_compressed("digits.npz", x=pixels, y=labels)
     found = predicted("out", "digits.npz")
     hits = np.mean([one["label"] == str(label) for one, label in zip(found, labels, strict=True)])

@@ -277,7 +277,7 @@ def test_any_batch_is_described_once_and_none_of_it_is_held():
     assert [field.dtype for field in preview.fields] == ["int64", "str", "float32", "object"]
     second = image[1].clone()
     image.zero_()
-    assert torch.equal(preview.looks[1].planes, second.permute(2, 0, 1))
+    assert torch.equal(preview.images[1].planes, second.permute(2, 0, 1))
     assert preview.watch(later := iter(parts)) is later
 
 

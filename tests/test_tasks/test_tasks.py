@@ -39,7 +39,7 @@ ADAM = "training.optimizer={name: adam, lr: 0.02}"
 def scored(task, outputs, labels, classes=(), size=7, **args):
     """The model is the identity, so that the inputs are its answers."""
     task = build_task(TaskConfig(name=task, args=args), CPU, classes)
-    evaluator = Evaluator(task, MixedPrecision("fp32", CPU), Ranks(CPU), seed=0, sharding=None)
+    evaluator = Evaluator(task, MixedPrecision("fp32", CPU), Ranks(CPU), seed=0, fsdp=None)
     batches = zip(outputs.split(size), labels.split(size), strict=True)
     parts = [MicroBatch(batch, MicroBatchInfo(len(batch[1]), len(batch[1]), True)) for batch in batches]
     metrics, details = evaluator.score(nn.Identity(), "val", parts), evaluator.details["val"]

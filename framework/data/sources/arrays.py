@@ -65,7 +65,7 @@ _IMAGE_CHANNELS = (1, 3, 4)
 MAX_CHECKED_BYTES = 256 << 20
 # The most that a fingerprint covers of the inputs. Runs record fingerprints, so these can't change.
 _FINGERPRINT_ROWS, _FINGERPRINT_VALUES = 1024, 1 << 22
-# Of the unpacked copies in the cache.
+# The format version of the unpacked copies in the cache.
 FORMAT = 1
 
 # Limits against hostile files.

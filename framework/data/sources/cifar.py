@@ -80,21 +80,6 @@ class MappedPixels:
         return MappedPixels, (self._path,)
 
 
-@dataclass(frozen=True, eq=False)
-class Images:
-    """One split, with the training set's channel statistics."""
-
-    pixels: Pixels | MappedPixels  # N x C x H x W
-    labels: Indices
-    rows: Indices  # which of the images belong to this split
-    classes: Sequence[str]
-    mean: Sequence[float]
-    std: Sequence[float]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-
 @dataclass(frozen=True)
 class Layout:
     """The file names of one published version of CIFAR: Python's pickles, or binary."""
@@ -187,14 +172,6 @@ class _Decoded:
     splits: dict[str, tuple[Pixels, Indices]]
     classes: list[str]
     official: bool
-
-
-@dataclass
-class CachedCifar:
-    splits: dict[str, Images]
-    official: bool
-    # A digest of the pixels and labels, so it is the same for every layout of the same data.
-    fingerprint: str
 
 
 class _DamagedError(Exception):
@@ -294,37 +271,26 @@ class Copy:
 def list_cifar(request: SourceRequest) -> Listing:
     data = request.data
     check_cache_writable(cache := cache_of(data))
-    found = load_cifar(CIFAR[data.source], request.root, cache, data.mirrors)
-    listing = _listing(found.splits["train"], found.splits["test"], found.fingerprint, found.official)
-    return replace(listing, augment={"shift": 4, "flip": True})
+    return load_cifar(CIFAR[data.source], request.root, cache, data.mirrors)
 
 
 def list_digits(_: SourceRequest) -> Listing:
-    return replace(_listing(*load_digits(), official=True), white=_DIGITS_WHITE)
-
-
-def _listing(train: Images, test: Images, fingerprint: str, official: bool) -> Listing:
-    splits = {
-        name: Split(InMemoryArray(images.pixels, holds_images=True), images.labels, images.rows)
-        for name, images in (("train", train), ("test", test))
-    }
-    listing = Listing(splits, "classification", train.classes, fingerprint, mean=train.mean, std=train.std)
-    return replace(listing, facts={"official": official}, may_grow=False)
-
-
-def load_digits() -> tuple[Images, Images, str]:
-    """The training images, the test images, and the fingerprint of both."""
     text = gzip.decompress(Path(__file__).with_name("digits.csv.gz").read_bytes())
     table = np.loadtxt(text.decode().splitlines(), delimiter=",", dtype=np.uint8)
     pixels, labels = table[:, :-1].reshape(-1, 1, 8, 8).copy(), table[:, -1].astype(np.int64)
     # The same test images for every seed, so that runs can be compared.
     test, train = map(np.sort, np.split(permutation(derive_seed("digits"), len(table)), [_DIGITS_TEST_SIZE]))
-    classes = [str(digit) for digit in range(10)]
-    images = Images(pixels, labels, train, classes, *_channel_statistics(pixels[train]))
-    return images, replace(images, rows=test), hashlib.sha256(table.tobytes()).hexdigest()
+    splits = {
+        name: Split(InMemoryArray(pixels, holds_images=True), labels, rows)
+        for name, rows in (("train", train), ("test", test))
+    }
+    classes, fingerprint = [str(digit) for digit in range(10)], hashlib.sha256(table.tobytes()).hexdigest()
+    mean, std = _channel_statistics(pixels[train])
+    listing = Listing(splits, "classification", classes, fingerprint, mean=mean, std=std, may_grow=False)
+    return replace(listing, white=_DIGITS_WHITE, facts={"official": True})
 
 
-def load_cifar(cifar: Cifar, root: Path, cache: Path, mirrors: Sequence[str] | None = None) -> CachedCifar:
+def load_cifar(cifar: Cifar, root: Path, cache: Path, mirrors: Sequence[str] | None = None) -> Listing:
     """Open the first undamaged copy in `root` or `cache`, or else download one."""
     # One lock covers looking, downloading and converting, so that a job that waited for it finds the files.
     with FileLock(cache / f"{cifar.python.archive}.lock"):
@@ -366,14 +332,14 @@ def _find_copies(cifar: Cifar, root: Path, cache: Path) -> Iterator[Copy]:
         raise _unreadable(error, root) from None
 
 
-def _open_copy(copy: Copy, cache: Path, problems: list[str]) -> CachedCifar:
+def _open_copy(copy: Copy, cache: Path, problems: list[str]) -> Listing:
     try:
         data = _open_or_write_cache(copy, cache)
     except OSError as error:
         raise _unreadable(error, copy.path) from None
     for problem in problems:
         log.warning("%s. Using %s instead.", problem, copy.path)
-    if not data.official:
+    if not data.facts["official"]:
         message = "%s is not the official %s; it is used as it is (fingerprint %s)."
         log.warning(message, copy.path, copy.cifar.title, data.fingerprint[:16])
     return data
@@ -418,7 +384,7 @@ def _free_target(targets: list[Path]) -> tuple[Path, Path | None]:
     raise InputError(f"{target}: is damaged, and can't be moved. Close the program that holds it.")
 
 
-def _open_or_write_cache(copy: Copy, cache: Path) -> CachedCifar:
+def _open_or_write_cache(copy: Copy, cache: Path) -> Listing:
     """Open the copy's converted arrays, making them first if they are missing or damaged."""
     # Keyed by content, not by path: a container sees every data folder under the same path.
     name = f"{copy.cifar.title.lower()}-{retry_if_locked(copy.digest)[:16]}"
@@ -437,18 +403,20 @@ def _open_or_write_cache(copy: Copy, cache: Path) -> CachedCifar:
     raise locked
 
 
-def _open_cache(folder: Path) -> CachedCifar:
+def _open_cache(folder: Path) -> Listing:
     index = json.loads((folder / "index.json").read_bytes())
     if index["format"] != FORMAT:
         raise ValueError("a cache of another format is made again")
-    splits = {}
+    splits, arrays = {}, []
     for name, size in index["sizes"].items():
         pixels, labels = MappedPixels(folder / f"{name}-pixels.npy"), np.load(folder / f"{name}-labels.npy")
-        splits[name] = Images(pixels, labels, np.arange(size), index["classes"], index["mean"], index["std"])
-    arrays = ((images.pixels[:], images.labels) for images in splits.values())
+        splits[name] = Split(InMemoryArray(pixels, holds_images=True), labels, np.arange(size))
+        arrays.append((pixels[:], labels))
     if _checksum(index["fingerprint"], arrays) != index["checksum"]:
         raise ValueError("the files have changed")
-    return CachedCifar(splits, index["official"], index["fingerprint"])
+    recorded = {name: index[name] for name in ("classes", "fingerprint", "mean", "std")}
+    facts, augment = {"official": index["official"]}, {"shift": 4, "flip": True}
+    return Listing(splits, "classification", **recorded, facts=facts, augment=augment, may_grow=False)
 
 
 def _write_cache(folder: Path, decoded: _Decoded) -> None:
@@ -457,6 +425,7 @@ def _write_cache(folder: Path, decoded: _Decoded) -> None:
             with write_atomically(folder / f"{name}-{part}.npy") as file:
                 np.save(file, array)
     mean, std = _channel_statistics(decoded.splits["train"][0])
+    # Of the pixels and labels, so it is the same for every layout of the same data.
     fingerprint = _hash_splits(hashlib.sha256(), decoded.splits.values())
     index: dict[str, Any] = {
         "format": FORMAT,
