@@ -13,14 +13,15 @@ import os
 import re
 import symtable
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from framework.config.layers import require_secrets
-from framework.config.schema import BUILT_IN_CALLBACKS, CALLABLE
+from framework.config.schema import BUILT_IN_CALLBACKS, CALLABLE, names_an_object
 from framework.host.errors import SettingError, suggestion
 from framework.host.files import host_path, local_path, long_path
 
@@ -29,6 +30,20 @@ log = logging.getLogger("crosstrain")
 # The length that a path on sys.path leaves for the files in it. More would bring Windows' long-path prefix
 # sooner, and `..` does not work in a `__file__` that has it.
 _PATH_ROOM = 48
+
+# The callables that stand for Python objects, by the key of their setting.
+_objects: Mapping[str, Callable[..., Any]] = {}
+
+
+@contextmanager
+def using_objects(objects: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside the block, a setting that names an <object> gets its callable from `objects`."""
+    global _objects
+    before, _objects = _objects, objects
+    try:
+        yield
+    finally:
+        _objects = before
 
 
 def instantiate(section: str, reference: str, args: Mapping[str, Any]) -> Any:
@@ -39,7 +54,7 @@ def instantiate(section: str, reference: str, args: Mapping[str, Any]) -> Any:
 
 def call_with_args(key: str, function: Callable[..., Any], args: Mapping[str, Any], *leading: Any) -> Any:
     """Call `function(*leading, **args)`. Unsuitable `args` are a SettingError; other errors pass through."""
-    require_secrets(key if key.endswith(".args") else f"{key}.args", args)
+    require_secrets(key if key.endswith("args") else f"{key}.args", args)
     check_signature(key, function, args, *leading)
     return function(*leading, **args)
 
@@ -80,6 +95,11 @@ def _check_string_argument(key: str, text: str, parameter: inspect.Parameter) ->
 
 def import_callable(key: str, reference: str) -> Callable[..., Any]:
     """Import the callable that the setting `key` names."""
+    if names_an_object(reference):
+        if key not in _objects:
+            hint = f"Pass it again from Python, or name a callable that makes it: {key}=file.py:callable."
+            raise SettingError(key, f"was a Python object ({reference}), which a run does not store. {hint}")
+        return _objects[key]
     place, _, name = locate_callable(key, reference).rpartition(":")
     is_file = place.endswith(".py")
     module = _import_file(key, host_path(place).resolve()) if is_file else _import_module(key, place)
@@ -184,6 +204,8 @@ def _add_to_path(folder: Path, room: int = 0) -> None:
 
 def locate_callable(key: str, reference: str, config_folder: Path | None = None) -> str:
     """Check a reference without running any code. Return it with its path from the working folder."""
+    if names_an_object(reference):
+        return reference
     place, _, name = reference.rpartition(":")
     is_file = place.lower().endswith(".py")
     if not all(part.isidentifier() for part in (name if is_file else f"{place}.{name}").split(".")):

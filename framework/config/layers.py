@@ -67,6 +67,12 @@ class Layers:
         self.origins.known.update({**document.origins, (): Origin(path)})
         self.origins.files.append(path)
 
+    def add_settings(self, settings: dict[Any, Any]) -> None:
+        """Merge in a dict, after the file that it extends."""
+        if (base := settings.pop("extends", None)) is not None:
+            self.add_file(find_config(str(base)))
+        self.data = _merge(self.data, settings, Config)
+
     def add_overrides(self, overrides: Sequence[str]) -> None:
         """Merge in arguments of the form key.path=value."""
         # Apply names first, since changing a name drops the args that were set before.

@@ -39,6 +39,7 @@ _OTHER_NAMES = {
     "amp": "training.precision",
     "dataset": "data.source",
     "ema": "training.averaging",
+    "eval_steps": "training.validate_every_steps",
     "gradient_accumulation_steps": "training.accumulation_steps",
     "gradient_clip_val": "training.clip_grad_norm",
     "label_smoothing": "task.args.label_smoothing",
@@ -104,14 +105,25 @@ def locate_setting_errors(config: Config) -> Iterator[None]:
         raise InputError(str(ConfigProblem(config._origins.of(path), str(error)))) from None
 
 
-def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
-    """The settings that name a callable, by their key paths."""
-    paths: list[KeyPath] = [("data", "source"), ("data", "sampler"), ("data", "collate"), ("model", "name")]
-    paths += [("task", "name"), ("training", "optimizer", "name")]
+def callable_paths(data: dict[Any, Any]) -> list[KeyPath]:
+    """The key paths of the settings that may name a callable."""
+    paths: list[KeyPath] = [("data", key) for key in ("source", "sampler", "batch_sampler", "collate")]
+    paths += [("model", "name"), ("task", "name")]
+    paths += [("training", "optimizer", "name"), ("training", "schedule", "name")]
     for path in ("callbacks",), ("data", "augment", "transforms"):
         listed = lookup(data, path)
         paths += [(*path, i, "name") for i in range(len(listed) if isinstance(listed, list) else 0)]
-    return {path: name for path in paths if names_a_callable(name := lookup(data, path))}
+    return paths
+
+
+def callables_in(data: dict[Any, Any]) -> dict[KeyPath, str]:
+    """The settings that name a callable, by their key paths."""
+    return {path: name for path in callable_paths(data) if names_a_callable(name := lookup(data, path))}
+
+
+def config_from(layers: Layers) -> Config:
+    """Validate settings that were given in Python."""
+    return _finish(layers, ())[0]
 
 
 # --- Validating ---
@@ -268,10 +280,13 @@ def reject_unused_settings(config: Config) -> None:
     name, schedule = training.schedule.name, "training.schedule.name"
     if name != "step":
         _reject_if_set(config, "training.schedule.gamma", f"on a {name} schedule", schedule)
-    if name in ("constant", "step"):
+    if name in ("constant", "step") or training.schedule.is_callable:
         _reject_if_set(config, "training.schedule.final_factor", f"on a {name} schedule", schedule)
     if training.averaging and training.averaging.name == "uniform":
         _reject_if_set(config, "training.averaging.decay", "on a uniform average", "training.averaging.name")
+    for key in "collate", "batch_sampler":
+        if not getattr(config.data, key):
+            _reject_if_set(config, f"data.{key}_args", f"without data.{key}", f"data.{key}")
     if not model.weights:
         _reject_if_set(config, "model.partial_weights", "without model.weights", "model.weights")
     if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):
@@ -302,11 +317,11 @@ def _reject_if_set(config: Config, key: str, when: str, *deciders: str) -> None:
     """Raise unless `key` has its default. `deciders` are the settings that could give it an effect."""
     *around, name = key.split(".")
     section: Section = reduce(getattr, around, config)
-    fields, origins = type(section).model_fields, config._origins
+    fields, origins, systems = type(section).model_fields, config._origins, config.training.platform_settings
     if getattr(section, name) == fields[name].default:
         return
-    # A run's stored config spells out every setting, used or not.
-    is_whole = "format" in config.model_fields_set and section.model_fields_set == fields.keys()
+    # A run's stored config spells out every setting of its release, used or not.
+    is_whole = all(one.model_fields_set == type(one).model_fields.keys() for one in (config, systems))
     is_stored = is_whole and origins.layer(key) == origins.layer("format")
     # An inherited setting may well lose its effect through a later file, an override or a sweep.
     is_overruled = any(one in origins.varied or origins.layer(one) > origins.layer(key) for one in deciders)
@@ -361,6 +376,7 @@ def _one_batch(plain: Config, given: list[str]) -> dict[str, Any]:
         "data.overfit": True,
         "data.limit": size,
         "data.sampler": "torch.utils.data:SequentialSampler",
+        **dict.fromkeys(["data.batch_sampler", "data.stream_shards", "training.validate_every_steps"]),
         "training.batch_size": size,
         "training.accumulation_steps": -(-size // micro_batch_size),
         "training.epochs": _OVERFIT_EPOCHS,

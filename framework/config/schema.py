@@ -48,6 +48,9 @@ TORCHVISION, TIMM = "torchvision/", "timm/"
 # torchvision's and timm's arguments that model.pretrained replaces.
 PRETRAINED_ARGS = ("weights", "pretrained")
 
+# Stands in for the module of a Python object that was passed to train(), as in <object>:Classifier.
+OBJECT = "<object>"
+
 DATA_ROOT = "data"
 OVERFIT_REPEATS = 25
 NO_FILES_TO_CACHE = "works on the image files of a built-in source, and {} has none. Remove it."
@@ -58,6 +61,10 @@ LabelKind = Literal["classification", "multilabel", "regression"]
 def names_a_callable(name: object) -> bool:
     """Whether a setting names the user's own code, as file.py:name or package.module:name."""
     return isinstance(name, str) and ":" in name
+
+
+def names_an_object(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(f"{OBJECT}:")
 
 
 def _invalid(value: object, hint: str) -> ValueError:
@@ -262,6 +269,14 @@ class DataConfig(Component):
         None, "balanced, or a callable that takes the training set and gives indices."
     )
     collate: _Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
+    collate_args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+    batch_sampler: Annotated[str, _built_in_or_callable("tokens")] | None = experiment(
+        None, "tokens, or a callable that takes the training set and gives a list of indices for each batch."
+    )
+    batch_sampler_args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+    stream_shards: Count | None = experiment(
+        None, "Read a stream in so many parts, which the ranks share out."
+    )
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
 
@@ -447,6 +462,21 @@ class CallbackConfig(Component):
 
 
 # --- training ---
+def _as_list(names: Any) -> Any:
+    # The layers of a Sequential are named by numbers.
+    listed = names if isinstance(names, list) else [names]
+    return [str(name) if type(name) is int else name for name in listed]
+
+
+class ParameterGroupConfig(Section):
+    params: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] = experiment(
+        ..., "Names of layers or parameters, with * for any text."
+    )
+    lr: NonNegative | None = experiment(None, "Their peak learning rate.")
+    weight_decay: NonNegative | None = experiment(None, "Their weight decay.")
+    args: dict[str, Any] = experiment({}, "The optimiser's other settings for them, such as momentum.")
+
+
 class OptimizerConfig(Component):
     tied_to_name = ("args", "momentum")
 
@@ -455,6 +485,8 @@ class OptimizerConfig(Component):
     momentum: Fraction | None = experiment(None, "By default, the optimiser's own.")
     weight_decay: NonNegative | None = experiment(None, "By default, the optimiser's own.")
     bias_lr_factor: Positive = experiment(1.0, "How much faster the biases of normalisation layers learn.")
+    no_decay: Flag = experiment(False, "Leave biases and normalisation layers out of the weight decay.")
+    groups: list[ParameterGroupConfig] = experiment([], "Parameters with settings of their own.")
     args: dict[str, Any] = experiment({}, "Its other keyword arguments, such as betas or nesterov.")
 
     @field_validator("args")
@@ -466,10 +498,13 @@ class OptimizerConfig(Component):
         return args
 
 
-class ScheduleConfig(Section):
-    name: Literal["constant", "linear", "cosine", "one_cycle", "step"] = experiment(
-        "constant", "How the learning rate changes after the warm-up."
+class ScheduleConfig(Component):
+    built_in_args: ClassVar = dict.fromkeys(["constant", "linear", "cosine", "one_cycle", "step"], NoArgs)
+
+    name: Annotated[str, _built_in_or_callable(*built_in_args)] = experiment(
+        "constant", f"After the warm-up: {', '.join(built_in_args)}, or a function of step and total_steps."
     )
+    args: dict[str, Any] = experiment({}, "Further keyword arguments for that function.")
     warmup_steps: Natural | None = experiment(None, "Steps in which the learning rate rises to its peak.")
     warmup_epochs: NonNegative | None = experiment(None, "The same in epochs. one_cycle: 30% of the run.")
     final_factor: Fraction = experiment(0.0, "linear, cosine and one_cycle end at this share of the peak.")
@@ -500,7 +535,7 @@ class AveragingConfig(Section):
 
 
 class EarlyStoppingConfig(Section):
-    patience: Count = experiment(3, "Stop after this many epochs with no gain in training.monitor.")
+    patience: Count = experiment(3, "Stop after this many validations with no gain in training.monitor.")
     min_delta: NonNegative = experiment(0.0, "A gain must be larger than this to count.")
     restore_best: Flag = experiment(True, "Finish with the best epoch's weights, not the last one's.")
 
@@ -556,6 +591,7 @@ class TrainingConfig(Section):
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     clip_grad_norm: Positive | None = experiment(None, "Scale the gradient down to at most this norm.")
     averaging: AveragingConfig | None = experiment(None, "Evaluate and keep an average of the weights.")
+    validate_every_steps: Count | None = experiment(None, "Validate this often, and not after each epoch.")
     monitor: str | None = experiment(None, "The metric that picks the best epoch; by default, the task's.")
     monitor_mode: Literal["auto", "min", "max"] = experiment("auto", "Whether lower or higher is better.")
     early_stopping: EarlyStoppingConfig | None = experiment(None, "Stop when the monitored metric stalls.")
@@ -598,6 +634,9 @@ class RunConfig(Section):
     log_every_steps: Count = platform(10, "Steps between lines of metrics.jsonl.")
     checkpoint_every_steps: Count | None = platform(None, "Save this often, as well as after each epoch.")
     checkpoint_every_minutes: Positive | None = platform(5.0, "Save when the latest checkpoint is this old.")
+    checkpoint_weights: Literal["all", "trainable"] = platform(
+        "all", "trainable leaves out frozen weights, which then come from the model as it is built."
+    )
     keep_checkpoints: Count = platform(3, "How many of the latest checkpoints stay, beside the best.")
     max_skipped_steps: Natural = platform(10, "Steps with a NaN or Inf loss, before the run stops.")
 

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from framework.config.fields import choice_hint
 from framework.config.imports import instantiate
 from framework.config.schema import CallbackConfig, Config, TrainingConfig
-from framework.host.errors import SettingError
+from framework.host.errors import InputError, SettingError
 from framework.tasks.base import members_of
 
-EVENTS = ("start", "step", "log", "epoch_end", "end")
+EVENTS = ("start", "step", "log", "validation", "epoch_end", "end")
 
 _LOWER_IS_BETTER = re.compile("err(ors?)?|r?mse|mae|nll|perplexity|ppl|distance|wer|cer|fid")
 _HIGHER_IS_BETTER = re.compile(
@@ -40,6 +40,24 @@ class Run:
     # What summary.json will hold. It is complete at the `end` event. Only the main rank's has "starts".
     summary: dict[str, Any] = field(default_factory=dict)
     stop_reason: str | None = None
+    # What `log` was given since the latest line: each name's sum and count.
+    logged: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add numbers to this step's line of the logs if it has one, and else their mean to the next line."""
+        if "status" in self.summary:
+            raise InputError("A callback called run.log() in on_end, when the logs are closed. Log sooner.")
+        for name, value in metrics.items():
+            if not isinstance(name, str) or name in ("format", "step", "epoch") or name.startswith("test/"):
+                raise InputError(f"A callback logged {name!r}, a name that Crosstrain keeps. Rename it.")
+            try:
+                number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(
+                    f"A callback logged {str(value)[:60]} as {name!r}. Log one number."
+                ) from None
+            total, count = self.logged.get(name, (0.0, 0))
+            self.logged[name] = total + number, count + 1
 
     def stop(self, reason: str = "a callback asked") -> None:
         """End training after this step, on every rank. The run is still scored and saved."""
@@ -78,8 +96,11 @@ class Callback(Protocol):
     def on_log(self, event: Event) -> None:
         """For each line of metrics.jsonl, and for the test scores."""
 
+    def on_validation(self, event: Event) -> None:
+        """After each validation, with its metrics, and the training means since the one before."""
+
     def on_epoch_end(self, event: Event) -> None:
-        """After validation, with the epoch's metrics."""
+        """After each epoch, with the metrics of the latest validation."""
 
     def on_end(self, event: Event) -> None:
         """At the end, also after a failure or a signal."""
@@ -190,6 +211,7 @@ class Monitor:
         self.best_step: int | None = None
         self._higher_is_better = getattr(metrics.get(name.partition("/")[2]), "higher_is_better", None)
         self._stopping = training.early_stopping
+        self._unit = "validation" if training.validate_every_steps else "epoch"
         self._last_gain: float | None = None
         self._stale_epochs = 0
 
@@ -236,7 +258,7 @@ class Monitor:
     def reason_to_stop(self) -> str | None:
         if self._stopping is None or self._stale_epochs < self._stopping.patience:
             return None
-        return f"{self.name} has not improved for {self._stale_epochs} epoch(s)"
+        return f"{self.name} has not improved for {self._stale_epochs} {self._unit}(s)"
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"last_gain": self._last_gain, "stale_epochs": self._stale_epochs}

@@ -42,6 +42,8 @@ from framework.engine.model_state import (
     plain_state_dict,
     random_state,
     set_random_state,
+    with_frozen,
+    without_frozen,
 )
 from framework.engine.optim import (
     OptimizerModes,
@@ -102,6 +104,8 @@ class TrainState:
     task_weights: TaskWeights
     average: WeightAverage | None
     is_sharded: bool
+    # Under run.checkpoint_weights=trainable: the stand-ins of the weights that may be left out.
+    as_built: Mapping[str, str]
 
     def __post_init__(self) -> None:
         model, optimizers, settings = self.run.model, self.run.optimizers, self.run.config.model
@@ -202,7 +206,8 @@ class TrainState:
                 "monitor": self.monitor.state_dict(),
                 "stop_reason": self.run.stop_reason,
                 # The best epoch's own checkpoint need not hold its weights twice.
-                "best": self.best and {**self.best, **({"model": None} if self.is_at_best else {})},
+                "best": self.best
+                and {**self.best, "model": None if self.is_at_best else self._to_store(self.best["model"])},
                 "switches": self.freeze_state.record_changes(),
                 "constant_buffers": self.buffers.constants,
                 "task": components[0],
@@ -220,21 +225,25 @@ class TrainState:
             "components": own,
             "recent": self.unlogged_means.state_dict(),
             "whole": self.epoch_means.state_dict(),
+            "logged": dict(self.run.logged),
             "buffers": as_plain(self._non_persistent.changed(), "buffers"),
         }
 
     def _copy_tensors(self, final_model: nn.Module) -> dict[str, Any]:
         tensors = {
-            "model": final_model.state_dict(),
+            "model": self._to_store(final_model.state_dict()),
             **self._optimizers_state(),
             "task_weights": self.task_weights.trained,
             "train_mode_weights": self.optimizer_modes.train_weights,
         }
         if average := self.average:
-            live = self.run.model.state_dict()
+            live = self._to_store(self.run.model.state_dict())
             tensors["averaging"] = {"live_model": live, "updates": average.updates, "exact": average.exact}
         copies: dict[Any, Any] = {}
         return {name: as_plain(value, name, copies) for name, value in tensors.items()}
+
+    def _to_store(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return without_frozen(weights, self.run.model, self.as_built)
 
     def load_state_dict(self, saved: dict[str, Any], changed: list[str], lenient: bool) -> None:
         """`changed` lists the experiment settings that differ from the checkpoint's.
@@ -247,6 +256,11 @@ class TrainState:
         self._load_components(saved, own["components"] if own else {})
         self.optimizer_modes.eval()
         self._non_persistent.restore((own or saved["ranks"][0]).get("buffers", {}), ranks.device)
+        # Before the model changes: a layer that was frozen at the best step may have trained since.
+        if best := saved["best"]:
+            best = as_plain(
+                {**best, "model": with_frozen(best["model"] or saved["model"], run.model)}, "best"
+            )
         self._load_weights(saved)
         is_complete = load_optimizers(run.optimizers, run.model, saved, self._initial_settings, lenient)
         self.optimizer_modes.train((is_complete and saved.get("train_mode_weights")) or {})
@@ -255,10 +269,10 @@ class TrainState:
             self.amp.scaler.load_state_dict(saved["scaler"])
         if saved["monitor"]["name"] == self.monitor.name and "training.monitor_mode" not in changed:
             self.monitor.load_state_dict(saved["monitor"])
-            if best := saved["best"]:
-                self.best = as_plain({**best, "model": best["model"] or saved["model"]}, "best")
+            self.best = best
         if set(changed) <= set(RUN_LENGTH_KEYS):
             run.stop_reason = saved["stop_reason"]
+        run.logged = dict(own.get("logged", {})) if own else {}
         # With fewer ranks, those that remain take over the others' sums.
         for theirs in saved["ranks"][ranks.rank :: ranks.size]:
             self.unlogged_means.add_state(theirs["recent"])

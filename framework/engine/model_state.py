@@ -35,6 +35,10 @@ log = logging.getLogger("crosstrain")
 
 # A larger buffer that the first step leaves alone is taken for a constant, such as a mask.
 _MAX_VALUES_ALWAYS_COPIED = 1 << 12
+# Under run.checkpoint_weights=trainable, a checkpoint holds this and a digest in place of a frozen tensor.
+_AS_BUILT = "as built: "
+# A smaller one is stored all the same: it costs little, and may have been fitted to the data.
+_MAX_VALUES_ALWAYS_STORED = 1 << 12
 
 
 def as_plain(value: Any, where: str, copies: dict[Any, tuple[Tensor, Tensor]] | None = None) -> Any:
@@ -105,9 +109,54 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def digests_as_built(model: nn.Module) -> dict[str, str]:
+    """For each large tensor of a model that has just been built, the text that may stand in for it."""
+    tensors = {name: one for name, one in model.state_dict().items() if isinstance(one, Tensor)}
+    large = (
+        name for name, one in tensors.items() if not is_lazy(one) and one.numel() > _MAX_VALUES_ALWAYS_STORED
+    )
+    return {name: _stand_in(tensors[name]) for name in large}
+
+
+def left_out(weights: Mapping[str, Any]) -> dict[str, str]:
+    """The stand-ins among a checkpoint's weights. If there are any, the model must be built in full."""
+    return {name: one for name, one in weights.items() if isinstance(one, str) and one.startswith(_AS_BUILT)}
+
+
+def without_frozen(weights: dict[str, Any], model: nn.Module, as_built: Mapping[str, str]) -> dict[str, Any]:
+    """Put stand-ins in place of the weights that `model` does not train, and that are still as built."""
+    live, smaller = model.state_dict(keep_vars=True) if as_built else {}, copy.copy(weights)
+    for name, stand_in in as_built.items():
+        is_frozen = name in weights and name in live and not live[name].requires_grad
+        if is_frozen and _stand_in(weights[name]) == stand_in:
+            smaller[name] = stand_in
+    return smaller
+
+
+def with_frozen(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Put the model's own tensors in place of the stand-ins, if they are those that the run had."""
+    if not (stand_ins := left_out(weights)):
+        return weights
+    built, complete = model.state_dict(), copy.copy(weights)
+    for name, stand_in in stand_ins.items():
+        if not isinstance(built.get(name), Tensor) or _stand_in(built[name]) != stand_in:
+            problem = f"The checkpoint leaves out the frozen weights, and the model now has another {name}."
+            hint = "Build it from the same pretrained weights, and with the same seed, as for training."
+            raise ResumeError(problem, hint)
+        complete[name] = whole(built[name])
+    return complete
+
+
+def _stand_in(tensor: Tensor) -> str:
+    # In float32, as a run or a prediction may convert 16-bit weights.
+    values = whole(tensor.detach()).cpu()
+    values = values.float() if values.dtype in SIXTEEN_BITS else values
+    return f"{_AS_BUILT}{list(values.shape)} {xxhash.xxh3_128_hexdigest(_bytes(values))}"
+
+
 def load_model(model: nn.Module, weights: dict[str, Any]) -> None:
     """Load a checkpoint's weights, also into a sharded model or one whose buffers have other shapes."""
-    given = copy.copy(without_wrappers(weights, model))
+    given = copy.copy(with_frozen(without_wrappers(weights, model), model))
     _resize_and_recast(model, given)
     targets = model.state_dict(keep_vars=True)
     given.update({name: sliced_like(value, targets.get(name)) for name, value in given.items()})

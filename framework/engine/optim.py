@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import compress, count, islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 from framework.config.fields import choice_hint, format_value
 from framework.config.imports import call_with_args, import_callable
-from framework.config.schema import OptimizerConfig
+from framework.config.schema import OptimizerConfig, ParameterGroupConfig
 from framework.engine.devices import (
     fused_sgd,
     has_step_hooks,
@@ -22,7 +23,7 @@ from framework.engine.devices import (
 from framework.engine.distributed import is_sharded, sliced_like, whole
 from framework.engine.model_state import as_plain, digest
 from framework.engine.schedules import PEAK_LR
-from framework.host.errors import InputError, ResumeError, SettingError
+from framework.host.errors import InputError, ResumeError, SettingError, suggestion
 from framework.tasks.base import members_of, own_parameters
 
 log = logging.getLogger("crosstrain")
@@ -57,6 +58,14 @@ def clear_gradients(optimizers: Iterable[Optimizer]) -> None:
 def build_optimizers(settings: OptimizerConfig, model: nn.Module, task: Any) -> dict[str, Optimizer]:
     """Build the task's own optimisers if it has any, or else those of `training.optimizer`."""
     optimizers = _create_optimizers(settings, model, task)
+    if settings.no_decay:
+        hint = "Take another, or set it to false."
+        decaying = [
+            one for one in optimizers.values() if any(g.get("weight_decay") for g in one.param_groups)
+        ]
+        for group in _split_groups(decaying, _without_decay(model), f"{_KEY}.no_decay", hint):
+            group["weight_decay"] = 0.0
+    _apply_groups(settings.groups, list(optimizers.values()), model)
     if (factor := settings.bias_lr_factor) != 1:
         _scale_bias_lr(optimizers.values(), model, factor)
     return optimizers
@@ -115,11 +124,45 @@ def scale_lr(optimizers: Iterable[Optimizer], backbone: Set[Tensor], factor: flo
         group["lr"] = group["lr"] * factor
 
 
+def _norm_layers(model: nn.Module) -> Iterator[nn.Module]:
+    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
+    return (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
+
+
 def norm_biases(model: nn.Module) -> set[Any]:
     """The biases of the normalisation layers."""
-    # By name, as the LayerNorm2d of other libraries need have no parent in common with torch's.
-    norms = (one for one in model.modules() if any("Norm" in kind.__name__ for kind in type(one).__mro__))
-    return {one.bias for one in norms if isinstance(getattr(one, "bias", None), nn.Parameter)}
+    return {one.bias for one in _norm_layers(model) if isinstance(getattr(one, "bias", None), nn.Parameter)}
+
+
+def _without_decay(model: nn.Module) -> set[Any]:
+    biases = {one for name, one in model.named_parameters() if "bias" in name.rpartition(".")[2].split("_")}
+    # Not all of a layer's own: torchvision's Conv2dNormActivation holds a convolution.
+    return biases | {one for layer in _norm_layers(model) for one in layer.parameters(recurse=False)}
+
+
+def _apply_groups(groups: list[ParameterGroupConfig], optimizers: list[Optimizer], model: nn.Module) -> None:
+    """Give the parameters that each entry names its settings. A later entry overrides an earlier one."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for number, entry in enumerate(groups):
+        key, chosen = f"{_KEY}.groups.{number}", set[Any]()
+        for pattern in entry.params:
+            found = {
+                one for name, one in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            }
+            if not found:
+                layers = [name for name, _ in model.named_modules()]
+                hint = (
+                    suggestion(pattern, layers) or f"Its first parameter is {named[0][0]}, and * is any text."
+                )
+                raise SettingError(f"{key}.params", f"has {pattern}, which is not in the model. {hint}")
+            chosen |= found
+        own = entry.args | entry.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
+        for group in _split_groups(optimizers, chosen, key, "Take another optimiser."):
+            for name in sorted(own.keys() - (group.keys() - {"params", "param_names"})):
+                raise SettingError(
+                    key, f"sets {name}, which the optimiser lacks. {choice_hint(name, list(group)[1:])}"
+                )
+            group |= {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
 
 
 def _scale_bias_lr(optimizers: Iterable[Optimizer], model: nn.Module, factor: float) -> None:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
+from framework.config.imports import check_signature, import_callable
 from framework.config.schema import ScheduleConfig, TrainingConfig
 from framework.host.errors import SettingError
 
@@ -53,6 +55,8 @@ def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int
     warmup = schedule.warmup_steps
     if schedule.warmup_epochs is not None:
         warmup = length.in_steps(f"{key}.warmup_epochs", schedule.warmup_epochs)
+    if schedule.is_callable:
+        return _users_schedule(schedule, length.steps, warmup or 0)
     total = 0 if schedule.name == "constant" else length.total(f"{key}.name")
     if schedule.name == "one_cycle":
         peak = (_ONE_CYCLE_RISE * total if warmup is None else warmup) - 1
@@ -76,6 +80,22 @@ def build_schedule(schedule: ScheduleConfig, length: RunLength) -> Callable[[int
             case "constant":
                 return 1.0
         raise NotImplementedError(f"build_schedule has no case for {schedule.name}")
+
+    return factor
+
+
+def _users_schedule(schedule: ScheduleConfig, total: int | None, warmup: int) -> Callable[[int], float]:
+    key = "training.schedule.name"
+    function = import_callable(key, schedule.name)
+    check_signature("training.schedule.args", function, schedule.args, 0, total)
+
+    def factor(step: int) -> float:
+        given = (step + 1) / warmup if step < warmup else function(step, total, **schedule.args)
+        with suppress(TypeError, ValueError):
+            if 0 <= float(given) < math.inf:
+                return float(given)
+        hint = "Return the factor on the learning rate, a number of 0 or more."
+        raise SettingError(key, f"returned {str(given)[:60]} for step {step}. {hint}")
 
     return factor
 

@@ -45,7 +45,7 @@ from framework.engine.update import (
     as_count,
     needs_closure,
 )
-from framework.host.errors import Interrupted, RunError, SettingError
+from framework.host.errors import InputError, Interrupted, RunError, SettingError
 from framework.host.processes import StopSignals
 from framework.host.resources import span
 from framework.loader.dataloader import PlatformAgnosticDataLoader
@@ -90,6 +90,7 @@ class Trainer:
         self._skipped_samples = SkippedSamples(run, self.progress, ranks)
         self._listeners = CallbackList([*reports, *state.callbacks])
         self._has_step_callbacks = CallbackList(state.callbacks).handles("step")
+        self._validate_every = config.training.validate_every_steps
         self._needs_closure = any(map(needs_closure, run.optimizers.values()))
 
         # The step, counted from 0, that has started and not succeeded.
@@ -111,14 +112,13 @@ class Trainer:
 
     def fit(self) -> None:
         """Train until the run is over or a signal stops it, then score the test set."""
-        progress = self.progress
         # Record what on_start froze. A resume runs on_start again, so the checkpoint must say which layers
         # were unfrozen later.
         self.state.freeze_state.record_changes()
         self._agree_to_stop_or_save()
         while not self.signal:
-            if progress.step > progress.scored_step and (progress.epoch_done or self._is_over()):
-                self._validate_and_save()
+            if self._validation_is_due():
+                self._run_and_save(self._validate)
             elif self._is_over():
                 break
             else:
@@ -137,7 +137,8 @@ class Trainer:
         progress, settings = self.progress, self.run.config.run
         if progress.epoch_done:
             progress.begin_epoch()
-            self.state.epoch_means = RunningMeans()
+            if not self._validate_every:
+                self.state.epoch_means = RunningMeans()
 
         for samples, micro_batches in self.prefetcher.batches(progress.epoch, progress.position):
             self._wait_for_step()
@@ -156,7 +157,10 @@ class Trainer:
             self.emit("step")
             self._agree_to_stop_or_save()
             every = settings.checkpoint_every_steps
-            if self._save_is_due or (every and progress.step % every == 0):
+            if self._validate_every and not self.signal and self._validation_is_due():
+                self._wait_for_step()
+                self._run_and_save(self._validate)
+            elif self._save_is_due or (every and progress.step % every == 0):
                 self._wait_for_step()
                 self.save()
             if self.signal or self._is_over():
@@ -169,8 +173,16 @@ class Trainer:
         elif not progress.position:
             raise empty_epoch_error(progress.epoch)
         else:
-            progress.epoch_done = True
             progress.stream_remembers |= self.prefetcher.has_changed_stream
+            if self._validate_every:
+                self._run_and_save(self._end_epoch)
+            progress.epoch_done = True
+
+    def _end_epoch(self) -> None:
+        """Where validation goes by steps. Otherwise `_validate` sends this event."""
+        self.progress.epoch_done = True
+        self._emit_and_log("epoch_end", self.progress.metrics)
+        self._agree_to_stop_or_save()
 
     # One step
 
@@ -179,7 +191,7 @@ class Trainer:
         self.state.scheduler.set(step)
         self.parallelism.share_buffers()
         self.state.buffers.save()
-        self.unfinished_step = step
+        self.unfinished_step, self.updater.norms = step, []
         try:
             with self.checks.watching(micro_batches, self._sample_names) as checked:
                 if self.task_members.step:
@@ -222,6 +234,8 @@ class Trainer:
         """Wait for the step that has started, and add its values to `means` unless it was skipped."""
         if self._logged is not None and not self.updater.was_skipped():
             means.extend(self._logged)
+            if self.updater.norms and all(name != "grad_norm" for name, _, _ in self._logged):
+                means.extend([("grad_norm", *one) for one in self.updater.norms])
             self.state.buffers.stop_copying_unchanged()
             self.unfinished_step = self.checks.finding = None
             return StepResult.UPDATED
@@ -235,19 +249,25 @@ class Trainer:
 
     # Validating and testing
 
-    def _validate_and_save(self) -> None:
-        # If validation or a callback fails, the epoch's training is saved as it was before them.
+    def _validation_is_due(self) -> bool:
+        progress, every = self.progress, self._validate_every
+        is_time = progress.step % every == 0 if every else progress.epoch_done
+        return progress.step > progress.scored_step and (is_time or self._is_over())
+
+    def _run_and_save(self, work: Callable[[], None]) -> None:
+        # If validation or a callback fails, the training so far is saved as it was before them.
         with self.timer.measure("checkpoints"):
             trained = None if self._saved_steps[0] == self.progress.step else self._capture()
         try:
-            self._validate()
+            work()
         except Exception:
             if trained and self._saved_steps[0] != self.progress.step:
                 with suppress(Exception):
                     self._write(trained, is_best=False)
             raise
         del trained
-        if self.progress.scored_step == self.progress.step:
+        # Not after a validation that a signal has cut short.
+        if not (self.signal and self._validation_is_due()):
             self.save()
 
     def _validate(self) -> None:
@@ -266,7 +286,11 @@ class Trainer:
             # A misspelt metric must not cost the epoch.
             self.save()
             raise
-        self.emit("epoch_end", progress.metrics)
+        self._emit_and_log("validation", progress.metrics)
+        if self._validate_every:
+            state.epoch_means = RunningMeans()
+        else:
+            self._emit_and_log("epoch_end", progress.metrics)
         if is_best:
             state.keep_as_best()
         if reason := state.monitor.reason_to_stop:
@@ -285,7 +309,7 @@ class Trainer:
             self.checkpoints.replace_lost_best({"step": state.monitor.best_step, **state.best})
         if scores := self._evaluate("test"):
             progress.metrics = {**progress.metrics, **scores}
-            self.emit("log", scores)
+            self._emit_and_log("log", scores)
 
     def _evaluate(self, split: str) -> dict[str, float]:
         """Return a split's metrics: none if the run lacks it, or if a signal cut the evaluation short."""
@@ -369,7 +393,28 @@ class Trainer:
         means = state.unlogged_means.means(self.ranks, "train")
         state.epoch_means.add_state(state.unlogged_means.state_dict())
         state.unlogged_means, self.progress.logged_step = RunningMeans(), self.progress.step
-        self.emit("log", {**means, "train/lr": state.scheduler.latest, **scores})
+        line = {**means, "train/lr": state.scheduler.latest, **scores}
+        self._emit_and_log("log", line | self._take_logged(line))
+
+    def _emit_and_log(self, name: str, metrics: Mapping[str, float]) -> None:
+        """Send an event. If this step has a line in the logs, add to that what the callbacks have logged."""
+        self.emit(name, metrics)
+        if self.progress.logged_step == self.progress.step and (logged := self._take_logged(metrics)):
+            self.emit("log", logged)
+            # A callback that logs for every line has done so for this one.
+            self.run.logged = {}
+
+    def _take_logged(self, ours: Mapping[str, float]) -> dict[str, float]:
+        """The means of what callbacks have passed to `run.log`, over all ranks."""
+        if not self.state.callbacks:
+            return {}
+        sums = RunningMeans()
+        sums.add_state(self.run.logged)
+        self.run.logged = {}
+        means = {name.removeprefix("/"): mean for name, mean in sums.means(self.ranks, "").items()}
+        for name in sorted(means.keys() & ours.keys()):
+            raise InputError(f"A callback logged {name!r}, which the run logs too. Rename it.")
+        return means
 
     def emit(self, name: str, metrics: Mapping[str, float] | None = None) -> None:
         """Send an event to the reports and the callbacks."""

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from framework.data.batching import MicroBatchInfo
 from framework.engine.callbacks import Run
 from framework.engine.devices import check_non_finite_and_unscale, foreach_mul, sparse_values
-from framework.engine.distributed import Parallelism, Ranks, fsdp_error, local_tensor
+from framework.engine.distributed import Parallelism, Ranks, fsdp_error, local_tensor, whole
 from framework.engine.model_state import BufferBackup
 from framework.engine.optim import clear_gradients, parameters_of, ready_to_fuse, step_fused
 from framework.engine.precision import MixedPrecision
@@ -182,6 +182,8 @@ class Updater:
         self.optimizers, self.amp, self.ranks = run.optimizers, amp, ranks
         self._model, self._buffers = run.model, buffers
         self._max_norm = run.config.training.clip_grad_norm
+        # For the logs: the norm of each gradient that was clipped in this step, and its weight in the mean.
+        self.norms: list[tuple[Tensor, LossCount]] = []
         self._flag = NonFiniteFlag(ranks)
         self._flag_is_unread = False
         # Whether the loss scaler has seen gradients that it has not yet updated its scale for.
@@ -284,7 +286,10 @@ class Updater:
 
     def _clip(self, optimizers: list[Optimizer]) -> None:
         if self._max_norm is not None:
-            nn.utils.clip_grad_norm_(parameters_of(optimizers), self._max_norm)
+            norm = whole(nn.utils.clip_grad_norm_(parameters_of(optimizers), self._max_norm))
+            # Under fp16, the gradients may have overflowed, and then don't count.
+            is_scaled = self.amp.is_scaled
+            self.norms.append((norm.nan_to_num(0, 0), norm.isfinite().float()) if is_scaled else (norm, 1.0))
 
     def _inf_if_scale_is_low(self) -> Tensor:
         """As one more number to check for Inf, the loss scale needs no sync of its own."""

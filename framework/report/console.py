@@ -80,9 +80,10 @@ class ConsoleReport:
     def on_log(self, event: Event) -> None:
         self._loss = event.metrics.get("train/loss", self._loss)
 
-    def on_epoch_end(self, event: Event) -> None:
-        metrics = _format_metrics(event.metrics)
-        self._line.say(f"{_epoch_label(event)}  {metrics}  {self._speed(event)}".rstrip())
+    def on_validation(self, event: Event) -> None:
+        metrics, by_steps = _format_metrics(event.metrics), event.run.config.training.validate_every_steps
+        step = f", step {event.step:,}" if by_steps else ""
+        self._line.say(f"{_epoch_label(event)}{step}  {metrics}  {self._speed(event)}".rstrip())
         self._epoch_started, self._epoch_start_samples = time.perf_counter(), event.samples
 
     def on_end(self, event: Event) -> None:

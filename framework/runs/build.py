@@ -35,7 +35,7 @@ from framework.engine.dry_run import (
     require_sizes,
 )
 from framework.engine.evaluator import Evaluator
-from framework.engine.model_state import TaskWeights, freeze_task
+from framework.engine.model_state import TaskWeights, digests_as_built, freeze_task, left_out
 from framework.engine.optim import build_optimizers, scale_lr
 from framework.engine.precision import (
     MixedPrecision,
@@ -85,6 +85,7 @@ def build_trainer(
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
 
     model, task = _build_model_and_task(config, source, ranks, saved, is_sharded)
+    as_built = _weights_as_built(config, model, saved)
     _check_batch_norm(model, batch_split_of(config, "train"), samples)
     callbacks = build_callbacks(config.callbacks)
     optimize_model(model, config, ranks)
@@ -103,7 +104,7 @@ def build_trainer(
 
     run = Run(folder, config, model, task, optimizers, device, ranks.is_main, length.steps)
     state = TrainState(
-        run, ranks, progress, callbacks, monitor, amp, scheduler, task_weights, average, is_sharded
+        run, ranks, progress, callbacks, monitor, amp, scheduler, task_weights, average, is_sharded, as_built
     )
     return Trainer(state, parallelism, loaders, evaluator, reports, signals)
 
@@ -136,7 +137,8 @@ def _build_model_and_task(
     with ranks.first_alone():
         skips = config.data.on_error == "skip"
         examples = Examples(source.splits, collate_of(config), config.seed, config.task.name, skips)
-        model = build_model(config.model, examples, config.task.name, fresh=not saved)
+        is_fresh = not saved or bool(left_out(saved.state["model"]))
+        model = build_model(config.model, examples, config.task.name, is_fresh)
         prepare_weights(model, training.precision, saved)
         if not is_sharded:
             model.to(device)
@@ -157,6 +159,13 @@ def _build_model_and_task(
     prepare_modes(model, config.model, saved)
     prepare_task(task, model, saved)
     return model, task
+
+
+def _weights_as_built(config: Config, model: nn.Module, saved: LoadedCheckpoint | None) -> dict[str, str]:
+    """The weights that checkpoints may leave out. A resumed run adds none: its model may have trained."""
+    if config.run.checkpoint_weights == "all":
+        return {}
+    return left_out(saved.state["model"]) if saved else digests_as_built(model)
 
 
 def prepare_weights(model: nn.Module, precision: Precision, saved: LoadedCheckpoint | None) -> None:

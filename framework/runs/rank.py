@@ -17,13 +17,14 @@ from PIL import Image
 from torch.nn.parameter import is_lazy
 
 from framework import __version__
+from framework.config.imports import using_objects
 from framework.config.load import (
     locate_setting_errors,
     reject_unused_augmentation,
     reject_unused_optimizer,
     reject_unused_settings,
 )
-from framework.config.schema import Config
+from framework.config.schema import Config, names_an_object
 from framework.data.dataset import class_names
 from framework.data.source import DataSplits
 from framework.data.splits import NEW_RUN
@@ -33,13 +34,13 @@ from framework.engine.debug import SamplePreview, debug_mode
 from framework.engine.devices import BEFORE_TRAINING, explain_gpu_errors, out_of_memory_hint, torch_settings
 from framework.engine.distributed import Ranks, explain_lost_ranks, join_ranks
 from framework.engine.evaluator import Mistake
-from framework.engine.model_state import BufferBackup, weights_sha256
+from framework.engine.model_state import BufferBackup, as_plain, load_model, weights_sha256
 from framework.engine.optim import norm_biases
 from framework.engine.precision import tf32_flags
 from framework.engine.prefetch import failed_split, sample_namer
 from framework.engine.timing import Timings
 from framework.engine.trainer import Trainer
-from framework.host.errors import REPLAY, RunError, SettingError
+from framework.host.errors import REPLAY, ResumeError, RunError, SettingError
 from framework.host.files import local_path
 from framework.host.processes import StopSignals, watchdog
 from framework.host.resources import usable_cpus
@@ -101,7 +102,7 @@ def run_rank(
     `launcher_lock` is the run folder's lock, if our own launcher holds it. Otherwise the main rank takes it.
     `restart_dir` outlasts this machine's restarts, and remembers which folder the run is in.
     """
-    with _join_and_lock(job, launcher_lock, restart_dir) as (ranks, lock):
+    with using_objects(job.objects), _join_and_lock(job, launcher_lock, restart_dir) as (ranks, lock):
         if lock.finished:
             if ranks.is_main:
                 print_already_finished(lock.finished)
@@ -284,7 +285,8 @@ class _RankRun:
                 # reports come last: a checkpoint that doesn't fit must leave the folder as it was.
                 CallbackList(trainer.state.callbacks).send(trainer.event("start"))
                 lenient = self._job.allow_changes or bool(saved.changed)
-                trainer.state.load_state_dict(saved.state, saved.changed, lenient)
+                with self._keeping_given_model():
+                    trainer.state.load_state_dict(saved.state, saved.changed, lenient)
                 saved.state.clear()
                 CallbackList(trainer.reports).send(trainer.event("start"))
             else:
@@ -292,6 +294,18 @@ class _RankRun:
             trainer.state.check_can_be_saved()
             if saved and saved.name != LAST:
                 trainer.save()
+
+    @contextmanager
+    def _keeping_given_model(self) -> Iterator[None]:
+        """A checkpoint that does not fit must not change the caller's model, which may train anew."""
+        model = self.trainer.run.model
+        before = as_plain(model.state_dict(), "model") if names_an_object(self._config.model.name) else None
+        try:
+            yield
+        except ResumeError:
+            if before:
+                load_model(model, before)
+            raise
 
     def watchdog(self) -> AbstractContextManager[None]:
         trainer, who = self.trainer, f"Rank {self._ranks.rank}" if self._ranks.size > 1 else "The run"

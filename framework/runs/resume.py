@@ -7,13 +7,16 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from framework.config.edit import settings_of
 from framework.config.schema import Config
@@ -32,9 +35,11 @@ from framework.engine.checkpoint import (
 )
 from framework.engine.devices import choose_threads
 from framework.engine.distributed import Ranks
+from framework.engine.model_state import load_model, weights_sha256
 from framework.engine.precision import choose_precision, common_precision, is_native
 from framework.host.errors import InputError, ResumeError
 from framework.host.files import (
+    host_path,
     latest_version,
     local_path,
     read_latest,
@@ -423,6 +428,13 @@ def load_weights(folder: RunFolder, choice: str | Path | None) -> Weights:
         hint = f"To use {weights}, pass --checkpoint {weights.path.name}."
         raise InputError(f"{folder.path}: {problem}. {hint}")
     return weights
+
+
+def load_final_weights(model: nn.Module, summary: Mapping[str, Any]) -> None:
+    """Give the caller's model a finished run's weights: other processes may have trained, or an average."""
+    weights = model.state_dict()
+    if any(map(is_lazy, weights.values())) or weights_sha256(weights) != summary["weights_sha256"]:
+        load_model(model, load_weights(RunFolder(host_path(summary["run_dir"])), None).tensors)
 
 
 def weights_with_final_task(folder: RunFolder, weights: Weights) -> Weights:

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -65,6 +65,7 @@ from framework.report.run_files import (
     write_json,
     write_summary,
 )
+from framework.runs.objects import Objects
 
 log = logging.getLogger("crosstrain")
 
@@ -96,6 +97,7 @@ class TrainJob:
     runs_to_skip: int = 0
     # "debug" or "overfit", for those flags. Neither shares a folder with a run of another kind.
     trial: str | None = None
+    objects: Objects = field(default_factory=Objects)
 
 
 @dataclass(frozen=True)

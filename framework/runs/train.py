@@ -2,17 +2,21 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from framework.config.imports import using_objects
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config, RunConfig
 from framework.host.errors import Interrupted, ResumeError
 from framework.host.processes import StopSignals, surviving_dead_console
 from framework.host.system import debugger_attached, ensure_user_name
+from framework.runs.objects import config_with_objects
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from framework.runs.rank import Outcome
     from framework.runs.run_dir import TrainJob
 
@@ -20,25 +24,40 @@ log = logging.getLogger("crosstrain")
 
 
 def train(
-    config: Config, *, resume: bool | Literal["auto"] = False, allow_changes: bool = False
+    config: Config | Mapping[str, Any] | None = None,
+    *,
+    model: "nn.Module | None" = None,
+    data: Mapping[str, Any] | None = None,
+    task: Any = None,
+    callbacks: Sequence[Any] = (),
+    resume: bool | Literal["auto"] = False,
+    allow_changes: bool = False,
 ) -> dict[str, Any]:
     """Train, score the test set, and return what summary.json holds. A run in `run.dir` is resumed.
 
+    config: a Config, or a dict of settings, which may hold callables in place of their names.
+    model, data, task: objects in place of those that the config names. `data` is a dict of datasets by split,
+        and `task` may be a plain function of the model and the batch. `model` ends with the final weights.
+    callbacks: these follow the config's.
     resume: with no `run.dir`, continue the latest unfinished run under runs/. "auto" does so only if one has
         these experiment settings and this data, and otherwise starts a new run.
     allow_changes: resume even if experiment settings or the data have changed.
 
     Raises a ValueError for a wrong setting or data file, and KeyboardInterrupt after a stop by signal.
     """
-    if not isinstance(config, Config):
-        raise TypeError(f"train() takes a Config, not a {type(config).__name__}: pass load_config(path).")
     if resume not in (False, True, "auto"):
         raise ValueError(f'resume must be True, False or "auto", not {resume!r}. To name a run, set run.dir.')
+    config, objects = config_with_objects(config, model, data, task, callbacks)
     ensure_user_name()
     # After the line above: importing torch's compiler, as optimisers and DDP do, looks the user up.
+    from framework.runs.resume import load_final_weights
     from framework.runs.run_dir import TrainJob
 
-    return run_job(TrainJob(config, resume, allow_changes))
+    with using_objects(objects):
+        summary = run_job(TrainJob(config, resume, allow_changes, objects=objects))
+    if model is not None:
+        load_final_weights(model, summary)
+    return summary
 
 
 def run_job(job: "TrainJob") -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from framework.config.fields import dotted, lookup
 from framework.config.imports import file_of_module, import_callable, locate_callable
 from framework.config.load import JUDGE, callables_in, read_layers
+from framework.config.schema import names_an_object
 from framework.host.errors import InputError, SettingError, is_users_file
 from framework.host.files import default_cache, host_path, latest_version, local_path, read_latest
 from framework.report.run_files import RECORD, SWEEP_RECORD
@@ -53,7 +54,8 @@ class RunCode:
         self._folder = folder
         self._file = file or latest_version(folder / "config.yaml")
         self._settings = read_layers(self._file).data
-        self._callables = {path: name for path, name in callables_in(self._settings).items() if name != JUDGE}
+        named = callables_in(self._settings).items()
+        self._callables = {path: name for path, name in named if name != JUDGE and not names_an_object(name)}
 
     @property
     def is_trusted(self) -> bool:
@@ -111,6 +113,8 @@ class RunCode:
             (dotted(path), name, lookup(self._settings, (*path[:-1], "args")))
             for path, name in self._callables.items()
         ]
+        given = (lookup(self._settings, ("data", key)) for key in ("collate_args", "batch_sampler_args"))
+        calls += filter(None, given)
         digest = hashlib.sha256(json.dumps(calls, default=str).encode())
         for file in sorted(self._folder.rglob("*"), key=Path.as_posix):
             # A link to a folder is not followed, so it counts by its name.

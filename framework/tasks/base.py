@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +26,13 @@ class Task(Protocol):
     """Says what the model learns. Any object with `loss` is a task; it need not inherit from this class.
 
     Optional members:
+        evaluate(model, batch): takes the place of `loss` for validation and test. It returns a dict as `loss`
+            does, which needs no "loss".
+        predict(model, inputs): for `crosstrain predict`. It takes a list of texts, images or rows, and
+            returns a value or a dict for each.
+        export(model, folder): writes the model for `crosstrain export`.
+        visualize(batch, outputs): an image or a text for each sample, for the report. `outputs` are those of
+            `evaluate` or `loss`, or None for a training batch.
         metrics(): a dict of `Metric`s by name, for validation and test.
         monitor: the default for `training.monitor`. Without it, "val/loss".
         optimizers(model): an optimiser, or a list or dict of them, in place of `training.optimizer`.
@@ -91,6 +99,10 @@ class TaskMembers:
     monitor: str
     optimizers: Callable[[nn.Module], Any] | None
     step: Callable[..., Any] | None
+    evaluate: Callable[[nn.Module, Any], Any] | None
+    predict: Callable[[nn.Module, list[Any]], Any] | None
+    export: Callable[[nn.Module, Path], Any] | None
+    visualize: Callable[[Any, Any], Any] | None
     after_skipped_step: Callable[[], None] | None
     has_class_labels: bool
     has_standard_loss: bool
@@ -106,6 +118,10 @@ def members_of(task: Any) -> TaskMembers:
         monitor=getattr(task, "monitor", "val/loss"),
         optimizers=method("optimizers"),
         step=method("step"),
+        evaluate=method("evaluate"),
+        predict=method("predict"),
+        export=method("export"),
+        visualize=method("visualize"),
         after_skipped_step=method("after_skipped_step"),
         has_class_labels=getattr(task, "has_class_labels", False),
         has_standard_loss=getattr(task, "has_standard_loss", False),
