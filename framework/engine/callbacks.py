@@ -1,5 +1,6 @@
 """The `Callback` protocol and its events, a run's progress, and the metric that picks the best epoch."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,8 @@ from framework.config.imports import instantiate
 from framework.config.schema import CallbackConfig, Config, TrainingConfig
 from framework.host.errors import InputError, SettingError
 from framework.tasks.base import members_of
+
+log = logging.getLogger("crosstrain")
 
 EVENTS = ("start", "step", "log", "validation", "epoch_end", "end")
 
@@ -46,7 +49,7 @@ class Run:
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add numbers to this step's line of the logs if it has one, and else their mean to the next line."""
         if "status" in self.summary:
-            raise InputError("A callback called run.log() in on_end, when the logs are closed. Log sooner.")
+            log.warning("run.log() is ignored in on_end, when the logs are closed.")
         for name, value in metrics.items():
             if not isinstance(name, str) or name in ("format", "step", "epoch") or name.startswith("test/"):
                 raise InputError(f"A callback logged {name!r}, a name that Crosstrain keeps. Rename it.")
@@ -209,7 +212,10 @@ class Monitor:
         self.name: str = name
         self.best: float | None = None
         self.best_step: int | None = None
-        self._higher_is_better = getattr(metrics.get(name.partition("/")[2]), "higher_is_better", None)
+        own = name.partition("/")[2]
+        self._higher_is_better = getattr(metrics.get(own), "higher_is_better", None)
+        # A metric that returns a dict is logged as val/NAME/KEY.
+        self._of_whole_metric = getattr(metrics.get(own.partition("/")[0]), "higher_is_better", None)
         self._stopping = training.early_stopping
         self._unit = "validation" if training.validate_every_steps else "epoch"
         self._last_gain: float | None = None
@@ -236,6 +242,8 @@ class Monitor:
             return -1
         if lower != higher:
             return 1 if higher else -1
+        if self._of_whole_metric is not None:
+            return 1 if self._of_whole_metric else -1
         problem = f"is {self.name}, whose name doesn't tell whether lower or higher is better"
         raise SettingError("training.monitor", f"{problem}. Set training.monitor_mode to min or max.")
 

@@ -96,7 +96,9 @@ class Trainer:
         # The step, counted from 0, that has started and not succeeded.
         self.unfinished_step: int | None = None
         # What the task returned in the step that has started, or None if that is known to be skipped.
-        self._logged: list[LoggedValue] | None = None
+        self._values: list[LoggedValue] | None = None
+        # Our own values in the latest line of the logs.
+        self._line: dict[str, float] = {}
         # The size and the micro-batches of that step's batch.
         self._in_flight: tuple[int, list[MicroBatch]] | None = None
         # With gradient accumulation, loading may fail in the middle of a step, which is then undone.
@@ -195,15 +197,15 @@ class Trainer:
         try:
             with self.checks.watching(micro_batches, self._sample_names) as checked:
                 if self.task_members.step:
-                    self._logged = self._run_task_step(self.task_members.step, checked)
+                    self._values = self._run_task_step(self.task_members.step, checked)
                 elif self._needs_closure:
-                    self._logged = self._run_closure_step(list(checked))
+                    self._values = self._run_closure_step(list(checked))
                 else:
-                    self._logged, losses = self._forward_backward(checked)
+                    self._values, losses = self._forward_backward(checked)
                     with span("step", "optimiser"):
                         self.updater.update(losses)
         except NotFiniteError:
-            self._logged = None
+            self._values = None
             clear_gradients(self.run.optimizers.values())
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
@@ -232,9 +234,9 @@ class Trainer:
 
     def finish_step(self, means: RunningMeans) -> StepResult:
         """Wait for the step that has started, and add its values to `means` unless it was skipped."""
-        if self._logged is not None and not self.updater.was_skipped():
-            means.extend(self._logged)
-            if self.updater.norms and all(name != "grad_norm" for name, _, _ in self._logged):
+        if self._values is not None and not self.updater.was_skipped():
+            means.extend(self._values)
+            if self.updater.norms and all(name != "grad_norm" for name, _, _ in self._values):
                 means.extend([("grad_norm", *one) for one in self.updater.norms])
             self.state.buffers.stop_copying_unchanged()
             self.unfinished_step = self.checks.finding = None
@@ -393,18 +395,18 @@ class Trainer:
         means = state.unlogged_means.means(self.ranks, "train")
         state.epoch_means.add_state(state.unlogged_means.state_dict())
         state.unlogged_means, self.progress.logged_step = RunningMeans(), self.progress.step
-        line = {**means, "train/lr": state.scheduler.latest, **scores}
-        self._emit_and_log("log", line | self._take_logged(line))
+        self._line = {**means, "train/lr": state.scheduler.latest, **scores}
+        self._emit_and_log("log", self._line | self._take_logged())
 
     def _emit_and_log(self, name: str, metrics: Mapping[str, float]) -> None:
         """Send an event. If this step has a line in the logs, add to that what the callbacks have logged."""
         self.emit(name, metrics)
-        if self.progress.logged_step == self.progress.step and (logged := self._take_logged(metrics)):
+        if self.progress.logged_step == self.progress.step and (logged := self._take_logged()):
             self.emit("log", logged)
             # A callback that logs for every line has done so for this one.
             self.run.logged = {}
 
-    def _take_logged(self, ours: Mapping[str, float]) -> dict[str, float]:
+    def _take_logged(self) -> dict[str, float]:
         """The means of what callbacks have passed to `run.log`, over all ranks."""
         if not self.state.callbacks:
             return {}
@@ -412,7 +414,7 @@ class Trainer:
         sums.add_state(self.run.logged)
         self.run.logged = {}
         means = {name.removeprefix("/"): mean for name, mean in sums.means(self.ranks, "").items()}
-        for name in sorted(means.keys() & ours.keys()):
+        for name in sorted(means.keys() & self._line.keys()):
             raise InputError(f"A callback logged {name!r}, which the run logs too. Rename it.")
         return means
 

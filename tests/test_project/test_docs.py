@@ -47,8 +47,13 @@ def model():
 
 @pytest.mark.full
 def test_the_python_api_example_runs():
-    done = python(write("script.py", examples("extending.md", "python")[-1]))
+    done = python(write("script.py", examples("extending.md", "python")[-2]))
     assert "[64, 1, 8, 8]) 0.9" in done.stdout, done.stderr
+
+
+def test_the_example_of_python_objects_learns(capsys):
+    exec(examples("extending.md", "python")[-1], {})
+    assert capsys.readouterr().out.endswith("[[1.0, 1.0, 1.0]]\n")
 
 
 def test_the_loaders_examples_print_what_they_show():

@@ -71,8 +71,8 @@ def test_a_callback_gets_every_event_stops_the_run_and_is_saved():
     summary = run(*NOISY, callback("Diary", stop_at=8), "run.log_every_steps=4")
     events = read_lines("events-0.jsonl")
     assert [f"{name} {step}" for name, step, *_ in events if name != "step"] == [
-        *("start 0", "log 4", "log 6", "epoch_end 6"),
-        *("log 8", "epoch_end 8", "log 8", "end 8"),
+        *("start 0", "log 4", "log 6", "validation 6", "epoch_end 6"),
+        *("log 8", "validation 8", "epoch_end 8", "log 8", "end 8"),
     ]
     assert [step for name, step, *_ in events if name == "step"] == list(range(1, 9))
     assert sum("test/loss" in names for name, _, _, names in events if name != "end") == 1
