@@ -233,7 +233,7 @@ def _key_hint(path: KeyPath, data: dict[Any, Any]) -> str:
         return "In a file, put each part of a dotted key on a line of its own, indented."
     if key in _OTHER_NAMES:
         return f"Did you mean {_OTHER_NAMES[key]}?"
-    namesakes = [dotted(other) for other in Config.key_paths() if other[-1] == key]
+    namesakes = [dotted(other) for other in Config.key_paths() if other[-1] == key and "groups" not in other]
     if len({name.split(".")[0] for name in namesakes}) == 1:
         return f"Did you mean {' or '.join(namesakes)}?"
     if close := suggestion(key, siblings, prefix):

@@ -78,7 +78,7 @@ def test_a_callback_gets_every_event_stops_the_run_and_is_saved():
     assert sum("test/loss" in names for name, _, _, names in events if name != "end") == 1
     assert summary["status"] == "finished"
     assert summary["stopped_early"] == "enough"
-    assert checkpoint(summary)["callbacks"] == [{"events": 14}]
+    assert checkpoint(summary)["callbacks"] == [{"events": 16}]
 
 
 DATASET = """
