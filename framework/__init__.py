@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from framework.config.schema import Config
     from framework.data.source import Source
     from framework.engine.callbacks import Callback, Event, Run
+    from framework.inference.functions import evaluate, export, predict
     from framework.loader.collate import PadCollate, check_batch
     from framework.loader.dataloader import PlatformAgnosticDataLoader
     from framework.loader.datasets import MappedDataset, PreloadedDataset
@@ -33,9 +34,12 @@ __all__ = [
     "Source",
     "Task",
     "check_batch",
+    "evaluate",
     "explain_pickle",
+    "export",
     "load_config",
     "make_loader",
+    "predict",
     "train",
 ]
 
@@ -55,9 +59,12 @@ _MODULES = {
     "Source": "data.source",
     "Task": "tasks.base",
     "check_batch": "loader.collate",
+    "evaluate": "inference.functions",
     "explain_pickle": "loader.pickling",
+    "export": "inference.functions",
     "load_config": "config.load",
     "make_loader": "runs.loaders",
+    "predict": "inference.functions",
     "train": "runs.train",
 }
 

@@ -23,12 +23,15 @@ _CHECKPOINT = "The weights to use. By default, those that the run's test score c
 _Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
 
 _SPLIT = "By default test, or else val. Other data that has no splits is scored whole."
-_FILES = "Images, folders, wildcards, tables or arrays; and changes to settings, such as run.device=cpu."
+_FILES = (
+    "Images, folders, wildcards, texts, tables or arrays; and changes to settings, such as run.device=cpu."
+)
+_TEXT = "A text for the task's own predict. Repeat it for several."
 _OUTPUT = "Write to this .csv or .jsonl file, not to the terminal."
 _FORMAT = "By default, what the output's name says, or a table on the terminal."
 
-_EXPORT_FORMATS = ("safetensors", "pt2", "onnx", "all")
-_EXPORT_FORMAT = "Repeat it for several. By default, each that the model and the installed packages allow."
+_EXPORT_FORMATS = ("task", "safetensors", "pt2", "onnx", "all")
+_EXPORT_FORMAT = "Repeat it for several. By default the task's own, or else each that is possible."
 _EXPORT_OUTPUT = "A folder, or a file such as model.onnx. By default, export/ in the run folder."
 
 
@@ -50,8 +53,7 @@ def evaluate(
 
         scores = evaluate(request, split)
     if as_json:
-        # JSON has no NaN or infinity.
-        print(json.dumps(json.loads(json.dumps(scores.as_record()), parse_constant=lambda _: None), indent=2))
+        print(json.dumps(scores.as_record(), indent=2))
     else:
         _print_scores(scores)
 
@@ -82,24 +84,27 @@ def _format_metrics(metrics: Mapping[str, float]) -> str:
 
 def predict(
     run: _Run,
-    arguments: Annotated[list[str], Argument(metavar="FILES", help=_FILES, show_default=False)],
+    arguments: Annotated[list[str] | None, Argument(metavar="FILES", help=_FILES, show_default=False)] = None,
+    texts: Annotated[list[str] | None, Option("--text", metavar="TEXT", help=_TEXT)] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
     output_format: Annotated[str | None, Option("--format", metavar="table|csv|jsonl", help=_FORMAT)] = None,
     top: Annotated[int | None, Option("--top", metavar="K", min=1, help="The K likeliest classes.")] = None,
     checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
-    """Apply a trained run's model to files. The status is 2 if any could not be read."""
+    """Apply a trained run's model to files or texts. The status is 2 if any could not be read."""
     files, overrides = split_run_arguments(run, arguments)
-    if not files:
-        raise InputError("Name what to predict after the run: crosstrain predict RUN FILES...")
+    if not (files or texts):
+        raise InputError(
+            "Name what to predict after the run: crosstrain predict RUN FILES..., or --text TEXT"
+        )
     output_format = output_format and _check_choice("--format", output_format, ["table", "csv", "jsonl"])
     stdout = sys.stdout
     try:
         with _inference_request(run, overrides, checkpoint, trust) as request:
             from framework.inference.predict import predict
 
-            outcome = predict(request, files, stdout, output, output_format, top)
+            outcome = predict(request, files, stdout, output, output_format, top, texts or ())
     except BrokenPipeError:
         # The reader, such as `head`, has closed the pipe. Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
@@ -146,7 +151,10 @@ def export(
             check = f"its outputs differ from the trained model's by at most {difference:.1e}"
         size = f"{len(content) / 1e6:,.1f} MB" if len(content) >= 1e5 else f"{len(content) / 1e3:.0f} kB"
         lines.append(f"Wrote   {path} ({size}): {check}")
-    lines.append(f"Wrote   {outcome.description}: the classes and the preprocessing")
+    if outcome.description:
+        lines.append(f"Wrote   {outcome.description}: the classes and the preprocessing")
+    else:
+        lines.append(f"Wrote   {outcome.path}: the task's own export")
     print(*map(escape_control, lines), sep="\n")
 
 

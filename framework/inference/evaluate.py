@@ -1,5 +1,6 @@
 """`crosstrain evaluate`: scores a trained run on a split of its own data, or on other data."""
 
+import json
 import logging
 import os
 import sys
@@ -43,7 +44,6 @@ from framework.data.sources.folder import list_folder
 from framework.data.splits import RecordedSplit, with_held_out
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
-from framework.engine.model_state import load_task, load_task_weights
 from framework.engine.precision import (
     MixedPrecision,
     Precision,
@@ -68,7 +68,7 @@ from framework.runs.loaders import (
     source_of,
     warn_of_duplicates,
 )
-from framework.runs.resume import Weights, weights_with_final_task
+from framework.runs.resume import Weights
 
 log = logging.getLogger("crosstrain")
 
@@ -96,7 +96,7 @@ class Scores:
     copies: dict[str, Any] | None
 
     def as_record(self) -> dict[str, Any]:
-        return {
+        record = {
             "format": _FORMAT,
             "checkpoint": self.weights.path.as_posix(),
             "step": self.weights.step,
@@ -108,6 +108,8 @@ class Scores:
             "skipped": self.skipped,
             "copies": self.copies,
         }
+        # JSON has no NaN or infinity.
+        return dict(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
 @dataclass
@@ -131,7 +133,7 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
         model = run.with_weights(model, precision).to(device)
         # Another memory format would round otherwise than the run did.
         choose_layout(model, config, device)
-        _restore_task(run, task)
+        run.restore_task(task, device)
         amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
         evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips)
         # Under any other name than train, a split is read whole and in order.
@@ -167,15 +169,6 @@ def _precision(run: TrainedRun) -> Precision:
         return own
     log.warning("The run was scored in %s, which is not native here. In fp32, scores may differ a bit.", own)
     return "fp32"
-
-
-def _restore_task(run: TrainedRun, task: Any) -> None:
-    """Load the task's state, unless an override has named another task."""
-    trained_with = run.record["settings"]["task"]["name"]
-    if run.config.task.name.rpartition(":")[2] == trained_with.rpartition(":")[2]:
-        saved = run.weights if run.user_chose_checkpoint else weights_with_final_task(run.folder, run.weights)
-        load_task(task, saved.task_state, run.device)
-        load_task_weights(task, saved.task_weights)
 
 
 def _batches(
@@ -234,6 +227,12 @@ def _match_classes(
 
 
 def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
+    given = run.request.objects.get("data.source", dict)()
+    if isinstance(given, Mapping) and given and "train" not in given:
+        # Datasets that were passed only to be scored need no training set beside them.
+        splits = {"val" if name == "validation" else name: one for name, one in given.items()}
+        dataset = splits[name := _choose_split(splits, asked)]
+        return _EvalData(name, dataset, False, None, _class_map(run, DataSplits({"train": dataset})))
     source = source_of(run.config, recorded=run.recorded_data)
     before, record = run.record["data"], source.record
     is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))

@@ -8,6 +8,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,12 +21,22 @@ from torch.export import Dim, ExportedProgram
 
 from framework import __version__
 from framework.data.preprocessing import Preprocessing
-from framework.engine.model_state import tensors_in, weights_sha256
+from framework.engine.model_state import left_out, tensors_in, weights_sha256, with_frozen
 from framework.host.errors import InputError, RunError, short_error
 from framework.host.files import local_path, retry_if_locked, write_atomically, write_failure
-from framework.inference.load import InferenceRequest, TrainedRun, code_before_model, open_run
+from framework.inference.load import (
+    MODEL_CODE,
+    TASK_CODE,
+    InferenceRequest,
+    TrainedRun,
+    UnbuiltTaskError,
+    code_before_model,
+    open_run,
+)
 from framework.inference.outputs import check_output, output_kind, output_names
+from framework.inference.task_export import export_with_task
 from framework.loader.rng import derive_seed, seeded
+from framework.models.weights import without_wrappers
 from framework.runs.provenance import InputSpec
 from framework.runs.resume import Weights
 
@@ -62,7 +73,10 @@ class ExportedFile(NamedTuple):
 class ExportResult(NamedTuple):
     weights: Weights
     files: dict[Path, ExportedFile]
-    description: Path
+    # None if the task has written a folder of its own.
+    description: Path | None
+    # The file, if one format was asked for, or else the folder.
+    path: Path
 
 
 class _UnavailableError(Exception):
@@ -70,33 +84,80 @@ class _UnavailableError(Exception):
 
 
 def export(request: InferenceRequest, formats: Sequence[str] = (), output: str | None = None) -> ExportResult:
-    """Export in `formats`; by default the one that `output` ends in, or else each that is possible."""
-    with open_run(request) as run:
-        stem, required = _parse_output(run, formats, output)
-        wanted = required or _FORMATS
-        paths = {name: stem.with_name(f"{stem.name}.{name}") for name in (*_FORMATS, "json")}
-        new_folders = [folder for folder in stem.parents if not os.path.exists(folder)]  # noqa: PTH110
-        try:
-            for name in *wanted, "json":
-                check_output(paths[name], run)
-            for name in wanted:
-                if not (output and paths[name] == local_path(output)):
-                    _check_replaceable(paths[name])
-            earlier_digest = _earlier_digest(paths["json"])
-            exporter = _Exporter(run, wanted)
-            files = {paths[name]: file for name, file in _convert_all(exporter, required).items()}
-            text = json.dumps(exporter.description, indent=2, ensure_ascii=False) + "\n"
-            contents = {path: file.content for path, file in files.items()}
-            _write_together({**contents, paths["json"]: text.encode("utf-8", "backslashreplace")})
-        finally:
-            # They are empty if nothing was written.
-            for folder in new_folders:
-                with suppress(OSError):
-                    folder.rmdir()
-        stale = [paths[name].name for name in _FORMATS if paths[name] not in files and paths[name].exists()]
-        if stale and earlier_digest != exporter.description["weights_sha256"]:
-            log.warning("Left from an earlier export, with other weights: %s.", ", ".join(stale))
-        return ExportResult(run.weights, files, paths["json"])
+    """Export in `formats`. By default: what `output` ends in, the task's own, or each that is possible."""
+    if unknown := [name for name in formats if name not in ("task", *_FORMATS, "all")]:
+        raise InputError(
+            f"The format {unknown[0]} is not known. Choose from: task, {', '.join(_FORMATS)}, all."
+        )
+    if "task" in formats and len(set(formats)) > 1:
+        raise InputError("argument --format task: writes a folder of its own. Export the others separately.")
+    is_file = (output or "").lower().endswith(tuple(f".{name}" for name in _FORMATS))
+    tries_task = "task" in formats or not (formats or is_file)
+    with open_run(request, TASK_CODE if tries_task else MODEL_CODE) as run:
+        if tries_task and (built := _build_for_task(run, is_required=bool(formats))):
+            folder = local_path(output) if output else run.folder.path / "export" / "model"
+            with _removing_empty_parents(folder):
+                export_with_task(run, _as_trained(run, built[0]), built[1], folder)
+            return ExportResult(run.weights, {}, None, folder)
+        return _export_files(run, formats, output)
+
+
+def _build_for_task(run: TrainedRun, is_required: bool) -> tuple[nn.Module, Any] | None:
+    try:
+        built = run.build_if_task_has("export", torch.device("cpu"))
+    except UnbuiltTaskError as error:
+        if is_required:
+            raise error.cause from None
+        log.warning("If the run's task has an export(), it is not used: %s", error)
+        return None
+    if is_required and not built:
+        hint = "Give it a method export(model, folder), or take another format."
+        raise InputError(f"argument --format task: the run's task has no export of its own. {hint}")
+    return built
+
+
+def _as_trained(run: TrainedRun, model: nn.Module) -> nn.Module:
+    """With the run's weights, in the types that they were trained in."""
+    precision = (run.weights.settings or {}).get("training", {}).get("precision", "auto")
+    return run.with_weights(model, "fp32" if precision == "auto" else precision)
+
+
+@contextmanager
+def _removing_empty_parents(path: Path) -> Iterator[None]:
+    """The folders that are made for `path` are empty if nothing was written."""
+    new_folders = [folder for folder in path.parents if not os.path.exists(folder)]  # noqa: PTH110
+    try:
+        yield
+    finally:
+        for folder in new_folders:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _export_files(run: TrainedRun, formats: Sequence[str], output: str | None) -> ExportResult:
+    stem, required = _parse_output(run, formats, output)
+    wanted = required or _FORMATS
+    paths = {name: stem.with_name(f"{stem.name}.{name}") for name in (*_FORMATS, "json")}
+    with _removing_empty_parents(stem):
+        for name in *wanted, "json":
+            check_output(paths[name], run)
+        for name in wanted:
+            if not (output and paths[name] == local_path(output)):
+                _check_replaceable(paths[name])
+        earlier_digest = _earlier_digest(paths["json"])
+        if left_out(tensors := run.weights.tensors):
+            model = _as_trained(run, run.build()[0])
+            run.weights = replace(run.weights, tensors=with_frozen(without_wrappers(tensors, model), model))
+        exporter = _Exporter(run, wanted)
+        files = {paths[name]: file for name, file in _convert_all(exporter, required).items()}
+        text = json.dumps(exporter.description, indent=2, ensure_ascii=False) + "\n"
+        contents = {path: file.content for path, file in files.items()}
+        _write_together({**contents, paths["json"]: text.encode("utf-8", "backslashreplace")})
+    stale = [paths[name].name for name in _FORMATS if paths[name] not in files and paths[name].exists()]
+    if stale and earlier_digest != exporter.description["weights_sha256"]:
+        log.warning("Left from an earlier export, with other weights: %s.", ", ".join(stale))
+    path = paths[required[0]] if len(required) == 1 else stem.parent
+    return ExportResult(run.weights, files, paths["json"], path)
 
 
 def _parse_output(run: TrainedRun, formats: Sequence[str], output: str | None) -> tuple[Path, list[str]]:
@@ -211,7 +272,9 @@ class _Exporter:
     def _run_model(self) -> tuple[nn.Module, InputSpec]:
         """Build the trained model, and compute the reference outputs."""
         spec = self._run.signature.input
-        hint = "so its inputs can't be told. Export it from your own code, with torch.export."
+        hint = (
+            "so its inputs can't be told. Export it in the task's export(model, folder), with torch.export."
+        )
         if spec is None:
             raise _UnavailableError(f"training never called the model with just one tensor, {hint}")
         try:

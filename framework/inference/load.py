@@ -6,9 +6,9 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
@@ -19,9 +19,9 @@ from torch.utils.data import default_collate
 
 from framework.config.edit import diff_settings, settings_of
 from framework.config.fields import dotted
-from framework.config.imports import file_of_module
+from framework.config.imports import file_of_module, import_callable, using_objects
 from framework.config.load import callables_in, load_for_any_system, locate_setting_errors
-from framework.config.schema import Config, MultilabelArgs
+from framework.config.schema import Config, MultilabelArgs, names_an_object
 from framework.data.dataset import Examples, inputs_and_labels
 from framework.data.splits import RecordedData
 from framework.engine.devices import (
@@ -33,7 +33,7 @@ from framework.engine.devices import (
     select_device,
     torch_settings,
 )
-from framework.engine.model_state import load_model
+from framework.engine.model_state import left_out, load_model, load_task, load_task_weights
 from framework.engine.precision import Precision, cast_weights, was_left_in_16_bits
 from framework.host.errors import InputError, ResumeError, is_users_file, short_error
 from framework.host.files import host_path, is_foreign, latest_version, local_path
@@ -42,17 +42,19 @@ from framework.models.build import build_model
 from framework.models.weights import STD
 from framework.report.run_files import RECORD
 from framework.runs.loaders import collate_of, recorded_data, source_of
+from framework.runs.objects import Objects
 from framework.runs.provenance import OUTSIDE, SIGNATURE_KEY, InputSpec, ModelSignature
-from framework.runs.resume import Weights, load_weights
+from framework.runs.resume import Weights, load_weights, weights_with_final_task
 from framework.runs.run_dir import CONFIG, SOURCE, RunFolder
 from framework.runs.trust import RunCode
-from framework.tasks.base import build_task
+from framework.tasks.base import build_task, members_of
 
 log = logging.getLogger("crosstrain")
 
-# The settings whose callables are needed to build the model, and to score it too.
-_MODEL_CODE = ("model.name",)
-ALL_CODE = (*_MODEL_CODE, "task.name", "data.source", "data.collate")
+# The settings whose callables are needed to build the model, the task too, and to score them.
+MODEL_CODE = ("model.name",)
+TASK_CODE = (*MODEL_CODE, "task.name")
+ALL_CODE = (*TASK_CODE, "data.source", "data.collate", "data.batch_sampler")
 
 # To probe a collate function or a task: how many samples, and how many seeds.
 _PROBE_SAMPLES, _PROBE_SEEDS = 3, 16
@@ -70,6 +72,9 @@ class InferenceRequest:
     overrides: Sequence[str] = ()
     checkpoint: str | None = None
     trust: bool = False
+    # From Python: the name of each object that was passed, and its stand-in, by the key of their setting.
+    names: Mapping[str, str] = field(default_factory=dict)
+    objects: Objects = field(default_factory=Objects)
 
     @property
     def overridden(self) -> list[str]:
@@ -81,13 +86,14 @@ class InferenceRequest:
 
 
 @contextmanager
-def open_run(request: InferenceRequest, code: Sequence[str] = _MODEL_CODE) -> Iterator["TrainedRun"]:
+def open_run(request: InferenceRequest, code: Sequence[str] = MODEL_CODE) -> Iterator["TrainedRun"]:
     """Load a run, and make its code importable. `code` lists the settings whose callables will be called."""
     folder, checkpoint = folder_and_checkpoint(request)
     record = folder.record() or {}
     if not record["starts"]:
         raise InputError(f"{folder.path}: its run has not started to train. Try again when it has.")
     config = config_for(folder, record, request)
+    _drop_training_objects(config)
     weights = load_weights(folder, checkpoint)
     _warn_of_other_settings(weights, record)
     prefers_current = any(request.sets(dotted(path)) for path in callables_in(config.model_dump()))
@@ -99,6 +105,7 @@ def open_run(request: InferenceRequest, code: Sequence[str] = _MODEL_CODE) -> It
     transforms = [f"data.augment.transforms.{n}.name" for n in range(len(config.data.augment.transforms))]
     is_trusted = check_trust(folder, request, [*keys, *transforms * ("data.source" in keys)])
     with (
+        using_objects(request.objects),
         _use_trained_code(config, folder, keys, prefers_current, is_trusted),
         locate_setting_errors(config),
         torch_settings(threads, config.run.deterministic, fixed_shapes=False),
@@ -108,6 +115,14 @@ def open_run(request: InferenceRequest, code: Sequence[str] = _MODEL_CODE) -> It
         if checkpoint not in (None, "best", "last"):
             _check_same_signature(weights, folder, signature)
         yield TrainedRun(request, folder, record, config, weights, signature, checkpoint is not None)
+
+
+class UnbuiltTaskError(Exception):
+    """The task can't be built, so its members are not known."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause) if isinstance(cause, InputError) else short_error(cause))
+        self.cause = cause
 
 
 @dataclass
@@ -147,9 +162,48 @@ class TrainedRun:
         # In training's order, so that a task gets the same random numbers, as for a random projection.
         with seeded(derive_seed(config.seed, "globals")):
             torch.default_generator.manual_seed(config.seed)
-            model = build_model(config.model, _RecordedSizes(self), config.task.name, fresh=False)
+            # The task that it was trained for decides a built-in model's layers.
+            trained_for = self.record["settings"]["task"]["name"]
+            is_fresh = bool(left_out(self.weights.tensors))
+            model = build_model(config.model, _RecordedSizes(self), trained_for, is_fresh)
             task = build_task(config.task, task_device, self.signature.classes) if task_device else None
         return model, task
+
+    def build_if_task_has(self, member: str, device: torch.device) -> tuple[nn.Module, Any] | None:
+        """The untrained model and the restored task, or None if the task lacks this optional member."""
+        settings, maker = self.config.task, None
+        if not settings.is_callable:
+            return None
+        try:
+            maker = import_callable("task.name", settings.name)
+            model, task = self.build(device)
+        # It may need what only training had. That matters only if it may have the member.
+        except Exception as error:
+            if "task.name" in self.request.objects:
+                maker = type(self.request.objects["task.name"]())
+            if hasattr(maker, member):
+                raise
+            if isinstance(maker, type):
+                return None
+            raise UnbuiltTaskError(error) from None
+        if not getattr(members_of(task), member):
+            return None
+        self.restore_task(task, device)
+        if isinstance(task, nn.Module):
+            task.eval()
+        return model, task
+
+    def restore_task(self, task: Any, device: torch.device) -> None:
+        """Load the task's state, unless another task has been named or passed."""
+        trained_with = self.record["settings"]["task"]["name"]
+        saved = (
+            self.weights if self.user_chose_checkpoint else weights_with_final_task(self.folder, self.weights)
+        )
+        if self.config.task.name.rpartition(":")[2] == trained_with.rpartition(":")[2]:
+            load_task(task, saved.task_state, device)
+            load_task_weights(task, saved.task_weights)
+        elif ":" in trained_with and (saved.task_state or saved.task_weights):
+            log.warning("The run's task was %s, so this one does not get its saved state.", trained_with)
 
     def input_transform(self, model: nn.Module, device: torch.device) -> "InputTransform | None":
         """None if no code of the user's lies between the preprocessing and the model."""
@@ -173,10 +227,10 @@ class TrainedRun:
         try:
             load_model(model, self.weights.tensors)
         except ResumeError as error:
-            # The context is torch's own error, which lists the tensors that differ.
-            details = [f"  {line.strip()[:200]}" for line in str(error.__context__).splitlines()[1:4]]
-            lines = [f"{self.weights.path}: its weights don't fit the model.", *details]
-            raise InputError("\n".join([*lines, "Name the model that they were trained with."])) from None
+            hint = (
+                error.hint if left_out(self.weights.tensors) else "Name the model that it was trained with."
+            )
+            raise InputError(f"{self.weights.path}: {error.message}\n{hint}") from None
         model.to("cpu").eval()
         return model
 
@@ -193,7 +247,9 @@ class _RecordedSizes:
             source = source_of(config, recorded=self._run.recorded_data)
             return Examples(source.splits, collate_of(config), config.seed).inputs(most)
         if signature.preprocessing and (collate := collate_of(config)):
-            batch = collate(signature.as_samples(signature.input.random_batch(most)))
+            # What it draws must not change the model's first weights.
+            with seeded(config.seed):
+                batch = collate(signature.as_samples(signature.input.random_batch(most)))
             inputs: Tensor = inputs_and_labels(batch)[0]
             return inputs.float()
         return torch.zeros(most, *signature.input.shape)
@@ -234,7 +290,7 @@ def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | P
 
 def check_trust(folder: RunFolder, request: InferenceRequest, keys: Sequence[str] | None = None) -> bool:
     """Whether the run is trusted. If not, it raises unless `keys` name only the project's own code."""
-    return RunCode(folder.path).check(request.trust, keys, request.overridden)
+    return RunCode(folder.path).check(request.trust, keys, [*request.overridden, *request.names])
 
 
 def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequest) -> Config:
@@ -242,7 +298,11 @@ def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequ
     file = latest_version(folder.path / CONFIG)
     if not file.is_file():
         raise InputError(f"{file}: is missing. Restore it, or write it from the settings in {RECORD}.")
-    config, missing = load_for_any_system(str(file), *request.overrides, of_a_run=True)
+    named = (f"{key}={name}" for key, name in request.names.items())
+    config, missing = load_for_any_system(str(file), *request.overrides, *named, of_a_run=True)
+    if "task.name" in request.names and not (config.data.is_callable or config.data.label_kind):
+        # The built-in task that it replaces may have decided how the labels are read.
+        config.data.label_kind = (record.get(SIGNATURE_KEY) or {}).get("label_kind")
     if errors := [str(error) for path, error in missing.items() if request.sets(dotted(path))]:
         raise InputError("\n".join(errors))
     if key := next(filter(request.sets, ["data.image_size", "data.normalize"]), None):
@@ -266,6 +326,14 @@ def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequ
         config.data.cache_dir = None
     run.strategy = "ddp"
     return config
+
+
+def _drop_training_objects(config: Config) -> None:
+    """Objects that only training needs are not asked for."""
+    augment = config.data.augment
+    augment.transforms = [one for one in augment.transforms if not names_an_object(one.name)]
+    if names_an_object(config.data.batch_sampler):
+        vars(config.data).update(batch_sampler=None, batch_sampler_args={})
 
 
 def _warn_of_other_settings(weights: Weights, record: dict[str, Any]) -> None:
@@ -475,10 +543,10 @@ class _SourceCopy:
         self._files = [(name[:2], name[2:]) if name[0] == OUTSIDE else ((), name) for name in names]
 
     def find(self, config: Config, key: str) -> _CopiedCallable | None:
-        """None for a built-in name, and for a module of an installed package."""
-        section, field = key.split(".")
-        reference = getattr(getattr(config, section), field) or ""
-        if not (module := reference.rpartition(":")[0]):
+        """None for a built-in name, an object, and a module of an installed package."""
+        section, setting = key.split(".")
+        reference = getattr(getattr(config, section), setting) or ""
+        if names_an_object(reference) or not (module := reference.rpartition(":")[0]):
             return None
         *packages, last = module.split(".")
         is_file = module.endswith(".py")
@@ -491,7 +559,7 @@ class _SourceCopy:
                     matches.append((root, file))
         if not matches:
             return None
-        own_root = OUTSIDE, "collate" if key == "data.collate" else section
+        own_root = OUTSIDE, section if setting in ("name", "source") else setting
         root, file = min(matches, key=lambda match: (match[0] != own_root, bool(match[0]), len(match[1])))
         current = _current_file(module)
         # The end of an installed module's path, such as __init__.py, may be that of a file of the user's too.
@@ -523,8 +591,8 @@ class _SourceCopy:
             target.joinpath(*file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.path.joinpath(*item.root, *file), target.joinpath(*file))
         if is_file:
-            section, field = item.key.split(".")
-            vars(getattr(config, section))[field] = f"{target.joinpath(*item.file).as_posix()}:{name}"
+            section, setting = item.key.split(".")
+            vars(getattr(config, section))[setting] = f"{target.joinpath(*item.file).as_posix()}:{name}"
         elif not item.root:
             depth = module.count(".") + 1 + (item.file[-1] == "__init__.py")
             sys.path.insert(0, str(top.joinpath(*item.file[:-depth])))

@@ -3,13 +3,16 @@
 import csv
 import io
 import json
+import math
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from rich.cells import cell_len
 from torch import Tensor
@@ -17,7 +20,7 @@ from torch import Tensor
 from framework.config.schema import BUILT_IN_CALLBACKS
 from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
-from framework.host.errors import InputError
+from framework.host.errors import InputError, SettingError
 from framework.host.files import why_path_refused, why_unwritable
 from framework.inference.load import TrainedRun
 from framework.report.console import escape_control
@@ -28,6 +31,8 @@ from framework.runs.run_dir import CONFIG, LOCK, SOURCE
 Record = dict[str, Any]
 
 _FORMAT = 1
+# A table shows only the start of a text that was an input.
+_MAX_INPUT_SHOWN = 50
 _RUN_FILES = {CONFIG, RECORD, LOCK, SOURCE, FOLDER, METRICS, SUMMARY, SCORES, SPLIT_RECORD}
 _RUN_FILES |= {REPORT, EXHIBITS, "tensorboard", *(f"{name}.json" for name in BUILT_IN_CALLBACKS)}
 # Control characters, those that reorder or break a line, and the surrogates of a name that is not Unicode.
@@ -37,13 +42,13 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 _FORMULA = re.compile(r"(?:^|(?<=[;\r\n]))(?=[\t\r]|[\s\"]*[=+\-@])(?!-\d+(?:\.\d+)?(?:;|\Z))")
 
 
-def check_output(path: Path, run: TrainedRun) -> None:
-    """Refuse an output file that can't or must not be written, and create its folder."""
+def check_output(path: Path, run: TrainedRun, is_folder: bool = False) -> None:
+    """Refuse an output that can't or must not be written, and create the folder that it is in."""
     resolved, run_dir = path.resolve(), run.folder.path.resolve()
     top = resolved.relative_to(run_dir).parts[:1] if resolved.is_relative_to(run_dir) else ()
     if _RUN_FILES.intersection(name.lower() for name in top) or is_same_file(path, run.weights.path):
         raise InputError(f"{path}: would be among the run's own files. Name another with --output.")
-    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 - never raise
+    if not is_folder and os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 - never raise
         raise InputError(f"{path}: is a folder or a device, not a file. Name another with --output.")
     if reason := why_path_refused(path) or why_unwritable(path.parent):
         raise InputError(f"{path}: can't be written ({reason}). Name another place with --output.")
@@ -119,38 +124,105 @@ def _floats(values: Tensor) -> list[list[float]]:
     return [list(map(float, row)) for row in values.numpy().astype(str).tolist()]
 
 
+def task_records(returned: Any, count: int) -> list[Record]:
+    """The predictions in what a task's `predict` returned for `count` inputs."""
+    is_array = isinstance(returned, Tensor | np.ndarray) and returned.ndim
+    is_list = is_array or (
+        isinstance(returned, Sequence | Iterator) and not isinstance(returned, str | bytes)
+    )
+    values = list(returned) if is_list else []
+    if len(values) != count:
+        found = f"{len(values)} value(s)" if is_list else f"a {type(returned).__name__}"
+        problem = f"has a predict() that returned {found} for {count} input(s)"
+        raise SettingError("task.name", f"{problem}. Return a list with a value or a dict for each.")
+    records = [one if isinstance(one, dict) else {"prediction": one} for one in map(_as_json, values)]
+    return [{_free_name(name, one): value for name, value in one.items()} for one in records]
+
+
+def _free_name(name: str, record: Record) -> str:
+    """A task's key must not replace one that says where the input came from."""
+    if name in ("format", *SampleOrigin._fields):
+        while name in record:
+            name = f"predicted_{name}"
+    return name
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "biu":
+            return value.tolist()
+        # Through text, for the digits that its type has.
+        value = (np.asarray(value).astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
+    if isinstance(value, Mapping):
+        return {str(_as_json(key)): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int | Path):
+        return value.as_posix() if isinstance(value, Path) else value
+    hint = "Return text, numbers, tensors and arrays, or lists and dicts of them."
+    raise SettingError("task.name", f"has a predict() that returned a {type(value).__name__}. {hint}")
+
+
 # From predictions to text
 
 
 class SampleOrigin(NamedTuple):
     """Where a sample was read from."""
 
-    file: str
-    # In an array, from 0. In a table of numbers, the line, which is the row that a spreadsheet shows.
+    file: str | None = None
+    # In an array or a list, from 0. In a table or a text file, the line, which a spreadsheet calls the row.
     row: int | None = None
+    # The sample itself, if it is a text.
+    input: str | None = None
+
+    def known(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+Predictions = list[tuple[SampleOrigin, Record]]
 
 
 class Formatter:
     """Formats predictions as "table", "csv" or "jsonl", a batch at a time."""
 
-    def __init__(self, name: str, has_rows: bool, is_file: bool) -> None:
-        """`has_rows`: whether to give a column to `SampleOrigin.row`."""
-        self._name, self._has_rows, self._is_file = name, has_rows, is_file
+    def __init__(self, name: str, has_rows: bool, is_file: bool, by_task: bool = False) -> None:
+        """`has_rows`: whether to give a column to `SampleOrigin.row`. `by_task`: a task made the records."""
+        self._name, self._has_rows, self._is_file, self._by_task = name, has_rows, is_file, by_task
         # The width of each column so far, by its heading. Empty until the headings are written.
         self._widths: dict[str, int] = {}
 
-    def format(self, predictions: list[tuple[SampleOrigin, Record]]) -> str:
+    def format(self, predictions: Predictions) -> str:
         if self._name == "jsonl":
-            return "".join(_json_line(origin, record) for origin, record in predictions)
-        rows, is_first = [self._columns(origin, record) for origin, record in predictions], not self._widths
-        if is_first:
-            self._widths = dict.fromkeys(rows[0], 0)
-            rows.insert(0, {heading: heading for heading in rows[0]})
+            return "".join(
+                _escape(json.dumps(whole_record(*one), ensure_ascii=False)) + "\n" for one in predictions
+            )
+        columns = self._task_columns if self._by_task else self._columns
+        rows, is_first = [columns(origin, record) for origin, record in predictions], not self._widths
+        # A task may return other keys later. A table then gets its headings again.
+        if new := {heading: 0 for row in rows for heading in row if heading not in self._widths}:
+            widths = self._widths | new
+            self._widths = {name: widths[name] for name in SampleOrigin._fields if name in widths} | widths
+            rows.insert(0, {heading: heading for heading in self._widths})
+        rows = [{heading: row.get(heading) for heading in self._widths} for row in rows]
         return self._csv(rows, is_first) if self._name == "csv" else self._table(rows)
+
+    def _task_columns(self, origin: SampleOrigin, record: Record) -> dict[str, Any]:
+        if self._name == "table" and origin.input and len(origin.input) > _MAX_INPUT_SHOWN:
+            origin = origin._replace(input=f"{origin.input[: _MAX_INPUT_SHOWN - 3]}...")
+        return {
+            name: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+            for name, value in (origin.known() | record).items()
+        }
 
     def _columns(self, origin: SampleOrigin, record: Record) -> dict[str, Any]:
         """Flatten a prediction into cells, by their headings."""
-        cells = origin._asdict() if self._has_rows else {"file": origin.file}
+        cells: dict[str, Any] = (
+            {"file": origin.file, "row": origin.row} if self._has_rows else {"file": origin.file}
+        )
         if "labels" in record:
             cells["labels"] = ";".join(record["labels"])
         cells |= {f"probability_{name}": value for name, value in record.get("probabilities", {}).items()}
@@ -187,9 +259,9 @@ class Formatter:
         return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
 
 
-def _json_line(origin: SampleOrigin, record: Record) -> str:
-    place = {"file": origin.file} if origin.row is None else origin._asdict()
-    return _escape(json.dumps({"format": _FORMAT, **place, **record}, ensure_ascii=False)) + "\n"
+def whole_record(origin: SampleOrigin, record: Record) -> Record:
+    """A line of JSON Lines."""
+    return {"format": _FORMAT, **origin.known(), **record}
 
 
 def _table_cell(heading: str, value: Any) -> str:

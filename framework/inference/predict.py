@@ -5,11 +5,11 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import compress, groupby, islice
+from itertools import chain, compress, groupby, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -38,8 +38,24 @@ from framework.engine.precision import tf32_flags
 from framework.host.errors import InputError, short_error
 from framework.host.files import host_path, local_path, write_atomically
 from framework.host.terminal import ProgressLine
-from framework.inference.load import InferenceRequest, TrainedRun, open_run
-from framework.inference.outputs import Decoder, Formatter, SampleOrigin, check_output, is_same_file
+from framework.inference.load import (
+    MODEL_CODE,
+    TASK_CODE,
+    InferenceRequest,
+    TrainedRun,
+    UnbuiltTaskError,
+    open_run,
+)
+from framework.inference.outputs import (
+    Decoder,
+    Formatter,
+    Predictions,
+    SampleOrigin,
+    check_output,
+    is_same_file,
+    task_records,
+)
+from framework.inference.task_inputs import Refuse, Sample, in_file, in_memory
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
 from framework.runs.provenance import InputSpec
@@ -49,9 +65,8 @@ log = logging.getLogger("crosstrain")
 _TABLE_SUFFIXES, _ARRAY_SUFFIXES = (".csv", ".tsv", ".txt"), (".npy", ".npz")
 _OUTPUT_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _MAX_BATCH_SIZE, _MAX_BATCH_VALUES = 256, 1 << 22
+_PREDICT_HINT = "give its task a method predict(model, inputs)"
 
-# Reports an input that gets no prediction. The other inputs go on.
-_Refuse = Callable[[str], None]
 # The model's inputs, and where each came from.
 _Batch = tuple[list[SampleOrigin], Tensor]
 
@@ -71,11 +86,13 @@ def predict(
     output: str | None,
     format_name: str | None,
     top: int | None,
+    texts: Sequence[str] = (),
 ) -> PredictResult:
     """Write predictions to `output`, or else to `screen`. The format is by default what the name says."""
     result, target = PredictResult(), None if output in (None, "-") else local_path(output or "")
     format_name = _choose_format(target, format_name)
-    with open_run(request) as run, closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
+    code = code_to_predict(files, texts)
+    with open_run(request, code) as run, closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
 
         def refuse(message: str) -> None:
             result.refused += 1
@@ -85,39 +102,128 @@ def predict(
             if target and is_same_file(path, target):
                 raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
 
-        paths = _expand(files, refuse)
-        for path in *paths, local_path(run.config.data.root):
-            check_not_output(path)
-        _check_file_types(run, paths)
+        predictor = Predictor(run, files, texts, top, refuse, check_not_output)
         if target:
             check_output(target, run)
         progress.say(escape_control(f"Using {run.weights}."))
         # For a run on images, a table lists files, which have their own names.
         preprocessing = run.signature.preprocessing
-        has_rows = not preprocessing or preprocessing.kind != "image" or any(map(_is_array, paths))
-        formatter = Formatter(format_name, has_rows, is_file=target is not None)
-        batches, write = _InputReader(run, refuse, check_not_output).batches(paths), None
-        for text, count in _predict_batches(run, batches, formatter, top, refuse):
+        has_rows = not preprocessing or preprocessing.kind != "image" or any(map(_is_array, predictor.paths))
+        formatter = Formatter(format_name, has_rows, target is not None, predictor.by_task)
+        # A CSV file has one header, and a task may return a new key at any time.
+        waits, waiting, write = predictor.by_task and format_name == "csv", Predictions(), None
+        for predictions in stack.enter_context(closing(predictor.batches())):
             # Only now, so that an older file stays if there is nothing to put in its place.
             write = write or stack.enter_context(_open_output(target, screen, format_name))
-            write(text)
-            result.predicted += count
+            if waits:
+                waiting += predictions
+            else:
+                write(formatter.format(predictions))
+            result.predicted += len(predictions)
             if progress.due and (target or not screen.isatty()):
                 progress.show("Predicting", result.predicted, None, f"{result.predicted:,} samples")
+        if write and waiting:
+            write(formatter.format(waiting))
     return result
 
 
+def code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
+    """Arrays go straight to the model. Anything else may be for the task."""
+    return TASK_CODE if values or not all(_is_array(Path(file)) for file in files) else MODEL_CODE
+
+
+class Predictor:
+    """Predicts files and values in memory: with the task's `predict`, or else with the model alone."""
+
+    def __init__(
+        self,
+        run: TrainedRun,
+        files: Sequence[str],
+        values: Sequence[Any],
+        top: int | None,
+        refuse: Refuse,
+        check_file: Callable[[Path], Any] = bool,
+    ) -> None:
+        self._run, self._values, self._top, self._refuse, self._check_file = (
+            run,
+            values,
+            top,
+            refuse,
+            check_file,
+        )
+        self.paths = _expand(files, refuse)
+        for path in *self.paths, local_path(run.config.data.root):
+            check_file(path)
+        is_for_task = "task.name" in code_to_predict(files, values)
+        is_for_task &= bool(values) or not all(map(_is_array, self.paths))
+        self._built = self._build() if is_for_task else None
+        self.by_task = self._built is not None
+        if self.by_task and top:
+            raise InputError(
+                f"argument --top {top}: the task's predict() decides what is written. Remove it."
+            )
+        if values and not self.by_task:
+            hint = f"For texts or objects, {_PREDICT_HINT}. In Python, name a file with a pathlib.Path."
+            raise InputError(f"{run.folder.path}: predicts only files. {hint}")
+        if not self.by_task:
+            _check_file_types(run, self.paths)
+
+    def _build(self) -> tuple[nn.Module, Any] | None:
+        try:
+            return self._run.build_if_task_has("predict", self._run.device)
+        except UnbuiltTaskError as error:
+            # The run's own preprocessing can do without the task, and warns of that.
+            if self._run.signature.preprocessing and not self._values:
+                return None
+            raise error.cause from None
+
+    def batches(self) -> Generator[Predictions, None, None]:
+        run = self._run
+        if self._built is None:
+            batches = _InputReader(run, self._refuse, self._check_file).batches(self.paths)
+            yield from _predict_batches(run, batches, self._top, self._refuse)
+            return
+        model, task = self._built
+        model = run.with_weights(model, "fp32").to(run.device)
+        with _predicting(run):
+            # A list holds one kind of input.
+            for _, alike in groupby(
+                self._samples(), lambda sample: isinstance(sample[1], str) or type(sample[1])
+            ):
+                while batch := list(islice(alike, _micro_batch_size(run))):
+                    origins, inputs = zip(*batch, strict=True)
+                    records = task_records(task.predict(model, list(inputs)), len(inputs))
+                    yield list(zip(origins, records, strict=True))
+
+    def _samples(self) -> Iterator[Sample]:
+        preprocessing = self._run.signature.preprocessing
+        levels = preprocessing.levels if preprocessing else None
+        yield from in_memory(self._values, levels)
+        for path in chain.from_iterable(_image_files(path, self._refuse) for path in self.paths):
+            self._check_file(path)
+            yield from in_file(path, levels, self._refuse)
+
+
+@contextmanager
+def _predicting(run: TrainedRun) -> Iterator[None]:
+    with torch.no_grad(), tf32_flags("fp32"), seeded_on(run.device, derive_seed(run.config.seed, "predict")):
+        yield
+
+
+def _micro_batch_size(run: TrainedRun) -> int:
+    return math.ceil(run.config.training.batch_size / run.config.training.accumulation_steps)
+
+
 def _predict_batches(
-    run: TrainedRun, batches: Iterator[_Batch], formatter: Formatter, top: int | None, refuse: _Refuse
-) -> Iterator[tuple[str, int]]:
-    """Yield each batch's predictions as text, with their number."""
+    run: TrainedRun, batches: Iterator[_Batch], top: int | None, refuse: Refuse
+) -> Iterator[Predictions]:
     device = run.device
     model, refused_files = run.model().to(device), set[str]()
     decoder: Decoder | None = None
     transform = run.input_transform(model, device)
-    with torch.no_grad(), tf32_flags("fp32"), seeded_on(device, derive_seed(run.config.seed, "predict")):
+    with _predicting(run):
         for origins, inputs in batches:
-            if (file := origins[0].file) in refused_files:
+            if (file := str(origins[0].file)) in refused_files:
                 continue
             try:
                 inputs = move_to_device(transform(inputs) if transform else inputs, device)
@@ -135,17 +241,17 @@ def _predict_batches(
             decoder = decoder or Decoder(run, outputs.shape[1], top)
             is_finite = decoder.is_finite(outputs)
             kept = list(compress(origins, is_finite.tolist()))
-            for file, row in sorted(set(origins) - set(kept)):
-                place = file if row is None else f"{file}, row {row}"
+            for name, row, _ in sorted(set(origins) - set(kept)):
+                place = name if row is None else f"{name}, row {row}"
                 refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
             if kept:
                 records = decoder.records(outputs[is_finite])
-                yield formatter.format(list(zip(kept, records, strict=True))), len(kept)
+                yield list(zip(kept, records, strict=True))
 
 
 def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
     """The model's outputs as a row for each sample, on the CPU."""
-    hint = "For such a model, export its weights, and call it from your own code."
+    hint = f"For such a model, {_PREDICT_HINT}, or export it and call it from your own code."
     try:
         outputs = model(inputs)
     except (RuntimeError, TypeError, IndexError) as error:
@@ -185,7 +291,7 @@ def _open_output(target: Path | None, screen: TextIO, format_name: str) -> Itera
 # Finding and checking the input files
 
 
-def _expand(arguments: Sequence[str], refuse: _Refuse) -> list[Path]:
+def _expand(arguments: Sequence[str], refuse: Refuse) -> list[Path]:
     """The files and folders that the arguments name. A Windows shell leaves wildcards to the program."""
     paths: list[Path] = []
     for word in arguments:
@@ -214,6 +320,21 @@ def _glob(pattern: str) -> list[Path]:
     return found
 
 
+def _image_files(path: Path, refuse: Refuse) -> Iterable[Path]:
+    if not os.path.isdir(path):  # noqa: PTH112 - never raises
+        return [path]
+    walk, top = ImageWalk(), path.resolve()
+    try:
+        names = walk.images_under(top)
+    except InputError as error:
+        refuse(str(error))
+        return []
+    walk.tell()
+    if not names:
+        refuse(f"{path}: holds no images. Name tables and arrays themselves.")
+    return (path / name.partition("/")[2] for name in names)
+
+
 def _is_array(path: Path) -> bool:
     return path.suffix.lower() in _ARRAY_SUFFIXES
 
@@ -236,7 +357,7 @@ def _check_file_types(run: TrainedRun, paths: Sequence[Path]) -> None:
             problem = f"can't be prepared for the model, as the run's source {source} did that itself"
             array = f"one array of shape {spec.batch_shape}" if spec else "one array"
             hint = f"Prepare the inputs as it does, save them with numpy.save as {array}, and name that file."
-            raise InputError(f"{path}: {problem}. {hint}")
+            raise InputError(f"{path}: {problem}. {hint} Or {_PREDICT_HINT}.")
         if preprocessing and not (_takes_image_files(preprocessing) or _is_table_or_array(path)):
             problem = f"the run takes numbers of shape {list(preprocessing.shape)}, not image files"
             hint = f"Name {'a table, or ' * bool(preprocessing.columns)}an .npy or .npz file."
@@ -265,7 +386,7 @@ def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessin
 class _InputReader:
     """Reads images, tables and arrays as batches, with the run's preprocessing."""
 
-    def __init__(self, run: TrainedRun, refuse: _Refuse, check_image: Callable[[Path], None]) -> None:
+    def __init__(self, run: TrainedRun, refuse: Refuse, check_image: Callable[[Path], None]) -> None:
         self._run, self._refuse, self._check_image = run, refuse, check_image
         self._preprocessing = run.signature.preprocessing
 
@@ -275,26 +396,13 @@ class _InputReader:
                 for path in group:
                     yield from self._row_batches(path)
             else:
-                yield from self._image_batches(file for path in group for file in self._image_files(path))
+                yield from self._image_batches(
+                    file for path in group for file in _image_files(path, self._refuse)
+                )
 
     def _batch_size(self, shape: Sequence[int]) -> int:
-        training, fitting = self._run.config.training, _MAX_BATCH_VALUES // max(1, math.prod(shape))
-        micro_batch_size = math.ceil(training.batch_size / training.accumulation_steps)
-        return max(1, min(_MAX_BATCH_SIZE, micro_batch_size, fitting))
-
-    def _image_files(self, path: Path) -> Iterable[Path]:
-        if not os.path.isdir(path):  # noqa: PTH112 - never raises
-            return [path]
-        walk, top = ImageWalk(), path.resolve()
-        try:
-            names = walk.images_under(top)
-        except InputError as error:
-            self._refuse(str(error))
-            return []
-        walk.tell()
-        if not names:
-            self._refuse(f"{path}: holds no images. Name tables and arrays themselves.")
-        return (path / name.partition("/")[2] for name in names)
+        fitting = _MAX_BATCH_VALUES // max(1, math.prod(shape))
+        return max(1, min(_MAX_BATCH_SIZE, _micro_batch_size(self._run), fitting))
 
     def _image_batches(self, files: Iterator[Path]) -> Iterator[_Batch]:
         preprocessing = self._preprocessing

@@ -1,6 +1,7 @@
 """Fine-tuning: loading `model.weights`, telling a model's head from its backbone, and freezing layers."""
 
 import importlib
+import json
 import logging
 import pickle
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -22,6 +24,9 @@ log = logging.getLogger("crosstrain")
 
 # The buffers in which a built-in regression model keeps the scale of its targets.
 MEAN, STD = "target_mean", "target_std"
+
+# Under run.checkpoint_weights=trainable, a checkpoint holds such a text in place of a frozen tensor.
+_STAND_IN = re.compile(r"as built: (\[(?:[1-9]\d{0,8}(?:, [1-9]\d{0,8})*)\]) \w+")
 
 _SETTING = "model.weights"
 # Where a checkpoint may keep its state dict.
@@ -40,6 +45,8 @@ class WeightsFile(NamedTuple):
     tensors: dict[str, Any]
     # A Lightning checkpoint may hold other tensors beside the model's, such as a teacher's.
     may_hold_others: bool
+    # The stand-ins for the frozen tensors that a checkpoint leaves out. `tensors` has only their shapes.
+    left_out: Mapping[str, str] = {}
 
 
 class SkippedTensors(NamedTuple):
@@ -70,7 +77,20 @@ def read_weights(path: Path) -> WeightsFile:
         where = f"at its top, or under {', '.join(_STATE_DICT_KEYS)}"
         problem = f"names {path}, which has no named tensors {where}"
         raise UnsupportedWeightsError(_SETTING, f"{problem}. {_RESAVE_HINT}")
-    return WeightsFile(path, weights, key == "state_dict")
+    left_out = {}
+    for name, value in weights.items():
+        if isinstance(value, str) and (found := _STAND_IN.fullmatch(value)):
+            left_out[name], weights[name] = value, torch.empty(json.loads(found[1]), device="meta")
+    return WeightsFile(path, weights, key == "state_dict", left_out)
+
+
+def stand_in(tensor: Tensor) -> str:
+    """The text that a checkpoint may hold in place of a frozen tensor: its shape and a digest."""
+    # In float32, as a run or a prediction may convert 16-bit weights.
+    values = tensor.detach().cpu().to_dense().contiguous()
+    values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+    digest = xxhash.xxh3_128_hexdigest(values.view(-1).view(torch.uint8).numpy().data)
+    return f"as built: {list(values.shape)} {digest}"
 
 
 def load_weights(model: nn.Module, settings: ModelConfig, stored: WeightsFile) -> SkippedTensors:
@@ -94,6 +114,15 @@ def load_stored(model: nn.Module, stored: WeightsFile) -> SkippedTensors:
     if not any(isinstance(own[name], nn.Parameter) for name in loadable):
         sides = f"It has {_example(weights)}, and the model has {_example(own)}"
         raise SettingError(_SETTING, f"names {path}, of which no parameter fits. {sides}. Check model.name.")
+    for old, new in names.items():
+        if old in stored.left_out and new in loadable:
+            if nn.parameter.is_lazy(own[new]) or stand_in(own[new]) != stored.left_out[old]:
+                problem = (
+                    f"names {path}, which leaves out the frozen weights, and this model has another {new}"
+                )
+                hint = "Name the whole weights, which `crosstrain export RUN --format safetensors` writes."
+                raise UnsupportedWeightsError(_SETTING, f"{problem}. {hint}")
+            loadable[new] = own[new].detach()
     # Some layers refuse to load without a version, and safetensors stores none.
     vars(loadable)["_metadata"] = {**getattr(own, "_metadata", {}), **_renamed_metadata(weights, own, prefix)}
     try:
