@@ -136,6 +136,6 @@ def _request(
         yield InferenceRequest(os.fspath(folder), overrides, chosen, trust, names, objects)
     finally:
         if model is not None and len(devices) == 1:
-            model.to(*devices)
+            model.to(devices.pop())
         for module, training in modes.items():
             module.training = training

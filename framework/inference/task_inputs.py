@@ -81,14 +81,18 @@ def _json_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
 def _csv_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
     """Not through `Table`, which joins a cell's lines, and takes some texts for comments or totals."""
     names: list[str] = []
+    hint = "The first row must name each column: remove any title above it."
     for line, cells in _read_rows(file, path)[1]:
         _checked("".join(cells), path, line)
         if not names:
-            names = [cell.strip() or str(place) for place, cell in enumerate(cells, 1)]
-            if len(set(names)) < len(names):
-                raise InputError(f"{path}:{line}: must be the header, with another name for each column.")
+            # pandas gives its index no name.
+            names = [cells[0].strip() or "index", *map(str.strip, cells[1:])]
+            if twice := next((name for name in names if name and names.count(name) > 1), None):
+                raise InputError(f"{path}:{line}: has two columns called {twice}. {hint}")
         elif len(cells) == len(names):
-            yield line, dict(zip(names, cells, strict=True))
+            if any(cell.strip() and not name for name, cell in zip(names, cells, strict=True)):
+                raise InputError(f"{path}:{line}: has a value in a column that has no name. {hint}")
+            yield line, {name: cell for name, cell in zip(names, cells, strict=True) if name}
         else:
             problem = f"has {len(cells)} cell(s), but the header, which is the first row, has {len(names)}"
             yield line, InputError(f"{problem}. Put a cell that holds the separator in quotes.")

@@ -149,6 +149,8 @@ def test_answers_stay_text_and_bad_lines_are_named():
     write("bad.csv", "a,b\n1,2,3\n")
     Path("bad.txt").write_bytes(b"fine\ncaf\xe9\n")
     write("empty.txt")
+    write("titled.csv", "Reviews,\nid,text\n1,fine\n")
+    assert "remove any title" in refusal("predict", "out", "titled.csv")
     done = command("predict", "out", "bad.jsonl", "bad.csv", "bad.txt", "empty.txt", "--format", "jsonl")
     assert done.status == 2
     assert len(done.lines) == 2
