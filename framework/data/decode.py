@@ -83,7 +83,7 @@ def open_image(path: Path, content: bytes | None = None, levels: Levels | None =
         image = reopen()
         if values is None:
             image.load()
-        return _as_displayed(image, levels, values)
+        return as_displayed(image, levels, values)
 
 
 @contextmanager
@@ -196,7 +196,7 @@ def _refuse_unsupported_tiff(file: _StrictFile, path: Path, has_opened: bool) ->
     raise UnreadableSampleError(f"{path}: is a TIFF with {content}, which is unsupported. {hint}")
 
 
-def _as_displayed(image: Image.Image, levels: Levels | None, values: Any) -> Image.Image:
+def as_displayed(image: Image.Image, levels: Levels | None, values: Any) -> Image.Image:
     """Make the image upright, opaque over white, and 8-bit. `values` are its high-depth values, if read."""
     turn = None
     # A viewer shows an image whose EXIF is broken. ImageOps.exif_transpose would fail on it.

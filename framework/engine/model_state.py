@@ -28,16 +28,22 @@ from framework.engine.devices import (
 )
 from framework.engine.distributed import Ranks, is_sharded, sliced_like, whole
 from framework.host.errors import InputError, ResumeError, SettingError
-from framework.models.weights import frozen_parts, set_train_mode, trains, without_wrappers
+from framework.models.weights import (
+    STAND_IN,
+    frozen_parts,
+    set_train_mode,
+    stand_in,
+    trains,
+    without_wrappers,
+)
 from framework.tasks.base import all_parameters, members_of, modules_of, move_task, own_parameters
 
 log = logging.getLogger("crosstrain")
 
 # A larger buffer that the first step leaves alone is taken for a constant, such as a mask.
 _MAX_VALUES_ALWAYS_COPIED = 1 << 12
-# Under run.checkpoint_weights=trainable, a checkpoint holds this and a digest in place of a frozen tensor.
-_AS_BUILT = "as built: "
-# A smaller one is stored all the same: it costs little, and may have been fitted to the data.
+# Under run.checkpoint_weights=trainable, a smaller tensor is stored even if it is frozen: it costs little,
+# and may have been fitted to the data.
 _MAX_VALUES_ALWAYS_STORED = 1 << 12
 
 
@@ -115,21 +121,21 @@ def digests_as_built(model: nn.Module) -> dict[str, str]:
     large = (
         name for name, one in tensors.items() if not is_lazy(one) and one.numel() > _MAX_VALUES_ALWAYS_STORED
     )
-    return {name: _stand_in(tensors[name]) for name in large}
+    return {name: stand_in(tensors[name]) for name in large}
 
 
 def left_out(weights: Mapping[str, Any]) -> dict[str, str]:
     """The stand-ins among a checkpoint's weights. If there are any, the model must be built in full."""
-    return {name: one for name, one in weights.items() if isinstance(one, str) and one.startswith(_AS_BUILT)}
+    return {name: one for name, one in weights.items() if isinstance(one, str) and STAND_IN.fullmatch(one)}
 
 
 def without_frozen(weights: dict[str, Any], model: nn.Module, as_built: Mapping[str, str]) -> dict[str, Any]:
     """Put stand-ins in place of the weights that `model` does not train, and that are still as built."""
     live, smaller = model.state_dict(keep_vars=True) if as_built else {}, copy.copy(weights)
-    for name, stand_in in as_built.items():
+    for name, text in as_built.items():
         is_frozen = name in weights and name in live and not live[name].requires_grad
-        if is_frozen and _stand_in(weights[name]) == stand_in:
-            smaller[name] = stand_in
+        if is_frozen and stand_in(whole(weights[name])) == text:
+            smaller[name] = text
     return smaller
 
 
@@ -138,20 +144,13 @@ def with_frozen(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     if not (stand_ins := left_out(weights)):
         return weights
     built, complete = model.state_dict(), copy.copy(weights)
-    for name, stand_in in stand_ins.items():
-        if not isinstance(built.get(name), Tensor) or _stand_in(built[name]) != stand_in:
+    for name, text in stand_ins.items():
+        if not isinstance(built.get(name), Tensor) or stand_in(whole(built[name])) != text:
             problem = f"The checkpoint leaves out the frozen weights, and the model now has another {name}."
             hint = "Build it from the same pretrained weights, and with the same seed, as for training."
             raise ResumeError(problem, hint)
         complete[name] = whole(built[name])
     return complete
-
-
-def _stand_in(tensor: Tensor) -> str:
-    # In float32, as a run or a prediction may convert 16-bit weights.
-    values = whole(tensor.detach()).cpu()
-    values = values.float() if values.dtype in SIXTEEN_BITS else values
-    return f"{_AS_BUILT}{list(values.shape)} {xxhash.xxh3_128_hexdigest(_bytes(values))}"
 
 
 def load_model(model: nn.Module, weights: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from framework.data.decode import Levels, _as_displayed, open_image
+from framework.data.decode import Levels, as_displayed, open_image
 from framework.data.image_files import is_image_name
-from framework.data.sources.csv_reader import _lines, _read_rows
+from framework.data.sources.csv_reader import read_lines, read_rows
 from framework.host.errors import InputError
 from framework.host.files import retry_if_locked, why_unreadable
 from framework.inference.outputs import SampleOrigin
@@ -25,7 +25,7 @@ _KINDS = "A task takes images, lines of .txt, and rows of .jsonl, .csv or .tsv."
 def in_memory(values: Iterable[Any], levels: Levels | None) -> Iterator[Sample]:
     for index, value in enumerate(values):
         if isinstance(value, Image.Image):
-            yield SampleOrigin(row=index), _as_displayed(value, levels, None).convert("RGB")
+            yield SampleOrigin(row=index), as_displayed(value, levels, None).convert("RGB")
         else:
             yield SampleOrigin(input=value) if isinstance(value, str) else SampleOrigin(row=index), value
 
@@ -63,7 +63,7 @@ def in_file(path: Path, levels: Levels | None, refuse: Refuse) -> Iterator[Sampl
 
 
 def _texts(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
-    for line, text in enumerate(_lines(file, path), 1):
+    for line, text in enumerate(read_lines(file, path), 1):
         if text.strip():
             yield line, _checked(text, path, line).rstrip("\r\n")
 
@@ -82,7 +82,7 @@ def _csv_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
     """Not through `Table`, which joins a cell's lines, and takes some texts for comments or totals."""
     names: list[str] = []
     hint = "The first row must name each column: remove any title above it."
-    for line, cells in _read_rows(file, path)[1]:
+    for line, cells in read_rows(file, path)[1]:
         _checked("".join(cells), path, line)
         if not names:
             # pandas gives its index no name.

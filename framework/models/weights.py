@@ -26,7 +26,7 @@ log = logging.getLogger("crosstrain")
 MEAN, STD = "target_mean", "target_std"
 
 # Under run.checkpoint_weights=trainable, a checkpoint holds such a text in place of a frozen tensor.
-_STAND_IN = re.compile(r"as built: (\[(?:[1-9]\d{0,8}(?:, [1-9]\d{0,8})*)\]) \w+")
+STAND_IN = re.compile(r"as built: (\[(?:[1-9]\d{0,8}(?:, [1-9]\d{0,8})*)\]) \w+")
 
 _SETTING = "model.weights"
 # Where a checkpoint may keep its state dict.
@@ -79,7 +79,7 @@ def read_weights(path: Path) -> WeightsFile:
         raise UnsupportedWeightsError(_SETTING, f"{problem}. {_RESAVE_HINT}")
     left_out = {}
     for name, value in weights.items():
-        if isinstance(value, str) and (found := _STAND_IN.fullmatch(value)):
+        if isinstance(value, str) and (found := STAND_IN.fullmatch(value)):
             left_out[name], weights[name] = value, torch.empty(json.loads(found[1]), device="meta")
     return WeightsFile(path, weights, key == "state_dict", left_out)
 

@@ -155,7 +155,7 @@ class Table:
         try:
             with retry_if_locked(lambda: path.open("rb")) as raw, _as_text(raw, path, encoding) as file:
                 self._encoding = file.encoding.removesuffix("-sig")
-                self.separator, rows = _read_rows(file, path)
+                self.separator, rows = read_rows(file, path)
                 first_rows = self._read_header(list(islice(rows, _SAMPLE_LINES)), known, usual)
                 self._store(self._data_rows(first_rows, rows))
         except UnicodeError:
@@ -317,9 +317,9 @@ def _as_text(file: io.BufferedReader, path: Path, encoding: str | None) -> io.Te
     return io.TextIOWrapper(file, (marked == "utf-8" and encoding) or marked, "surrogateescape", newline="")
 
 
-def _read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]:
+def read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]:
     """Return the separator, and an iterator over the rows that are not empty."""
-    lines = _lines(file, path)
+    lines = read_lines(file, path)
     sample = list(islice(lines, _SAMPLE_LINES))
     if declared := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
         separator, sample[0] = declared[1], "\n"
@@ -328,7 +328,7 @@ def _read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]
     return separator, _parse_rows(chain(sample, lines), separator, path)
 
 
-def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
+def read_lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
         if len(line) > MAX_LINE_LENGTH:
             problem = f"has over {MAX_LINE_LENGTH:,} characters, the limit for a line"
