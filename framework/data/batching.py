@@ -8,8 +8,8 @@ import operator
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import accumulate, count, islice
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,9 +18,9 @@ import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from framework.config.imports import call_with_args
 from framework.data.dataset import BuiltInDataset, Collate, collate_samples
 from framework.data.listing import SKIP_HINT, Bits, Indices, InMemoryArray, ReadErrors, UnreadableSampleError
+from framework.data.reading import BulkReader
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, is_tensor_dataset
 from framework.data.transforms import mix_batch
 from framework.host.errors import SettingError
@@ -36,6 +36,7 @@ from framework.loader.rng import (
     reseed,
     seeded,
 )
+from framework.loader.samplers import keep_whole
 from framework.loader.tree import Checksum
 
 # With data.on_error=skip: how many samples are tried, to find one that can be read.
@@ -147,6 +148,9 @@ def _divide_evenly(total: int, full: int, slots: int) -> list[int]:
 class GlobalBatchSampler(SeedsItself):
     """Orders a split's samples for each epoch, and yields this rank's `MicroBatchIndices`."""
 
+    # The setting that names the user's sampler.
+    key = "data.sampler"
+
     def __init__(
         self, dataset: Any, batch_split: BatchSplit, seed: int, make_sampler: Callable[..., Any] | None
     ) -> None:
@@ -167,15 +171,21 @@ class GlobalBatchSampler(SeedsItself):
     def samples(self) -> int:
         return len(self._order() if self._make_sampler else self._dataset)
 
+    def batch_sizes(self, start: int = 0) -> list[int]:
+        """The size of each global batch of this epoch, from its sample `start` on."""
+        return self.batch_split.batch_sizes(self.samples, start)
+
+    def split_for(self, total: int) -> BatchSplit:
+        """How a global batch of `total` samples is divided."""
+        return self.batch_split
+
     def __len__(self) -> int:
-        split = self.batch_split
-        return sum(len(split.micro_batches(total)) for total in split.batch_sizes(self.samples, self.start))
+        return sum(len(self.split_for(total).micro_batches(total)) for total in self.batch_sizes(self.start))
 
     def __iter__(self) -> Iterator[MicroBatchIndices]:
-        order, epoch, split = self._order(), self.epoch, self.batch_split
-        totals = split.batch_sizes(len(order), self.start)
-        own = {total: split.micro_batches(total) for total in set(totals)}
-        for start, total in zip(count(self.start, split.batch_size), totals):
+        order, epoch, totals = self._order(), self.epoch, self.batch_sizes(self.start)
+        own = {total: self.split_for(total).micro_batches(total) for total in set(totals)}
+        for start, total in zip(accumulate(totals, initial=self.start), totals, strict=False):
             for rows, template in own[total]:
                 info = MicroBatchInfo(template.samples, total, template.last, start + rows.start)
                 indices, after = order[info.position : start + rows.stop], start + rows.stop % total
@@ -205,27 +215,73 @@ class GlobalBatchSampler(SeedsItself):
                 self._latest = epoch, self._draw_order(self._make_sampler, epoch)
         return self._latest[1]
 
-    def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
+    def _open(self, make_sampler: Callable[..., Any]) -> Any:
         sampler = self._sampler
         if sampler is None:
-            sampler = call_with_args("data.sampler", make_sampler, {}, self._dataset)
+            sampler = make_sampler(self._dataset)
             # A generator is used up, and a list or tensor is one epoch's order: ask for those each epoch.
             if not isinstance(sampler, Iterator) and not hasattr(sampler, "__getitem__"):
                 self._sampler = sampler
+        return sampler
+
+    def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
+        sampler = self._open(make_sampler)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
         hint = f"It must give single indices, from 0 to {len(self._dataset) - 1}."
         if not hasattr(sampler, "__iter__"):
             raise SettingError("data.sampler", f"returned a {type(sampler).__name__}. {hint}")
-        drawn = list(sampler)
+        return self._as_indices(list(sampler), hint)
+
+    def _as_indices(self, drawn: list[Any], hint: str) -> Indices:
         try:
             order = np.array([operator.index(index) for index in drawn], np.int64)
         except TypeError:
-            raise SettingError("data.sampler", f"gave a {type(drawn[0]).__name__}. {hint}") from None
+            raise SettingError(self.key, f"gave a {type(drawn[0]).__name__}. {hint}") from None
         wrong = order[(order < 0) | (order >= len(self._dataset))]
         if len(wrong) or not len(order):
-            raise SettingError("data.sampler", f"gave {wrong[0] if len(wrong) else 'nothing'}. {hint}")
+            raise SettingError(self.key, f"gave {wrong[0] if len(wrong) else 'nothing'}. {hint}")
         return order
+
+
+class GivenBatchSampler(GlobalBatchSampler):
+    """For `data.batch_sampler`, which also decides where each global batch ends."""
+
+    key = "data.batch_sampler"
+    # Keep every nth sample of each batch, to profile the work of one process of n.
+    one_in = 1
+    _ends: Indices
+
+    def batch_sizes(self, start: int = 0) -> list[int]:
+        self._order()
+        return list(np.diff(self._ends[self._ends > start], prepend=start).tolist())
+
+    def split_for(self, total: int) -> BatchSplit:
+        # A small batch may hold the longest samples, so it is divided as finely as any.
+        return replace(self.batch_split, batch_size=total)
+
+    def checksum(self) -> int:
+        return xxhash.xxh3_64_intdigest(self._order().tobytes() + self._ends.tobytes()) >> 2
+
+    def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
+        sampler = self._open(make_sampler)
+        # torch's BatchSampler does not pass the epoch on to the sampler inside it.
+        for one in getattr(sampler, "sampler", None), sampler:
+            keep_whole(one)
+            if one is not None and hasattr(one, "set_epoch"):
+                one.set_epoch(epoch)
+        hint = f"It must give a list of indices for each batch, from 0 to {len(self._dataset) - 1}."
+        if not hasattr(sampler, "__iter__"):
+            raise SettingError(self.key, f"returned a {type(sampler).__name__}. {hint}")
+        batches = []
+        for batch in sampler:
+            if not hasattr(batch, "__iter__") or getattr(batch, "ndim", 1) == 0:
+                raise SettingError(self.key, f"gave a {type(batch).__name__} as a batch. {hint}")
+            # An empty batch is no step: a sampler that fills a budget often begins or ends with one.
+            if indices := list(batch)[:: self.one_in]:
+                batches.append(indices)
+        self._ends = np.cumsum(list(map(len, batches)))
+        return self._as_indices(list(chain.from_iterable(batches)), hint)
 
 
 class BatchReader(Protocol):
@@ -265,6 +321,7 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
 
     def __post_init__(self) -> None:
         self._augmentation = self.dataset.augmentation if isinstance(self.dataset, BuiltInDataset) else None
+        self._bulk_reader = BulkReader()
 
     def __getitem__(self, request: Any) -> MicroBatch:
         errors: ReadErrors = {}
@@ -295,7 +352,9 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
     def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
         """Index the user's dataset, seeding the generators for each sample."""
         seeds = random_bits(self._seed_for(request.epoch), request.info.position, len(request.indices))
-        samples: list[Any] = []
+        samples = self._bulk_reader.read(self.dataset, request.indices.tolist(), seeds.tolist()) or []
+        if samples:
+            return samples
         for index, seed in zip(request.indices.tolist(), seeds.tolist(), strict=True):
             reseed(seed)
             try:
@@ -447,7 +506,10 @@ class JoinedReader:
             ready = (len(requests) > 1 and self._read_together(requests)) or [self._read_one(requests[0])]
             if cost := self._stopwatch.stop():
                 note(ThreadTime(*(seconds / len(ready) for seconds in cost)))
-            self._joined = self._joined or _how_many_to_join(ready[0].batch, sampler.batch_split)
+            if not self._joined:
+                self._joined = _how_many_to_join(
+                    ready[0].batch, sampler.split_for(max(sampler.batch_sizes(sampler.start)))
+                )
             yield from ready
             yield from map(self._read_one, requests[len(ready) :])
 

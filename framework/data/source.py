@@ -30,6 +30,8 @@ from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.loader.rng import derive_seed, seeded
 
+_NAMES_OF_VAL = "val", "validation", "valid"
+
 
 class MapDataset(Protocol):
     """A map-style dataset. It need not inherit from torch's `Dataset`."""
@@ -43,8 +45,8 @@ class Source(Protocol):
     """A callable that `data.source` names as `module:callable` or `file.py:callable`.
 
     It is called once on each rank, with `data.args` as keyword arguments and the global generators seeded.
-    If it has a parameter `root`, that gets `data.root`. It returns `{"train": dataset}`, with "val" and
-    "test" if it has them.
+    If it has a parameter `root`, that gets `data.root`. It returns `{"train": dataset}`, with "val" (or
+    "validation") and "test" if it has them.
     """
 
     def __call__(
@@ -139,6 +141,9 @@ def _call_source(data: DataConfig, root: str | None, seed: int) -> dict[str, Any
         hint = 'Return {"train": dataset}, with "val" and "test" if you have them.'
         raise SettingError("data.source", f"returned a {type(splits).__name__}. {hint}")
     splits = {name: dataset for name, dataset in splits.items() if dataset is not None}
+    if len(names := [name for name in _NAMES_OF_VAL if name in splits]) > 1:
+        raise SettingError("data.source", f"returned both {names[0]} and {names[1]}. Keep one of them.")
+    splits = {"val" if name in names else name: dataset for name, dataset in splits.items()}
     for name, dataset in splits.items():
         if name not in SPLITS:
             hint = suggestion(str(name)[:5], SPLITS) or "The splits are train, val and test."
@@ -249,11 +254,11 @@ def _limit(datasets: dict[str, Any], limit: int, seed: int) -> dict[str, Indices
 
 
 def subset(dataset: Any, rows: Indices) -> Any:
-    """Like torch's `Subset`, but it keeps `targets` and `labels`, which samplers read."""
+    """Like torch's `Subset`, but it keeps `targets`, `labels` and `lengths`, which samplers read."""
     if isinstance(dataset, BuiltInDataset):
         return dataset.subset(rows)
     result = Subset(dataset, rows.tolist())
-    for name in "targets", "labels":
+    for name in "targets", "labels", "lengths":
         labels = getattr(dataset, name, None)
         if isinstance(labels, list | np.ndarray | Tensor) and len(labels) == len(dataset):
             setattr(result, name, [labels[row] for row in rows] if isinstance(labels, list) else labels[rows])

@@ -164,7 +164,7 @@ class BatchPrefetcher:
         waits.unshared = 0.0
         high, low = Checksum(highest[0], highest[2] / 1e9), Checksum(-highest[1], -highest[3] / 1e9)
         if not (self.has_given_up or high.matches(low)):
-            key = "data.source" if self._sampler is None else "data.sampler"
+            key = "data.source" if self._sampler is None else self._sampler.key
             raise _different_samples_error("training", key)
 
     @property

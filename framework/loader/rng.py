@@ -249,6 +249,11 @@ def reseed_stream(bits: int) -> None:
     _in_use.get().seed_stream(bits)
 
 
+def states_in_use() -> list[Any]:
+    """The states of all that `reseed` seeds, to see whether anything has drawn from them."""
+    return [*map(_state_of, GLOBAL_GENERATORS), _in_use.get().states()]
+
+
 def cuda_generator() -> list[Child]:
     """The GPU's generator, if CUDA is in use. A dataset may draw noise from it, as dropout does."""
     if not torch.cuda.is_initialized():

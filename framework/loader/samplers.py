@@ -138,6 +138,12 @@ class BucketBatchSampler(_SeededDistributedSampler[list[int]]):
         return permutation(seed, count) if self.shuffle else np.arange(count, dtype=np.int64)
 
 
+def keep_whole(sampler: Any) -> None:
+    """Stop one of these samplers from splitting itself among the ranks, unless it was told how to."""
+    if isinstance(sampler, _SeededDistributedSampler) and sampler._rank is sampler._num_replicas is None:
+        sampler._rank, sampler._num_replicas = 0, 1
+
+
 def check_int(name: str, number: Any, minimum: int = 1) -> int:
     if not isinstance(number, Integral) or int(number) < minimum:
         raise ValueError(f"{name} must be a whole number, {minimum} or more, not {number!r}.")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -11,9 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from framework.config.schema import Config, ModelConfig
-from framework.data.batching import (
-    BatchSplit,
-)
+from framework.data.batching import GivenBatchSampler
 from framework.data.dataset import (
     Examples,
     check_numbering,
@@ -53,7 +52,7 @@ from framework.loader.rng import derive_seed, seed_global_rng
 from framework.models.build import build_model
 from framework.models.pretrained import input_format
 from framework.models.weights import backbone_of, freeze_backbone, freeze_batch_norm, set_train_mode
-from framework.runs.loaders import Loader, batch_split_of, collate_of, micro_batch_loaders, samples_per_epoch
+from framework.runs.loaders import Loader, batch_sizes_of, batch_split_of, collate_of, micro_batch_loaders
 from framework.runs.resume import LoadedCheckpoint
 from framework.tasks.base import build_task, members_of, modules_of, own_parameters
 
@@ -80,13 +79,13 @@ def build_trainer(
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     loaders = micro_batch_loaders(config, source, cuda=device.type == "cuda")
-    samples = samples_per_epoch(loaders["train"], source.splits["train"])
-    progress = _initial_progress(config, loaders["train"], samples, saved)
+    batch_sizes = batch_sizes_of(loaders["train"])
+    progress = _initial_progress(loaders["train"], batch_sizes, saved)
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
 
     model, task = _build_model_and_task(config, source, ranks, saved, is_sharded)
     as_built = _weights_as_built(config, model, saved)
-    _check_batch_norm(model, batch_split_of(config, "train"), samples)
+    _check_batch_norm(config, model, loaders["train"], batch_sizes)
     callbacks = build_callbacks(config.callbacks)
     optimize_model(model, config, ranks)
     average = WeightAverage(model, training.averaging, length) if training.averaging else None
@@ -110,18 +109,21 @@ def build_trainer(
 
 
 def _initial_progress(
-    config: Config, loader: Loader, samples: int | None, saved: LoadedCheckpoint | None
+    loader: Loader, batch_sizes: list[int] | None, saved: LoadedCheckpoint | None
 ) -> Progress:
-    progress, batch_split = saved.progress() if saved else Progress(), batch_split_of(config, "train")
+    """`batch_sizes` are those of the first epoch, which stands for all in the schedule."""
+    progress = saved.progress() if saved else Progress()
     if isinstance(loader.dataset, StreamMicroBatches):
         loader.dataset.continue_from(progress.stream_checksum, progress.stream_remembers)
-    if samples is None:
+    if batch_sizes is None:
         progress.steps_per_epoch = None
         return progress
-    before, progress.steps_per_epoch = progress.steps_per_epoch, len(batch_split.batch_sizes(samples))
+    before, progress.steps_per_epoch = progress.steps_per_epoch, len(batch_sizes)
     # If an epoch now takes another number of steps, the schedule must still end where the run does.
     if before not in (None, progress.steps_per_epoch):
-        left = 0 if progress.epoch_done else len(batch_split.batch_sizes(samples, progress.position))
+        if isinstance(loader.sampler, GivenBatchSampler):
+            loader.sampler.set_epoch(max(0, progress.epoch - 1))
+        left = 0 if progress.epoch_done else len(batch_sizes_of(loader, progress.position) or ())
         progress.extra_steps = progress.step + left - progress.epoch * progress.steps_per_epoch
     return progress
 
@@ -218,12 +220,20 @@ def _warn_of_fine_tuning(config: Config) -> None:
         log.warning("A new model has no statistics for BatchNorm to keep. Set model.freeze_batch_norm=false.")
 
 
-def _check_batch_norm(model: nn.Module, batch_split: BatchSplit, samples: int | None) -> None:
+def _check_batch_norm(config: Config, model: nn.Module, loader: Loader, sizes: list[int] | None) -> None:
     """Refuse a micro-batch of one for BatchNorm1d. BatchNorm2d often works; if not, the step says so."""
-    totals = {batch_split.batch_size} if samples is None else set(batch_split.batch_sizes(samples))
-    normalises = any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules())
-    if normalises and any(1 in batch_split.batch_norm_group_sizes(total) for total in totals):
-        raise single_sample_error()
+    if not any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules()):
+        return
+    batch_split, sampler = batch_split_of(config, "train"), loader.sampler
+    for total in {batch_split.batch_size} if sizes is None else set(sizes):
+        if not isinstance(sampler, GivenBatchSampler):
+            if 1 in batch_split.batch_norm_group_sizes(total):
+                raise single_sample_error()
+        elif 1 in sampler.split_for(total).batch_norm_group_sizes(total):
+            problem = f"gives a batch of {total}, of which BatchNorm would get a single sample at a time"
+            raise SettingError(
+                sampler.key, f"{problem}. Drop such batches, or have fewer accumulation steps."
+            )
 
 
 def _shard(model: nn.Module, task: Any, average: WeightAverage | None, ranks: Ranks) -> Fsdp:
@@ -338,7 +348,8 @@ def _micro_batches_for_buffers(trainer: Trainer, source: DataSplits) -> int:
 def _split_check(trainer: Trainer, source: DataSplits, max_samples: int) -> tuple[SplitCheck, list[Any]]:
     config, ranks = trainer.run.config, trainer.ranks
     training, collate = config.training, collate_of(config)
-    size = -(-training.batch_size // (ranks.size * training.accumulation_steps))
+    given = batch_sizes_of(trainer.loaders["train"]) if config.data.batch_sampler else None
+    size = -(-median_low(given or [training.batch_size]) // (ranks.size * training.accumulation_steps))
     examples = Examples(source.splits, collate, config.seed, skips=True)
     samples = examples.copied_samples(min(max_samples, 8 * size))
     collated, accumulates = partial(collate_samples, collate=collate), training.accumulation_steps > 1

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from threading import Thread
 from typing import Any, get_args
 
@@ -13,10 +14,12 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from framework.config.imports import call_with_args, check_signature, import_callable
+from framework.config.layers import require_secrets
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config, LabelKind, OsSettings
 from framework.data.batching import (
     BatchSplit,
+    GivenBatchSampler,
     GlobalBatchSampler,
     MicroBatch,
     already_collated,
@@ -37,6 +40,7 @@ from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.source import DataSplits, SplitToRecord, open_source, subset
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
 from framework.data.streams import StreamMicroBatches
+from framework.data.tokens import TokenBatchSampler
 from framework.engine.callbacks import Event
 from framework.engine.evaluator import Evaluator
 from framework.host.errors import InputError, ResumeError, SettingError
@@ -98,10 +102,13 @@ def collate_of(config: Config) -> Collate | None:
     if config.data.collate is None:
         return None
     collate = import_callable("data.collate", config.data.collate)
+    args = config.data.collate_args
+    key = "data.collate_args" if args else "data.collate"
     if isinstance(collate, type):
-        collate = call_with_args("data.collate", collate, {})
-    check_signature("data.collate", collate, {}, [])
-    return collate
+        collate, args, key = call_with_args(key, collate, args), {}, "data.collate"
+    require_secrets(key, args)
+    check_signature(key, collate, args, [])
+    return partial(collate, **args) if args else collate
 
 
 def micro_batch_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
@@ -151,15 +158,40 @@ def batch_split_of(config: Config, split: str) -> BatchSplit:
     )
 
 
-def samples_per_epoch(loader: Loader, dataset: Any) -> int | None:
-    return loader.sampler.samples if isinstance(loader.sampler, GlobalBatchSampler) else size_of(dataset)
+def batch_sizes_of(loader: Loader, start: int = 0) -> list[int] | None:
+    """The size of each global batch of the loader's epoch, from sample `start` on. None if unknown."""
+    if isinstance(loader.sampler, GlobalBatchSampler):
+        return loader.sampler.batch_sizes(start)
+    stream: Any = loader.dataset
+    samples = size_of(stream.dataset)
+    return None if samples is None else list(stream.batch_split.batch_sizes(samples, start))
 
 
-def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | None:
-    if name != "balanced":
-        return import_callable("data.sampler", name) if name else None
-    # One order for all ranks: GlobalBatchSampler splits each batch among them.
-    return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+def _sampler_of(config: Config, dataset: Any, batch_split: BatchSplit) -> GlobalBatchSampler | None:
+    """None for a stream."""
+    data, is_stream = config.data, isinstance(dataset, IterableDataset)
+    if not (batch_split.training and (data.sampler or data.batch_sampler)):
+        return None if is_stream else GlobalBatchSampler(dataset, batch_split, config.seed, None)
+    key = "data.batch_sampler" if data.batch_sampler else "data.sampler"
+    if is_stream:
+        raise SettingError(key, "can't order a stream. Remove it, and shuffle inside the dataset.")
+    if data.sampler and data.batch_sampler:
+        raise SettingError(key, "decides the order, as data.sampler does. Remove one of them.")
+
+    def balanced(dataset: Any) -> BalancedSampler:
+        # One order for all ranks: GlobalBatchSampler splits each batch among them.
+        return BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+
+    def tokens(dataset: Any, max_tokens: int, key: str | int | None = None) -> TokenBatchSampler:
+        return TokenBatchSampler(dataset, max_tokens, key, config.seed, data.on_error == "skip")
+
+    name = data.batch_sampler or data.sampler or ""
+    built_in: dict[str, Callable[..., Any]] = {"balanced": balanced, "tokens": tokens}
+    make = built_in.get(name) or import_callable(key, name)
+    if data.sampler:
+        return GlobalBatchSampler(dataset, batch_split, config.seed, partial(call_with_args, key, make, {}))
+    make = partial(call_with_args, f"{key}_args", make, data.batch_sampler_args)
+    return GivenBatchSampler(dataset, batch_split, config.seed, make)
 
 
 def _resident(
@@ -209,13 +241,10 @@ def loader_arguments(
     """The arguments for one split's PlatformAgnosticDataLoader. With `on_cpu`, no batch is on the GPU."""
     dataset, batch_split = source.splits[split], batch_split_of(config, split)
     platform = config.training.platform_settings.here
-    sampler_name = config.data.sampler if split == "train" else None
-    sampler = None
-    if not isinstance(dataset, IterableDataset):
-        sampler = GlobalBatchSampler(dataset, batch_split, config.seed, _sampler_maker(config, sampler_name))
-    elif sampler_name:
-        raise SettingError("data.sampler", "can't order a stream. Remove it, and shuffle inside the dataset.")
-    samples = sampler.samples if sampler is not None else size_of(dataset)
+    sampler = _sampler_of(config, dataset, batch_split)
+    samples: int | None = None
+    if not isinstance(sampler, GivenBatchSampler):
+        samples = sampler.samples if sampler is not None else size_of(dataset)
     if samples and batch_split.drops_last(samples):
         log.warning(
             "%s training samples would end each epoch on a batch of one; it is dropped.", f"{samples:,}"

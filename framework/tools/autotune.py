@@ -427,7 +427,12 @@ def _is_shipped(name: str, file: Path) -> bool:
 def _heading(workload: Workload) -> str:
     config = workload.config
     how = f"{workload.device.type}, {config.training.precision}, {config.run.threads} thread(s)"
-    line = f"Profiling batches of {config.training.batch_size:,} on {how}."
+    size = (
+        f"by {config.data.batch_sampler}"
+        if config.data.batch_sampler
+        else f"of {config.training.batch_size:,}"
+    )
+    line = f"Profiling batches {size} on {how}."
     share = f"That is the share of one of {workload.processes} processes; exchanging gradients is left out."
     return f"{line} {share}" if workload.processes > 1 else line
 

@@ -22,7 +22,7 @@ from torch.utils.data import Dataset
 
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
-from framework.data.batching import GlobalBatchSampler, MicroBatch
+from framework.data.batching import GivenBatchSampler, GlobalBatchSampler, MicroBatch
 from framework.data.dataset import BuiltInDataset, check_memory_for_preload, has_files, preloaded
 from framework.data.image_files import ImageFiles
 from framework.data.source import DataSplits
@@ -112,7 +112,10 @@ class Workload:
         config = self.config.model_copy(deep=True)
         for key, value in setting._asdict().items():
             setattr(config.training.platform_settings.here, key, value)
-        return PlatformAgnosticDataLoader(**loader_arguments(config, source, "train", self.can_pin))
+        arguments = loader_arguments(config, source, "train", self.can_pin)
+        if isinstance(arguments["sampler"], GivenBatchSampler):
+            arguments["sampler"].one_in = self.processes
+        return PlatformAgnosticDataLoader(**arguments)
 
     def _why_no_preload(self) -> str | None:
         if not has_files(self.source.splits["train"]):

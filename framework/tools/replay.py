@@ -9,6 +9,7 @@ from pathlib import Path
 
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
+from framework.data.batching import GivenBatchSampler
 from framework.data.source import DataSplits
 from framework.engine.callbacks import CallbackList
 from framework.engine.checkpoint import Checkpoints, DamagedError, file_checksum, read_checkpoint, verify
@@ -150,6 +151,15 @@ def _epoch_and_position(trainer: Trainer, step: int) -> tuple[int, int]:
     progress, size = trainer.progress, trainer.run.config.training.batch_size
     epoch, position = (progress.epoch + 1, 0) if progress.epoch_done else (progress.epoch, progress.position)
     ahead, total = step - 1 - progress.step, trainer.run.total_steps
+    if isinstance(sampler := trainer.loaders["train"].sampler, GivenBatchSampler):
+        # Its epochs may differ in their number of batches.
+        training = trainer.run.config.training
+        while epoch <= (training.epochs or epoch) and step <= (training.max_steps or step):
+            sampler.set_epoch(epoch - 1)
+            if ahead < len(sizes := sampler.batch_sizes(position)):
+                return epoch, position + sum(sizes[:ahead])
+            epoch, position, ahead = epoch + 1, 0, ahead - len(sizes)
+        total = step - 1 - ahead if step <= (training.max_steps or step) else training.max_steps
     if total and step > total:
         raise InputError(f"argument --step: can't be {step}. The run ends with step {total}.")
     # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
