@@ -22,6 +22,7 @@ from framework.data.dataset import BuiltInDataset, Collate, collate_samples
 from framework.data.listing import SKIP_HINT, Bits, Indices, InMemoryArray, ReadErrors, UnreadableSampleError
 from framework.data.reading import BulkReader
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, is_tensor_dataset
+from framework.data.stream_reader import StreamPlace
 from framework.data.transforms import mix_batch
 from framework.host.errors import SettingError
 from framework.host.resources import Stopwatch, ThreadTime, span
@@ -59,6 +60,10 @@ class MicroBatchInfo(NamedTuple):
     repeats: int = 1
     # For a stream: the checksum of this epoch's samples, up to the end of the global batch.
     checksum: Checksum | None = None
+    # For a training stream, in a step's first micro-batch: its place after the global batch.
+    place: StreamPlace | None = None
+    # Under data.stream_shards, whose samples have no consecutive positions.
+    names: tuple[str, ...] = ()
 
     @property
     def weight(self) -> float:

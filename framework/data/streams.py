@@ -2,10 +2,10 @@
 
 import copy
 import logging
-from collections import deque
-from collections.abc import Iterator, Sized
+import sys
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -16,19 +16,21 @@ from torch.utils.data import IterableDataset, Subset
 from framework.config.schema import OVERFIT_REPEATS
 from framework.data.batching import BatchSplit, MicroBatch, MicroBatchDataset
 from framework.data.dataset import BuiltInDataset, class_names, labels_of
-from framework.data.listing import Indices, rank_in_group
+from framework.data.listing import Indices, rank_in_group, size_of
+from framework.data.stream_reader import StreamPlace, StreamReader, is_checked, sums_match
 from framework.host.errors import SettingError
-from framework.loader.epochs import EndOfStream, call_set_epoch, has_library_set_epoch, note_sample
+from framework.loader.epochs import call_set_epoch, has_library_set_epoch
 from framework.loader.fetch import changed_paths, held_state
 from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import (
     Generators,
     ServesMicroBatches,
+    cuda_generator,
     derive_seed,
+    generators_in_use,
     isolated,
     permutation,
     reseed,
-    reseed_stream,
     seeded,
 )
 from framework.loader.streams import (
@@ -43,19 +45,21 @@ from framework.loader.tree import Checksum, RunningChecksum, checksum_of
 
 log = logging.getLogger("crosstrain")
 
-# A stream's checksum covers each of an epoch's first samples, and after those only every nth.
-_CHECK_FIRST, _THEN_CHECK_EVERY = 64, 13
-
 
 @dataclass(eq=False)
 class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[MicroBatch]):
     """Micro-batches of a stream. Every rank reads all of the stream, and keeps its own share."""
 
     batch_split: BatchSplit
+    # data.stream_shards, for `StreamParts`.
+    shards: int = 0
     epoch: int = 0
     # After a resume: the epoch, and how many of its samples to skip. It is never reset, as any change
     # would send the worker a new copy of the stream.
     start: tuple[int, int] = (0, 0)
+    # The places of the stream's parts in the checkpoint, and its own position in that epoch.
+    _places: Mapping[int, StreamPlace] = field(default_factory=dict)
+    _saved_at: tuple[int, int] = (0, 0)
     _expected: Checksum | None = None
     _is_stateful: bool = False
     _passes: int = 0
@@ -68,60 +72,132 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def continue_from(self, checksum: tuple[int, float] | None, remembers: bool) -> None:
-        """Prepare to resume. `checksum` is that of the samples before `start`.
+    def continue_from(
+        self,
+        saved_at: tuple[int, int],
+        places: list[StreamPlace],
+        checksum: tuple[int, float] | None,
+        remembers: bool,
+    ) -> None:
+        """Prepare to resume from an epoch and position. Without `checksum`, the samples may have changed.
 
         `remembers` says that the stream keeps state between passes, so earlier epochs must be read again.
         """
-        self._expected, self._is_stateful = Checksum(*checksum) if checksum else None, remembers
+        self._saved_at, self._expected = saved_at, Checksum(*checksum) if checksum else None
+        self._places = dict(enumerate(places)) if len(places) == (self.shards or 1) else {}
+        self._is_stateful = remembers
         if remembers:
             log.warning(
                 "The stream changes as it is read, so its earlier epochs are read again, not trained on."
             )
 
+    def batch_sizes(self, start: int) -> list[int] | None:
+        """The size of each global batch of an epoch, from its sample `start` on. None if unknown."""
+        samples = size_of(self.dataset)
+        return None if samples is None else self.batch_split.batch_sizes(samples, start)
+
     def __iter__(self) -> Iterator[MicroBatch]:
+        reader, ahead = self._resume(0)
+        reader.skip(ahead)
+        for start in count(reader.position, self.batch_split.batch_size):
+            batch = self._read(reader, self.batch_split.batch_size)
+            if not batch or self.batch_split.drops_last(start + len(batch), start):
+                return
+            checksum, place = RunningChecksum(reader.sums).value, reader.place()
+            for number, (rows, info) in enumerate(self.batch_split.micro_batches(len(batch))):
+                position = start + rows.start
+                names = partial(stream_names, position, rows.stop - rows.start)
+                collated = self._collate(batch[rows], self.epoch, position, names)
+                info = info._replace(position=position, checksum=checksum, place=None if number else place)
+                yield MicroBatch(collated, info)
+
+    def _read(self, reader: StreamReader, samples: int) -> list[Any]:
+        batch = list(reader.samples(samples))
+        if reader.has_ended and reader.watched:
+            (dataset, before), reader.watched = reader.watched, None
+            self.has_changed |= bool(changed_paths(before, held_state(dataset)))
+            # If a copy was read in its place, the stream itself must catch up before the next epoch.
+            self._is_stateful |= self.has_changed and dataset is not self.dataset
+        return batch
+
+    def _resume(self, part: int) -> tuple[StreamReader, int]:
+        """Open a part at the checkpoint's place. Also return how far the epoch's `start` lies beyond that."""
+        first = self.start[1] if self.start[0] == self.epoch else 0
+        is_saved = first and self._saved_at[0] == self.epoch
+        place = self._places.get(part) if is_saved else None
+        ahead = first - self._saved_at[1] if place else first
+        if place and place.state_position and (reader := self._jump(part, place)):
+            return reader, ahead
         while self._is_stateful and self._passes < self.epoch:
-            deque(self._samples(self._passes, RunningChecksum()), 0)
-        checksum, first = RunningChecksum(), self.start[1] if self.start[0] == self.epoch else 0
-        samples = self._samples(self.epoch, checksum)
-        deque(islice(samples, first), 0)
-        if first and self._expected and not checksum.value.matches(self._expected):
+            self._open(self._passes, part, generators_in_use()).skip(sys.maxsize)
+        reader, is_same = self._open(self.epoch, part, generators_in_use()), True
+        if place:
+            reader.skip(place.position)
+            is_same = sums_match(reader.sums, place.sums)
+        elif is_saved and self._expected and not self.shards:
+            # Checkpoints of earlier releases have no places, and another kind of checksum.
+            checksum, ahead = RunningChecksum(), first - self._saved_at[1]
+            for position, sample in enumerate(reader.samples(self._saved_at[1])):
+                checksum.add(sample if is_checked(position) else None)
+            is_same = checksum.value.matches(self._expected)
+        if self._expected and not is_same:
             problem = (
                 "gives other samples than before the resume, so this epoch would repeat some and miss others"
             )
             hint = "Seed its shuffle, by the epoch alone. To go on all the same, pass --allow-changes."
             raise SettingError("data.source", f"{problem}. {hint}")
-        for start in count(first, self.batch_split.batch_size):
-            batch = list(islice(samples, self.batch_split.batch_size))
-            if not batch or self.batch_split.drops_last(start + len(batch), start):
-                return
-            for rows, info in self.batch_split.micro_batches(len(batch)):
-                position = start + rows.start
-                names = partial(stream_names, position, rows.stop - rows.start)
-                collated = self._collate(batch[rows], self.epoch, position, names)
-                yield MicroBatch(collated, info._replace(position=position, checksum=checksum.value))
+        return reader, ahead
 
-    def _samples(self, epoch: int, checksum: RunningChecksum) -> Iterator[Any]:
+    def _jump(self, part: int, place: StreamPlace) -> StreamReader | None:
+        """Resume from its state, in a copy: some streams begin every later pass from a loaded state."""
+        why, original = "can't be stored in a checkpoint", generators_in_use()
+        try:
+            if place.state:
+                twin = copy.copy(self)
+                with reading_a_copy(self.dataset) as twin.dataset:
+                    reader = twin._open(self.epoch, part, Generators([("dataset", twin), *cuda_generator()]))
+                if reader.jump_to(place):
+                    return reader
+                why = "does not restore it exactly, as when a shuffle buffer is left out"
+        except Exception as error:
+            why = f"can't be used ({type(error).__name__}: {error})"
+        # So that these are the ones in use again.
+        original.seed(0)
+        if part == self.own_parts[0]:
+            log.warning("The stream is read again from the epoch's start, as its state_dict() %s.", why)
+        return None
+
+    @property
+    def own_parts(self) -> range:
+        """The parts that this rank reads. They are neighbours, so its rows of a global batch are too."""
+        if not self.shards:
+            return range(1)
+        rank, ranks = self.batch_split.rank, self.batch_split.ranks
+        return range(rank * self.shards // ranks, (rank + 1) * self.shards // ranks)
+
+    def _open(self, epoch: int, part: int, generators: Generators) -> StreamReader:
         self._passes += 1
-        reseed(self._seed_for(epoch, "start"))
-        reseed_stream(self._seed_for(epoch, "start"))
-        if self.batch_split.training:
-            call_set_epoch(self.dataset, epoch)
-        before = held_state(self.dataset) if self.batch_split.training and not epoch else {}
-        stream = iter(self.dataset)
-        for position in count():
-            reseed(self._seed_for(epoch, position))
-            try:
-                sample = next(stream, EndOfStream)
-            except Exception as error:
-                note_sample(error, f"{position} of the stream")
-                raise
-            if sample is EndOfStream:
-                self.has_changed |= bool(before and changed_paths(before, held_state(self.dataset)))
-                return
-            if position < _CHECK_FIRST or not position % _THEN_CHECK_EVERY:
-                checksum.add(sample)
-            yield sample
+        # The same for all parts, which may have to agree on a shuffle.
+        generators.seed(self._seed_for(epoch, "start"))
+        generators.seed_stream(self._seed_for(epoch, "start"))
+        stream, name, is_training = self.dataset, "the stream", self.batch_split.training
+        if is_training:
+            call_set_epoch(stream, epoch)
+        watched = (stream, held_state(stream)) if is_training and not epoch else None
+        if self.shards:
+            stream, name = part_of(stream, self.shards, part), f"part {part} of the stream"
+            call_set_epoch(stream, epoch)
+
+        def seed_at(position: int) -> int:
+            # A generator function opens the stream only as its first sample is asked for.
+            return (
+                self._seed_for(epoch, position, part)
+                if part and position
+                else self._seed_for(epoch, position)
+            )
+
+        stateful = _holder_of_state(stream) if is_training else None
+        return StreamReader(stream, stateful, epoch, generators, seed_at, name, watched)
 
 
 def stream_names(position: int, samples: int) -> list[str]:
@@ -160,6 +236,41 @@ def stream_view(stream: Any, **options: Any) -> _StreamView:
     return (_SizedStreamView if isinstance(stream, Sized) else _StreamView)(stream, **options)
 
 
+def _holder_of_state(stream: Any) -> Any:
+    """None under a limit, which counts from the start."""
+    if isinstance(stream, _StreamView):
+        return _holder_of_state(stream.stream) if stream._limit is None else None
+    return stream if hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") else None
+
+
+def part_of(stream: Any, shards: int, index: int) -> Any:
+    """What the stream's `shard` returns, limited and shielded as the stream is."""
+    if isinstance(stream, _StreamView):
+        limit, unseeded = stream._limit, stream._unseeded
+        if unseeded:
+            Generators([("dataset", stream.stream)]).restore(unseeded.generators)
+        part = part_of(stream.stream, shards, index)
+        if unseeded:
+            # The part may hold those generators, or copies of them, under other names.
+            held, kept = Generators([("dataset", part)]).states(), list(unseeded.generators.values())
+            unseeded = unseeded._replace(generators={path: one for path, one in held.items() if one in kept})
+        limit = None if limit is None else share_of(limit, shards, index)
+        return stream_view(part, limit=limit, unseeded=unseeded, follows_epochs=stream._follows_epochs)
+    if not callable(getattr(stream, "shard", None)):
+        problem = f"needs a stream that can split itself, and {type(stream).__name__} can't"
+        raise SettingError("data.stream_shards", f"{problem}. Remove it, or add shard(num_shards, index).")
+    part = stream.shard(shards, index)
+    if part is stream or not hasattr(part, "__iter__"):
+        what = "the stream itself" if part is stream else f"a {type(part).__name__}"
+        raise SettingError("data.stream_shards", f"needs shard() to return a new stream, not {what}.")
+    is_unchecked = has_library_set_epoch(part) and not has_library_set_epoch(stream)
+    return stream_view(part, follows_epochs=False) if is_unchecked else part
+
+
+def share_of(total: int, shards: int, index: int) -> int:
+    return (index + 1) * total // shards - index * total // shards
+
+
 def protect_stream_splits(splits: dict[str, Any]) -> dict[str, Any]:
     """Keep held-out samples out of a training stream.
 
@@ -194,8 +305,7 @@ def _seeding_leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> boo
     def as_given(name: str) -> set[Checksum]:
         if name in unseeded:
             return set(first_samples(splits[name], with_own_generators(splits[name], unseeded[name])))
-        with reading_a_copy(splits[name]) as private, isolated(Generators([("dataset", private)])):
-            return {checksum_of(private[index]) for index in range(min(len(private), MAX_TRIAL_SAMPLES))}
+        return first_rows(splits[name])
 
     # If the dataset is broken, training will report that, with its place.
     with suppress(Exception):
@@ -206,6 +316,12 @@ def _seeding_leaks(splits: dict[str, Any], unseeded: dict[str, Unseeded]) -> boo
         )
         return any(not held_out.isdisjoint(one) for one in later) and held_out.isdisjoint(as_given("train"))
     return False
+
+
+def first_rows(dataset: Any) -> set[Checksum]:
+    """Checksums of the first samples of a map-style dataset."""
+    with reading_a_copy(dataset) as private, isolated(Generators([("dataset", private)])):
+        return {checksum_of(private[index]) for index in range(min(len(private), MAX_TRIAL_SAMPLES))}
 
 
 def balanced_rows(dataset: Any, limit: int, seed: int) -> Indices:

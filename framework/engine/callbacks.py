@@ -167,6 +167,8 @@ class Progress:
     # Of a stream: the checksum of this epoch's samples so far, and whether its epochs depend on earlier ones.
     stream_checksum: tuple[int, float] | None = None
     stream_remembers: bool = False
+    # Also of a stream: a `StreamPlace` for each of its parts, as of the latest checkpoint.
+    stream_places: list[dict[str, Any]] = field(default_factory=list)
     # The names of the samples that `data.on_error=skip` has dropped.
     skipped_samples: list[str] = field(default_factory=list)
     # For each sample that was found to have made a step NaN: the cause, by the sample's name.
@@ -180,7 +182,7 @@ class Progress:
 
     def begin_epoch(self) -> None:
         self.epoch, self.position, self.epoch_done = self.epoch + 1, 0, False
-        self.stream_checksum = None
+        self.stream_checksum, self.stream_places = None, []
 
     def add_step(self, samples: int) -> None:
         self.step += 1

@@ -19,9 +19,11 @@ from framework.data.batching import (
     MicroBatchInfo,
     VectorizedMicroBatches,
 )
+from framework.data.stream_parts import PartJoiner, StreamParts
 from framework.data.streams import stream_names
 from framework.engine.callbacks import Progress, Run
 from framework.engine.distributed import Ranks
+from framework.engine.stream_places import StreamPlaces
 from framework.host.errors import Interrupted, SettingError
 from framework.host.processes import StopSignals
 from framework.host.resources import MIN_JUMP_SECONDS, ThreadTime, is_jump, knows_queueing, span
@@ -65,6 +67,9 @@ class BatchPrefetcher:
         if is_plain and isinstance(loader.dataset, VectorizedMicroBatches):
             self._joined_reader = JoinedReader(loader.dataset)
         self._workers_started = 0
+        self.places = StreamPlaces()
+        is_in_parts = isinstance(loader.dataset, StreamParts)
+        self._joiner = PartJoiner(self._reader, ranks.all_reduce_max) if is_in_parts else None
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
         """Yield each batch's size, and this rank's micro-batches of it. `epoch` counts from 1."""
@@ -74,12 +79,11 @@ class BatchPrefetcher:
             elif position:
                 self._reader.start = epoch - 1, position
             asked, is_first = perf_counter(), True
-            micro_batches = self._signals.loading(self._load_epoch(epoch - 1))
+            micro_batches = self._signals.loading(self._noting_failure(self._iterate, epoch - 1))
             while True:
                 micro_batch = next(micro_batches, None)
                 # A stream opens its files for the first batch.
                 waited = self._record_load(perf_counter() - asked, micro_batch, is_atypical=is_first)
-                total = 0 if micro_batch is None else micro_batch.info.total
                 if self._ranks.size == 1:
                     self.waits.before_steps += waited
                     self.has_given_up = self._signals.has_given_up
@@ -87,13 +91,28 @@ class BatchPrefetcher:
                     self._compare_ranks(micro_batch, waited, is_first)
                 if micro_batch is None or self.has_given_up:
                     return
+                following, places = micro_batches, {0: micro_batch.info.place}
+                if self._joiner:
+                    shares, asked = micro_batch.batch, perf_counter()
+                    places = {
+                        part: one.info.place for part, one in zip(self._reader.own_parts, shares, strict=True)
+                    }
+                    following = self._noting_failure(self._joiner.micro_batches, shares, position)
+                    if (micro_batch := next(following, None)) is None:
+                        return
+                    self.waits.before_steps += perf_counter() - asked
+                position += micro_batch.info.total
+                if self._sampler is None:
+                    self.places.add(epoch, position, places)
                 self.kept = [micro_batch]
-                yield total, self._one_batch(micro_batch, micro_batches)
+                yield micro_batch.info.total, self._one_batch(micro_batch, following)
                 self.kept, asked, is_first = [], perf_counter(), False
 
-    def _load_epoch(self, epoch: int) -> Iterator[MicroBatch]:
+    def _noting_failure(
+        self, load: Callable[..., Iterator[MicroBatch]], *arguments: Any
+    ) -> Iterator[MicroBatch]:
         try:
-            yield from self._iterate(epoch)
+            yield from load(*arguments)
         except Exception:
             self.has_failed = True
             raise
@@ -101,7 +120,7 @@ class BatchPrefetcher:
     def _iterate(self, epoch: int) -> Iterator[MicroBatch]:
         if self._joined_reader is None:
             self._loader.set_epoch(epoch)
-            return iter(self._loader)
+            return self._reader.steps(self._loader) if self._joiner else iter(self._loader)
         self._reader.set_epoch(epoch)
         return self._joined_reader.read_epoch(self._reader, lambda cost: self.waits.loads.add(cost))
 
@@ -223,6 +242,8 @@ def sample_namer(loader: PlatformAgnosticDataLoader[MicroBatch]) -> Namer:
     names_at = loader.sampler.names if isinstance(loader.sampler, GlobalBatchSampler) else stream_names
 
     def names(info: MicroBatchInfo) -> list[str]:
+        if info.names:
+            return list(info.names)
         skipped = {re.sub(r"^(train|val|test) sample ", "", name) for name, _ in info.skipped}
         drawn = names_at(info.position, info.samples + len(info.skipped)) if info.samples else []
         return [name for name in drawn if name not in skipped]

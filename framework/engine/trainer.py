@@ -355,6 +355,7 @@ class Trainer:
         self.checkpoints.wait()
         self.update_elapsed_time()
         self._skipped_samples.sync()
+        self.prefetcher.places.store_in(self.progress, self.ranks)
         return self.state.state_dict()
 
     def _write(self, checkpoint: dict[str, Any], is_best: bool) -> None:

@@ -244,9 +244,9 @@ def reseed(bits: int) -> None:
     _in_use.get().seed(bits)
 
 
-def reseed_stream(bits: int) -> None:
-    """As `reseed`, for the generators that an IterableDataset holds itself."""
-    _in_use.get().seed_stream(bits)
+def generators_in_use() -> Generators:
+    """The generators that the current batch was seeded with."""
+    return _in_use.get()
 
 
 def states_in_use() -> list[Any]:

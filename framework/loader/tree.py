@@ -319,11 +319,17 @@ class Checksum(NamedTuple):
         return self.exact == other.exact and abs(self.rough - other.rough) <= _FLOAT_TOLERANCE
 
 
+# All that a RunningChecksum holds, as plain numbers.
+Sums = tuple[int, int, float, float]
+NO_SUMS: Sums = 0, 0, 0.0, 0.0
+
+
 class RunningChecksum:
     """Builds a Checksum from a few values of each sample, so that it costs little."""
 
-    def __init__(self) -> None:
-        self._exact, self._arrays, self._sum, self._squares = xxhash.xxh3_64(), 0, 0.0, 0.0
+    def __init__(self, sums: Sums = NO_SUMS) -> None:
+        seed, self._arrays, self._sum, self._squares = sums
+        self._exact = xxhash.xxh3_64(seed=seed)
 
     @property
     def value(self) -> Checksum:
@@ -364,6 +370,12 @@ class RunningChecksum:
             self._arrays += 1
             self._sum += math.cos(self._arrays**2) * float(values @ _WEIGHTS[: len(values)])
             self._squares += float(values @ values)
+
+
+def sums_with(sums: Sums, value: Any) -> Sums:
+    """Add `value` to a checksum that can be stored, and continued after a resume."""
+    (running := RunningChecksum(sums)).add(value)
+    return running._exact.intdigest(), running._arrays, running._sum, running._squares
 
 
 def checksum_of(value: Any) -> Checksum:

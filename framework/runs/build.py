@@ -20,6 +20,7 @@ from framework.data.dataset import (
     collate_samples,
 )
 from framework.data.source import DataSplits
+from framework.data.stream_parts import StreamParts, opening_checksum, refuse_leaking_parts
 from framework.data.streams import StreamMicroBatches
 from framework.engine.averaging import WeightAverage
 from framework.engine.batch_norm import can_sync, uses_batch_statistics
@@ -43,7 +44,9 @@ from framework.engine.precision import (
     optimize_model,
     was_left_in_16_bits,
 )
+from framework.engine.prefetch import require_same_samples
 from framework.engine.schedules import LRScheduler, RunLength, build_schedule
+from framework.engine.stream_places import stored_places
 from framework.engine.trainer import Trainer, single_sample_error
 from framework.engine.update import check_optimizers
 from framework.host.errors import SettingError
@@ -79,6 +82,11 @@ def build_trainer(
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
     loaders = micro_batch_loaders(config, source, cuda=device.type == "cuda")
+    if isinstance(parts := loaders["train"].dataset, StreamParts):
+        if ranks.size > 1:
+            require_same_samples(ranks.gather(opening_checksum(parts)), "training")
+        if not saved or saved.changed:
+            ranks.from_main(partial(refuse_leaking_parts, source.splits, parts.shards))
     batch_sizes = batch_sizes_of(loaders["train"])
     progress = _initial_progress(loaders["train"], batch_sizes, saved)
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
@@ -114,7 +122,8 @@ def _initial_progress(
     """`batch_sizes` are those of the first epoch, which stands for all in the schedule."""
     progress = saved.progress() if saved else Progress()
     if isinstance(loader.dataset, StreamMicroBatches):
-        loader.dataset.continue_from(progress.stream_checksum, progress.stream_remembers)
+        saved_at, places = (progress.epoch - 1, progress.position), stored_places(progress)
+        loader.dataset.continue_from(saved_at, places, progress.stream_checksum, progress.stream_remembers)
     if batch_sizes is None:
         progress.steps_per_epoch = None
         return progress
@@ -225,7 +234,7 @@ def _check_batch_norm(config: Config, model: nn.Module, loader: Loader, sizes: l
     if not any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules()):
         return
     batch_split, sampler = batch_split_of(config, "train"), loader.sampler
-    for total in {batch_split.batch_size} if sizes is None else set(sizes):
+    for total in {batch_split.batch_size} if sizes is None or config.data.stream_shards else set(sizes):
         if not isinstance(sampler, GivenBatchSampler):
             if 1 in batch_split.batch_norm_group_sizes(total):
                 raise single_sample_error()

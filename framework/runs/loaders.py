@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
@@ -39,6 +40,7 @@ from framework.data.preprocessing import Preprocessing
 from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.source import DataSplits, SplitToRecord, open_source, subset
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
+from framework.data.stream_parts import PartJoiner, StreamParts
 from framework.data.streams import StreamMicroBatches
 from framework.data.tokens import TokenBatchSampler
 from framework.engine.callbacks import Event
@@ -50,6 +52,7 @@ from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.loader.epochs import rank_and_world_size
 from framework.loader.rng import derive_seed
 from framework.loader.samplers import BalancedSampler
+from framework.loader.workers import max_auto_workers
 from framework.models.pretrained import input_format
 from framework.runs.run_dir import RunFolder, mismatch_error
 
@@ -76,12 +79,28 @@ def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoa
 
 class _BatchLoader(PlatformAgnosticDataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch, info in super().__iter__():
+        loaded = super().__iter__()
+        for batch, info in _joined(self.dataset, loaded) if isinstance(self.dataset, StreamParts) else loaded:
             for _, error in info.skipped:
                 log.warning("Skipped %s", error)
             # An empty micro-batch is a stand-in, which is run only for the sake of other ranks.
             if info.samples or rank_and_world_size()[1] > 1:
                 yield batch
+
+
+def _joined(parts: StreamParts, loaded: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    def highest(*numbers: int) -> list[int]:
+        every = [numbers] * parts.batch_split.ranks
+        if len(every) > 1:
+            dist.all_gather_object(every, numbers)
+        return list(map(max, zip(*every, strict=True)))
+
+    joiner, position = PartJoiner(parts, highest), 0
+    for shares, _ in parts.steps(loaded):
+        if not (micro_batches := list(joiner.micro_batches(shares, position))):
+            return
+        position += micro_batches[0].info.total
+        yield from micro_batches
 
 
 def source_of(
@@ -162,9 +181,8 @@ def batch_sizes_of(loader: Loader, start: int = 0) -> list[int] | None:
     """The size of each global batch of the loader's epoch, from sample `start` on. None if unknown."""
     if isinstance(loader.sampler, GlobalBatchSampler):
         return loader.sampler.batch_sizes(start)
-    stream: Any = loader.dataset
-    samples = size_of(stream.dataset)
-    return None if samples is None else list(stream.batch_split.batch_sizes(samples, start))
+    assert isinstance(loader.dataset, StreamMicroBatches)
+    return loader.dataset.batch_sizes(start)
 
 
 def _sampler_of(config: Config, dataset: Any, batch_split: BatchSplit) -> GlobalBatchSampler | None:
@@ -242,37 +260,51 @@ def loader_arguments(
     dataset, batch_split = source.splits[split], batch_split_of(config, split)
     platform = config.training.platform_settings.here
     sampler = _sampler_of(config, dataset, batch_split)
+    shards = config.data.stream_shards if split == "train" else None
+    if shards and sampler is not None:
+        raise SettingError(
+            "data.stream_shards", "is for an IterableDataset. Remove it: this data has indices."
+        )
     samples: int | None = None
-    if not isinstance(sampler, GivenBatchSampler):
+    if not (shards or isinstance(sampler, GivenBatchSampler)):
         samples = sampler.samples if sampler is not None else size_of(dataset)
     if samples and batch_split.drops_last(samples):
         log.warning(
             "%s training samples would end each epoch on a batch of one; it is dropped.", f"{samples:,}"
         )
     workers, skips = platform.num_workers, config.data.on_error == "skip"
-    if sampler is None and workers != "auto":
-        workers = min(workers, 1)
     if workers == "auto" and _needs_no_workers(config, dataset):
         workers = 0
     resident = _resident(config, dataset, split, cuda, on_cpu)
     stays_on_gpu = not on_cpu if resident else is_on_gpu(dataset)
     how = dataset, split, config.seed, collate_of(config), skips
     micro_batches: Dataset[MicroBatch]
-    if sampler is None:
+    pins, readers = cuda and not stays_on_gpu and platform.pin_memory is not False, 1
+    prefetch_factor = platform.prefetch_factor
+    if shards:
+        micro_batches = StreamParts(*how, batch_split, shards, pins=pins)
+        pins, readers = False, len(micro_batches.own_parts)
+        # A worker loads a share of each batch for each of its parts.
+        most = max(1, max_auto_workers() if workers == "auto" else workers)
+        prefetch_factor = (prefetch_factor or 2) * -(-readers // most)
+    elif sampler is None:
         # In lockstep, every rank has the checksum of every batch.
         in_lockstep = batch_split.in_lockstep or not batch_split.training
         micro_batches = StreamMicroBatches(*how, replace(batch_split, in_lockstep=in_lockstep))
     else:
         micro_batches = resident or micro_batch_dataset(*how)
+    if sampler is None and workers != "auto":
+        workers = min(workers, readers)
     return {
         "dataset": micro_batches,
+        "shards": readers,
         "batch_size": None,
         "sampler": sampler,
         "collate_fn": already_collated,
         "num_workers": 0 if resident or stays_on_gpu else workers,
-        "pin_memory": cuda and not stays_on_gpu and platform.pin_memory is not False,
+        "pin_memory": pins,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
-        "prefetch_factor": platform.prefetch_factor,
+        "prefetch_factor": prefetch_factor,
         "seed": derive_seed(config.seed, split),
     }
 

@@ -97,7 +97,9 @@ def _warm_up(workload: Workload) -> None:
 
 def _search(workload: Workload) -> "Search":
     cpus, is_stream = cpus_per_rank(), isinstance(workload.source.splits["train"], IterableDataset)
-    counts = worker_counts(cpus, is_stream, shares_machine=local_ranks() > 1)
+    shards = workload.config.data.stream_shards
+    counts = worker_counts(cpus, is_stream and not shards, shares_machine=local_ranks() > 1)
+    counts = sorted({min(count, shards or count) for count in counts})
     with closing(ProgressLine(sys.stderr)) as line:
 
         def measure(setting: Setting) -> Throughput:

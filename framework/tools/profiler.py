@@ -175,6 +175,8 @@ def workload_of(config: Config) -> Iterator[Workload]:
         run.threads = threads = choose_threads(run)
         training.precision = choose_precision(training.precision, ranks.device)
         training.batch_size = -(-training.batch_size // (local * run.nodes))
+        if shards := config.data.stream_shards:
+            config.data.stream_shards = -(-shards // (local * run.nodes))
         config.callbacks, preload, here.preload = [], here.preload, False
         held.enter_context(torch_settings(threads, run.deterministic, not config.data.is_callable))
         held.enter_context(explain_gpu_errors(config, BEFORE_TRAINING))

@@ -26,7 +26,7 @@ from framework.host.files import host_path
 from framework.host.processes import StopSignals
 from framework.inference.load import InferenceRequest, check_trust, config_for, folder_and_checkpoint
 from framework.runs.build import build_trainer
-from framework.runs.loaders import recorded_data, source_of
+from framework.runs.loaders import batch_sizes_of, recorded_data, source_of
 from framework.runs.resume import LoadedCheckpoint, find_checkpoint
 from framework.runs.run_dir import RunFolder
 
@@ -164,7 +164,7 @@ def _epoch_and_position(trainer: Trainer, step: int) -> tuple[int, int]:
         raise InputError(f"argument --step: can't be {step}. The run ends with step {total}.")
     # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
     if per_epoch := progress.steps_per_epoch:
-        left = per_epoch - -(-position // size)
+        left = len(batch_sizes_of(trainer.loaders["train"], position) or ())
         if ahead >= left:
             epochs, ahead = divmod(ahead - left, per_epoch)
             epoch, position = epoch + 1 + epochs, 0
