@@ -145,7 +145,7 @@ class _Part(IterableDataset[Any]):
     index: int
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(part_of(self.stream, self.shards, self.index))
+        yield from part_of(self.stream, self.shards, self.index)
 
 
 def opening_checksum(parts: StreamParts) -> Checksum | None:

@@ -68,8 +68,9 @@ class BatchPrefetcher:
             self._joined_reader = JoinedReader(loader.dataset)
         self._workers_started = 0
         self.places = StreamPlaces()
-        is_in_parts = isinstance(loader.dataset, StreamParts)
-        self._joiner = PartJoiner(self._reader, ranks.all_reduce_max) if is_in_parts else None
+        self._joiner = None
+        if isinstance(loader.dataset, StreamParts):
+            self._joiner = PartJoiner(loader.dataset, ranks.all_reduce_max)
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[int, Iterator[MicroBatch]]]:
         """Yield each batch's size, and this rank's micro-batches of it. `epoch` counts from 1."""

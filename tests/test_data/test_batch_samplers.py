@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from framework import make_loader, train
-from support import HALT, PROJECT, assert_same_run, checkpoint, config_of, halted, run
+from support import HALT, PROJECT, assert_same_run, checkpoint, config_of, halted, quick_config, run
 from using import command
 
 
@@ -135,6 +135,11 @@ def test_replay_finds_the_batch_in_a_later_epoch():
 @pytest.mark.parametrize("name", ["ragged", "buckets"])
 def test_ranks_change_nothing(name):
     assert_close(run(*JOB, *SAMPLERS[name]), run(*JOB, *SAMPLERS[name], "run.processes=2"))
+
+
+@pytest.mark.full
+def test_batches_by_tokens_can_be_profiled():
+    assert "Profiling batches by tokens" in "".join(command("profile", quick_config(), *JOB, *TOKENS)[1:])
 
 
 @pytest.mark.full

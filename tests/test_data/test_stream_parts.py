@@ -155,6 +155,16 @@ def test_an_incomplete_state_is_not_trusted(kind, why, caplog):
 
 
 @pytest.mark.full
+def test_parts_can_be_profiled_and_checked():
+    config = write("parts.yaml", "run: {threads: 1}")
+    write("in_parts.py", Path(FILE).read_text())
+    job = [one.replace(FILE, "in_parts.py") for one in PARTS]
+    assert command("profile", config, *job, "training.precision=fp32").status == 0
+    done = command("check", config, *job, "--as", "windows")
+    assert done.status == 0, done.err
+
+
+@pytest.mark.full
 def test_a_state_resumes_with_other_workers():
     job = *LONG_PARTS, "data.args.kind=Seeking"
     summary, count = resumed(21, *job, *workers(3), then=workers(2))
