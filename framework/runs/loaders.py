@@ -4,19 +4,23 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from threading import Thread
 from typing import Any, get_args
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from framework.config.imports import call_with_args, check_signature, import_callable
+from framework.config.layers import require_secrets
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config, LabelKind, OsSettings
 from framework.data.batching import (
     BatchSplit,
+    GivenBatchSampler,
     GlobalBatchSampler,
     MicroBatch,
     already_collated,
@@ -36,7 +40,9 @@ from framework.data.preprocessing import Preprocessing
 from framework.data.resident import is_on_gpu, resident_bytes, why_not_resident
 from framework.data.source import DataSplits, SplitToRecord, open_source, subset
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit
+from framework.data.stream_parts import PartJoiner, StreamParts
 from framework.data.streams import StreamMicroBatches
+from framework.data.tokens import TokenBatchSampler
 from framework.engine.callbacks import Event
 from framework.engine.evaluator import Evaluator
 from framework.host.errors import InputError, ResumeError, SettingError
@@ -46,6 +52,7 @@ from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.loader.epochs import rank_and_world_size
 from framework.loader.rng import derive_seed
 from framework.loader.samplers import BalancedSampler
+from framework.loader.workers import max_auto_workers
 from framework.models.pretrained import input_format
 from framework.runs.run_dir import RunFolder, mismatch_error
 
@@ -72,12 +79,28 @@ def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoa
 
 class _BatchLoader(PlatformAgnosticDataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch, info in super().__iter__():
+        loaded = super().__iter__()
+        for batch, info in _joined(self.dataset, loaded) if isinstance(self.dataset, StreamParts) else loaded:
             for _, error in info.skipped:
                 log.warning("Skipped %s", error)
             # An empty micro-batch is a stand-in, which is run only for the sake of other ranks.
             if info.samples or rank_and_world_size()[1] > 1:
                 yield batch
+
+
+def _joined(parts: StreamParts, loaded: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    def highest(*numbers: int) -> list[int]:
+        every = [numbers] * parts.batch_split.ranks
+        if len(every) > 1:
+            dist.all_gather_object(every, numbers)
+        return list(map(max, zip(*every, strict=True)))
+
+    joiner, position = PartJoiner(parts, highest), 0
+    for shares, _ in parts.steps(loaded):
+        if not (micro_batches := list(joiner.micro_batches(shares, position))):
+            return
+        position += micro_batches[0].info.total
+        yield from micro_batches
 
 
 def source_of(
@@ -98,10 +121,13 @@ def collate_of(config: Config) -> Collate | None:
     if config.data.collate is None:
         return None
     collate = import_callable("data.collate", config.data.collate)
+    args = config.data.collate_args
+    key = "data.collate_args" if args else "data.collate"
     if isinstance(collate, type):
-        collate = call_with_args("data.collate", collate, {})
-    check_signature("data.collate", collate, {}, [])
-    return collate
+        collate, args, key = call_with_args(key, collate, args), {}, "data.collate"
+    require_secrets(key, args)
+    check_signature(key, collate, args, [])
+    return partial(collate, **args) if args else collate
 
 
 def micro_batch_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
@@ -151,15 +177,39 @@ def batch_split_of(config: Config, split: str) -> BatchSplit:
     )
 
 
-def samples_per_epoch(loader: Loader, dataset: Any) -> int | None:
-    return loader.sampler.samples if isinstance(loader.sampler, GlobalBatchSampler) else size_of(dataset)
+def batch_sizes_of(loader: Loader, start: int = 0) -> list[int] | None:
+    """The size of each global batch of the loader's epoch, from sample `start` on. None if unknown."""
+    if isinstance(loader.sampler, GlobalBatchSampler):
+        return loader.sampler.batch_sizes(start)
+    assert isinstance(loader.dataset, StreamMicroBatches)
+    return loader.dataset.batch_sizes(start)
 
 
-def _sampler_maker(config: Config, name: str | None) -> Callable[[Any], Any] | None:
-    if name != "balanced":
-        return import_callable("data.sampler", name) if name else None
-    # One order for all ranks: GlobalBatchSampler splits each batch among them.
-    return lambda dataset: BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+def _sampler_of(config: Config, dataset: Any, batch_split: BatchSplit) -> GlobalBatchSampler | None:
+    """None for a stream."""
+    data, is_stream = config.data, isinstance(dataset, IterableDataset)
+    if not (batch_split.training and (data.sampler or data.batch_sampler)):
+        return None if is_stream else GlobalBatchSampler(dataset, batch_split, config.seed, None)
+    key = "data.batch_sampler" if data.batch_sampler else "data.sampler"
+    if is_stream:
+        raise SettingError(key, "can't order a stream. Remove it, and shuffle inside the dataset.")
+    if data.sampler and data.batch_sampler:
+        raise SettingError(key, "decides the order, as data.sampler does. Remove one of them.")
+
+    def balanced(dataset: Any) -> BalancedSampler:
+        # One order for all ranks: GlobalBatchSampler splits each batch among them.
+        return BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+
+    def tokens(dataset: Any, max_tokens: int, key: str | int | None = None) -> TokenBatchSampler:
+        return TokenBatchSampler(dataset, max_tokens, key, config.seed, data.on_error == "skip")
+
+    name = data.batch_sampler or data.sampler or ""
+    built_in: dict[str, Callable[..., Any]] = {"balanced": balanced, "tokens": tokens}
+    make = built_in.get(name) or import_callable(key, name)
+    if data.sampler:
+        return GlobalBatchSampler(dataset, batch_split, config.seed, partial(call_with_args, key, make, {}))
+    make = partial(call_with_args, f"{key}_args", make, data.batch_sampler_args)
+    return GivenBatchSampler(dataset, batch_split, config.seed, make)
 
 
 def _resident(
@@ -209,41 +259,52 @@ def loader_arguments(
     """The arguments for one split's PlatformAgnosticDataLoader. With `on_cpu`, no batch is on the GPU."""
     dataset, batch_split = source.splits[split], batch_split_of(config, split)
     platform = config.training.platform_settings.here
-    sampler_name = config.data.sampler if split == "train" else None
-    sampler = None
-    if not isinstance(dataset, IterableDataset):
-        sampler = GlobalBatchSampler(dataset, batch_split, config.seed, _sampler_maker(config, sampler_name))
-    elif sampler_name:
-        raise SettingError("data.sampler", "can't order a stream. Remove it, and shuffle inside the dataset.")
-    samples = sampler.samples if sampler is not None else size_of(dataset)
+    sampler = _sampler_of(config, dataset, batch_split)
+    shards = config.data.stream_shards if split == "train" else None
+    if shards and sampler is not None:
+        raise SettingError(
+            "data.stream_shards", "is for an IterableDataset. Remove it: this data has indices."
+        )
+    samples: int | None = None
+    if not (shards or isinstance(sampler, GivenBatchSampler)):
+        samples = sampler.samples if sampler is not None else size_of(dataset)
     if samples and batch_split.drops_last(samples):
         log.warning(
             "%s training samples would end each epoch on a batch of one; it is dropped.", f"{samples:,}"
         )
     workers, skips = platform.num_workers, config.data.on_error == "skip"
-    if sampler is None and workers != "auto":
-        workers = min(workers, 1)
     if workers == "auto" and _needs_no_workers(config, dataset):
         workers = 0
     resident = _resident(config, dataset, split, cuda, on_cpu)
     stays_on_gpu = not on_cpu if resident else is_on_gpu(dataset)
     how = dataset, split, config.seed, collate_of(config), skips
     micro_batches: Dataset[MicroBatch]
-    if sampler is None:
+    pins, readers = cuda and not stays_on_gpu and platform.pin_memory is not False, 1
+    prefetch_factor = platform.prefetch_factor
+    if shards:
+        micro_batches = StreamParts(*how, batch_split, shards, pins=pins)
+        pins, readers = False, len(micro_batches.own_parts)
+        # A worker loads a share of each batch for each of its parts.
+        most = max(1, max_auto_workers() if workers == "auto" else workers)
+        prefetch_factor = (prefetch_factor or 2) * -(-readers // most)
+    elif sampler is None:
         # In lockstep, every rank has the checksum of every batch.
         in_lockstep = batch_split.in_lockstep or not batch_split.training
         micro_batches = StreamMicroBatches(*how, replace(batch_split, in_lockstep=in_lockstep))
     else:
         micro_batches = resident or micro_batch_dataset(*how)
+    if sampler is None and workers != "auto":
+        workers = min(workers, readers)
     return {
         "dataset": micro_batches,
+        "shards": readers,
         "batch_size": None,
         "sampler": sampler,
         "collate_fn": already_collated,
         "num_workers": 0 if resident or stays_on_gpu else workers,
-        "pin_memory": cuda and not stays_on_gpu and platform.pin_memory is not False,
+        "pin_memory": pins,
         "multiprocessing_context": None if platform.start_method == "auto" else platform.start_method,
-        "prefetch_factor": platform.prefetch_factor,
+        "prefetch_factor": prefetch_factor,
         "seed": derive_seed(config.seed, split),
     }
 

@@ -97,7 +97,9 @@ def _warm_up(workload: Workload) -> None:
 
 def _search(workload: Workload) -> "Search":
     cpus, is_stream = cpus_per_rank(), isinstance(workload.source.splits["train"], IterableDataset)
-    counts = worker_counts(cpus, is_stream, shares_machine=local_ranks() > 1)
+    shards = workload.config.data.stream_shards
+    counts = worker_counts(cpus, is_stream and not shards, shares_machine=local_ranks() > 1)
+    counts = sorted({min(count, shards or count) for count in counts})
     with closing(ProgressLine(sys.stderr)) as line:
 
         def measure(setting: Setting) -> Throughput:
@@ -427,7 +429,12 @@ def _is_shipped(name: str, file: Path) -> bool:
 def _heading(workload: Workload) -> str:
     config = workload.config
     how = f"{workload.device.type}, {config.training.precision}, {config.run.threads} thread(s)"
-    line = f"Profiling batches of {config.training.batch_size:,} on {how}."
+    size = (
+        f"by {config.data.batch_sampler}"
+        if config.data.batch_sampler
+        else f"of {config.training.batch_size:,}"
+    )
+    line = f"Profiling batches {size} on {how}."
     share = f"That is the share of one of {workload.processes} processes; exchanging gradients is left out."
     return f"{line} {share}" if workload.processes > 1 else line
 

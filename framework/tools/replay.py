@@ -9,6 +9,7 @@ from pathlib import Path
 
 from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
+from framework.data.batching import GivenBatchSampler
 from framework.data.source import DataSplits
 from framework.engine.callbacks import CallbackList
 from framework.engine.checkpoint import Checkpoints, DamagedError, file_checksum, read_checkpoint, verify
@@ -25,7 +26,7 @@ from framework.host.files import host_path
 from framework.host.processes import StopSignals
 from framework.inference.load import InferenceRequest, check_trust, config_for, folder_and_checkpoint
 from framework.runs.build import build_trainer
-from framework.runs.loaders import recorded_data, source_of
+from framework.runs.loaders import batch_sizes_of, recorded_data, source_of
 from framework.runs.resume import LoadedCheckpoint, find_checkpoint
 from framework.runs.run_dir import RunFolder
 
@@ -150,11 +151,20 @@ def _epoch_and_position(trainer: Trainer, step: int) -> tuple[int, int]:
     progress, size = trainer.progress, trainer.run.config.training.batch_size
     epoch, position = (progress.epoch + 1, 0) if progress.epoch_done else (progress.epoch, progress.position)
     ahead, total = step - 1 - progress.step, trainer.run.total_steps
+    if isinstance(sampler := trainer.loaders["train"].sampler, GivenBatchSampler):
+        # Its epochs may differ in their number of batches.
+        training = trainer.run.config.training
+        while epoch <= (training.epochs or epoch) and step <= (training.max_steps or step):
+            sampler.set_epoch(epoch - 1)
+            if ahead < len(sizes := sampler.batch_sizes(position)):
+                return epoch, position + sum(sizes[:ahead])
+            epoch, position, ahead = epoch + 1, 0, ahead - len(sizes)
+        total = step - 1 - ahead if step <= (training.max_steps or step) else training.max_steps
     if total and step > total:
         raise InputError(f"argument --step: can't be {step}. The run ends with step {total}.")
     # Each epoch ends with a checkpoint, so this goes further only if that one has since been removed.
     if per_epoch := progress.steps_per_epoch:
-        left = per_epoch - -(-position // size)
+        left = len(batch_sizes_of(trainer.loaders["train"], position) or ())
         if ahead >= left:
             epochs, ahead = divmod(ahead - left, per_epoch)
             epoch, position = epoch + 1 + epochs, 0
