@@ -17,10 +17,18 @@ from torch import Tensor, nn
 from framework.config.schema import Config
 from framework.data.batching import MicroBatch
 from framework.data.dataset import inputs_and_labels
+from framework.engine.batch_norm import is_batch_norm
 from framework.engine.callbacks import Progress, Run
 from framework.engine.devices import move_to_device, print_options, seeded_on
 from framework.engine.distributed import Ranks, is_sharded
-from framework.engine.dry_run import MAX_BYTES_COPIED, preserved, rows_of, task_copy
+from framework.engine.dry_run import (
+    MAX_BYTES_COPIED,
+    host_copy,
+    lists_of_samples,
+    preserved,
+    rows_of,
+    task_copy,
+)
 from framework.engine.model_state import tensors_in
 from framework.engine.precision import MixedPrecision
 from framework.engine.prefetch import Namer
@@ -209,14 +217,19 @@ def describe_bad_samples(causes: Mapping[str, str], run: Run) -> str:
 
 def non_finite_rows(batch: Any, count: int) -> list[int]:
     """The rows of a batch of `count` that hold NaN or Inf."""
-    non_finite = torch.zeros(count, dtype=torch.bool)
-    for tensor in tensors_in(batch):
-        if tensor.shape[:1] == (count,) and tensor.numel() and tensor.is_floating_point():
-            rows = ~tensor.isfinite().reshape(count, -1).all(1).cpu()
-            # An infinity that all samples have, as in a mask, points to none.
-            if count > 1 and rows.all():
-                rows = tensor.isnan().reshape(count, -1).any(1).cpu()
-            non_finite |= rows
+    non_finite, listed = torch.zeros(count, dtype=torch.bool), lists_of_samples(batch, count)
+    in_lists = set(map(id, tensors_in(listed)))
+    stacked = [one for one in tensors_in(batch) if one.shape[:1] == (count,) and id(one) not in in_lists]
+
+    def rows_with(test: Callable[[Tensor], Tensor], part: Any) -> Tensor:
+        if isinstance(part, Tensor):
+            return test(part).reshape(count, -1).any(1).cpu()
+        return torch.tensor([any(test(one.to_dense()).any() for one in tensors_in(entry)) for entry in part])
+
+    for part in [*listed, *(one for one in stacked if one.numel() and one.is_floating_point())]:
+        rows = rows_with(lambda one: ~one.isfinite(), part)
+        # An infinity that all samples have, as in a mask, points to none.
+        non_finite |= rows_with(torch.isnan, part) if count > 1 and rows.all() else rows
     return list(non_finite.nonzero().flatten().tolist())
 
 
@@ -234,6 +247,13 @@ def without_rows(micro_batch: MicroBatch, rows: list[int], names: list[str], spl
     return MicroBatch(batch, info._replace(samples=len(kept), skipped=skipped, repeats=repeats))
 
 
+def _for_a_trial(model: nn.Module, task: Any) -> nn.Module:
+    """Keep BatchNorm from spreading one sample's NaN. Beside `evaluate`, `loss` may need train mode."""
+    for layer in filter(is_batch_norm, model.modules()) if members_of(task).evaluate else [model]:
+        layer.eval()
+    return model
+
+
 def _model_masks_nan(batch: Any, run: Run, amp: MixedPrecision) -> bool:
     """Whether the loss and the gradients are finite on a batch that holds NaN or Inf."""
     model = run.model
@@ -242,7 +262,7 @@ def _model_masks_nan(batch: Any, run: Run, amp: MixedPrecision) -> bool:
     with suppress(Exception), preserved(model, run.task), seeded_on(run.device, 0), torch.enable_grad():
         with amp.autocast(cache=False):
             task = task_copy(run.task, model)
-            loss = as_result(task.loss(model.eval(), move_to_device(batch, run.device)))["loss"]
+            loss = as_result(task.loss(_for_a_trial(model, task), move_to_device(batch, run.device)))["loss"]
         weights = [one for one in model.parameters() if one.requires_grad]
         found = torch.autograd.grad(loss, weights, allow_unused=True)
         return all(one.to_dense().isfinite().all() for one in (loss, *found) if one is not None)
@@ -266,8 +286,7 @@ def _rows_with_bad_loss(batch: Any, count: int, run: Run, amp: MixedPrecision) -
 
     with seeded_on(run.device, 0), torch.no_grad(), amp.autocast(cache=False):
         model, task = copy.deepcopy((run.model, run.task))
-        # Or BatchNorm would spread one sample's NaN over the others.
-        model.eval()
+        _for_a_trial(model, task)
         found = list(islice(search(0, count), MAX_NAMED + 1))
     # If many fail, the cause is in the weights.
     return found if len(found) <= min(MAX_NAMED, count // 2) else []
@@ -295,10 +314,30 @@ class Field(NamedTuple):
     values: str
 
 
+class KeptBatch:
+    """A copy of a micro-batch and its outputs. The task's `visualize` gets it once training is over."""
+
+    def __init__(self, micro_batch: MicroBatch) -> None:
+        self.samples = micro_batch.info.samples
+        self.outputs: Any = None
+        self.error: str | None = None
+        self.batch = self.copy_of(micro_batch.batch)
+
+    def copy_of(self, value: Any) -> Any:
+        try:
+            return host_copy(value)
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {error}"
+            return None
+
+
 class BatchPreview:
     """Describes the run's first batch for the report, without keeping any of it alive."""
 
     def __init__(self) -> None:
+        # Set for a task with `visualize`, which needs the batch itself.
+        self.keeps_batch = False
+        self.kept: list[KeptBatch] = []
         self.fields: list[Field] = []
         # Only of images.
         self.images: list[SamplePreview] = []
@@ -312,13 +351,15 @@ class BatchPreview:
         for micro_batch in micro_batches:
             if micro_batch.info.samples and not self._is_done:
                 self._is_done = True
+                self.kept = [KeptBatch(micro_batch)] if self.keeps_batch else []
                 # A batch may be anything at all, and is no less fit for training if it can't be shown.
                 with suppress(Exception):
-                    self._copy(micro_batch.batch)
+                    self._copy(micro_batch.batch, micro_batch.info.samples * micro_batch.info.repeats)
             yield micro_batch
 
-    def _copy(self, batch: Any) -> None:
-        leaves = list(islice(_named_leaves("batch", batch), _MAX_FIELDS))
+    def _copy(self, batch: Any, count: int) -> None:
+        listed = lists_of_samples(batch, count)
+        leaves = list(islice(_named_leaves("batch", batch, listed), _MAX_FIELDS))
         self.fields = [_field(name, value) for name, value in leaves]
         candidates = [value for _, value in leaves]
         with suppress(SettingError):
@@ -326,8 +367,11 @@ class BatchPreview:
             candidates.insert(0, inputs)
             if labels.ndim in (1, 2) and labels[0].numel() <= _MAX_LABEL_VALUES:
                 self.labels = labels[:_MAX_SAMPLES].detach().to("cpu", copy=True)
-        for one in candidates:
-            if isinstance(one, Tensor) and one.ndim and len(one) and _as_planes(one[0]) is not None:
+        # One image of 3 x 32 x 32 is no batch of three grey ones.
+        stacked = [one for one in candidates if isinstance(one, Tensor) and one.ndim > 2 and len(one)]
+        stacked = [one for one in stacked if one.ndim > 3 or (len(one) == count and not listed)]
+        for one in [*listed, *stacked]:
+            if isinstance(one[0], Tensor) and _as_planes(one[0]) is not None:
                 self.images = [preview_sample(sample) for sample in one[:_MAX_SAMPLES]]
                 return
 
@@ -356,11 +400,13 @@ def _as_planes(sample: Tensor) -> Tensor | None:
     return None
 
 
-def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _named_leaves(name: str, value: Any, listed: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Of the `listed` parts, which have an entry for each sample, only the first sample's."""
     is_list = isinstance(value, list | tuple) and not all(isinstance(one, str | int | float) for one in value)
     if isinstance(value, Mapping) or is_list:
+        value = value[:1] if any(value is one for one in listed) else value
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_leaves(f"{name}[{key!r}]", inner)
+            yield from _named_leaves(f"{name}[{key!r}]", inner, listed)
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         yield name, torch.from_numpy(value.copy())
     else:

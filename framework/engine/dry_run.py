@@ -24,6 +24,7 @@ from framework.engine.precision import tf32_flags
 from framework.engine.update import as_count
 from framework.host.errors import SettingError
 from framework.loader.rng import Generators, derive_seed
+from framework.loader.tree import fields_of
 from framework.tasks.base import as_result, members_of, modules_of
 
 MAX_BYTES_COPIED = 2**28
@@ -50,7 +51,7 @@ def initialize_lazy_layers(
     modes, trial = {layer: layer.training for layer in model.modules()}, task_copy(task, model)
     # Any error comes again in the first step, where it is reported with its samples.
     with suppress(Exception), torch.no_grad():
-        trial.loss(model.eval(), move_to_device(batch(), device))
+        (members_of(trial).evaluate or trial.loss)(model.eval(), move_to_device(batch(), device))
     if lazy() and members_of(task).step:
         with suppress(Exception):
             trial.step(model, move_to_device(batch(), device), lambda *_, **__: None)
@@ -118,7 +119,9 @@ class SplitCheck:
         All ranks call this, with the same samples.
         """
         # Try eval mode; then fewer samples, for less memory; then train mode, for a task that needs it.
-        for some, training in (samples, False), (samples[: max(2, self.size)], False), (samples, True):
+        fewer = samples[: max(2, self.size)]
+        trials = [(samples, False), (fewer, False), (samples, True)]
+        for some, training in [(samples, True), (fewer, True)] if members_of(self.task).evaluate else trials:
             if len(some) > 1 and (first := self._compare(some, training, 0, by_rows=False)):
                 break
         else:
@@ -371,15 +374,35 @@ def _copied(value: Any, memo: dict[int, Any], is_task: bool = False) -> Any:
     return duplicate
 
 
-def rows_of(batch: Any, count: int, rows: slice | list[int]) -> Any:
+def lists_of_samples(batch: Any, count: int) -> list[Any]:
+    """The parts of a batch of `count` that have an entry for each sample, as images of different sizes do."""
+    lists = [one for one in fields_of(batch).values() if isinstance(one, list | tuple) and len(one) == count]
+    # A list may also hold several views of the whole batch, each with a row for each sample.
+    has_dicts = any(isinstance(entry, Mapping) for one in lists for entry in one)
+    return lists if has_dicts or any(one.shape[:1] != (count,) for one in tensors_in(lists)) else []
+
+
+def rows_of(batch: Any, count: int, rows: slice | list[int], listed: list[Any] | None = None) -> Any:
     """A copy of some rows of a batch that has `count` rows."""
+    listed = lists_of_samples(batch, count) if listed is None else listed
+    if any(batch is one for one in listed):
+        return [
+            host_copy(one) for one in (batch[rows] if isinstance(rows, slice) else [batch[n] for n in rows])
+        ]
     if isinstance(batch, Tensor):
         return (batch[rows] if batch.shape[:1] == (count,) else batch).clone()
     if isinstance(batch, Mapping):
-        return {name: rows_of(part, count, rows) for name, part in batch.items()}
+        return {name: rows_of(part, count, rows, listed) for name, part in batch.items()}
     if isinstance(batch, list | tuple):
         if len(batch) == count and all(isinstance(one, str) for one in batch):
             return batch[rows] if isinstance(rows, slice) else [batch[row] for row in rows]
-        parts = [rows_of(part, count, rows) for part in batch]
+        parts = [rows_of(part, count, rows, listed) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else parts
     return batch
+
+
+def host_copy(value: Any) -> Any:
+    """A deep copy on the CPU."""
+    # deepcopy would take all of the storage that a tensor is a view of.
+    copies = {id(one): one.detach().to("cpu", copy=True) for one in tensors_in(value)}
+    return move_to_device(copy.deepcopy(value, copies), torch.device("cpu"))

@@ -18,6 +18,7 @@ from framework.data.dataset import inputs_and_labels
 from framework.engine.debug import (
     MAX_NAMED,
     NAN_HINT,
+    KeptBatch,
     SamplePreview,
     non_finite_rows,
     preview_sample,
@@ -25,20 +26,29 @@ from framework.engine.debug import (
 )
 from framework.engine.devices import move_to_device, seeded_on
 from framework.engine.distributed import Fsdp, Ranks, share_buffers
+from framework.engine.model_state import tensors_in
 from framework.engine.precision import MixedPrecision
 from framework.engine.prefetch import Namer, require_same_samples, tag_errors, to_device_async
 from framework.engine.update import LossCount, as_count
 from framework.host.errors import InputError, SettingError
 from framework.loader.rng import derive_seed
 from framework.loader.tree import Checksum
-from framework.tasks.base import DetailedTask, Metric, as_result, members_of, metrics_of
+from framework.tasks.base import (
+    DetailedTask,
+    Metric,
+    as_result,
+    as_scores,
+    members_of,
+    metrics_of,
+    modules_of,
+)
 from framework.tasks.metrics import SplitMetrics
 
 # A value to log: its name, a mean or the values to take the mean of, and the weight of that mean.
 LoggedValue = tuple[str, Tensor, LossCount]
 
 _MAX_PENDING = 1000
-_MAX_MISTAKES = 12
+_MAX_MISTAKES = MAX_VISUALIZED = 12
 _CPU = torch.device("cpu")
 
 
@@ -59,7 +69,7 @@ def _by_position(info: MicroBatchInfo) -> list[str]:
 
 
 class Evaluator:
-    """Runs the task's `loss` and metrics over a split. All ranks use it together."""
+    """Runs the task's `evaluate` or `loss`, and its metrics, over a split. All ranks use it together."""
 
     def __init__(
         self,
@@ -78,15 +88,22 @@ class Evaluator:
         # For a DetailedTask, by split: the latest scores of each class, and the worst samples.
         self.details: dict[str, dict[str, Any]] = {}
         self.mistakes: dict[str, list[Mistake]] = {}
-        # torchmetrics objects merge their own state over ranks. Any other is given every rank's outputs.
+        # For a task with `visualize`, by split: the first micro-batches. Only the main rank keeps any.
+        self.kept: dict[str, list[KeptBatch]] = {}
+        # Most torchmetrics objects merge their own state over ranks. Any other is given every rank's outputs.
         self._self_merging: list[Metric] = []
         self._given_all_outputs: list[Metric] = []
         for metric in self.metrics.values():
-            merges = ranks.size == 1 or hasattr(metric, "sync_on_compute")
+            held = nn.ModuleList([metric] if isinstance(metric, nn.Module) else modules_of(metric))
+            parts = [one for one in held.modules() if hasattr(one, "sync_on_compute")]
+            merges = ranks.size == 1 or (hasattr(metric, "sync_on_compute") and all(map(_can_merge, parts)))
             (self._self_merging if merges else self._given_all_outputs).append(metric)
-        for module in nn.ModuleList(m for m in self.metrics.values() if isinstance(m, nn.Module)).modules():
-            if getattr(module, "dist_sync_fn", True) is None:
-                vars(module)["dist_sync_fn"] = partial(_gather_state, ranks)
+            for part in parts:
+                if not merges:
+                    # Or it would count each sample once for each rank. bool() is False.
+                    vars(part)["distributed_available_fn"] = bool
+                elif getattr(part, "dist_sync_fn", True) is None:
+                    vars(part)["dist_sync_fn"] = partial(_gather_state, ranks)
 
     def score(
         self,
@@ -105,8 +122,14 @@ class Evaluator:
             for micro_batch in micro_batches:
                 if self._on_any_sharded_rank(cancelled()):
                     break
+                is_shown = self._members.visualize and ranks.is_main and sums.samples < MAX_VISUALIZED
+                # First, as the task may change the batch in place.
+                kept = KeptBatch(micro_batch) if is_shown and micro_batch.info.samples else None
                 (batch, info), result = self._forward_without_nan(model, split, micro_batch, names)
                 self._add(sums, batch, info, result)
+                if kept and kept.samples == info.samples:
+                    kept.outputs = kept.copy_of(result.get("outputs"))
+                    sums.kept.append(kept)
             if self._fsdp:
                 self._fsdp.release(model)
             return {} if ranks.all_reduce_max(bool(cancelled()))[0] else self._merge_ranks(sums, split)
@@ -138,12 +161,15 @@ class Evaluator:
             for metric in self._self_merging:
                 metric.update(*outputs)
             if self._given_all_outputs:
-                sums.outputs.append(move_to_device(outputs, _CPU))
+                sums.outputs.append((info.position, move_to_device(outputs, _CPU)))
 
     def _merge_ranks(self, sums: "_Sums", split: str) -> dict[str, float]:
         ranks, detailed = self._ranks, self._members.detailed
         require_same_samples(ranks.gather(sums.checksum), split)
-        for outputs in chain.from_iterable(ranks.gather(sums.outputs)):
+        if self._members.visualize:
+            self.kept[split] = sums.kept
+        # In the order of the split, as on one rank: a metric may break ties by it.
+        for _, outputs in sorted(chain.from_iterable(ranks.gather(sums.outputs)), key=lambda one: one[0]):
             for metric in self._given_all_outputs:
                 metric.update(*move_to_device(outputs, ranks.device))
         scores = sums.means.means(ranks, split)
@@ -162,8 +188,10 @@ class Evaluator:
     def _forward(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         device = self._ranks.device
         moved = move_to_device(to_device_async(batch, device), device)
+        forward = partial(self._members.evaluate or self._task.loss, model, moved)
         with self._amp.autocast():
-            return as_result((self._fsdp or self._task).loss(model, moved))
+            returned = self._fsdp.run(model, forward) if self._fsdp else forward()
+            return as_scores(returned) if self._members.evaluate else as_result(returned)
 
     def _forward_without_nan(
         self, model: nn.Module, split: str, micro_batch: MicroBatch, names: Namer
@@ -201,8 +229,9 @@ class _Sums:
         self.means = RunningMeans()
         self.samples = 0
         self.checksum: Checksum | None = None
-        # For the metrics that are given every rank's outputs.
-        self.outputs: list[Any] = []
+        # For the metrics that are given every rank's outputs, each with its position in the split.
+        self.outputs: list[tuple[int, Any]] = []
+        self.kept: list[KeptBatch] = []
         self.classes: SplitMetrics | None = None
         self.worst: _WorstSamples | None = None
 
@@ -210,10 +239,25 @@ class _Sums:
 def _has_nan(result: Mapping[str, Any]) -> bool:
     """Checks the loss and the predictions. Not the targets, which may hold NaN where they are missing."""
     count, outputs = result.get("count"), result.get("outputs")
-    if not math.isfinite(result["loss"]) and (count is None or bool(count)):
-        return True
     predictions = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
-    return isinstance(predictions, Tensor) and not predictions.is_sparse and bool(predictions.isnan().any())
+    if isinstance(loss := result.get("loss"), Tensor):
+        is_bad, checked = not math.isfinite(loss), [predictions] if isinstance(predictions, Tensor) else []
+    else:
+        # With no loss to go by, all that is logged counts, and so do predictions in lists and dicts.
+        logged = (
+            torch.as_tensor(v) for k, v in result.items() if k != "outputs" and isinstance(v, float | Tensor)
+        )
+        is_bad, checked = not all(one.isfinite().all() for one in logged), list(tensors_in(predictions))
+    if is_bad and (count is None or bool(count)):
+        return True
+    return any(not one.is_sparse and one.isnan().any() for one in checked)
+
+
+def _can_merge(metric: Any) -> bool:
+    """torchmetrics gathers a list entry by entry, unless it concatenates it. That hangs on uneven shares."""
+    reductions = getattr(metric, "_reductions", {}).items()
+    of_lists = (how for name, how in reductions if isinstance(getattr(metric, name), list))
+    return metric.sync_on_compute and all(getattr(how, "__name__", "") == "dim_zero_cat" for how in of_lists)
 
 
 def _gather_state(ranks: Ranks, state: Tensor, group: Any = None) -> list[Tensor]:
@@ -250,7 +294,7 @@ def _scoring(task: DetailedTask | None, split: str) -> Iterator[None]:
 
 def _outputs(result: Mapping[str, Any]) -> tuple[Any, ...]:
     if "outputs" not in result:
-        hint = 'Return {"loss": loss, "outputs": (predictions, targets)} from loss().'
+        hint = 'Return {"loss": loss, "outputs": (predictions, targets)} from loss(), or from evaluate().'
         raise SettingError("task.name", f"has metrics, but gives them nothing. {hint}")
     outputs = result["outputs"]
     return outputs if isinstance(outputs, tuple) else (outputs,)

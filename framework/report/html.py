@@ -107,6 +107,7 @@ def page(runs: Sequence[StoredRun]) -> str:
             _page_section("Curves", _curves, runs),
             _page_section("Where the time went", _time_of_one, run),
             _page_section("A batch, as the model saw it", _sample_batch, run),
+            _page_section("Predictions", _predictions, run),
             _page_section("Scores in detail", _class_scores, run),
             _page_section("The worst mistakes", _worst_mistakes, run),
             _page_section("How it was made", _settings_of_one, run),
@@ -219,7 +220,8 @@ def _metric_names(runs: Sequence[StoredRun]) -> list[str]:
 
     def sort_key(name: str) -> tuple[bool, int, bool]:
         split, _, metric = name.partition("/")
-        return "/" in metric, order.index(split) if split in order else 3, metric not in monitored
+        is_other = metric not in monitored
+        return is_other and "/" in metric, order.index(split) if split in order else 3, is_other
 
     return sorted(dict.fromkeys(name for run in runs for name in run.metrics), key=sort_key)[:_MAX_METRICS]
 
@@ -257,8 +259,10 @@ def _curves(runs: Sequence[StoredRun]) -> Html:
     if not charts:
         return _note("Nothing has been logged yet.")
 
+    monitored = {str(section(run.summary, "monitor").get("name")) for run in runs}
+
     def sort_key(title: str) -> tuple[bool, bool, bool]:
-        is_of_one_class = title.count("/") > (len(runs) > 1)
+        is_of_one_class = title.count("/") > (len(runs) > 1) and monitored.isdisjoint([title, f"val/{title}"])
         return is_of_one_class, title.split("/")[-1] == "lr", title.startswith("train/")
 
     titles = sorted(charts, key=sort_key)
@@ -429,12 +433,28 @@ def _sample_batch(run: StoredRun) -> Html:
     columns = "name", "shape", "dtype", "range", "values"
     rows = [[str(field[name]) for name in columns] for field in seen["fields"]]
     fields = _table(["part", "shape", "type", "range", "first sample"], rows, "values")
+    if shown := section(run.exhibits, "visualized").get("train"):
+        return _join(_visualized(shown, "train"), _collapsed("Shapes and values", fields))
     if not seen["samples"]:
         return fields
     pictures = [_picture(one, _tag("span", "", str(one["label"]))) for one in seen["samples"]]
     how = "stretched from black to white" if seen["is_stretched"] else "with the normalisation undone"
     caption = _note(f"The first {len(pictures)} samples of a training batch, after augmentation, {how}.")
     return _join(_tag("div", "gallery", pictures), caption, _collapsed("Shapes and values", fields))
+
+
+def _predictions(run: StoredRun) -> Html | None:
+    scored = {split: one for split, one in section(run.exhibits, "visualized").items() if split != "train"}
+    return _by_split(run, scored, _visualized)
+
+
+def _visualized(samples: list[dict[str, Any]], split: str) -> Html:
+    """What the task's `visualize` gave."""
+    pictures = [_picture(one, _tag("span", "lines", str(one["text"]))) for one in samples if one["picture"]]
+    texts = [_tag("p", "card lines", str(one["text"])) for one in samples if not one["picture"]]
+    source = "a training batch" if split == "train" else f"the {split} set, with the final weights' outputs"
+    caption = _note(f"The first {len(samples)} samples of {source}, as the task shows them.")
+    return _join(_tag("div", "gallery wide", pictures) if pictures else None, texts, caption)
 
 
 def _class_scores(run: StoredRun) -> Html | None:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
-from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
@@ -29,6 +30,8 @@ _VERSION_EVENT = {"file_version": "brain.Event:2"}
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
 _MAX_SIDE = 192
+# For a task's own pictures, which may hold thin lines and writing.
+_MAX_VISUALIZED_SIDE = 384
 # A picture with a longer side, in pixels, is stored as a JPEG.
 _MAX_PNG_SIDE = 64
 # A contact sheet's layout.
@@ -68,14 +71,21 @@ class TensorBoardReport:
             with suppress(Exception):
                 _write_settings(event.run)
 
-    def show(self, step: int, images: Mapping[str, Image.Image]) -> None:
-        """Log images by tag, as the run ends. A resume removes them again."""
+    def show(self, step: int, images: Mapping[str, Image.Image], texts: Mapping[str, Sequence[str]]) -> None:
+        """Log images and texts by tag, as the run ends. A resume removes them again."""
         values = []
         for tag, image in images.items():
             image.save(file := io.BytesIO(), "png", compress_level=1)
             size = {"width": image.width, "height": image.height, "colorspace": len(image.getbands())}
             stored = summary_pb2.Summary.Image(encoded_image_string=file.getvalue(), **size)
             values.append(summary_pb2.Summary.Value(tag=tag, image=stored))
+        for tag, each in texts.items():
+            # TensorBoard renders Markdown, but shows indented lines as they are.
+            rows = ["".join(f"    {line}\n" for line in text.splitlines()).encode() for text in each]
+            shape = {"dim": [{"size": len(rows)}]}
+            tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=rows, tensor_shape=shape)
+            kind = {"plugin_data": {"plugin_name": "text"}}
+            values.append(summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=kind))
         self._write(step, values)
 
     def _write(self, step: int, values: list[Any]) -> None:
@@ -116,7 +126,7 @@ def _write_settings(run: Run) -> None:
 
 
 def _truncate_after(file: Path, step: int) -> None:
-    """Cut the file at its first record that is damaged, later than `step`, a test score or an image."""
+    """Cut the file at its first record that is damaged, later than `step`, a test score or a sample."""
     records, size = retry_if_locked(file.read_bytes), 0
     while True:
         end = size + _HEADER_BYTES + int.from_bytes(records[size : size + 8], "little")
@@ -127,7 +137,7 @@ def _truncate_after(file: Path, step: int) -> None:
         except Exception:
             break
         is_final = any(one.tag.startswith("test/") or one.HasField("image") for one in event.summary.value)
-        if event.step > step or is_final:
+        if event.step > step or is_final or any(one.tensor.string_val for one in event.summary.value):
             break
         size = end + _FOOTER_BYTES
     if size < len(records):
@@ -162,6 +172,25 @@ def to_thumbnails(samples: Sequence[Tensor], preprocessing: Mapping[str, Any] | 
     return pictures
 
 
+def to_picture(image: Any) -> Image.Image:
+    """Turn a PIL image, or a tensor or array that a task has drawn, into a thumbnail."""
+    if isinstance(image, Tensor | np.ndarray):
+        values = image.detach().cpu() if isinstance(image, Tensor) else torch.from_numpy(image.copy())
+        values = values[None] if values.ndim == 2 else values
+        if values.ndim != 3 or not {values.shape[0], values.shape[2]} & {1, 3, 4}:
+            raise ValueError(f"An image has the shape {list(image.shape)}. Give channels x height x width.")
+        planes = (values if len(values) in (1, 3, 4) else values.permute(2, 0, 1))[:3].float().nan_to_num()
+        low, high = (0.0, 255.0) if values.dtype == torch.uint8 else map(float, planes.aminmax())
+        low, high = (0.0, 1.0) if 0 <= low <= high <= 1 else (low, high)
+        pixels = ((planes - low) / (high - low or 1) * 255).round().byte()
+        image = Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+    if not isinstance(image, Image.Image):
+        hint = "Give a PIL image, an image tensor, a text, or an (image, caption) pair."
+        raise TypeError(f"A value of type {type(image).__name__} can't be shown. {hint}")
+    (picture := image.convert("RGB")).thumbnail((_MAX_VISUALIZED_SIDE, _MAX_VISUALIZED_SIDE))
+    return picture
+
+
 def as_uri(picture: Image.Image) -> str:
     """Encode a picture as a data: URI, to embed it in HTML."""
     kind = "png" if max(picture.size) <= _MAX_PNG_SIDE else "jpeg"
@@ -169,21 +198,24 @@ def as_uri(picture: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[Sequence[str]]) -> Image.Image:
+def contact_sheet(
+    pictures: Sequence[Image.Image], captions: Sequence[Sequence[str]], is_large: bool = False
+) -> Image.Image:
     """Lay the pictures out in one grid image, each above the lines of its caption."""
-    cell_width, cell_height = _TILE_SIDE + _GAP, _TILE_SIDE + _GAP + _LINE_HEIGHT * len(captions[0])
+    tile, length = (1 + is_large) * _TILE_SIDE, (1 + is_large) * _CAPTION_LENGTH
+    cell_width, cell_height = tile + _GAP, tile + _GAP + _LINE_HEIGHT * len(captions[0])
     size = cell_width * min(_COLUMNS, len(pictures)), cell_height * -(-len(pictures) // _COLUMNS)
     sheet = Image.new(pictures[0].mode, size, "white")
     # The bitmap font, in Pillow 10.4 and later, is several times faster.
     font = getattr(ImageFont, "load_default_imagefont", ImageFont.load_default)()
     for number, (picture, lines) in enumerate(zip(pictures, captions, strict=True)):
         left, top = number % _COLUMNS * cell_width, number // _COLUMNS * cell_height
-        scale = _TILE_SIDE / max(picture.size)
+        scale = tile / max(picture.size)
         width, height = (max(1, round(side * scale)) for side in picture.size)
         resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX
         sheet.paste(picture.resize((width, height), resampling), (left, top))
         for row, line in enumerate(lines):
             # The font has little beyond ASCII.
-            text = "".join(one if " " <= one <= "~" else "?" for one in line[:_CAPTION_LENGTH])
-            ImageDraw.Draw(sheet).text((left, top + _TILE_SIDE + row * _LINE_HEIGHT), text, "black", font)
+            text = "".join(one if " " <= one <= "~" else "?" for one in line[:length])
+            ImageDraw.Draw(sheet).text((left, top + tile + row * _LINE_HEIGHT), text, "black", font)
     return sheet

@@ -2,18 +2,14 @@
 
 import bdb
 import logging
-import math
 import platform
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
-from PIL import Image
 from torch.nn.parameter import is_lazy
 
 from framework import __version__
@@ -25,47 +21,45 @@ from framework.config.load import (
     reject_unused_settings,
 )
 from framework.config.schema import Config, names_an_object
-from framework.data.dataset import class_names
 from framework.data.source import DataSplits
 from framework.data.splits import NEW_RUN
 from framework.engine.callbacks import CallbackList
 from framework.engine.checkpoint import LAST
-from framework.engine.debug import SamplePreview, debug_mode
+from framework.engine.debug import debug_mode
 from framework.engine.devices import BEFORE_TRAINING, explain_gpu_errors, out_of_memory_hint, torch_settings
 from framework.engine.distributed import Ranks, explain_lost_ranks, join_ranks
-from framework.engine.evaluator import Mistake
-from framework.engine.model_state import BufferBackup, as_plain, load_model, weights_sha256
+from framework.engine.model_state import (
+    BufferBackup,
+    as_plain,
+    load_model,
+    load_task,
+    plain_state_dict,
+    weights_sha256,
+)
 from framework.engine.optim import norm_biases
 from framework.engine.precision import tf32_flags
-from framework.engine.prefetch import failed_split, sample_namer
+from framework.engine.prefetch import failed_split
 from framework.engine.timing import Timings
 from framework.engine.trainer import Trainer
-from framework.host.errors import REPLAY, ResumeError, RunError, SettingError
-from framework.host.files import local_path
+from framework.host.errors import REPLAY, ResumeError, SettingError
 from framework.host.processes import StopSignals, watchdog
-from framework.host.resources import usable_cpus
 from framework.host.system import os_name
 from framework.host.terminal import shell_command
 from framework.report.bottlenecks import find_bottlenecks
 from framework.report.console import (
-    Captions,
     ConsoleReport,
     Details,
     ScoresFile,
     print_already_finished,
     write_scores,
 )
-from framework.report.html import write_report
 from framework.report.run_files import (
-    EXHIBITS,
-    REPORT,
     MetricsFile,
-    is_users_report,
-    write_json,
     write_summary,
 )
-from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, to_thumbnails
+from framework.report.tensorboard import TensorBoardReport
 from framework.runs.build import build_trainer, count_micro_batches, has_batch_statistics
+from framework.runs.exhibits import report_on_run
 from framework.runs.loaders import (
     SplitRecorder,
     recorded_data,
@@ -85,7 +79,6 @@ from framework.runs.run_dir import (
 )
 
 log = logging.getLogger("crosstrain")
-_EXHIBITS_FORMAT = 1
 
 
 class Outcome(NamedTuple):
@@ -177,6 +170,7 @@ class _RankRun:
         reports = self._create_reports(details) if ranks.is_main else []
         self.trainer = build_trainer(config, self._source, folder.path, ranks, reports, signals, self._saved)
         self.trainer.evaluator.details = details
+        self.trainer.preview.keeps_batch = ranks.is_main and self.trainer.task_members.visualize is not None
         if any(ranks.gather(bool(self._source.record and self._source.record.is_unchecked))):
             self.trainer.before_first_save = lambda: self._split_recorder.wait()
         self._check_trainer()
@@ -323,18 +317,19 @@ class _RankRun:
         self._find_bottlenecks(self._ranks.gather(trainer.timer.close()))
 
     def _score_val_again(self) -> None:
-        """For each class's scores, if the final weights were last scored before a resume or epochs ago."""
-        trainer, state = self.trainer, self.trainer.state
+        """For the report, if the final weights were last scored before a resume or epochs ago."""
+        trainer, state, members = self.trainer, self.trainer.state, self.trainer.task_members
         went_back = state.final_checkpoint == "best" and not state.is_at_best
-        is_stale = went_back or "val" not in trainer.evaluator.details
-        if not (is_stale and "val" in trainer.loaders and trainer.task_members.detailed):
+        is_stale = went_back or "val" not in trainer.evaluator.details | trainer.evaluator.kept
+        if not (is_stale and "val" in trainer.loaders and (members.detailed or members.visualize)):
             return
         model = state.model_to_evaluate()
-        buffers = BufferBackup(model)
+        task_state, buffers = plain_state_dict(trainer.run.task, "The task"), BufferBackup(model)
         buffers.save()
         if not trainer.evaluator.score(model, "val", trainer.loaders["val"], trainer.is_signalled):
             (trainer.signal,) = self._ranks.all_reduce_max(trainer.signals.received)
         buffers.restore()
+        load_task(trainer.run.task, task_state, self._ranks.device)
 
     def _score_without_duplicates(self) -> None:
         trainer, run, model = self.trainer, self.trainer.run, self.trainer.state.final_model
@@ -367,7 +362,7 @@ class _RankRun:
             if run.summary["status"] == "finished":
                 write_scores(run.dir, trainer.evaluator.details)
             summary = write_summary(run.dir, run.summary)
-            _write_report(trainer, self._source)
+            report_on_run(trainer, self._source)
             return summary
         finally:
             trainer.emit("end", trainer.progress.metrics)
@@ -429,119 +424,3 @@ def _offer_replay(trainer: Trainer, error: BaseException) -> None:
     command = shell_command("replay", *words, on_gpu=trainer.run.device.type == "cuda")
     what = "just that batch" if is_training else f"the {split} set up to that batch"
     error.add_note(f"{REPLAY} {what}, in one process and with checks:\n  {command}")
-
-
-# The samples that report.html and TensorBoard show
-
-
-def _write_report(trainer: Trainer, source: DataSplits) -> None:
-    """Runs on the main rank alone, after summary.json is written and before the `end` event."""
-    exhibits, errors = _Exhibits(trainer, source), []
-    for step in exhibits.store, lambda: _write_page(trainer.run.dir), exhibits.show_in_tensorboard:
-        try:
-            step()
-        except Exception as error:
-            errors.append(str(error) if isinstance(error, RunError) else error_line(error))
-    if errors:
-        log.warning("The run's report is missing or incomplete. %s", errors[0])
-
-
-def _write_page(folder: Path) -> None:
-    if is_users_report(page := folder / REPORT):
-        hint = "`crosstrain report RUN --output FILE` writes another."
-        raise RunError(f"{page}: is not a report of Crosstrain's, so it was left alone. {hint}")
-    write_report([folder], page)
-
-
-class _Exhibits:
-    """The first batch and the worst mistakes, as pictures and captions."""
-
-    def __init__(self, trainer: Trainer, source: DataSplits) -> None:
-        self._trainer, self._source, self._config = trainer, source, trainer.run.config
-        known = source.facts.get("preprocessing", {})
-        self._preprocessing = known if known.get("kind") == "image" else None
-        # By TensorBoard's tag: pictures, and the lines below each.
-        self._galleries: dict[str, tuple[list[Image.Image], list[list[str]]]] = {}
-
-    def store(self) -> None:
-        trainer, summary = self._trainer, self._trainer.run.summary
-        kind = self._source.facts.get("label_kind", self._config.task.name)
-        captions = Captions(kind, list(map(str, class_names(self._source.splits["train"]))))
-        # In an unfinished run, the mistakes may come from earlier weights.
-        found = trainer.evaluator.mistakes if summary["status"] == "finished" else {}
-        mistakes = {split: self._mistakes(split, each, captions) for split, each in sorted(found.items())}
-        exhibits = {"starts": summary["starts"], "batch": self._batch(captions), "mistakes": mistakes}
-        machine = {"usable_cpus": usable_cpus(), "memory_bytes": psutil.virtual_memory().total}
-        write_json(trainer.run.dir / EXHIBITS, {"format": _EXHIBITS_FORMAT, **exhibits, "machine": machine})
-
-    def show_in_tensorboard(self) -> None:
-        # A run with no results may yet give up its folder.
-        if self._galleries and RunFolder(self._trainer.run.dir).has_results:
-            images = {tag: contact_sheet(*sheet) for tag, sheet in self._galleries.items()}
-            for report in self._trainer.reports:
-                if isinstance(report, TensorBoardReport):
-                    report.show(self._trainer.progress.step, images)
-
-    def _pictures(self, previews: list[SamplePreview]) -> list[Image.Image]:
-        """A picture for each sample, or none if any of them is no image."""
-        planes = [preview.planes for preview in previews if preview.planes is not None]
-        return to_thumbnails(planes, self._preprocessing) if len(planes) == len(previews) else []
-
-    def _batch(self, captions: Captions) -> dict[str, Any] | None:
-        preview = self._trainer.preview
-        if not preview.fields:
-            return None
-        pictures, labels = self._pictures(preview.images), [""] * len(preview.images)
-        if preview.labels is not None and len(preview.labels) == len(pictures):
-            labels = [captions.label(label) for label in preview.labels]
-        if pictures:
-            self._galleries["batch"] = pictures, [[*label.split(" + "), ""][:2] for label in labels]
-        samples = [
-            {"picture": as_uri(one), "label": text} for one, text in zip(pictures, labels, strict=True)
-        ]
-        fields = [field._asdict() for field in preview.fields]
-        return {"fields": fields, "samples": samples, "is_stretched": not self._preprocessing}
-
-    def _mistakes(self, split: str, found: list[Mistake], captions: Captions) -> list[dict[str, Any]]:
-        task = self._trainer.task_members.detailed
-        assert task is not None
-        captions = replace(captions, kind=self._config.task.name)
-        pictures, listed = self._pictures([one.preview for one in found]), []
-        for number, mistake in enumerate(found):
-            answer, confidence = task.prediction(mistake.outputs)
-            listed.append(
-                {
-                    "name": self._name(split, mistake),
-                    "truth": captions.label(mistake.label),
-                    "answer": captions.label(answer),
-                    "confidence": _finite(confidence),
-                    "loss": _finite(mistake.loss),
-                    "input": mistake.preview.text,
-                    "picture": as_uri(pictures[number]) if pictures else None,
-                }
-            )
-        if pictures:
-            lines = [[f"is {one['truth']}", f"said {one['answer']}"] for one in listed]
-            self._galleries[f"mistakes/{split}"] = pictures, lines
-        return listed
-
-    def _name(self, split: str, mistake: Mistake) -> str:
-        info = mistake.info
-        # A user's function may sort the samples, or drop some.
-        if self._config.data.collate:
-            last = info.position + info.samples + len(info.skipped) - 1
-            return f"one of {split} samples {info.position} to {last}"
-        name = sample_namer(self._trainer.loaders[split])(info)[mistake.row].removesuffix(" of the stream")
-        if name.isdecimal():
-            return f"sample {name}"
-        # A report gets shared, and the data's place may name its owner.
-        root = local_path(self._config.training.platform_settings.here.data_root or self._config.data.root)
-        for folder in root, root.parent, root.absolute(), root.absolute().parent:
-            with suppress(ValueError):
-                return Path(name).relative_to(folder).as_posix()
-        return name
-
-
-def _finite(number: float | None) -> float | None:
-    """JSON has no NaN or infinity, and write_json does not look inside lists."""
-    return number if number is not None and math.isfinite(number) else None

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -17,6 +18,8 @@ from framework.host.errors import SettingError
 from framework.tasks.builtin import BUILT_IN_TASKS
 from framework.tasks.metrics import SplitMetrics
 
+log = logging.getLogger("crosstrain")
+
 # A longer list or dict in a task is taken for data, and is not searched for parameters.
 _MAX_ENTRIES_SEARCHED = 256
 _PARAMETER_CONTAINERS = nn.ParameterList, nn.ParameterDict
@@ -31,8 +34,8 @@ class Task(Protocol):
         predict(model, inputs): for `crosstrain predict`. It takes a list of texts, images or rows, and
             returns a value or a dict for each.
         export(model, folder): writes the model for `crosstrain export`.
-        visualize(batch, outputs): an image or a text for each sample, for the report. `outputs` are those of
-            `evaluate` or `loss`, or None for a training batch.
+        visualize(batch, outputs): for the report, an image, a text or an (image, caption) pair for each
+            sample. `outputs` are those of `evaluate` or `loss`, or None for a training batch.
         metrics(): a dict of `Metric`s by name, for validation and test.
         monitor: the default for `training.monitor`. Without it, "val/loss".
         optimizers(model): an optimiser, or a list or dict of them, in place of `training.optimizer`.
@@ -49,7 +52,7 @@ class Task(Protocol):
     """
 
     def loss(self, model: Any, batch: Any, /) -> Tensor | Mapping[str, Any]:
-        """Return the batch's mean loss, or a dict with it as "loss". It is called for evaluation too.
+        """Return the batch's mean loss, or a dict with it as "loss". Without `evaluate`, it scores too.
 
         In a dict, "outputs" are the arguments for each metric's `update`, and "count" is what the loss is a
         mean over, if not the samples. Any other number or tensor is averaged and logged.
@@ -66,7 +69,7 @@ class Metric(Protocol):
     def reset(self) -> None: ...
 
     def update(self, *outputs: Any, **named: Any) -> None:
-        """Take the "outputs" that the task's `loss` returned for one batch."""
+        """Take the "outputs" that the task's `evaluate` or `loss` returned for one batch."""
 
     def compute(self) -> Any:
         """Return a number, or a list or dict of numbers."""
@@ -118,15 +121,30 @@ def members_of(task: Any) -> TaskMembers:
         monitor=getattr(task, "monitor", "val/loss"),
         optimizers=method("optimizers"),
         step=method("step"),
-        evaluate=method("evaluate"),
+        evaluate=method("evaluate") if _is_meant(task, "evaluate") else None,
         predict=method("predict"),
         export=method("export"),
-        visualize=method("visualize"),
+        visualize=method("visualize") if _is_meant(task, "visualize") else None,
         after_skipped_step=method("after_skipped_step"),
         has_class_labels=getattr(task, "has_class_labels", False),
         has_standard_loss=getattr(task, "has_standard_loss", False),
         detailed=task if method("new_split_metrics") else None,
     )
+
+
+def _is_meant(task: Any, name: str) -> bool:
+    """Whether the task's `evaluate` or `visualize` is what `Task` describes, and not some helper."""
+
+    def parameters(member: str) -> list[str] | None:
+        try:
+            return list(inspect.signature(getattr(task, member)).bind(None, None).arguments)
+        except (AttributeError, TypeError, ValueError):
+            return None
+
+    if (found := parameters(name)) is None:
+        return False
+    # An evaluate(predictions, targets) or evaluate(model, loader) takes two arguments as well.
+    return name != "evaluate" or found in (["model", "batch"], parameters("loss"))
 
 
 def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str] = ()) -> Any:
@@ -137,6 +155,9 @@ def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str
     if not callable(getattr(task, "loss", None)):
         hint = "Return an object with the method loss(model, batch)."
         raise SettingError("task.name", f"returned a {type(task).__name__}, which is no task. {hint}")
+    for name, parameters in {"evaluate": "(model, batch)", "visualize": "(batch, outputs)"}.items():
+        if callable(getattr(task, name, None)) and not _is_meant(task, name):
+            log.warning("The task's %s is not called, as its parameters are not %s.", name, parameters)
     move_task(task, device)
     return task
 
@@ -169,6 +190,15 @@ def as_result(returned: Any) -> dict[str, Any]:
         is_counted = isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)
         result["loss"] = (loss.sum() / count).reshape(()) if is_counted else loss.mean()
     return result
+
+
+def as_scores(returned: Any) -> dict[str, Any]:
+    """The same for what `evaluate` returned, which needs no loss."""
+    if not isinstance(returned, Mapping | Tensor):
+        hint = 'Return a dict, such as {"outputs": (predictions, targets)}.'
+        raise SettingError("task.name", f"has an evaluate() that returned {type(returned).__name__}. {hint}")
+    has_loss = isinstance(returned, Tensor) or isinstance(returned.get("loss"), Tensor)
+    return as_result(returned) if has_loss else dict(returned)
 
 
 def move_task(task: Any, device: torch.device) -> None:
