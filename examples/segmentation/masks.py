@@ -98,7 +98,9 @@ class Segmentation:
 
     def export(self, model, folder):
         inputs = torch.zeros(2, 3, SIZE, SIZE)
-        program = torch.export.export(model.cpu(), (inputs,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+        program = torch.export.export(
+            model.cpu(), (inputs,), dynamic_shapes=({0: torch.export.Dim("batch")},)
+        )
         torch.export.save(program, folder / "model.pt2")
 
     def visualize(self, batch, outputs):

@@ -54,6 +54,7 @@ def test_a_list_of_images_is_shown_as_images_and_not_as_channels():
     assert [one["name"] for one in batch["fields"]][:2] == ["batch[0][0]", "batch[1][0]['boxes']"]
 
 
+@pytest.mark.full
 def test_a_loss_that_needs_train_mode_is_checked_before_it_is_split():
     whole, split = (run(*job(), f"training.accumulation_steps={steps}") for steps in (1, 2))
     assert split["metrics"] == pytest.approx(whole["metrics"])
@@ -75,6 +76,7 @@ def test_evaluate_must_return_a_dict():
         run(*job("Unreadable"))
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("task", ["WithHelper", "WithShortHelper"])
 def test_an_unrelated_evaluate_is_left_alone(task, caplog):
     assert "val/loss" in run(*NOISY, f"task.name={seeing(task)}", "training.epochs=1")["metrics"]
@@ -124,6 +126,7 @@ def test_visualize_gets_the_final_weights_outputs():
     assert float(visualized()["val"][0]["text"].split()[-1]) == pytest.approx(height)
 
 
+@pytest.mark.full
 def test_a_resumed_run_shows_the_same_predictions():
     run(*showing(), HALT, "run.dir=whole")
     halted("epoch_end 8 SIGINT", *showing())
@@ -133,6 +136,7 @@ def test_a_resumed_run_shows_the_same_predictions():
     assert "batch/text" not in events().Tags()["tensors"]
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("kind", ["pil", "bytes", "mask"])
 def test_each_kind_of_image_is_shown(kind, caplog):
     run(*showing(kind), "run.dir=out", "training.epochs=1")
@@ -148,6 +152,7 @@ def test_text_stays_text():
     assert rendered.startswith("<pre><code>&lt;script&gt;alert(1)&lt;/script&gt;\n\n# ![a](b.png)")
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     ("kind", "cause"), [("other", "seeing.py. KeyError: 'other'"), ("number", "type int can't be shown")]
 )
@@ -158,6 +163,7 @@ def test_a_failing_visualize_costs_a_warning(kind, cause, caplog):
     assert page().count("<img") == 3
 
 
+@pytest.mark.full
 def test_exhibits_from_before_visualize_still_open():
     run(*job(), "run.dir=out", "training.epochs=1")
     before, stored = page(), read_json("out/exhibits.json")
@@ -168,12 +174,12 @@ def test_exhibits_from_before_visualize_still_open():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("samples", [False, True])
-def test_mlflow_gets_what_visualize_gave_only_if_asked(samples, monkeypatch):
+def test_mlflow_gets_nothing_that_visualize_gave(monkeypatch):
     pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    args = {"tracking_uri": Path("mlruns").absolute().as_uri(), "samples": samples}
-    run(*showing(), f"callbacks={json.dumps([{'name': 'mlflow', 'args': args}])}")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    args = {"tracking_uri": f"sqlite:///{Path('store.db').absolute().as_posix()}"}
+    run(*showing(), "run.dir=out", f"callbacks={json.dumps([{'name': 'mlflow', 'args': args}])}")
     (uploaded,) = (file.read_bytes() for file in Path("mlruns").rglob("report.html"))
-    assert (b"data:image" in uploaded) == samples
-    assert (b"sample 11 " in uploaded) == samples
+    assert "sample 11 " in page()
+    assert b"sample 11 " not in uploaded
+    assert b"data:image" not in uploaded
