@@ -13,6 +13,7 @@ from torch import nn
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOS, FCOSHead
+from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 CLASSES = ["disc", "square", "triangle"]
@@ -127,21 +128,16 @@ def outline(picture, boxes, labels, colour):
 def write_test_set(folder, size=128):
     """The pictures as PNG files, and their boxes in COCO's format."""
     folder.mkdir(parents=True, exist_ok=True)
-    coco = {
-        "images": [],
-        "annotations": [],
-        "categories": [{"id": n, "name": c} for n, c in enumerate(CLASSES)],
-    }
+    categories = [{"id": number, "name": name} for number, name in enumerate(CLASSES)]
+    coco = {"info": {}, "images": [], "annotations": [], "categories": categories}
     for index, (image, target) in enumerate(Shapes("test", size)):
         to_pil_image(image).save(folder / f"{index:03}.png")
         coco["images"].append({"id": index, "file_name": f"{index:03}.png"})
-        for (x, y, right, bottom), label in zip(
-            target["boxes"].tolist(), target["labels"].tolist(), strict=True
+        for box, label in zip(
+            box_convert(target["boxes"], "xyxy", "xywh").tolist(), target["labels"], strict=True
         ):
-            box = {"bbox": [x, y, right - x, bottom - y], "area": (right - x) * (bottom - y), "iscrowd": 0}
-            coco["annotations"].append(
-                {"id": len(coco["annotations"]) + 1, "image_id": index, "category_id": label, **box}
-            )
+            about = {"id": len(coco["annotations"]) + 1, "image_id": index, "category_id": int(label)}
+            coco["annotations"].append({**about, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
     folder.with_suffix(".json").write_text(json.dumps(coco), encoding="utf-8")
 
 
