@@ -14,6 +14,5 @@ training:
   epochs: 5
   batch_size: 16
   precision: fp32
-  monitor_mode: max
   optimizer: {name: adamw, lr: 0.003}
   schedule: {name: cosine, warmup_steps: 20}
