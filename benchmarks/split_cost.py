@@ -56,7 +56,9 @@ def time_checks(data: str) -> None:
         for name in names:
             setattr(import_module(module), name, timed(getattr(import_module(module), name)))
     has_cifar = Path(data, "cifar-10-batches-py").is_dir()
-    for path in sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*/*.yaml")]):
+    # The other examples need further packages, or a download.
+    examples = [ROOT / "examples" / name / "config.yaml" for name in ("gan", "padding")]
+    for path in sorted([*ROOT.glob("configs/*.yaml"), *examples]):
         config = load_config(path, "training.max_steps=1", "data.limit=512")
         if config.data.source == "cifar10" and not has_cifar:
             continue

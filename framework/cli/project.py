@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from framework.scaffold.update import Plan
 
 _DATA = "The kind of data: images (the default), table, arrays or custom."
+_EXAMPLE = "Start from an example, such as text or lora, in place of --data."
 _IMAGE = "The Docker base image; by default, PyTorch's CUDA runtime."
 _LICENSE = "The licence of your code: none (the default), MIT or Apache-2.0."
 _FOLDER = "The project; by default, the one that holds the working folder."
@@ -34,6 +35,7 @@ def new(
     folder: Annotated[str, Argument(metavar="DIR", help="A new or empty folder.")],
     name: Annotated[str | None, Option(help="The project's name; by default, the folder's.")] = None,
     data: Annotated[str | None, Option(help=_DATA)] = None,
+    example: Annotated[str | None, Option(help=_EXAMPLE)] = None,
     base_image: Annotated[str | None, Option(help=_IMAGE)] = None,
     license: Annotated[str | None, Option(help=_LICENSE)] = None,
     no_input: Annotated[bool, Option("--no-input", help="Ask nothing: take the defaults.")] = False,
@@ -44,18 +46,22 @@ def new(
     path = local_path(folder)
     given = {"project_name": name, "data": data, "base_image": base_image, "license": license}
     # Check the flags and the folder first, so that nobody answers the questions in vain.
-    Answers.checked(given)
+    example = Answers.checked(given | {"example": example}).example
+    if example and data:
+        raise InputError("--data has no effect with --example, whose code reads its own. Remove one of them.")
+    if example:
+        del given["data"]
     check_free(path)
     folder_name = local_path(os.path.abspath(path)).name  # noqa: PTH100 - no links followed
     defaults = {"project_name": checked_answer("project_name", folder_name)}
     for key, answer in given.items():
         given[key] = answer or (defaults.get(key) if no_input else _ask(key, defaults.get(key)))
-    answers = Answers.checked(given)
+    answers = Answers.checked(given | {"example": example})
     create(path, new_project(answers))
     print(f"Made the project in {path}. To train on made-up data, run this in that folder:\n")
     print("    python train.py        or, with Docker:  docker compose up train\n")
     yours = f"put your data in {answers.package}/data.py" if answers.data == "custom" else "use your files"
-    print(f"README.md shows how to {yours}.")
+    print(f"README.md shows how to {'install what the example needs' if example else yours}.")
     if not (answers.compose_name or suits_compose(folder_name)):
         line = f"COMPOSE_PROJECT_NAME={answers.distribution}"
         print(f"If Docker Compose refuses this folder's name, put this line in a file called .env: {line}")

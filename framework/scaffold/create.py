@@ -68,10 +68,14 @@ class Answers:
     data: str
     base_image: str
     license: str
+    # A folder of examples/, or "". It is not asked for.
+    example: str
 
     @classmethod
     def checked(cls, given: Mapping[str, str | None]) -> Self:
-        return cls(**{field.name: checked_answer(field.name, given.get(field.name)) for field in fields(cls)})
+        answers = {field.name: checked_answer(field.name, given.get(field.name)) for field in fields(cls)}
+        # An example's code reads its own data.
+        return cls(**answers | ({"data": "custom"} if answers["example"] else {}))
 
     @property
     def package(self) -> str:
@@ -100,7 +104,9 @@ def questions() -> dict[str, Any]:
 
 def checked_answer(key: str, answer: str | None) -> str:
     """Validate an answer, and return it as one line. An empty answer means the default."""
-    offered = questions()[key]
+    offered = questions().get(key, "")
+    if key == "example" and (answer or "").strip():
+        offered = sorted(path.parent.name for path in _locate("examples").glob("*/config.yaml"))
     # TOML can't hold control characters, or the surrogates that stand for undecodable bytes.
     letters = (" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in answer or "")
     text = " ".join("".join(letters).split())
@@ -191,7 +197,12 @@ def new_project(answers: Answers) -> Tree:
 
 
 def render(answers: Answers) -> Pristine:
-    files = _render_templates(answers) | _container_files(answers) | _license_files(answers)
+    files = (
+        _render_templates(answers)
+        | _example_code(answers)
+        | _container_files(answers)
+        | _license_files(answers)
+    )
     files |= {name: read_original(name) for name in _COPIED_FILES}
     files |= _read_folder("framework") | _read_folder("docs")
     return Pristine(__version__, asdict(answers), files)
@@ -206,7 +217,8 @@ def _render_templates(answers: Answers) -> Tree:
     jinja.filters["toml"] = lambda value: json.dumps(value, ensure_ascii=False)
     jinja.filters["markdown"] = lambda text: re.sub(r"([\\`*_\[\]<>&#~|])", r"\\\1", text)
     context = {**asdict(answers), "package": answers.package, "distribution": answers.distribution}
-    context |= {"original": _read_text, **_requirements()}
+    context |= {"original": _read_text, "from_example": partial(_from_example, answers)}
+    context |= _requirements(answers.example)
     files = {}
     for path, template in _read_folder(_TEMPLATES).items():
         name = path.removeprefix(f"{_TEMPLATES}/").removesuffix(".jinja")
@@ -216,7 +228,29 @@ def _render_templates(answers: Answers) -> Tree:
     return files
 
 
-def _requirements() -> dict[str, Any]:
+def _example_code(answers: Answers) -> Tree:
+    """Only its modules: a run may have left gigabytes in the example's folder."""
+    paths = _locate(f"examples/{answers.example}").glob("[!.]*.py") if answers.example else ()
+    return {f"{answers.package}/{path.name}": normalized(path.read_bytes()) for path in paths}
+
+
+def _from_example(answers: Answers, name: str) -> str:
+    """An example's config or README, with its paths and commands as they are in the project."""
+    folder, package = f"examples/{answers.example}", answers.package
+    text = _read_text(f"{folder}/{name}").replace(f"{folder}/config.yaml", "configs/config.yaml")
+    for old, new in {
+        rf"(?:{folder}/)?\b(\w+)\.py:(?=\w)": rf"{package}.\1:",
+        rf"{folder}\b": package,
+        r"\.\./\.\./docs/": "docs/",
+        # The project's dependencies have these packages.
+        r"(?m)^pip install .*\n": "",
+        r"(?m)^crosstrain ": "python -m framework ",
+    }.items():
+        text = re.sub(old, new, text)
+    return text
+
+
+def _requirements(example: str) -> dict[str, Any]:
     """Crosstrain's own requirements, from which a project's are made."""
     ours = tomllib.loads(_read_text("pyproject.toml"))
     project, extras = ours["project"], ours["project"]["optional-dependencies"]
@@ -225,6 +259,7 @@ def _requirements() -> dict[str, Any]:
         "build_requirements": ours["build-system"]["requires"],
         "python": project["requires-python"],
         "requirements": project["dependencies"],
+        "example_requirements": extras.get(f"example-{example}", []),
         "model_requirements": [*extras["onnx"], *extras["timm"]],
         "test_requirements": for_tests,
     }

@@ -24,7 +24,7 @@ def main() -> None:
     folder = host_path(Path.cwd())
     try:
         check_empty(folder)
-        write_tree(folder, new_project(Answers.checked(CONTEXT)))
+        write_tree(folder, new_project(Answers.checked(CONTEXT | {"example": CONTEXT["_example"]})))
     except InputError as error:
         sys.exit(str(error))
 
