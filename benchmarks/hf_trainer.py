@@ -185,7 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--model", default="distilbert/distilbert-base-uncased", help="a DistilBERT's name or folder")
     add("--steps", metavar="N", type=int, default=24, help="default: %(default)s")
-    add("--rounds", metavar="N", type=int, default=3, help="default: %(default)s")
+    add("--rounds", metavar="N", type=int, default=2, help="default: %(default)s")
     add("--out", metavar="FILE", type=Path, default="build/hf_trainer.json", help="default: %(default)s")
     add("--quick", action="store_true", help="four steps and one round, only to see that it runs")
     add("--side", choices=SIDES, help=argparse.SUPPRESS)

@@ -25,6 +25,7 @@ from scaffolding import command, edit, new, tree, with_path
 from support import ROOT, copy_checkout, crosstrain, python, read_json, write
 
 KINDS = "images", "table", "arrays", "custom"
+EXAMPLES = sorted(path.parent.name for path in ROOT.glob("examples/*/config.yaml"))
 AWKWARD = 'It\'s "鸟": C:\\new {{ x }} {% if %} {# """ \'\'\' $HOME \\g<1> 🐦'
 
 
@@ -109,6 +110,10 @@ def test_each_kind_has_valid_configs_sound_links_and_clean_code(kind, monkeypatc
     monkeypatch.chdir(new("x" * 40, "--data", kind, "--license", "MIT"))
     sources = {path.stem: load_config(path).data.source for path in Path("configs").iterdir()}
     assert sources.get("my-data") == {"images": "folder", "custom": None}.get(kind, kind)
+    assert_sound_links_and_clean_code()
+
+
+def assert_sound_links_and_clean_code():
     links = re.findall(r"\]\(([^)#]+)", Path("README.md").read_text("utf-8"))
     pages = re.findall(r"docs/[\w-]+\.md", b"".join(tree("configs").values()).decode())
     assert [target for target in (*links, *pages) if not Path(target).exists()] == []
@@ -116,6 +121,50 @@ def test_each_kind_has_valid_configs_sound_links_and_clean_code(kind, monkeypatc
         for check in ["check"], ["format", "--check"]:
             done = python("-m", "ruff", *check, ".")
             assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_becomes_the_projects_code_config_and_readme(example, monkeypatch):
+    ours = load_config(ROOT / "examples" / example / "config.yaml")
+    (code,) = (ROOT / "examples" / example).glob("*.py")
+    monkeypatch.chdir(new("birds", "--example", example))
+    assert set(tree("birds_project")) == {"__init__.py", code.name}
+    assert Path("birds_project", code.name).read_bytes() == code.read_bytes()
+    assert set(tree("configs")) == {"config.yaml", "quickstart.yaml"}
+    theirs = load_config("configs/config.yaml")
+    assert theirs.task.name == f"birds_project.{code.stem}:{ours.task.name.rpartition(':')[2]}"
+    assert theirs.training == ours.training
+    assert ".py:" not in theirs.model_dump_json()
+    readme = Path("README.md").read_text("utf-8")
+    assert "\npython -m framework train configs/config.yaml" in readme
+    assert "examples/" not in readme
+    assert "example-" not in readme
+    assert_sound_links_and_clean_code()
+
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    needed = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    assert set(extras.get(f"example-{example}", ())) <= set(needed)
+    imported = set(re.findall(r"(?m)^(?:from|import) (\w+)", code.read_text("utf-8")))
+    provided = {line.split(">")[0] for line in needed} | {"framework", "PIL", *sys.stdlib_module_names}
+    assert imported <= provided
+
+
+def test_cookiecutter_starts_from_an_example_too():
+    done = cookiecutter("--no-input", "project_name=birds", "_example=lora")
+    assert done.returncode == 0, done.stderr
+    assert tree("out/birds") == tree(new("birds", "--example", "LoRA"))
+
+
+def test_with_an_example_new_does_not_ask_for_the_kind_of_data(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n" * 3))
+    assert "Kind of data" not in command("new", "birds", "--example", "gan")
+
+
+@pytest.mark.full
+def test_a_project_from_an_example_passes_its_own_tests_alone():
+    done = python("-m", "pytest", "-q", cwd=new("birds", "--example", "gan"), env=with_path())
+    assert done.returncode == 0, done.stdout
+    assert "3 passed" in done.stdout, done.stdout
 
 
 def test_a_project_has_our_files_and_dependencies():
@@ -170,6 +219,9 @@ def test_a_wheel_built_from_the_sdist_gives_the_same_project_without_git():
     assert done.returncode == 0, done.stderr
     assert tree("a/birds") == tree(new("b/birds", "--license", "Apache-2.0"))
     assert Path("site/framework/shipped_files/template/moved.json").exists()
+    done = crosstrain("new", "a/owls", "--no-input", "--example", "lora", env=environment)
+    assert done.returncode == 0, done.stderr
+    assert tree("a/owls") == tree(new("b/owls", "--example", "lora"))
 
 
 @pytest.mark.windows
@@ -191,6 +243,8 @@ def test_an_empty_folder_and_the_working_folder_will_do(monkeypatch):
         (["taken/.notes/below"], "is not a folder"),
         ([""], "names no folder"),
         (["free", "--data", "video"], "Choose from: images, table, arrays, custom"),
+        (["free", "--example", "../docs"], f"Choose from: {', '.join(EXAMPLES)}."),
+        (["free", "--example", "gan", "--data", "table"], "--data has no effect with --example"),
         (["free", "--license", "GPL"], "Choose from: none, MIT"),
         (["free", "--base-image", 'a"b\nRUN c'], "Docker takes no such name"),
         (["--force"], "No such option"),

@@ -64,6 +64,31 @@ def test_a_newer_version_arrives_and_the_users_edits_stay(ours, project):
     assert tree(project) == before
 
 
+@needs_git
+def test_changes_to_an_example_reach_its_project(ours):
+    write(ours / "examples/lora/runs/first/left.py")
+    project = new("birds", "--example", "lora")
+    assert "is up to date with" in command("update", project)
+    edit(ours / "examples/lora/tickets.py", "rank=16", "rank=8")
+    edit(ours / "examples/lora/config.yaml", "epochs: 1", "epochs: 2")
+    edit(ours / "pyproject.toml", 'example-lora = ["', 'example-lora = ["trustme>=1", "')
+    edit(project / "birds_project/tickets.py", '"Ann"', '"Zoe"')
+    command("update", project)
+    expected = tree(new("fresh/birds", "--example", "lora"))
+    expected["birds_project/tickets.py"] = expected["birds_project/tickets.py"].replace(b'"Ann"', b'"Zoe"')
+    assert tree(project) == expected
+    assert b"trustme" in expected["pyproject.toml"]
+    assert [name for name in expected if "left.py" in name] == []
+
+
+def test_a_project_whose_record_names_no_example_is_updated(project):
+    pristine = create.read_pristine(project / PRISTINE)
+    del pristine.answers["example"]
+    (project / PRISTINE).write_bytes(pristine.packed())
+    command("update", project)
+    assert tree(project) == fresh()
+
+
 def test_an_unedited_project_becomes_a_new_one_and_a_dry_run_says_the_same(ours, project):
     before = tree(project)
     assert "is up to date with" in command("update", project)
