@@ -204,7 +204,7 @@ def test_the_text_example_leads_to_a_model_that_transformers_loads(capsys):
     script, printed = follow_readme("text", settings, capsys)
     assert re.search("'label': '(positive|negative)'", printed)
     assert_scores_and_answers_repeat("runs/text")
-    exported = script["pipeline"]("text-classification", "runs/text/export", device="cpu")
+    exported = script["pipeline"]("text-classification", "runs/text/export/model", device="cpu")
     (ours,), (theirs,) = predict("runs/text", TEXTS[0]), exported(TEXTS[0])
     assert theirs["label"] == ours["label"]
     assert theirs["score"] == pytest.approx(ours["confidence"], abs=1e-6)
