@@ -37,7 +37,8 @@ def adapted(pretrained, rank=16):
     """peft freezes the model, and knows which layers to adapt in the usual architectures."""
     # fan_in_fan_out is for GPT-2, whose weights are transposed.
     lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, fan_in_fan_out=True)
-    return get_peft_model(AutoModelForCausalLM.from_pretrained(pretrained), lora)
+    # With use_kernels, transformers would download code from the Hub once the model is on a GPU.
+    return get_peft_model(AutoModelForCausalLM.from_pretrained(pretrained, use_kernels=False), lora)
 
 
 class Tickets:

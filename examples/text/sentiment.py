@@ -43,7 +43,9 @@ class Tokenize:
 
 
 def classifier(pretrained):
-    return AutoModelForSequenceClassification.from_pretrained(pretrained, id2label=dict(enumerate(LABELS)))
+    # With use_kernels, transformers would download code from the Hub once the model is on a GPU.
+    settings = {"id2label": dict(enumerate(LABELS)), "use_kernels": False}
+    return AutoModelForSequenceClassification.from_pretrained(pretrained, **settings)
 
 
 class Sentiment:

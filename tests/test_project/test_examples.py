@@ -35,7 +35,9 @@ HALTING = f"callbacks=[{{name: 'gan/ring.py:FadingNoise'}}, {{name: '{lasting('H
 
 
 @pytest.fixture(autouse=True)
-def _examples():
+def _examples(monkeypatch):
+    # On a machine with a GPU, transformers would download them for the scripts in the docs.
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
     shutil.copytree(ROOT / "examples", ".", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
 
 
