@@ -139,10 +139,14 @@ KILLED = """
 """
 
 
+def needs(module):
+    """One that is installed, but does not fit the others' versions, must fail the test."""
+    return pytest.importorskip(module, exc_type=ModuleNotFoundError)
+
+
 def tiny_model(example, folder, dropout=0.1):
     """The example's architecture with a few random weights, and a tokenizer that is fitted to its source."""
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    pytest.importorskip("peft")
+    transformers, tokenizers, _ = map(needs, ["transformers", "tokenizers", "peft"])
     write(f"{folder}/tokenizer_config.json", '{"model_max_length": 128}')
     tokenizer = (
         tokenizers.BertWordPieceTokenizer() if example == "text" else tokenizers.ByteLevelBPETokenizer()
@@ -240,7 +244,7 @@ def test_the_lora_example_leads_to_an_adapter_that_peft_loads(capsys):
 
 def tutorial_script(number):
     """The set-up, then one of the two ways to train. A folder of the model's name hides the Hub's."""
-    pytest.importorskip("datasets")
+    needs("datasets")
     tiny_model("text", PRETRAINED["text"])
     blocks = code_blocks("docs/tutorial.md", "python")
     return write("script.py", blocks[0] + blocks[number])
@@ -282,9 +286,9 @@ def test_the_loss_curve_is_the_trainers():
 @pytest.mark.full
 @pytest.mark.parametrize("example", PRETRAINED)
 def test_the_real_model_takes_a_few_steps(example, capsys):
-    pytest.importorskip("peft")
+    hub, _ = map(needs, ["huggingface_hub", "peft"])
     try:
-        pytest.importorskip("huggingface_hub").hf_hub_download(PRETRAINED[example], "config.json")
+        hub.hf_hub_download(PRETRAINED[example], "config.json")
     except Exception as error:
         pytest.skip(f"the Hugging Face Hub can't be reached: {type(error).__name__}")
     few = "training.max_steps=3", "data.limit=32", "training.precision=fp32"
