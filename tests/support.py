@@ -212,7 +212,7 @@ def assert_same_run(one, other):
 def copy_checkout(target):
     """What a fresh clone holds."""
     skipped = shutil.ignore_patterns("__pycache__")
-    for folder in "framework", "configs", "tests", "docs", "template":
+    for folder in "framework", "configs", "tests", "docs", "template", "examples":
         shutil.copytree(ROOT / folder, target / folder, ignore=skipped)
     files = ["pyproject.toml", "README.md", "LICENSE", "train.py", "cookiecutter.json", ".gitignore"]
     for_docker = ["Dockerfile", "docker-compose.yml", "docker-compose.devices.yml", ".dockerignore"]

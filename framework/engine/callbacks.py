@@ -218,6 +218,10 @@ class Monitor:
         self._higher_is_better = getattr(metrics.get(own), "higher_is_better", None)
         # A metric that returns a dict is logged as val/NAME/KEY.
         self._of_whole_metric = getattr(metrics.get(own.partition("/")[0]), "higher_is_better", None)
+        # A task's `evaluate` need not give a loss.
+        is_chosen = training.monitor or training.early_stopping or hasattr(task, "monitor")
+        self._may_be_missing = members_of(task).evaluate is not None and not is_chosen
+        self._has_warned = False
         self._stopping = training.early_stopping
         self._unit = "validation" if training.validate_every_steps else "epoch"
         self._last_gain: float | None = None
@@ -251,6 +255,11 @@ class Monitor:
 
     def observe(self, metrics: Mapping[str, float], step: int) -> bool:
         """Record an epoch's metrics. Return True if they are the best so far."""
+        if self._may_be_missing and self.name not in metrics:
+            if not self._has_warned:
+                log.warning("The task gives no %s, so no best.pt is kept. Set training.monitor.", self.name)
+            self._has_warned = True
+            return False
         self.check(metrics)
         value, sign = metrics[self.name], self.sign()
         self._stale_epochs += 1

@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import xxhash
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from framework.config.edit import RUN_LENGTH_KEYS, settings_of
 from framework.engine.averaging import WeightAverage
@@ -34,6 +35,7 @@ from framework.engine.model_state import (
     FreezeState,
     NonPersistentBuffers,
     TaskWeights,
+    as_own_copies,
     as_plain,
     digest,
     load_component,
@@ -81,6 +83,7 @@ FOLDER = "checkpoints"
 LAST, BEST = "last.pt", "best.pt"
 # Below this, a thread saves less time than it takes from training.
 LARGE_BYTES = 4 << 20
+MAX_BYTES_COPIED_ON_CPU = 2**27
 _FILE_NAME = re.compile(r"(last|best|(step|best)-\d+(_\d+)?)\.pt")
 # A larger state of a task holds a teacher, which does not change, so undoing a step leaves it out.
 _MAX_TASK_BYTES_UNDONE = 2**20
@@ -112,6 +115,10 @@ class TrainState:
         self._initial_settings = initial_settings(optimizers)
         self.optimizer_modes = OptimizerModes(optimizers.values())
         self.optimizer_modes.train()
+        # Whether `state_dict` is a copy. On the CPU, a large one would need more memory than a step does.
+        size = sum(one.nbytes for one in model.parameters() if not (is_lazy(one) or self.is_sharded))
+        is_large = self.ranks.device.type == "cpu" and size > MAX_BYTES_COPIED_ON_CPU
+        self.is_copied = not is_large or self.optimizer_modes.changes_weights
         self.buffers = BufferBackup(model)
         self._non_persistent = NonPersistentBuffers(model)
         self.freeze_state = FreezeState(model)
@@ -187,7 +194,7 @@ class TrainState:
                 raise InputError(f"{name} {problem}. Add that method, or rename the other.")
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy on the CPU, which later steps don't change. Only the main rank's is complete."""
+        """The state on the CPU. If `is_copied`, later steps don't change it. Only the main rank's is complete."""
         with self.optimizer_modes.evaluating():
             final_model = self.model_to_evaluate()
             components = [plain_state_dict(one, name) for name, one in self._components().items()]
@@ -239,7 +246,7 @@ class TrainState:
         if average := self.average:
             live = self._to_store(self.run.model.state_dict())
             tensors["averaging"] = {"live_model": live, "updates": average.updates, "exact": average.exact}
-        copies: dict[Any, Any] = {}
+        copies = {} if self.is_copied else as_own_copies(tensors)
         return {name: as_plain(value, name, copies) for name, value in tensors.items()}
 
     def _to_store(self, weights: dict[str, Any]) -> dict[str, Any]:
@@ -538,11 +545,13 @@ def read_checkpoint(source: Path | BinaryIO, whole_run: bool = True) -> dict[str
     Without `whole_run`, weights are enough: a best.pt that was lost is written again with those alone.
     """
     try:
-        if isinstance(source, Path) and not CAN_RENAME_MAPPED_FILES:
-            with source.open("rb") as file:
-                state = torch.load(file, "cpu", weights_only=True)
-        else:
-            state = torch.load(source, "cpu", weights_only=True, mmap=isinstance(source, Path))
+        # Pickle writes b"" as a call of bytes().
+        with torch.serialization.safe_globals([bytes]):
+            if isinstance(source, Path) and not CAN_RENAME_MAPPED_FILES:
+                with source.open("rb") as file:
+                    state = torch.load(file, "cpu", weights_only=True)
+            else:
+                state = torch.load(source, "cpu", weights_only=True, mmap=isinstance(source, Path))
     except (OSError, MemoryError):
         raise
     except Exception:

@@ -74,10 +74,21 @@ def _copy(tensor: Tensor, copies: dict[Any, tuple[Tensor, Tensor]]) -> Tensor:
     if is_sharded(tensor) or tensor.layout is not torch.strided:
         return whole(tensor.detach()).to("cpu", copy=True)
     # Tied weights are stored once. The original is kept, so that no other tensor can take its address.
-    place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    if place not in copies:
+    if (place := _place_of(tensor)) not in copies:
         copies[place] = tensor, tensor.detach().to("cpu", copy=True)
     return copies[place][1]
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def as_own_copies(nested: Any) -> dict[Any, tuple[Tensor, Tensor]]:
+    """`copies` for `as_plain`, by which each large tensor on the CPU stands for its own copy."""
+    dense = (one for one in tensors_in(nested) if one.is_cpu and one.layout is torch.strided)
+    # Not a part of a larger tensor, as torch.save would write all of that.
+    large = (one for one in dense if 2**20 <= one.nbytes == one.untyped_storage().nbytes())
+    return {_place_of(one): (one, one.detach()) for one in large}
 
 
 def leaves(nested: Any) -> Iterator[Any]:

@@ -452,6 +452,7 @@ class OptimizerModes:
         self._optimizers: list[Any] = [
             one for one in optimizers if all(callable(getattr(one, name, None)) for name in ("train", "eval"))
         ]
+        self.changes_weights = bool(self._optimizers)
         # A copy, while in eval mode: switching back and forth rounds, which must not change the result.
         self.train_weights: dict[int, Tensor] | None = None
 

@@ -90,7 +90,12 @@ def _users_schedule(schedule: ScheduleConfig, total: int | None, warmup: int) ->
     check_signature("training.schedule.args", function, schedule.args, 0, total)
 
     def factor(step: int) -> float:
-        given = (step + 1) / warmup if step < warmup else function(step, total, **schedule.args)
+        # A batch sampler's later epochs may be longer than its first, from which `total` comes.
+        given = (
+            (step + 1) / warmup
+            if step < warmup
+            else function(min(step, total or step), total, **schedule.args)
+        )
         with suppress(TypeError, ValueError):
             if 0 <= float(given) < math.inf:
                 return float(given)

@@ -27,7 +27,7 @@ from framework.engine.debug import (
 from framework.engine.devices import move_to_device
 from framework.engine.distributed import Parallelism
 from framework.engine.evaluator import Evaluator, LoggedValue, RunningMeans, values_to_log
-from framework.engine.model_state import BufferBackup, load_task, plain_state_dict
+from framework.engine.model_state import BufferBackup, digest, load_task, plain_state_dict
 from framework.engine.optim import clear_gradients
 from framework.engine.prefetch import (
     BatchPrefetcher,
@@ -260,10 +260,13 @@ class Trainer:
         # If validation or a callback fails, the training so far is saved as it was before them.
         with self.timer.measure("checkpoints"):
             trained = None if self._saved_steps[0] == self.progress.step else self._capture()
+            before = None if self.state.is_copied else digest(trained)
         try:
             work()
         except Exception:
-            if trained and self._saved_steps[0] != self.progress.step:
+            # If it is no copy, the callback that failed may have changed some of the weights.
+            is_intact = self.state.is_copied or digest(trained) == before
+            if trained and is_intact and self._saved_steps[0] != self.progress.step:
                 with suppress(Exception):
                     self._write(trained, is_best=False)
             raise
@@ -367,6 +370,8 @@ class Trainer:
                 if hasattr(report, "sync"):
                     report.sync()
             self.checkpoints.save(checkpoint, is_best)
+            if not self.state.is_copied:
+                self.checkpoints.wait()
 
     @contextmanager
     def _saving_if_loading_fails(self) -> Iterator[None]:

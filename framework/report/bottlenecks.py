@@ -246,8 +246,9 @@ class _SpeedAdvisor:
         if self._rank.lacks_workers:
             return f"The loader could not use all of {setting}: fix what its warning names."
         is_stream = isinstance(self._dataset, IterableDataset)
-        if is_stream and workers:
-            return f"A stream has one reader, so raising {setting} won't help. Give the dataset indices."
+        if is_stream and workers >= (self._config.data.stream_shards or 1):
+            hint = "Give the dataset indices, or read it in more parts with data.stream_shards."
+            return f"A stream has one reader for each part, so raising {setting} won't help. {hint}"
         has_no_free_core = workers >= cores or cores == 1 or getattr(self._dataset, "uses_all_cpus", False)
         # Workers that wait for the disk need no core.
         if not self._is_blocked and (has_no_free_core or (measured.cpu_share or 0) > _BUSY_CPU_SHARE):

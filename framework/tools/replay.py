@@ -139,7 +139,8 @@ def _replay(trainer: Trainer, step: int, split: str, weights: str, is_exact: boo
         if trainer.checks.finding:
             error.add_note(trainer.checks.finding)
         raise
-    message = f"It did not fail this time: the loss is {scores.get(f'{split}/loss', 0):.4g}."
+    loss = scores.get(f"{split}/loss")
+    message = f"It did not fail this time{'' if loss is None else f': the loss is {loss:.4g}'}."
     if not is_exact:
         hint = "For the very weights, resume the run with run.checkpoint_every_steps=1, then replay."
         message += f"\nUnless you have fixed it, the failure may need the weights of that step. {hint}"

@@ -91,6 +91,10 @@ class WithMap(Detection):
         return {"boxes": MeanAveragePrecision(), "order": Order(), **counts}
 
 
+class Unmonitored:
+    loss, evaluate, metrics = Detection.loss, Detection.evaluate, Detection.metrics
+
+
 class Summed(Detection):
     def loss(self, model, batch):
         return super().loss(model, batch) * len(batch[0])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from framework import train
+from framework.engine.checkpoint import read_checkpoint
 from framework.engine.model_state import weights_sha256
 from support import assert_same_run, checkpoint, config_of, needs_fsdp
 
@@ -93,3 +94,31 @@ def test_a_sharded_model_resumes():
     assert "2.weight" not in stored(checkpoint(resumed)["model"])
     alone = train(config_of(), model=adapted())
     assert resumed["metrics"]["test/loss"] == pytest.approx(alone["metrics"]["test/loss"], abs=1e-4)
+
+
+class FailsInValidation:
+    def __init__(self, edits=None):
+        self.edits = edits
+
+    def on_validation(self, event):
+        if self.edits is not None and event.epoch == 2:
+            event.run.model[2].weight.data += self.edits
+            raise KeyError
+
+    def state_dict(self):
+        return {"empty": b""}
+
+    def load_state_dict(self, state):
+        assert state == {"empty": b""}
+
+
+@pytest.mark.parametrize(("edits", "saved_step"), [(0, 26), (1, 13)])
+def test_a_large_model_is_saved_with_no_copy_and_never_half_changed(edits, saved_step, monkeypatch):
+    unbroken = train(config_of(), model=adapted(), callbacks=[FailsInValidation()])
+    monkeypatch.setattr("framework.engine.checkpoint.MAX_BYTES_COPIED_ON_CPU", 0)
+    with pytest.raises(KeyError):
+        train(config_of("run.dir=out"), model=adapted(), callbacks=[FailsInValidation(edits)])
+    assert read_checkpoint(Path("out/checkpoints/last.pt"))["step"] == saved_step
+    assert_same_run(
+        train(config_of("run.dir=out"), model=adapted(), callbacks=[FailsInValidation()]), unbroken
+    )

@@ -215,7 +215,7 @@ WRONG = """
 
     rows = TensorDataset(torch.zeros(6, 4), torch.arange(6))
     def bare(): return rows
-    def misnamed(): return {"train": rows, "validation": rows}
+    def misnamed(): return {"train": rows, "vall": rows}
     def loaders(): return {"train": DataLoader(rows)}
     def empty(): return {"train": []}
     def six_classes(): return {"train": rows}

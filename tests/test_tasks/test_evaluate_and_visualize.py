@@ -71,6 +71,13 @@ def test_nan_in_a_list_of_images_is_traced_to_its_sample(split):
     assert summary["metrics"]["val/order/seen"] == 7 - (split == "val")
 
 
+def test_with_no_loss_and_no_monitor_no_epoch_is_the_best(caplog):
+    assert run(*job("Unmonitored"), "run.dir=out")["monitor"]["step"] is None
+    assert caplog.text.count("no best.pt is kept") == 1
+    replayed = command("replay", "out", "--step", "8", "--split", "val")
+    assert "It did not fail this time." in replayed.out + replayed.err
+
+
 def test_evaluate_must_return_a_dict():
     with pytest.raises(ValueError, match=r"evaluate\(\) that returned list. Return a dict"):
         run(*job("Unreadable"))
