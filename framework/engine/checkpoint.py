@@ -194,7 +194,7 @@ class TrainState:
                 raise InputError(f"{name} {problem}. Add that method, or rename the other.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The state on the CPU. If `is_copied`, later steps don't change it. Only the main rank's is complete."""
+        """The state on the CPU, complete on the main rank only. If `is_copied`, steps don't change it."""
         with self.optimizer_modes.evaluating():
             final_model = self.model_to_evaluate()
             components = [plain_state_dict(one, name) for name, one in self._components().items()]

@@ -36,9 +36,15 @@ def test_these_need_no_torch(arguments):
 
 
 def test_help_imports_none_of_the_slower_dependencies():
-    done = python("-X", "importtime", "-m", "framework", "--help")
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert not imported & {"filelock", "jinja2", "multiprocessing", "psutil", "pydantic", "rich", "yaml"}
+    def imported(*arguments):
+        return {
+            line.split("|")[-1].strip() for line in python("-X", "importtime", *arguments).stderr.splitlines()
+        }
+
+    # Older releases of Typer import Rich themselves.
+    ours = imported("-m", "framework", "--help") - imported("-c", "import typer")
+    assert "framework.cli" in ours
+    assert not ours & {"filelock", "jinja2", "multiprocessing", "psutil", "pydantic", "rich", "yaml"}
 
 
 def test_the_schema_is_json():
