@@ -30,7 +30,7 @@ from framework.host.errors import SettingError, suggestion
 from framework.host.files import local_path
 from framework.loader.rng import derive_seed, seeded
 
-_NAMES_OF_VAL = "val", "validation", "valid"
+NAMES_OF_VAL = "val", "validation", "valid"
 
 
 class MapDataset(Protocol):
@@ -140,10 +140,7 @@ def _call_source(data: DataConfig, root: str | None, seed: int) -> dict[str, Any
     if not isinstance(splits, Mapping):
         hint = 'Return {"train": dataset}, with "val" and "test" if you have them.'
         raise SettingError("data.source", f"returned a {type(splits).__name__}. {hint}")
-    splits = {name: dataset for name, dataset in splits.items() if dataset is not None}
-    if len(names := [name for name in _NAMES_OF_VAL if name in splits]) > 1:
-        raise SettingError("data.source", f"returned both {names[0]} and {names[1]}. Keep one of them.")
-    splits = {"val" if name in names else name: dataset for name, dataset in splits.items()}
+    splits = with_usual_names(splits)
     for name, dataset in splits.items():
         if name not in SPLITS:
             hint = suggestion(str(name)[:5], SPLITS) or "The splits are train, val and test."
@@ -160,6 +157,14 @@ def _call_source(data: DataConfig, root: str | None, seed: int) -> dict[str, Any
     if "train" not in splits:
         raise SettingError("data.source", 'returned no training set. Return {"train": dataset}.')
     return splits
+
+
+def with_usual_names(splits: Mapping[str, Any]) -> dict[str, Any]:
+    """The datasets that are not None, with "val" for any name of the validation set."""
+    given = {name: dataset for name, dataset in splits.items() if dataset is not None}
+    if len(names := [name for name in NAMES_OF_VAL if name in given]) > 1:
+        raise SettingError("data.source", f"returned both {names[0]} and {names[1]}. Keep one of them.")
+    return {"val" if name in names else name: dataset for name, dataset in given.items()}
 
 
 def _root_argument(source: Source, root: str | None) -> dict[str, str]:

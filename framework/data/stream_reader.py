@@ -64,11 +64,11 @@ class StreamReader:
     def samples(self, count: int) -> Iterator[Any]:
         """Yield the next `count` samples, or as many as are left."""
         if self._iterator is None:
-            self._iterator = iter(self.stream)
+            self._iterator, self._opened_at = iter(self.stream), self.position
         for position in range(self.position, self.position + count * (not self.has_ended)):
             if self.stateful is not None:
                 self._take_state_if_due()
-            self.generators.seed(self.seed_at(position))
+            self.generators.seed(self.seed_at(0 if position == self._opened_at else position))
             try:
                 sample = next(self._iterator, EndOfStream)
             except Exception as error:
@@ -90,8 +90,9 @@ class StreamReader:
         for one in self._states:
             if one.state and is_checked(self.position, one.state_position):
                 # A generator that the state lacks may change only samples that come much later.
-                held = self.generators.stream_states() if self.position == one.state_position else {}
-                one.sums_since_state = sums_with(one.sums_since_state, (sample, repr(held).encode()))
+                is_first = self.position == one.state_position
+                value = repr(self.generators.stream_states()).encode() if is_first else sample
+                one.sums_since_state = sums_with(one.sums_since_state, value)
 
     def _take_state_if_due(self) -> None:
         latest = self._states[-1]

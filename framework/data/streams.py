@@ -126,10 +126,10 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
         is_saved = first and self._saved_at[0] == self.epoch
         place = self._places.get(part) if is_saved else None
         ahead = first - self._saved_at[1] if place else first
-        if place and place.state_position and (reader := self._jump(part, place)):
-            return reader, ahead
         while self._is_stateful and self._passes < self.epoch:
             self._open(self._passes, part, generators_in_use()).skip(sys.maxsize)
+        if place and place.state_position and (reader := self._jump(part, place)):
+            return reader, ahead
         reader, is_same = self._open(self.epoch, part, generators_in_use()), True
         if place:
             reader.skip(place.position)

@@ -402,6 +402,21 @@ def wrap_call(model: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..
     model._compiled_call_impl = wrap(forward)
 
 
+@contextmanager
+def restoring_flags(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to `requires_grad` and `training`, and `wrap_call`."""
+    trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    modes, call = {layer: layer.training for layer in model.modules()}, model._compiled_call_impl
+    try:
+        yield
+    finally:
+        for parameter, flag in trains.items():
+            parameter.requires_grad = flag
+        for layer, mode in modes.items():
+            layer.training = mode
+        vars(model)["_compiled_call_impl"] = call
+
+
 def unwrap_optimizers() -> None:
     """Stop torch's optimisers from importing its compiler, which is slow. Only our command line does this.
 

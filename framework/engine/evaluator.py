@@ -102,7 +102,7 @@ class Evaluator:
                 if not merges:
                     # Or it would count each sample once for each rank. bool() is False.
                     vars(part)["distributed_available_fn"] = bool
-                elif getattr(part, "dist_sync_fn", True) is None:
+                elif ranks.size > 1 and getattr(part, "dist_sync_fn", True) is None:
                     vars(part)["dist_sync_fn"] = partial(_gather_state, ranks)
 
     def score(

@@ -158,7 +158,7 @@ def with_frozen(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     for name, text in stand_ins.items():
         if not isinstance(built.get(name), Tensor) or stand_in(whole(built[name])) != text:
             problem = f"The checkpoint leaves out the frozen weights, and the model now has another {name}."
-            hint = "Build it from the same pretrained weights, and with the same seed, as for training."
+            hint = "Build the model again, from the same pretrained weights and seed as for training."
             raise ResumeError(problem, hint)
         complete[name] = whole(built[name])
     return complete

@@ -119,7 +119,7 @@ class Trainer:
         self.state.freeze_state.record_changes()
         self._agree_to_stop_or_save()
         while not self.signal:
-            if self._validation_is_due():
+            if self._validation_is_due() and (self.progress.epoch_done or self._is_over()):
                 self._run_and_save(self._validate)
             elif self._is_over():
                 break
@@ -144,9 +144,12 @@ class Trainer:
 
         for samples, micro_batches in self.prefetcher.batches(progress.epoch, progress.position):
             self._wait_for_step()
-            # Before the step, so that an epoch's last step is logged only once: with the validation scores.
-            if progress.step > progress.logged_step and progress.step % settings.log_every_steps == 0:
-                self._log({})
+            # Only once there is another batch: an epoch's last step is logged and validated with the epoch.
+            if self._validate_every and self._validation_is_due():
+                self._run_and_save(self._validate)
+                if self.signal or self._is_over():
+                    return
+            self._log_if_due()
 
             self.timer.begin_step()
             self._before_step()
@@ -159,10 +162,7 @@ class Trainer:
             self.emit("step")
             self._agree_to_stop_or_save()
             every = settings.checkpoint_every_steps
-            if self._validate_every and not self.signal and self._validation_is_due():
-                self._wait_for_step()
-                self._run_and_save(self._validate)
-            elif self._save_is_due or (every and progress.step % every == 0):
+            if self._save_is_due or (every and progress.step % every == 0):
                 self._wait_for_step()
                 self.save()
             if self.signal or self._is_over():
@@ -176,12 +176,15 @@ class Trainer:
             raise empty_epoch_error(progress.epoch)
         else:
             progress.stream_remembers |= self.prefetcher.has_changed_stream
-            if self._validate_every:
-                self._run_and_save(self._end_epoch)
             progress.epoch_done = True
+            if progress.step > progress.scored_step and not self._validation_is_due():
+                # So that a resume ends the epoch again if a callback fails.
+                progress.epoch_done = False
+                self._run_and_save(self._end_epoch)
 
     def _end_epoch(self) -> None:
-        """Where validation goes by steps. Otherwise `_validate` sends this event."""
+        """For an epoch that ends between two validations. Otherwise `_validate` sends this event."""
+        self._log_if_due()
         self.progress.epoch_done = True
         self._emit_and_log("epoch_end", self.progress.metrics)
         self._agree_to_stop_or_save()
@@ -260,12 +263,12 @@ class Trainer:
         # If validation or a callback fails, the training so far is saved as it was before them.
         with self.timer.measure("checkpoints"):
             trained = None if self._saved_steps[0] == self.progress.step else self._capture()
-            before = None if self.state.is_copied else digest(trained)
+            # If that is no copy, a callback may change some of the weights before it fails.
+            before = digest(trained) if self.state.callbacks and not self.state.is_copied else None
         try:
             work()
         except Exception:
-            # If it is no copy, the callback that failed may have changed some of the weights.
-            is_intact = self.state.is_copied or digest(trained) == before
+            is_intact = before is None or digest(trained) == before
             if trained and is_intact and self._saved_steps[0] != self.progress.step:
                 with suppress(Exception):
                     self._write(trained, is_best=False)
@@ -294,7 +297,7 @@ class Trainer:
         self._emit_and_log("validation", progress.metrics)
         if self._validate_every:
             state.epoch_means = RunningMeans()
-        else:
+        if progress.epoch_done or self._is_over():
             self._emit_and_log("epoch_end", progress.metrics)
         if is_best:
             state.keep_as_best()
@@ -394,6 +397,11 @@ class Trainer:
             raise
 
     # Logging and stopping
+
+    def _log_if_due(self) -> None:
+        progress = self.progress
+        if progress.step > progress.logged_step and progress.step % self.run.config.run.log_every_steps == 0:
+            self._log({})
 
     def _log(self, scores: Mapping[str, float]) -> None:
         state = self.state

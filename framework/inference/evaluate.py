@@ -39,7 +39,7 @@ from framework.data.listing import (
     split_in,
 )
 from framework.data.preprocessing import Preprocessing
-from framework.data.source import DataSplits, list_source
+from framework.data.source import DataSplits, list_source, with_usual_names
 from framework.data.sources.folder import list_folder
 from framework.data.splits import RecordedSplit, with_held_out
 from framework.engine.distributed import Ranks
@@ -230,7 +230,7 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
     given = run.request.objects.get("data.source", dict)()
     if isinstance(given, Mapping) and given and "train" not in given:
         # Datasets that were passed only to be scored need no training set beside them.
-        splits = {"val" if name == "validation" else name: one for name, one in given.items()}
+        splits = with_usual_names(given)
         dataset = splits[name := _choose_split(splits, asked)]
         return _EvalData(name, dataset, False, None, _class_map(run, DataSplits({"train": dataset})))
     source = source_of(run.config, recorded=run.recorded_data)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from PIL.Image import Image
 from torch import nn
 
+from framework.data.source import NAMES_OF_VAL
 from framework.host.errors import InputError
 from framework.host.system import ensure_user_name
 from framework.inference import evaluate as evaluating
@@ -43,7 +44,7 @@ def evaluate(
     Raises a ValueError for bad input.
     """
     with _request(run, overrides, checkpoint, trust, model, task, collate, data) as request:
-        return evaluating.evaluate(request, "val" if split == "validation" else split).as_record()
+        return evaluating.evaluate(request, "val" if split in NAMES_OF_VAL else split).as_record()
 
 
 def predict(

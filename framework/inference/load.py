@@ -172,7 +172,10 @@ class TrainedRun:
     def build_if_task_has(self, member: str, device: torch.device) -> tuple[nn.Module, Any] | None:
         """The untrained model and the restored task, or None if the task lacks this optional member."""
         settings, maker = self.config.task, None
-        if not settings.is_callable:
+        # In a run of an earlier release, which lacks this setting, such a method is only the task's helper.
+        is_older = "checkpoint_weights" not in self.record["settings"]["run"]
+        is_replaced = self.request.sets("task.name") or "task.name" in self.request.names
+        if not settings.is_callable or (is_older and not is_replaced):
             return None
         try:
             maker = import_callable("task.name", settings.name)

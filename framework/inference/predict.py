@@ -144,13 +144,8 @@ class Predictor:
         refuse: Refuse,
         check_file: Callable[[Path], Any] = bool,
     ) -> None:
-        self._run, self._values, self._top, self._refuse, self._check_file = (
-            run,
-            values,
-            top,
-            refuse,
-            check_file,
-        )
+        self._run, self._values, self._top = run, values, top
+        self._refuse, self._check_file = refuse, check_file
         self.paths = _expand(files, refuse)
         for path in *self.paths, local_path(run.config.data.root):
             check_file(path)

@@ -36,7 +36,7 @@ from framework.engine.dry_run import (
 )
 from framework.engine.evaluator import Evaluator
 from framework.engine.model_state import TaskWeights, digests_as_built, freeze_task, left_out
-from framework.engine.optim import build_optimizers, scale_lr
+from framework.engine.optim import build_optimizers, clear_gradients, scale_lr
 from framework.engine.precision import (
     MixedPrecision,
     Precision,
@@ -99,6 +99,8 @@ def build_trainer(
     average = WeightAverage(model, training.averaging, length) if training.averaging else None
     fsdp = _shard(model, task, average, ranks) if is_sharded else None
     optimizers = _build_optimizers(config, model, task)
+    # The caller's own model may come with gradients, as from a step that failed.
+    clear_gradients(optimizers.values())
     _seed_other_ranks(config.seed, ranks)
 
     amp = MixedPrecision(training.precision, device)

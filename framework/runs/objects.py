@@ -101,24 +101,25 @@ def config_with_objects(
 
     layers = Layers()
     if isinstance(config, Config):
-        layers.data, layers.origins = config.model_dump(), copy.deepcopy(config._origins)
+        settings, layers.origins = config.model_dump(), copy.deepcopy(config._origins)
         # They were for the callable that the object replaces.
         for key in names:
-            layers.data[key.partition(".")[0]]["args"] = {}
+            settings[key.partition(".")[0]]["args"] = {}
     else:
-        layers.add_settings(_as_yaml_would(config or {}))
+        settings = _as_yaml_would(config or {})
     for key, name in names.items():
-        _put(layers.data, tuple(key.split(".")), name)
+        _put(settings, tuple(key.split(".")), name)
+    for path in callable_paths(settings):
+        if callable(given := lookup(settings, path)):
+            objects[dotted(path)] = given
+            _put(settings, path, name_of(given))
+    # With the names in place, so that the args of a file that is extended are dropped with its names.
+    layers.add_settings(settings)
     for callback in callbacks:
         listed = layers.data["callbacks"] = [*(layers.data.get("callbacks") or ())]
         objects[f"callbacks.{len(listed)}.name"] = partial(_itself, callback)
-        listed.append(
-            {"name": name_of(callback), "changes_result": getattr(callback, "changes_result", True)}
-        )
-    for path in callable_paths(layers.data):
-        if callable(given := lookup(layers.data, path)):
-            objects[dotted(path)] = given
-            _put(layers.data, path, name_of(given))
+        changes_result = getattr(callback, "changes_result", True)
+        listed.append({"name": name_of(callback), "changes_result": changes_result})
     return config_from(layers), objects
 
 

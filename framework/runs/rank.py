@@ -21,6 +21,7 @@ from framework.config.load import (
     reject_unused_settings,
 )
 from framework.config.schema import Config, names_an_object
+from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.data.source import DataSplits
 from framework.data.splits import NEW_RUN
 from framework.engine.callbacks import CallbackList
@@ -97,6 +98,8 @@ def run_rank(
     """
     with using_objects(job.objects), _join_and_lock(job, launcher_lock, restart_dir) as (ranks, lock):
         if lock.finished:
+            if "data.source" in job.objects and not job.allow_changes:
+                _require_same_data(job.config, lock.folder)
             if ranks.is_main:
                 print_already_finished(lock.finished)
             return Outcome(lock.finished, 0)
@@ -115,6 +118,13 @@ def run_rank(
                 run.after_fit()
             summary = run.finish()
         return Outcome(summary, *ranks.all_reduce_max(signals.received))
+
+
+def _require_same_data(config: Config, folder: RunFolder) -> None:
+    """For a finished run. No setting tells the caller's datasets apart, as in a loop over folds."""
+    now = data_fingerprint(source_of(config, recorded=recorded_data(folder)))
+    if differences := fingerprint_differences((folder.record() or {}).get("data", {}), now):
+        raise mismatch_error(folder, "other data", differences)
 
 
 @contextmanager
@@ -163,6 +173,8 @@ class _RankRun:
         self._job, self._config, self._folder, self._ranks = job, config, folder, ranks
         # A run that has begun goes on with the settings that it has, even those that have no effect.
         self._is_new = ranks.from_main(lambda: not folder.has_results)
+        # Whether the model is the caller's own object.
+        self._is_given = names_an_object(config.model.name)
         self._source, data = self._open_data()
         ranks.from_main(lambda: self._create_recorders(data))
         self._saved = self._find_checkpoint()
@@ -252,6 +264,8 @@ class _RankRun:
                 _offer_replay(trainer, error)
             with suppress(Exception):
                 self._write_results(error)
+            if self._is_given and trainer.progress.step and not trainer.checkpoints.files():
+                error.add_note("Your model is partly trained, and no checkpoint was saved. Build it again.")
             raise
         finally:
             workers = trainer.loaders["train"].stats.workers
@@ -292,8 +306,8 @@ class _RankRun:
     @contextmanager
     def _keeping_given_model(self) -> Iterator[None]:
         """A checkpoint that does not fit must not change the caller's model, which may train anew."""
-        model = self.trainer.run.model
-        before = as_plain(model.state_dict(), "model") if names_an_object(self._config.model.name) else None
+        model, may_pass_over = self.trainer.run.model, self._job.resume == "auto" and not self._config.run.dir
+        before = as_plain(model.state_dict(), "model") if may_pass_over and self._is_given else None
         try:
             yield
         except ResumeError:
@@ -347,7 +361,9 @@ class _RankRun:
 
     def finish(self) -> dict[str, Any]:
         """Write the results, and return the main rank's summary."""
-        summary = self._write_results()
+        summary, state = self._write_results(), self.trainer.state
+        if self._is_given and state.average and not (state.is_sharded or self.trainer.signal):
+            load_model(state.run.model, state.final_model.state_dict())
         # Every rank waits, even for an upload in on_end: a launcher ends them all when one of them exits.
         return self._ranks.from_main(lambda: summary)
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -50,10 +51,14 @@ def train(
     config, objects = config_with_objects(config, model, data, task, callbacks)
     ensure_user_name()
     # After the line above: importing torch's compiler, as optimisers and DDP do, looks the user up.
+    from torch import nn
+
+    from framework.engine.devices import restoring_flags
     from framework.runs.resume import load_final_weights
     from framework.runs.run_dir import TrainJob
 
-    with using_objects(objects):
+    # The caller's next run must not inherit what this one freezes.
+    with using_objects(objects), restoring_flags(model) if isinstance(model, nn.Module) else nullcontext():
         summary = run_job(TrainJob(config, resume, allow_changes, objects=objects))
     if model is not None:
         load_final_weights(model, summary)

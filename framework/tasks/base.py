@@ -22,6 +22,12 @@ log = logging.getLogger("crosstrain")
 
 # A longer list or dict in a task is taken for data, and is not searched for parameters.
 _MAX_ENTRIES_SEARCHED = 256
+_PARAMETERS = {
+    "evaluate": "(model, batch)",
+    "predict": "(model, inputs)",
+    "export": "(model, folder)",
+    "visualize": "(batch, outputs)",
+}
 _PARAMETER_CONTAINERS = nn.ParameterList, nn.ParameterDict
 
 
@@ -122,8 +128,8 @@ def members_of(task: Any) -> TaskMembers:
         optimizers=method("optimizers"),
         step=method("step"),
         evaluate=method("evaluate") if _is_meant(task, "evaluate") else None,
-        predict=method("predict"),
-        export=method("export"),
+        predict=method("predict") if _is_meant(task, "predict") else None,
+        export=method("export") if _is_meant(task, "export") else None,
         visualize=method("visualize") if _is_meant(task, "visualize") else None,
         after_skipped_step=method("after_skipped_step"),
         has_class_labels=getattr(task, "has_class_labels", False),
@@ -133,7 +139,7 @@ def members_of(task: Any) -> TaskMembers:
 
 
 def _is_meant(task: Any, name: str) -> bool:
-    """Whether the task's `evaluate` or `visualize` is what `Task` describes, and not some helper."""
+    """Whether the task's method of this name is what `Task` describes, and not some helper."""
 
     def parameters(member: str) -> list[str] | None:
         try:
@@ -144,7 +150,10 @@ def _is_meant(task: Any, name: str) -> bool:
     if (found := parameters(name)) is None:
         return False
     # An evaluate(predictions, targets) or evaluate(model, loader) takes two arguments as well.
-    return name != "evaluate" or found in (["model", "batch"], parameters("loss"))
+    if name == "evaluate":
+        return found in (["model", "batch"], parameters("loss"))
+    # So does an export(model, path) that writes one file.
+    return name != "export" or found[1:] == ["folder"]
 
 
 def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str] = ()) -> Any:
@@ -155,7 +164,7 @@ def build_task(settings: TaskConfig, device: torch.device, classes: Sequence[str
     if not callable(getattr(task, "loss", None)):
         hint = "Return an object with the method loss(model, batch)."
         raise SettingError("task.name", f"returned a {type(task).__name__}, which is no task. {hint}")
-    for name, parameters in {"evaluate": "(model, batch)", "visualize": "(batch, outputs)"}.items():
+    for name, parameters in _PARAMETERS.items():
         if callable(getattr(task, name, None)) and not _is_meant(task, name):
             log.warning("The task's %s is not called, as its parameters are not %s.", name, parameters)
     move_task(task, device)
@@ -194,11 +203,10 @@ def as_result(returned: Any) -> dict[str, Any]:
 
 def as_scores(returned: Any) -> dict[str, Any]:
     """The same for what `evaluate` returned, which needs no loss."""
-    if not isinstance(returned, Mapping | Tensor):
-        hint = 'Return a dict, such as {"outputs": (predictions, targets)}.'
+    if not isinstance(returned, Mapping):
+        hint = 'Return a dict, such as {"outputs": (predictions, targets)}, or rename the method.'
         raise SettingError("task.name", f"has an evaluate() that returned {type(returned).__name__}. {hint}")
-    has_loss = isinstance(returned, Tensor) or isinstance(returned.get("loss"), Tensor)
-    return as_result(returned) if has_loss else dict(returned)
+    return as_result(returned) if isinstance(returned.get("loss"), Tensor) else dict(returned)
 
 
 def move_task(task: Any, device: torch.device) -> None:

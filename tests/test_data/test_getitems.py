@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework import train
+from framework.data.reading import BulkReader
 
 CALLS = Counter()
 
@@ -25,6 +26,8 @@ class Plain:
 
 
 class Quick(Plain):
+    getitems_is_exact = True
+
     def __getitems__(self, indices):
         CALLS["many"] += 1
         return [self.make(index) for index in indices]
@@ -44,9 +47,20 @@ class RarelyNoisy(Quick):
 
 
 class Centred(Plain):
+    getitems_is_exact = True
+
     def __getitems__(self, indices):
         mean = sum(self.make(index)[0] for index in indices) / len(indices)
         return [(self.make(index)[0] - mean, index % 2) for index in indices]
+
+
+class RarelyPadded(Quick):
+    """Few samples differ, so that a comparison would miss them."""
+
+    getitems_is_exact = False
+
+    def __getitems__(self, indices):
+        return [self.make(0 if index == 77 else index) for index in indices]
 
 
 class Broken(Quick):
@@ -72,12 +86,13 @@ def test_it_is_used_under_a_split():
 
 
 @pytest.mark.parametrize(
-    "dataset", [Overriding(), RarelyNoisy(None), RarelyNoisy(random.Random()), Centred()]
+    "dataset", [Overriding(), RarelyNoisy(None), RarelyNoisy(random.Random()), Centred(), RarelyPadded()]
 )
 def test_it_changes_no_result(dataset, monkeypatch):
     found = trained(dataset)["weights_sha256"]
     monkeypatch.delattr(Quick, "__getitems__")
     monkeypatch.delattr(Centred, "__getitems__")
+    monkeypatch.delattr(RarelyPadded, "__getitems__")
     assert found == trained(dataset)["weights_sha256"]
 
 
@@ -85,3 +100,11 @@ def test_a_bad_sample_is_named_or_skipped():
     with pytest.raises(OSError, match="Raised while loading sample 77"):
         trained(Broken())
     assert trained(Broken(), on_error="skip")["skipped_samples"]["names"] == ["train sample 77"]
+
+
+@pytest.mark.parametrize("transforms", [False, True])
+def test_a_hugging_face_dataset_is_read_at_once_unless_it_has_a_transform(transforms):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"x": [[number] for number in range(20)]})
+    dataset = rows.with_transform(lambda batch: batch) if transforms else rows
+    found = BulkReader().read(dataset, list(range(8)), list(range(8)))
+    assert found == (None if transforms else [{"x": [number]} for number in range(8)])

@@ -129,7 +129,8 @@ def test_changed_parts_are_noticed():
 def test_a_stream_resumes_from_its_state(kind, step):
     job = *LONG, f"data.args.kind={kind}"
     summary, count = resumed(step, *job)
-    assert count < 650
+    # In the second epoch, a stream that counts its passes first reads the one before.
+    assert count < 650 + 1500 * (step == 45)
     assert_same_run(run(*job), summary)
 
 

@@ -106,3 +106,16 @@ def test_what_cannot_be_logged_is_refused(when, metrics, message):
 def test_logging_at_the_end_gets_a_warning(caplog):
     train(config_of(*NOISY), callbacks=[lambda event: event.name == "end" and event.run.log({"late": 1})])
     assert "run.log() is ignored in on_end" in caplog.text
+
+
+def test_an_epoch_ends_after_its_last_step_is_logged_and_validated():
+    events = []
+    settings = *BY_STEPS, "training.max_steps=18", "run.log_every_steps=6"
+    train(
+        config_of(*settings), callbacks=[lambda event: events.append((event.name, event.step, event.epoch))]
+    )
+    names = [(name, epoch) for name, step, epoch in events if step == 6]
+    assert names == [("step", 1), ("log", 1), ("epoch_end", 1)]
+    for last in 12, 18:
+        names = [name for name, step, _ in events if step == last]
+        assert names[:4] == ["step", "log", "validation", "epoch_end"]

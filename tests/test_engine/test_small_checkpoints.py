@@ -122,3 +122,12 @@ def test_a_large_model_is_saved_with_no_copy_and_never_half_changed(edits, saved
     assert_same_run(
         train(config_of("run.dir=out"), model=adapted(), callbacks=[FailsInValidation()]), unbroken
     )
+
+
+def test_the_model_gets_the_best_average_though_a_layer_has_trained_since():
+    best_first = "training.early_stopping={}", "training.monitor=val/loss", "training.monitor_mode=max"
+    model = adapted()
+    summary = train(
+        config_of(*SMALL, *best_first, "training.averaging={}"), model=model, callbacks=[Changes()]
+    )
+    assert weights_sha256(model.state_dict()) == summary["weights_sha256"]

@@ -215,7 +215,7 @@ def test_a_run_from_objects_asks_for_those_that_it_needs():
     with pytest.raises(TypeError, match="model=model"):
         evaluate(summary, model)
     model[0].reset_parameters()
-    with pytest.raises(ValueError, match=r"last.pt: .* has another 0.weight.\nBuild it from the same"):
+    with pytest.raises(ValueError, match=r"last.pt: .* has another 0.weight.\nBuild the model again"):
         evaluate(summary, model=model, data=data, task=squared_error)
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
+from torchmetrics import MeanAbsoluteError
 
 from framework import train
 from framework.engine.model_state import weights_sha256
@@ -187,3 +188,62 @@ def test_an_object_that_cannot_go_to_other_ranks_is_named():
     config["run"]["processes"] = 2
     with pytest.raises(ValueError, match=r"(?s)can't be sent.*numbers"):
         train(config, **objects)
+
+
+def test_gradients_that_the_model_comes_with_change_nothing():
+    objects = job()
+    squared_error(objects["model"], objects["data"]["train"][:]).backward()
+    assert train(settings(), **objects)["weights_sha256"] == train(settings(), **job())["weights_sha256"]
+
+
+def test_what_one_run_freezes_trains_in_the_next():
+    objects = job()
+    first = objects["model"][0].weight.clone()
+    train({**settings(), "model": {"freeze_backbone": True}}, **objects)
+    assert objects["model"][0].weight.equal(first)
+    train(settings(), **objects)
+    assert not objects["model"][0].weight.equal(first)
+
+
+def test_objects_replace_the_parts_of_a_file_that_is_extended():
+    assert train({"extends": "quickstart", **settings(epochs=1)}, **job())["status"] == "finished"
+
+
+def test_a_finished_run_is_not_taken_for_that_of_other_data():
+    config, objects = {**settings(), "run": {"dir": "out"}}, job()
+    train(config, **objects)
+    objects["data"]["train"].tensors[1].neg_()
+    with pytest.raises(ValueError, match="holds a run with other data"):
+        train(config, **objects)
+
+
+def test_a_failure_before_the_first_checkpoint_says_that_the_model_has_changed():
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(settings(), **job(), callbacks=[StopAt(2)])
+    assert "partly trained" in caught.value.__notes__[-1]
+
+
+def test_a_metric_is_not_tied_to_the_ranks_of_one_run():
+    class Task:
+        error = MeanAbsoluteError()
+
+        def metrics(self):
+            return {"error": self.error}
+
+        def loss(self, model, batch):
+            return {"loss": squared_error(model, batch), "outputs": (model(batch[0]), batch[1])}
+
+    train(settings(), **job() | {"task": Task()})
+    assert Task.error.dist_sync_fn is None
+
+
+def test_a_helper_that_is_called_evaluate_is_not_taken_for_the_loss():
+    class Task:
+        def evaluate(self, model, batch):
+            return model(batch[0])
+
+        def loss(self, model, batch):
+            return F.mse_loss(self.evaluate(model, batch), batch[1])
+
+    with pytest.raises(ValueError, match="or rename the method"):
+        train(settings(), **job() | {"task": Task()})
