@@ -130,7 +130,7 @@ def test_a_stream_resumes_from_its_state(kind, step):
     job = *LONG, f"data.args.kind={kind}"
     summary, count = resumed(step, *job)
     # In the second epoch, a stream that counts its passes first reads the one before.
-    assert count < 650 + 1500 * (step == 45)
+    assert count < 650 + 1200 * (step == 45)
     assert_same_run(run(*job), summary)
 
 

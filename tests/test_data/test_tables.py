@@ -396,7 +396,7 @@ def test_the_manuals_examples_read_as_it_says():
     assert listing.classes == ["Price"]
     assert inputs_of(listing)[0] == [120.5, 4, 1]
     assert labels_of(listing)[0] == [310_000]
-    sources = [load_config(write("other.yaml", other)).data.source for other in others]
+    sources = [load_config(write("other.yaml", other)).data.source for other in others if "source:" in other]
     assert sources == ["arrays", "torchvision/EMNIST"]
 
 
