@@ -176,9 +176,10 @@ class Trainer:
             raise empty_epoch_error(progress.epoch)
         else:
             progress.stream_remembers |= self.prefetcher.has_changed_stream
+            # If that makes a validation due, `fit` validates and ends the epoch.
             progress.epoch_done = True
             if progress.step > progress.scored_step and not self._validation_is_due():
-                # So that a resume ends the epoch again if a callback fails.
+                # Unset while the state is captured: if a callback fails, a resume ends the epoch again.
                 progress.epoch_done = False
                 self._run_and_save(self._end_epoch)
 

@@ -126,6 +126,7 @@ class GradientAccumulator:
             divisor = self._total / ranks.size
         elif self._has_standard_loss:
             divisor = info.total / ranks.size
+        # 1 in place of 0, with no `if`: on a GPU the divisor is a tensor, and testing it would be a sync.
         before, self._divisor = self._divisor, divisor + (divisor == 0)
         if before is not None:
             self._rescale(before / self._divisor)

@@ -131,7 +131,7 @@ class Column(NamedTuple):
         text = "\n".join(self.table.pieces[self.position])
         if not text.isascii() and (found := _UNDECODED.search(text)):
             row = _row_of(found)
-            self.table.check_decoded(text.split("\n")[row], self.table.lines[row])
+            self.table.check_decoded(text.split("\n")[row], int(self.table.lines[row]))
         return text
 
     def cells(self) -> list[str]:
