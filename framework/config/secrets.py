@@ -32,10 +32,12 @@ _TOKENIZERS_KEY = re.compile(
 )
 _SPECIAL_TOKEN = re.compile(r"\s*|<.*>|\[.*\]", re.DOTALL)
 
+# A host and its port, or a Windows drive.
+_NO_USER = r"(?:localhost|\d+(?:\.\d+){3}|\[[\da-fA-F:]+\]):\d+/|[A-Za-z]:[/\\]"
 # Secrets inside a longer string. Group 2 is the secret.
 _INSIDE_TEXT = {
-    # A URL's password may contain @ or a slash, but does not look like a port or a Windows drive.
-    "password": re.compile(r"(://(?:\$\{env:\w+\}|[^\s/:@])*+:)(?!\d+/|[/\\])(\S+)(?=@)"),
+    # A URL's password may contain @ or a slash. So `name:123/a@b` may hold one, unless it is surely a port.
+    "password": re.compile(rf"(://(?!{_NO_USER})(?:\$\{{env:\w+\}}|[^\s/:@])*+:)(\S+)(?=@)"),
     "user": re.compile(r"(https?://)((?:[\w.-]|\$\{env:\w+\})+)(?=@)"),
     "bearer": re.compile(r"(?i)(\bauthorization: *(?:bearer |basic |token )?)(\S+)"),
 }

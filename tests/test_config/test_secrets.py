@@ -168,6 +168,7 @@ def test_it_reaches_the_ranks_of_a_sweeps_trials():
         {"url": "https://h/d.csv?a=1&token=planted4711"},
         {"url": "https://h/d.csv?X-Amz-Signature=planted4711"},
         {"git": "https://planted4711@h/r.git"},
+        {"url": "postgres://me:4711/planted4711@db/x", "other": "https://first.last:/planted4711@h"},
         {"dsn": "host=db password=planted4711"},
         {"headers": ["Authorization: Bearer planted4711"]},
         {"api_keys": ["planted4711"], "gemini_key": "planted4711", "notion_token": "planted4711"},
@@ -187,5 +188,12 @@ def test_ordinary_values_under_doubtful_names_are_kept():
         "split_token": "|",
         "shared_key": "layer",
         "url": "http://h/?max_tokens=9&a=b",
+        "ports": [
+            "http://localhost:80/a@b",
+            "http://10.0.0.1:80/a@b",
+            "http://[::1]:80/a@b",
+            "http://h:80/a",
+        ],
+        "drive": "file://C:/a@b",
     }
     assert as_variables(args, {}) == args
