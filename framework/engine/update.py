@@ -33,6 +33,8 @@ LossCount = float | Tensor
 NOT_FINITE_HINT = "Lower training.optimizer.lr, set training.clip_grad_norm, or look for NaN in the data."
 FIX_DATA_HINT = "Fix that data, or leave it out of data.source."
 _MIN_LOSS_SCALE = 1
+# What torch adds to the norm before it divides by it.
+_CLIP_EPSILON = 1e-6
 
 
 class NotFiniteError(Exception):
@@ -197,9 +199,14 @@ class Updater:
         if gradients is None:
             self.update_now(losses, optimizers)
             return
+        norm = None
+        if self._max_norm is not None and self.ranks.device.type == "cpu" and not self.amp.is_scaled:
+            # A finite norm shows that every gradient is finite, which saves a pass over them.
+            norm = nn.utils.get_total_norm(gradients)
+            gradients = [] if norm.isfinite() else gradients
         with span("step", "checks and the rest"):
             found_inf = self._check_on_device(losses, gradients, optimizers)
-        self._clip(optimizers)
+        self._clip(optimizers, norm)
         for optimizer in optimizers:
             step_fused(optimizer, found_inf)
         clear_gradients(optimizers)
@@ -285,12 +292,18 @@ class Updater:
             raise NotFiniteError
         return fits
 
-    def _clip(self, optimizers: list[Optimizer]) -> None:
-        if self._max_norm is not None:
+    def _clip(self, optimizers: list[Optimizer], norm: Tensor | None = None) -> None:
+        """`norm` is the gradients' norm, if the host has it already."""
+        if self._max_norm is None:
+            return
+        if norm is None:
             norm = whole(nn.utils.clip_grad_norm_(parameters_of(optimizers), self._max_norm))
-            # Under fp16, the gradients may have overflowed, and then don't count.
-            is_scaled = self.amp.is_scaled
-            self.norms.append((norm.nan_to_num(0, 0), norm.isfinite().float()) if is_scaled else (norm, 1.0))
+        elif self._max_norm / (norm + _CLIP_EPSILON) < 1:
+            # Otherwise torch would multiply every gradient by 1.
+            nn.utils.clip_grads_with_norm_(parameters_of(optimizers), self._max_norm, norm)
+        # Under fp16, the gradients may have overflowed, and then don't count.
+        is_scaled = self.amp.is_scaled
+        self.norms.append((norm.nan_to_num(0, 0), norm.isfinite().float()) if is_scaled else (norm, 1.0))
 
     def _inf_if_scale_is_low(self) -> Tensor:
         """As one more number to check for Inf, the loss scale needs no sync of its own."""
