@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import nn
 
 from framework.data.source import NAMES_OF_VAL
+from framework.engine.devices import restoring_flags
 from framework.host.errors import InputError
 from framework.host.system import ensure_user_name
 from framework.inference import evaluate as evaluating
@@ -130,13 +131,11 @@ def _request(
     if collate is not None:
         names["data.collate"], objects["data.collate"] = name_of(collate), collate
     modules = nn.ModuleList(one for one in (model, task) if isinstance(one, nn.Module))
-    modes = {module: module.training for module in modules.modules()}
     devices = {one.device for one in model.parameters()} if isinstance(model, nn.Module) else set()
+    chosen = None if checkpoint is None else os.fspath(checkpoint)
     try:
-        chosen = None if checkpoint is None else os.fspath(checkpoint)
-        yield InferenceRequest(os.fspath(folder), overrides, chosen, trust, names, objects)
+        with restoring_flags(modules):
+            yield InferenceRequest(os.fspath(folder), overrides, chosen, trust, names, objects)
     finally:
         if model is not None and len(devices) == 1:
             model.to(devices.pop())
-        for module, training in modes.items():
-            module.training = training

@@ -5,36 +5,33 @@ It is built from the runs' folders alone, and imports no torch.
 
 import json
 import logging
-import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from html import escape
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from framework.config.edit import settings_of
 from framework.config.schema import Config
 from framework.host.errors import InputError
 from framework.host.files import host_path, local_path, why_path_refused, why_unwritable, write_atomically
 from framework.host.resources import format_bytes
+from framework.report.charts import Line, line_chart, swatch
+from framework.report.markup import Html, join, tag
 from framework.report.run_files import (
     CLASS_NOUNS,
     RECORD,
     REPORT,
     REPORT_START,
     SWEEP_RECORD,
-    Curve,
     StoredRun,
     confused_pairs,
     is_number,
     is_run,
     is_users_report,
     read_runs,
-    redact,
     section,
     shown_settings,
     weakest_classes,
@@ -51,16 +48,6 @@ _PICTURE_URI = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
 _ABSENT = "\N{EN DASH}"
 _MAX_METRICS, _MAX_CHARTS, _MAX_CLASSES = 12, 12, 16
 
-# A chart's size, which fits a phone and a third of a desktop's width, and the edges of its plot area.
-_WIDTH, _HEIGHT = 360, 210
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 342, 8, 176
-_MAX_POINTS = 400
-# A curve with no more points than this gets a dot on each.
-_MAX_DOTS = 16
-# style.css has this many colours. Further curves repeat them with dashes.
-_COLOURS = 8
-_DASHES = (None, "6 3", "1 4", "8 4 1 4")
-
 # By its key in summary.json: the name and the colour of each phase of a run.
 _PHASES = {
     "startup": ("start-up", "c4"),
@@ -70,10 +57,6 @@ _PHASES = {
     "checkpoints": ("checkpoints", "c5"),
     "other": ("other", "c7"),
 }
-
-
-class Html(str):
-    """Text that is markup already. Any other text is redacted and escaped on its way into the page."""
 
 
 def report_command(names: Sequence[str], named_output: str | None = None) -> Path:
@@ -122,8 +105,8 @@ def page(runs: Sequence[StoredRun]) -> str:
             _page_section("Code, machine and packages", _machines_of_several, runs),
         ]
     style = Html(host_path(__file__).with_name("style.css").read_text("utf-8"))
-    head = _join(Html(_HEAD), _tag("title", "", title), _tag("style", "", style))
-    body = _tag("main", "", _tag("p", "maker", "Crosstrain report"), _tag("h1", "", title), parts)
+    head = join(Html(_HEAD), tag("title", "", title), tag("style", "", style))
+    body = tag("main", "", tag("p", "maker", "Crosstrain report"), tag("h1", "", title), parts)
     return f"{REPORT_START}{head}</head>\n<body>{body}</body></html>\n"
 
 
@@ -133,7 +116,7 @@ def _page_section(title: str, make: Callable[[Any], Html | None], subject: Any) 
         content = make(subject)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         content = _warning(f"This part is left out, as its data is damaged ({type(error).__name__}).")
-    return content and _tag("section", "", _tag("h2", "", title) if title else None, content, Html("\n"))
+    return content and tag("section", "", tag("h2", "", title) if title else None, content, Html("\n"))
 
 
 # Checking the command's arguments
@@ -197,8 +180,8 @@ def _overview(run: StoredRun) -> Html:
         remarks.append(f"It skipped {skipped} sample(s) that could not be read.")
     metrics = run.metrics
     figures = _tiles((name, _format_number(metrics[name])) for name in _metric_names([run]))
-    facts_line = _tag("p", "facts", _status(run), " \N{MIDDLE DOT} ".join(facts))
-    return _join(facts_line, _problems(run, ""), figures, _note(" ".join(remarks)) if remarks else None)
+    facts_line = tag("p", "facts", _status(run), " \N{MIDDLE DOT} ".join(facts))
+    return join(facts_line, _problems(run, ""), figures, _note(" ".join(remarks)) if remarks else None)
 
 
 def _results_table(runs: Sequence[StoredRun]) -> Html:
@@ -206,10 +189,10 @@ def _results_table(runs: Sequence[StoredRun]) -> Html:
     for number, run in enumerate(runs):
         metrics, duration = run.metrics, _format_seconds(run.summary.get("seconds"))
         figures = [_format_number(metrics.get(name)) for name in names]
-        label = _join(_swatch(number), run.name)
+        label = join(swatch(number), run.name)
         rows.append([label, *figures, _format_number(run.steps), duration, _status(run)])
     results = _table(["run", *names, "steps", "time", "status"], rows, "numbers")
-    return _join(results, [_problems(run, f"{run.name}: ") for run in runs])
+    return join(results, [_problems(run, f"{run.name}: ") for run in runs])
 
 
 def _metric_names(runs: Sequence[StoredRun]) -> list[str]:
@@ -227,35 +210,29 @@ def _metric_names(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def _status(run: StoredRun) -> Html:
-    return _tag("span", f"status {_STATUS_CLASSES.get(run.status, '')}", run.status)
+    return tag("span", f"status {_STATUS_CLASSES.get(run.status, '')}", run.status)
 
 
 def _problems(run: StoredRun, prefix: str) -> list[Html]:
-    errors = [_tag("pre", "error", prefix, run.error[:2000])] if run.error else []
+    errors = [tag("pre", "error", prefix, run.error[:2000])] if run.error else []
     return errors + [_warning(prefix + text) for text in run.notes]
 
 
 # Curves
 
 
-class _Line(NamedTuple):
-    name: str
-    style: int
-    curve: Curve
-
-
 def _curves(runs: Sequence[StoredRun]) -> Html:
     """A chart for each metric. One run's splits share a chart; several runs share one for each split."""
-    charts: dict[str, list[_Line]] = defaultdict(list)
+    charts: dict[str, list[Line]] = defaultdict(list)
     for number, run in enumerate(runs):
         for key, curve in run.curves.items():
             split, _, metric = key.partition("/")
             if split == "test":
                 continue
             if len(runs) > 1:
-                charts[key].append(_Line(run.name, number, curve))
+                charts[key].append(Line(run.name, number, curve))
             else:
-                charts[metric].append(_Line(split, int(split == "val"), curve))
+                charts[metric].append(Line(split, int(split == "val"), curve))
     if not charts:
         return _note("Nothing has been logged yet.")
 
@@ -268,93 +245,21 @@ def _curves(runs: Sequence[StoredRun]) -> Html:
     titles = sorted(charts, key=sort_key)
     shown = [_chart_card(title, charts[title], len(runs) == 1) for title in titles[:_MAX_CHARTS]]
     rest = len(titles) - len(shown)
-    return _join(
-        _legend([_swatch(number), run.name] for number, run in enumerate(runs)) if len(runs) > 1 else None,
-        _tag("div", "charts", shown),
+    return join(
+        _legend([swatch(number), run.name] for number, run in enumerate(runs)) if len(runs) > 1 else None,
+        tag("div", "charts", shown),
         _note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
     )
 
 
-def _chart_card(title: str, lines: list[_Line], has_legend: bool) -> Html:
+def _chart_card(title: str, lines: list[Line], has_legend: bool) -> Html:
     title = "learning rate" if title in ("lr", "train/lr") else title
     not_finite = sum(value is None for line in lines for _, value in line.curve)
-    max_points = max(40, min(_MAX_POINTS, 8 * _MAX_POINTS // len(lines)))
-    chart = _chart(title, [line._replace(curve=_thinned(line.curve, max_points)) for line in lines])
-    legend = _legend([_swatch(line.style), line.name] for line in lines) if has_legend else None
+    # A learning rate is meant to end near zero, which is no reason for a log scale.
+    chart = line_chart(title, lines, allows_log=title != "learning rate")
+    legend = _legend([swatch(line.style), line.name] for line in lines) if has_legend else None
     remark = _note(f"{not_finite:,} value(s) not finite.") if not_finite else None
     return _card(title, chart, remark, legend=legend)
-
-
-def _thinned(curve: Curve, max_points: int) -> Curve:
-    """Downsample a curve. The lowest and highest point of each stretch stay, so that no spike is lost."""
-    if len(curve) <= max_points:
-        return curve
-    kept, length = [curve[0]], math.ceil(2 * len(curve) / max_points)
-    for start in range(0, len(curve), length):
-        finite = [(value, step) for step, value in curve[start : start + length] if value is not None]
-        extremes = sorted((step, value) for value, step in {min(finite), max(finite)}) if finite else None
-        kept += extremes or [curve[start]]
-    return [*kept, curve[-1]]
-
-
-def _chart(title: str, lines: list[_Line]) -> Html | None:
-    """An SVG line chart. A `level` is a value as the y axis has it: on a log scale, its logarithm."""
-    values = [value for line in lines for _, value in line.curve if value is not None]
-    if not values:
-        return None
-    # A learning rate is meant to end near zero, which is no reason for a log scale.
-    is_log = min(values) > 0 and max(values) > 200 * min(values) and title != "learning rate"
-
-    def level(value: float) -> float:
-        return math.log10(value) if is_log else max(-1e300, min(value, 1e300))
-
-    levels = _ticks(level(min(values)), level(max(values)), whole=is_log)
-    last = max(1, *(step for line in lines for step, _ in line.curve))
-
-    def x(step: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * step / last, 1)
-
-    def y(level: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * ((level - levels[0]) / (levels[-1] - levels[0])), 1)
-
-    parts = [_tag("path", "rule", d="".join(f"M{_LEFT} {y(one)}H{_RIGHT}" for one in levels))]
-    for one in levels:
-        label = _format_tick(float(f"1e{one:.0f}") if is_log else one)
-        parts.append(_tag("text", "end", label, x=_LEFT - 6, y=y(one) + 4))
-    for step in (one for one in _ticks(0, last, whole=True) if one <= last):
-        parts.append(_tag("text", "", _format_tick(step), x=x(step), y=_BOTTOM + 16))
-    axis_label = "step (values on a log scale)" if is_log else "step"
-    parts.append(_tag("text", "", axis_label, x=x(last / 2), y=_HEIGHT - 3))
-    for line in lines:
-        path, dots = "", ""
-        # The line has a gap wherever the values were not finite.
-        for _, stretch in groupby(line.curve, lambda point: point[1] is None):
-            points = [f"{x(step)} {y(level(value))}" for step, value in stretch if value is not None]
-            path += f"M{'L'.join(points)}" if points else ""
-            if len(points) == 1 or (len(line.curve) <= _MAX_DOTS and len(lines) <= _COLOURS):
-                dots += "".join(f"M{point}h0" for point in points)
-        dotted = _tag("path", f"line dots c{line.style % _COLOURS}", d=dots) if dots else None
-        parts.append(_tag("g", "", _tag("title", "", line.name), _stroke(path, line.style), dotted))
-    return _tag("svg", "chart", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-
-
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """Round numbers for an axis, from `low` or below to `high` or above."""
-    if high - low <= max(1e-4 * abs(high), 1e-300):
-        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
-        low, high = low - margin, high + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = max(next(power * one for one in (1, 2, 5, 10, 20) if 5 * power * one >= high - low), whole)
-    return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
-
-
-def _swatch(style: int) -> Html:
-    return _tag("svg", "swatch", _stroke("M1 5H21", style), viewBox="0 0 22 10")
-
-
-def _stroke(path: str, style: int) -> Html:
-    dashes = _DASHES[style // _COLOURS % len(_DASHES)]
-    return _tag("path", f"line c{style % _COLOURS}", d=path, stroke_dasharray=dashes)
 
 
 # Where the time went
@@ -380,11 +285,11 @@ def _time_of_one(run: StoredRun) -> Html:
     }
     known = _tiles((name, value) for name, value in figures.items() if _ABSENT not in value)
     amounts = {key: f" {_format_seconds(one)}" for key, one in seconds.items()}
-    card = _tag("div", "card timing", _time_bar(seconds, sum(seconds.values())), _time_legend(amounts), known)
+    card = tag("div", "card timing", _time_bar(seconds, sum(seconds.values())), _time_legend(amounts), known)
     scope = _note("These figures are of the run's latest start.") if len(run.starts) > 1 else None
     is_debug = section(run.settings, "run").get("debug")
     quiet = "Under run.debug, speed is not judged." if is_debug else "The measurements call for no change."
-    return _join(card, _advice(run, "") or _note(quiet), scope)
+    return join(card, _advice(run, "") or _note(quiet), scope)
 
 
 def _time_of_several(runs: Sequence[StoredRun]) -> Html:
@@ -397,7 +302,7 @@ def _time_of_several(runs: Sequence[StoredRun]) -> Html:
         rows.append([run.name, _time_bar(_phase_seconds(run), longest), speed, waited])
     bars = _table(["run", "", "samples/s", "data wait"], rows, "numbers bars")
     legend = _time_legend({key: "" for run in runs for key in _phase_seconds(run)})
-    return _join(legend, bars, [_advice(run, f"{run.name}: ") for run in runs])
+    return join(legend, bars, [_advice(run, f"{run.name}: ") for run in runs])
 
 
 def _phase_seconds(run: StoredRun) -> dict[str, float]:
@@ -409,19 +314,19 @@ def _time_bar(seconds: dict[str, float], whole: float) -> Html:
     parts, start = [], 0.0
     for key, amount in seconds.items():
         (name, colour), width = _PHASES[key], 100 * amount / whole
-        title = _tag("title", "", f"{name}: {_format_seconds(amount)}")
-        parts.append(_tag("rect", colour, title, x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%"))
+        title = tag("title", "", f"{name}: {_format_seconds(amount)}")
+        parts.append(tag("rect", colour, title, x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%"))
         start += width
-    return _tag("svg", "bar", parts, role="img", aria_label="where the time went")
+    return tag("svg", "bar", parts, role="img", aria_label="where the time went")
 
 
 def _time_legend(amounts: dict[str, str]) -> Html:
     phases = [(*_PHASES[key], amounts[key]) for key in _PHASES if key in amounts]
-    return _legend([_tag("i", colour), name, _tag("b", "", amount)] for name, colour, amount in phases)
+    return _legend([tag("i", colour), name, tag("b", "", amount)] for name, colour, amount in phases)
 
 
 def _advice(run: StoredRun, prefix: str) -> list[Html]:
-    return [_tag("p", "advice", prefix, str(sentence)) for sentence in run.summary.get("advice") or []]
+    return [tag("p", "advice", prefix, str(sentence)) for sentence in run.summary.get("advice") or []]
 
 
 # Samples, scores and mistakes
@@ -434,13 +339,13 @@ def _sample_batch(run: StoredRun) -> Html:
     rows = [[str(field[name]) for name in columns] for field in seen["fields"]]
     fields = _table(["part", "shape", "type", "range", "first sample"], rows, "values")
     if shown := section(run.exhibits, "visualized").get("train"):
-        return _join(_visualized(shown, "train"), _collapsed("Shapes and values", fields))
+        return join(_visualized(shown, "train"), _collapsed("Shapes and values", fields))
     if not seen["samples"]:
         return fields
-    pictures = [_picture(one, _tag("span", "", str(one["label"]))) for one in seen["samples"]]
+    pictures = [_picture(one, tag("span", "", str(one["label"]))) for one in seen["samples"]]
     how = "stretched from black to white" if seen["is_stretched"] else "with the normalisation undone"
     caption = _note(f"The first {len(pictures)} samples of a training batch, after augmentation, {how}.")
-    return _join(_tag("div", "gallery", pictures), caption, _collapsed("Shapes and values", fields))
+    return join(tag("div", "gallery", pictures), caption, _collapsed("Shapes and values", fields))
 
 
 def _predictions(run: StoredRun) -> Html | None:
@@ -450,11 +355,11 @@ def _predictions(run: StoredRun) -> Html | None:
 
 def _visualized(samples: list[dict[str, Any]], split: str) -> Html:
     """What the task's `visualize` gave."""
-    pictures = [_picture(one, _tag("span", "lines", str(one["text"]))) for one in samples if one["picture"]]
-    texts = [_tag("p", "card lines", str(one["text"])) for one in samples if not one["picture"]]
+    pictures = [_picture(one, tag("span", "lines", str(one["text"]))) for one in samples if one["picture"]]
+    texts = [tag("p", "card lines", str(one["text"])) for one in samples if not one["picture"]]
     source = "a training batch" if split == "train" else f"the {split} set, with the final weights' outputs"
     caption = _note(f"The first {len(samples)} samples of {source}, as the task shows them.")
-    return _join(_tag("div", "gallery wide", pictures) if pictures else None, texts, caption)
+    return join(tag("div", "gallery wide", pictures) if pictures else None, texts, caption)
 
 
 def _class_scores(run: StoredRun) -> Html | None:
@@ -475,7 +380,7 @@ def _by_split(run: StoredRun, stored: dict[str, Any], show: Callable[[Any, str],
     if not splits:
         return None
     first, *others = (show(stored[split], split) for split in splits)
-    return _join(first, [_collapsed("On the val set", other) for other in others])
+    return join(first, [_collapsed("On the val set", other) for other in others])
 
 
 def _class_table(details: dict[str, Any], split: str) -> Html:
@@ -486,9 +391,9 @@ def _class_table(details: dict[str, Any], split: str) -> Html:
         title = f"The weakest {len(names)} of {len(figures):,}, on the {split} set"
     rows = [[name, *(_format_number(figures[name][column]) for column in columns)] for name in names]
     if len(figures) > 1:
-        rows.append([_tag("b", "", "mean"), *map(_format_number, details["mean"].values()), ""])
+        rows.append([tag("b", "", "mean"), *map(_format_number, details["mean"].values()), ""])
     listed = _card(title, _table([noun, *columns], rows, "numbers"))
-    return _tag("div", "pair", _confusion_matrix(details, split) if "confusion" in details else None, listed)
+    return tag("div", "pair", _confusion_matrix(details, split) if "confusion" in details else None, listed)
 
 
 def _confusion_matrix(details: dict[str, Any], split: str) -> Html | None:
@@ -504,21 +409,21 @@ def _confusion_matrix(details: dict[str, Any], split: str) -> Html | None:
     for true in names:
         row = confusion.get(true, {})
         cells = [_confusion_cell(row.get(name, 0), sum(row.values()), true, name) for name in names]
-        rows.append(_tag("tr", "", _tag("th", "", _tag("span", "", true), title=true), cells))
-    headings = [_tag("th", "", _tag("span", "", name), title=name) for name in names]
-    head = _tag("tr", "turned" if max(map(len, names)) > 3 else "", _tag("th"), headings)
-    matrix = _tag("div", "scrolls", _tag("table", "matrix", _tag("thead", "", head), _tag("tbody", "", rows)))
+        rows.append(tag("tr", "", tag("th", "", tag("span", "", true), title=true), cells))
+    headings = [tag("th", "", tag("span", "", name), title=name) for name in names]
+    head = tag("tr", "turned" if max(map(len, names)) > 3 else "", tag("th"), headings)
+    matrix = tag("div", "scrolls", tag("table", "matrix", tag("thead", "", head), tag("tbody", "", rows)))
     return _card(f"Confusion matrix of the {split} set", matrix, _note(legend))
 
 
 def _confusion_cell(count: int, total: int, true: str, answer: str) -> Html:
     if not count:
-        return _tag("td")
+        return tag("td")
     # The square root keeps a rare mistake visible.
     shade = f"--shade:{0.08 + 0.52 * (count / total) ** 0.5:.2f}"
     css_class = "right" if true == answer else "wrong"
     title = f"{true} taken for {answer}: {count:,}"
-    return _tag("td", css_class, _format_number(count), style=shade, title=title)
+    return tag("td", css_class, _format_number(count), style=shade, title=title)
 
 
 def _mistakes_of_split(found: list[dict[str, Any]], split: str) -> Html:
@@ -526,31 +431,31 @@ def _mistakes_of_split(found: list[dict[str, Any]], split: str) -> Html:
         return _note(f"The model made no mistake on the {split} set.")
     caption = _note(f"The mistakes with the highest loss on the {split} set. Look for wrong labels here.")
     if all(one["picture"] for one in found):
-        return _join(_tag("div", "gallery wide", [_pictured_mistake(one) for one in found]), caption)
+        return join(tag("div", "gallery wide", [_pictured_mistake(one) for one in found]), caption)
     headings = {"name": "sample", "truth": "truth", "answer": "answer", "confidence": "confidence"}
     headings |= {"loss": "loss", "input": "input, as the model got it"}
     if all(one["confidence"] is None for one in found):
         del headings["confidence"]
     shown: dict[str, Any] = {"confidence": _format_percent, "loss": _format_number}
     rows = [[shown.get(key, str)(one[key]) for key in headings] for one in found]
-    return _join(_table(list(headings.values()), rows, "values"), caption)
+    return join(_table(list(headings.values()), rows, "values"), caption)
 
 
 def _pictured_mistake(one: dict[str, Any]) -> Html:
     confidence = "" if one["confidence"] is None else f" ({_format_percent(one['confidence'])})"
     return _picture(
         one,
-        _tag("span", "", _tag("small", "", "truth "), _tag("b", "", str(one["truth"]))),
-        _tag("span", "", _tag("small", "", "answer "), _tag("b", "bad", str(one["answer"])), confidence),
-        _tag("small", "", str(one["name"]), title=f"loss {_format_number(one['loss'])}"),
+        tag("span", "", tag("small", "", "truth "), tag("b", "", str(one["truth"]))),
+        tag("span", "", tag("small", "", "answer "), tag("b", "bad", str(one["answer"])), confidence),
+        tag("small", "", str(one["name"]), title=f"loss {_format_number(one['loss'])}"),
     )
 
 
 def _picture(sample: dict[str, Any], *caption: Html) -> Html:
     if not _PICTURE_URI.fullmatch(source := sample["picture"]):
         raise ValueError("not the data: URI of a picture")
-    image = _tag("img", "coarse" if source.startswith("data:image/png") else "", src=source, alt="")
-    return _tag("figure", "", image, _tag("figcaption", "", *caption))
+    image = tag("img", "coarse" if source.startswith("data:image/png") else "", src=source, alt="")
+    return tag("figure", "", image, tag("figcaption", "", *caption))
 
 
 # Settings and machines
@@ -564,7 +469,7 @@ def _settings_of_one(run: StoredRun) -> Html:
     facts = {name: value for name, value in _facts(run).items() if value is not None}
     made = _card("Code and machine", _key_table(facts), _starts(run), _packages(run))
     every = _collapsed(f"All {len(settings)} settings", _key_table(settings))
-    return _tag("div", "pair", _card("Settings that are not the default", _key_table(chosen), every), made)
+    return tag("div", "pair", _card("Settings that are not the default", _key_table(chosen), every), made)
 
 
 def _settings_of_several(runs: Sequence[StoredRun]) -> Html:
@@ -585,7 +490,7 @@ def _machines_of_several(runs: Sequence[StoredRun]) -> Html:
         facts.append(own | {name: one for name, one in versions.items() if name in imported})
     first = {name: one for name, one in _facts(known[0]).items() if one is not None}
     shared = {name: one for name, one in first.items() if all(each.get(name) == one for each in facts)}
-    return _join(_differences_table(known, facts), _collapsed("What the runs share", _key_table(shared)))
+    return join(_differences_table(known, facts), _collapsed("What the runs share", _key_table(shared)))
 
 
 @cache
@@ -643,63 +548,45 @@ def _starts(run: StoredRun) -> Html:
 
 def _packages(run: StoredRun) -> Html:
     versions = section(run.environment, "packages")
-    items = [_tag("li", "", _tag("b", "", name), f" {version}") for name, version in versions.items()]
-    return _collapsed(f"{len(items)} packages", _tag("ul", "packages", items))
+    items = [tag("li", "", tag("b", "", name), f" {version}") for name, version in versions.items()]
+    return _collapsed(f"{len(items)} packages", tag("ul", "packages", items))
 
 
 # HTML elements
 
 
-def _tag(name: str, css_class: str = "", /, *children: Any, **attributes: Any) -> Html:
-    """An HTML or SVG element. An underscore in an attribute's name becomes a hyphen."""
-    given = {"class": css_class or None, **attributes}.items()
-    listed = "".join(f' {key.replace("_", "-")}="{_markup(str(v))}"' for key, v in given if v is not None)
-    return Html(f"<{name}{listed}>" + ("" if name == "img" else f"{_join(*children)}</{name}>"))
-
-
-def _join(*parts: Any) -> Html:
-    """Concatenate markup and text. Lists are unpacked, and None is left out."""
-    return Html("".join(_markup(part) for part in parts if part is not None))
-
-
-def _markup(part: Any) -> str:
-    if isinstance(part, list):
-        return _join(*part)
-    return part if isinstance(part, Html) else escape(redact(str(part)))
-
-
 def _note(text: str) -> Html:
-    return _tag("p", "note", text)
+    return tag("p", "note", text)
 
 
 def _warning(text: str) -> Html:
-    return _tag("p", "advice", text)
+    return tag("p", "advice", text)
 
 
 def _collapsed(title: str, *content: Any) -> Html:
-    return _tag("details", "", _tag("summary", "", title), *content)
+    return tag("details", "", tag("summary", "", title), *content)
 
 
 def _card(title: str, *content: Html | None, legend: Html | None = None) -> Html:
-    return _tag("figure", "card", _tag("figcaption", "", _tag("b", "", title), legend), *content)
+    return tag("figure", "card", tag("figcaption", "", tag("b", "", title), legend), *content)
 
 
 def _legend(entries: Iterable[list[Any]]) -> Html:
-    return _tag("span", "legend", [_tag("span", "", entry) for entry in entries])
+    return tag("span", "legend", [tag("span", "", entry) for entry in entries])
 
 
 def _tiles(figures: Iterable[tuple[str, str]]) -> Html:
-    each = [_tag("div", "", _tag("dt", "", name), _tag("dd", "", value)) for name, value in figures]
-    return _tag("dl", "tiles", each)
+    each = [tag("div", "", tag("dt", "", name), tag("dd", "", value)) for name, value in figures]
+    return tag("dl", "tiles", each)
 
 
 def _table(headings: Sequence[Any], rows: Iterable[Sequence[Any]], css_class: str = "") -> Html:
     """A table whose rows each start with their own heading."""
-    head = _tag("thead", "", _tag("tr", "", [_tag("th", "", one) for one in headings])) if headings else None
+    head = tag("thead", "", tag("tr", "", [tag("th", "", one) for one in headings])) if headings else None
     body = []
     for name, *cells in rows:
-        body.append(_tag("tr", "", _tag("th", "", name), [_tag("td", "", cell) for cell in cells]))
-    return _tag("div", "scrolls", _tag("table", css_class, head, _tag("tbody", "", body)))
+        body.append(tag("tr", "", tag("th", "", name), [tag("td", "", cell) for cell in cells]))
+    return tag("div", "scrolls", tag("table", css_class, head, tag("tbody", "", body)))
 
 
 def _key_table(values: dict[str, Any]) -> Html:
@@ -708,7 +595,7 @@ def _key_table(values: dict[str, Any]) -> Html:
 
 def _breakable(key: str) -> Html:
     """Let a dotted key wrap after each dot."""
-    return Html(_join(key).replace(".", ".<wbr>"))
+    return Html(join(key).replace(".", ".<wbr>"))
 
 
 # Numbers as text
@@ -739,13 +626,6 @@ def _format_percent(share: Any) -> str:
 
 def _format_size(count: Any) -> str:
     return format_bytes(count) if is_number(count) else _ABSENT
-
-
-def _format_tick(value: float) -> str:
-    for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
-        if size <= abs(value) < 1e12:
-            return f"{value / size:.6g}{suffix}"
-    return f"{value:.6g}".replace("e-0", "e-").replace("e+", "e")
 
 
 def _format_value(value: Any) -> str:

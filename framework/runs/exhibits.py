@@ -17,31 +17,19 @@ from PIL import Image
 from framework.data.dataset import class_names
 from framework.data.source import DataSplits
 from framework.engine.debug import KeptBatch, SamplePreview
-from framework.engine.devices import (
-    seeded_on,
-)
+from framework.engine.devices import seeded_on
 from framework.engine.evaluator import MAX_VISUALIZED, Mistake
 from framework.engine.prefetch import sample_namer
 from framework.engine.trainer import Trainer
 from framework.host.errors import RunError, is_users_file
 from framework.host.files import local_path
 from framework.host.resources import usable_cpus
-from framework.report.console import (
-    Captions,
-)
+from framework.report.console import Captions
 from framework.report.html import write_report
-from framework.report.run_files import (
-    EXHIBITS,
-    REPORT,
-    is_users_report,
-    redact,
-    write_json,
-)
-from framework.report.tensorboard import TensorBoardReport, as_uri, contact_sheet, to_picture, to_thumbnails
-from framework.runs.run_dir import (
-    RunFolder,
-    error_line,
-)
+from framework.report.pictures import as_uri, contact_sheet, to_picture, to_thumbnails
+from framework.report.run_files import EXHIBITS, REPORT, is_users_report, redact, write_json
+from framework.report.tensorboard import TensorBoardReport
+from framework.runs.run_dir import RunFolder, error_line
 
 log = logging.getLogger("crosstrain")
 _EXHIBITS_FORMAT = 1
