@@ -42,7 +42,10 @@ FORMAT = 1
 
 CALLABLE = "path/to/file.py:callable or package.module:callable"
 # These only report, so they are not part of the experiment.
-BUILT_IN_CALLBACKS = {"mlflow": "framework.report.mlflow:MlflowReport"}
+BUILT_IN_CALLBACKS = {
+    "mlflow": "framework.report.mlflow:MlflowReport",
+    "wandb": "framework.report.wandb:WandbReport",
+}
 # The prefixes of a torchvision dataset in data.source, and of a timm model in model.name.
 TORCHVISION, TIMM = "torchvision/", "timm/"
 # torchvision's and timm's arguments that model.pretrained replaces.
@@ -146,9 +149,11 @@ class TableArgs(Section):
     target: _Columns = experiment([], "The columns to predict; by default, the one with a usual name.")
     inputs: _Columns = experiment([], "The features, or the column of image files; by default, all others.")
     ignore: _Columns = experiment([], "Columns that are not read.")
+    id: str | None = experiment(None, "The column that `predict` carries through; by default, one named so.")
+    categories: _Columns = experiment([], "Features to read as categories, whatever they look like.")
     split: str | None = experiment(None, "The column that says train, val or test; by default, `split`.")
     images: Folder | None = experiment(None, "Where the listed files are, from the table's folder.")
-    missing: Literal["raise", "skip"] = experiment("raise", "What a row with an empty cell does.")
+    missing: Literal["fill", "raise", "skip"] = experiment("fill", "What a row with an empty cell does.")
     decimal: Literal[".", ","] | None = experiment(None, "The decimal mark, where the numbers don't show it.")
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = experiment(
         None, "The encoding of a table that is not Unicode, such as cp1252 or gbk."
@@ -254,6 +259,11 @@ class DataConfig(Component):
     test_fraction: Fraction | None = experiment(
         None, "The share held out for testing: by default 0.1 of built-in data that has no splits."
     )
+    group: str | None = experiment(
+        None, "Keeps related samples in one split: a table's column, or a regular expression on the path."
+    )
+    folds: Annotated[Count, Field(ge=2)] | None = experiment(None, "Cross-validate in so many folds.")
+    fold: Natural = experiment(0, "The fold that is the validation set, from 0.")
     limit: Count | None = experiment(None, "Use at most this many samples of each split, over all classes.")
     overfit: Flag = experiment(
         False, f"Train on the samples of `limit`, {OVERFIT_REPEATS} times an epoch, and validate on the same."
@@ -261,6 +271,9 @@ class DataConfig(Component):
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     image_size: Count | list[Count] | None = experiment(
         None, "A side, or [height, width]. By default a pretrained model's own, else 224 for files."
+    )
+    resize: Literal["crop", "pad", "squash"] | None = experiment(
+        None, "How an image gets that shape; by default crop, or as a pretrained model's publisher says."
     )
     normalize: NormalizeConfig | None = experiment(None, "By default the pretrained model's or source's.")
     cache: Literal["decoded"] | None = experiment(None, "Decode and reduce image files once, into cache_dir.")
@@ -280,7 +293,7 @@ class DataConfig(Component):
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
 
-    @field_validator("augment", "image_size", "normalize", "label_kind", "test_fraction", "cache")
+    @field_validator("augment", "image_size", "resize", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
     def _needs_built_in_source(cls, value: Any, info: ValidationInfo) -> Any:
         is_set = value.in_use if isinstance(value, AugmentConfig) else value
@@ -295,6 +308,13 @@ class DataConfig(Component):
         if cache and source in SOURCES and not SOURCES[source].has_image_files:
             raise ValueError(NO_FILES_TO_CACHE.format(source))
         return cache
+
+    @field_validator("fold")
+    @classmethod
+    def _one_of_the_folds(cls, fold: int, info: ValidationInfo) -> int:
+        if (folds := info.data.get("folds")) and fold >= folds:
+            raise _invalid(fold, f"The {folds} folds are numbered from 0 to {folds - 1}.")
+        return fold
 
     @field_validator("overfit")
     @classmethod
@@ -402,6 +422,10 @@ class ModelConfig(Component):
 # --- task and callbacks ---
 class ClassificationArgs(Section):
     label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
+    class_weights: Literal["balanced"] | list[NonNegative] | dict[str | int, NonNegative] | None = experiment(
+        None, "The classes' weights in the loss: balanced, a list in their order, or a mapping by name."
+    )
+    auc: AutoFlag = experiment("auto", "Log auc and average_precision; auto: if the scores are few enough.")
     tta: Literal["mirror", "mirror_shift"] | None = experiment(
         None, "Test-time augmentation: also score the mean output over these views of each image."
     )
@@ -451,11 +475,17 @@ class MlflowArgs(Section):
         return uri
 
 
+class WandbArgs(Section):
+    project: str | None = platform(None, "By default WANDB_PROJECT, or else crosstrain.")
+    entity: str | None = platform(None, "The user or team; by default WANDB_ENTITY, or else your account's.")
+    samples: bool = platform(False, "Whether the uploaded report shows samples of the data.")
+
+
 class CallbackConfig(Component):
-    built_in_args: ClassVar = {"mlflow": MlflowArgs}
+    built_in_args: ClassVar = {"mlflow": MlflowArgs, "wandb": WandbArgs}
 
     name: Annotated[str, _built_in_or_callable(*BUILT_IN_CALLBACKS)] = experiment(
-        ..., "mlflow, or a callable that returns the callback."
+        ..., "mlflow, wandb, or a callable that returns the callback."
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
     changes_result: Flag = platform(True, "false for one that only reports: a resume may add or drop it.")

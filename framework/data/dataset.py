@@ -119,6 +119,8 @@ class BuiltInDataset:
     augmentation: Augmentation | None = None
     # The cache of `data.cache: decoded`, which is read in place of `inputs`.
     decoded: DecodedImages | None = None
+    # With `data.group`: a number for the group of each of the inputs, as `labels` has their labels.
+    groups: Indices | None = None
     _buffers: BufferPool = field(default_factory=BufferPool, init=False, repr=False)
 
     def __len__(self) -> int:

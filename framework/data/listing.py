@@ -8,7 +8,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch.utils.data import get_worker_info
+from xxhash import xxh3_64_intdigest
 
 from framework.config.schema import DataConfig, LabelKind
 from framework.host.errors import InputError, SettingError, suggestion
@@ -76,8 +77,18 @@ class UnreadableSampleError(InputError):
     """One sample can't be read; `data.on_error` may skip it. The message starts with the sample's name."""
 
 
+class Ids(NamedTuple):
+    """A table's id column, which `predict` carries through."""
+
+    column: str
+    # As written, for each row of the store.
+    values: "FlatPaths"
+
+
 class ImageStore(ABC):
     """Images of any size, read one at a time. Workers get a copy, so keep no Python object per image."""
+
+    ids: Ids | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -97,6 +108,7 @@ class ArrayStore(ABC):
     # Of the whole array. Images are uint8, as N x C x H x W.
     shape: tuple[int, ...]
     holds_images: bool
+    ids: Ids | None = None
 
     @abstractmethod
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
@@ -150,6 +162,10 @@ class Listing:
     fingerprint: str
     # The features' names, for a table of numbers.
     columns: Sequence[str] = ()
+    # The features that are categories: the text of each code. Its store holds codes, and NaN for a gap.
+    categories: dict[str, dict[int, str]] = field(default_factory=dict)
+    # With `data.group`, for each of `splits`: the group's name, for every row of its inputs.
+    groups: dict[str, NDArray[np.str_]] = field(default_factory=dict)
     # For each channel, in the units of the inputs. None: they are measured, or for image files ImageNet's.
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
@@ -174,6 +190,13 @@ class SourceRequest(NamedTuple):
     label_kind: LabelKind = "classification"
     # Read labels by the looser rules that older runs were started with: see `RecordedData`.
     is_lenient: bool = False
+    # For a trained model: which of a table's features it took as categories. The others are numbers.
+    categories: Collection[str] | None = None
+
+
+def category_code(text: str) -> int:
+    """A category's code. It is the same in any table, and float64 holds it exactly."""
+    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass")) >> 11
 
 
 class FlatPaths:

@@ -23,6 +23,8 @@ from framework.host.resources import span
 # A mean and a standard deviation: for each channel, or one for all.
 _Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 _MAX_MEASURED_VALUES = 1 << 24
+# timm's name for each value of data.resize.
+_CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}
 
 
 class InputFormat(NamedTuple):
@@ -60,6 +62,11 @@ class Preprocessing:
     crop_mode: str = "center"
     # The values that become black and white, in an image file of over 8 bits.
     levels: tuple[float, float] | None = None
+
+    @property
+    def categorical(self) -> tuple[str, ...]:
+        """Those of `columns` that are categories."""
+        return ()
 
     def as_record(self) -> dict[str, Any]:
         return {name: list(one) if isinstance(one, tuple) else one for name, one in asdict(self).items()}
@@ -147,9 +154,37 @@ class Preprocessing:
 
 
 def choose_preprocessing(
+    data: DataConfig,
+    listing: Listing,
+    rows: Indices,
+    pretrained: InputFormat | None,
+    before: Preprocessing | None = None,
+) -> Preprocessing:
+    """Decide on size, mean and std: from the config, else the pretrained model, else the training `rows`.
+
+    `before` is what a resumed run began with.
+    """
+    chosen = _choose(data, listing, rows, pretrained)
+    if before:
+        chosen = replace(chosen, crop_mode=before.crop_mode, levels=before.levels)
+    if not data.resize:
+        return chosen
+    if chosen.kind != "image":
+        raise SettingError("data.resize", f"has no use: {not_images(chosen.shape)}. Remove it.")
+    share = chosen.crop_share if data.resize == "crop" else 1.0
+    return replace(chosen, crop_mode=_CROP_MODES[data.resize], crop_share=share)
+
+
+def prepared(inputs: ImageStore | ArrayStore, preprocessing: Preprocessing) -> ImageStore | ArrayStore:
+    """The store that a dataset reads, given the store of a listing."""
+    if isinstance(inputs, ImageFiles):
+        inputs.levels = preprocessing.levels
+    return inputs
+
+
+def _choose(
     data: DataConfig, listing: Listing, rows: Indices, pretrained: InputFormat | None
 ) -> Preprocessing:
-    """Decide on size, mean and std: from the config, else the pretrained model, else the training `rows`."""
     inputs = listing.splits["train"].inputs
     if isinstance(inputs, ImageStore):
         preprocessing = _for_rgb_images(data, pretrained or _IMAGENET, listing.white)

@@ -20,9 +20,8 @@ from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind
 from framework.data.cache import with_decoded_cache
 from framework.data.dataset import BuiltInDataset
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
-from framework.data.image_files import ImageFiles
 from framework.data.listing import SPLITS, Indices, Listing, SourceRequest, Split, cache_of, size_of
-from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing
+from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing, prepared
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
 from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
@@ -96,7 +95,8 @@ def open_source(
     if data.is_callable:
         source = _from_datasets(data, _call_source(data, root, seed), seed, recorded)
     else:
-        listing = list_source(data, local_path(folder), label_kind, recorded.is_lenient)
+        trained = wanted if isinstance(wanted, Preprocessing) else None
+        listing = list_source(data, local_path(folder), label_kind, recorded.is_lenient, trained)
         source = _from_listing(data, listing, seed, wanted, recorded)
     source.splits = {name: source.splits[name] for name in SPLITS if name in source.splits}
 
@@ -118,11 +118,19 @@ def open_source(
     return source
 
 
-def list_source(data: DataConfig, root: Path, label_kind: LabelKind, is_lenient: bool = False) -> Listing:
+def list_source(
+    data: DataConfig,
+    root: Path,
+    label_kind: LabelKind,
+    is_lenient: bool = False,
+    trained: Preprocessing | None = None,
+) -> Listing:
     """Call a built-in source. The listing has only the splits that the data comes with."""
     function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
     source = pkgutil.resolve_name(f"framework.data.sources.{function}")
-    listing: Listing = source(SourceRequest(data, root, label_kind, is_lenient))
+    listing: Listing = source(
+        SourceRequest(data, root, label_kind, is_lenient, trained.categorical if trained else None)
+    )
     if listing.label_kind != label_kind:
         problem = f"needs labels for {label_kind}, but those of {data.source} are for {listing.label_kind}"
         key = "data.label_kind" if data.label_kind else "task.name"
@@ -199,15 +207,18 @@ def _from_listing(
     if isinstance(wanted, Preprocessing):
         preprocessing = wanted
     else:
-        preprocessing = choose_preprocessing(data, listing, record.splits["train"].rows, wanted)
-        if before := recorded.preprocessing:
-            preprocessing = replace(preprocessing, crop_mode=before.crop_mode, levels=before.levels)
-    for split in listing.splits.values():
-        if isinstance(split.inputs, ImageFiles):
-            split.inputs.levels = preprocessing.levels
+        rows = record.splits["train"].rows
+        preprocessing = choose_preprocessing(data, listing, rows, wanted, recorded.preprocessing)
     augmentation = choose_augmentation(data, listing, preprocessing)
     datasets = {
-        name: BuiltInDataset(*split, listing.classes, listing.label_kind, preprocessing)
+        name: BuiltInDataset(
+            prepared(split.inputs, preprocessing),
+            split.labels,
+            split.rows,
+            listing.classes,
+            listing.label_kind,
+            preprocessing,
+        )
         for name, split in record.splits.items()
     }
     datasets["train"] = replace(datasets["train"], augmentation=augmentation)

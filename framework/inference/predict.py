@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, compress, groupby, islice
 from pathlib import Path
@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framework.config.schema import ArraysArgs, TableArgs
+from framework.config.schema import ArraysArgs
 from framework.data.dataset import BuiltInDataset
 from framework.data.decode import open_image
 from framework.data.image_files import ImageFiles, ImageWalk, in_order, is_image_name, is_junk
@@ -32,7 +32,7 @@ from framework.data.listing import (
 )
 from framework.data.preprocessing import Preprocessing
 from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
-from framework.data.sources.table import TableRows, read_table_inputs
+from framework.data.sources.table import TableRows
 from framework.engine.devices import is_gpu_error, move_to_device, seeded_on
 from framework.engine.precision import tf32_flags
 from framework.host.errors import InputError, short_error
@@ -55,6 +55,7 @@ from framework.inference.outputs import (
     is_same_file,
     task_records,
 )
+from framework.inference.table_inputs import open_table
 from framework.inference.task_inputs import Refuse, Sample, in_file, in_memory
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
@@ -468,20 +469,10 @@ class _InputReader:
                 hint = "The first axis must count the images: save image[None]."
                 raise InputError(f"{path}: looks like one colour image. {hint}")
         elif preprocessing.columns or preprocessing.kind == "image":
-            store = self._open_table(path, preprocessing.columns)
+            store = open_table(path, data, preprocessing, self._refuse)
         else:
             raise InputError(f"{path}: the run was trained on arrays, so it knows no columns. Give an array.")
         check_inputs_fit(store, preprocessing, path)
-        return store
-
-    def _open_table(self, path: Path, columns: Sequence[str]) -> ImageFiles | ArrayStore:
-        data = self._run.config.data
-        args = TableArgs.model_validate(data.args if data.source == "table" else {})
-        with suppress(InputError):
-            return read_table_inputs(path, args.model_copy(update={"missing": "raise"}), columns)
-        # This names the rows that lack a value. Any other error is raised again.
-        store = read_table_inputs(path, args.model_copy(update={"missing": "skip"}), columns)
-        self._refuse(f"{path}: the rows that lack a value have no prediction. Fill them in.")
         return store
 
 

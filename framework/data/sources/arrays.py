@@ -185,7 +185,7 @@ class _NamedArray(NamedTuple):
 
 
 def list_arrays(request: SourceRequest) -> Listing:
-    data, root, label_kind, is_lenient = request
+    data, root, label_kind, is_lenient = request[:4]
     args, cache = ArraysArgs.model_validate(data.args), cache_of(data)
     arrays = _arrays_under(root)
     pairs = _input_label_pairs(root, arrays, args)

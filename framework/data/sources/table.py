@@ -146,7 +146,7 @@ class _TableSplit:
 
 
 def list_table(request: SourceRequest) -> Listing:
-    data, root, label_kind, is_lenient = request
+    data, root, label_kind, is_lenient = request[:4]
     args = TableArgs.model_validate(data.args)
     paths = _find_tables(root, args.file)
     train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], _USUAL_NAMES)
