@@ -220,22 +220,21 @@ class GlobalBatchSampler(SeedsItself):
                 self._latest = epoch, self._draw_order(self._make_sampler, epoch)
         return self._latest[1]
 
-    def _open(self, make_sampler: Callable[..., Any]) -> Any:
+    def _open(self, make_sampler: Callable[..., Any], hint: str) -> Any:
         sampler = self._sampler
         if sampler is None:
             sampler = make_sampler(self._dataset)
+            if not hasattr(sampler, "__iter__"):
+                raise SettingError(self.key, f"returned a {type(sampler).__name__}. {hint}")
             # A generator is used up, and a list or tensor is one epoch's order: ask for those each epoch.
             if not isinstance(sampler, Iterator) and not hasattr(sampler, "__getitem__"):
                 self._sampler = sampler
         return sampler
 
     def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
-        sampler = self._open(make_sampler)
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
         hint = f"It must give single indices, from 0 to {len(self._dataset) - 1}."
-        if not hasattr(sampler, "__iter__"):
-            raise SettingError("data.sampler", f"returned a {type(sampler).__name__}. {hint}")
+        sampler = self._open(make_sampler, hint)
+        _start_epoch(sampler, epoch)
         return self._as_indices(list(sampler), hint)
 
     def _as_indices(self, drawn: list[Any], hint: str) -> Indices:
@@ -269,15 +268,11 @@ class GivenBatchSampler(GlobalBatchSampler):
         return xxhash.xxh3_64_intdigest(self._order().tobytes() + self._ends.tobytes()) >> 2
 
     def _draw_order(self, make_sampler: Callable[..., Any], epoch: int) -> Indices:
-        sampler = self._open(make_sampler)
-        # torch's BatchSampler does not pass the epoch on to the sampler inside it.
-        for one in getattr(sampler, "sampler", None), sampler:
-            keep_whole(one)
-            if one is not None and hasattr(one, "set_epoch"):
-                one.set_epoch(epoch)
         hint = f"It must give a list of indices for each batch, from 0 to {len(self._dataset) - 1}."
-        if not hasattr(sampler, "__iter__"):
-            raise SettingError(self.key, f"returned a {type(sampler).__name__}. {hint}")
+        sampler = self._open(make_sampler, hint)
+        # torch's BatchSampler does not pass the epoch on to the sampler inside it.
+        _start_epoch(getattr(sampler, "sampler", None), epoch)
+        _start_epoch(sampler, epoch)
         batches = []
         for batch in sampler:
             if not hasattr(batch, "__iter__") or getattr(batch, "ndim", 1) == 0:
@@ -287,6 +282,12 @@ class GivenBatchSampler(GlobalBatchSampler):
                 batches.append(indices)
         self._ends = np.cumsum(list(map(len, batches)))
         return self._as_indices(list(chain.from_iterable(batches)), hint)
+
+
+def _start_epoch(sampler: Any, epoch: int) -> None:
+    keep_whole(sampler)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
 
 
 class BatchReader(Protocol):
@@ -355,22 +356,11 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
             raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
 
     def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
-        """Index the user's dataset, seeding the generators for each sample."""
         seeds = random_bits(self._seed_for(request.epoch), request.info.position, len(request.indices))
-        samples = self._bulk_reader.read(self.dataset, request.indices.tolist(), seeds.tolist()) or []
-        if samples:
-            return samples
-        for index, seed in zip(request.indices.tolist(), seeds.tolist(), strict=True):
-            reseed(seed)
-            try:
-                samples.append(self.dataset[index])
-            except Exception as error:
-                # Running out of memory is not this sample's fault, nor is a breakpoint() in a worker.
-                if errors is None or isinstance(error, MemoryError | BdbQuit):
-                    note_sample(error, index)
-                    raise
-                errors[len(samples)] = f"{self._sample_name(index)}: {type(error).__name__}: {error}"
-                samples.append(None)
+        indices = request.indices.tolist()
+        samples = read_samples(self.dataset, indices, seeds.tolist(), self._bulk_reader, errors)
+        if errors:
+            errors |= {at: f"{self._sample_name(indices[at])}: {error}" for at, error in errors.items()}
         return samples
 
     def _read_batch(self, reader: BatchReader, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
@@ -482,6 +472,27 @@ def resident_micro_batches(dataset: Any, name: str, seed: int, device: torch.dev
 def already_collated(micro_batch: MicroBatch) -> MicroBatch:
     """The loader's `collate_fn`, since a `MicroBatch` is collated already."""
     return micro_batch
+
+
+def read_samples(
+    dataset: Any, indices: list[int], seeds: list[int], bulk_reader: BulkReader, errors: ReadErrors | None
+) -> list[Any]:
+    """Index a user's dataset, with a seed for each sample. With `errors`, one that raises is None."""
+    if samples := bulk_reader.read(dataset, indices, seeds):
+        return samples
+    samples = []
+    for index, seed in zip(indices, seeds, strict=True):
+        reseed(seed)
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            # Running out of memory is not this sample's fault, nor is a breakpoint() in a worker.
+            if errors is None or isinstance(error, MemoryError | BdbQuit):
+                note_sample(error, name_in_source(dataset, index))
+                raise
+            errors[len(samples)] = f"{type(error).__name__}: {error}"
+            samples.append(None)
+    return samples
 
 
 def name_in_source(dataset: Any, index: int) -> str:

@@ -170,10 +170,10 @@ def refuse_leaking_parts(splits: Mapping[str, Any], shards: int) -> None:
             held_out.update(
                 first_samples(one, unseeded, limit=_MAX_HELD_OUT_READ) if is_stream else first_rows(one)
             )
+        if not held_out:
+            return
         streams = [train, *(_Part(train, shards, part) for part in {0, 1 % shards, shards - 1})]
-        whole, *found = (
-            len(held_out.intersection(first_samples(one, unseeded))) for one in streams if held_out
-        )
+        whole, *found = (len(held_out.intersection(first_samples(one, unseeded))) for one in streams)
         # Any two splits may have a few samples in common, such as empty lines.
         leaks = max(found) > 2 * whole + 2
     if leaks:

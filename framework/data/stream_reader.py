@@ -4,17 +4,20 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from framework.loader.epochs import EndOfStream, note_sample
 from framework.loader.rng import Generators
-from framework.loader.tree import NO_SUMS, RunningChecksum, Sums, sums_with
+from framework.loader.tree import NO_SUMS, RunningChecksum, Sums, checksum_of, sums_with
 
 # A checksum covers each of the first samples, and after those only every nth.
 _CHECK_FIRST, _THEN_CHECK_EVERY = 64, 13
 # A stream's state is taken after so many samples. A large one, such as a buffer, is taken less often.
 _SAMPLES_PER_STATE, _STATE_BYTES_PER_SAMPLE = 256, 1024
+# How many of the first samples after a state must differ from the one before, for a match to mean anything.
+_MIN_CHANGES = 8
 SAME_STATE = b""
 
 
@@ -57,6 +60,7 @@ class StreamReader:
     def __post_init__(self) -> None:
         self.position, self.sums, self.has_ended = 0, NO_SUMS, False
         self._iterator: Iterator[Any] | None = None
+        self._opened_at = 0
         # The older of the two is the one to resume from, as enough samples have followed it.
         self._states = deque([StreamPlace(self.epoch)], maxlen=2)
         self._reported = -1
@@ -68,6 +72,7 @@ class StreamReader:
         for position in range(self.position, self.position + count * (not self.has_ended)):
             if self.stateful is not None:
                 self._take_state_if_due()
+            # A generator function opens the stream, and may shuffle it, only as a sample is asked for.
             self.generators.seed(self.seed_at(0 if position == self._opened_at else position))
             try:
                 sample = next(self._iterator, EndOfStream)
@@ -105,19 +110,23 @@ class StreamReader:
 
     def place(self) -> StreamPlace:
         """The present place. A state that an earlier call has returned is given as `SAME_STATE`."""
-        older, reported = self._states[0], self._reported
+        older = self._states[0]
+        state = SAME_STATE if older.state_position == self._reported else older.state
         self._reported = older.state_position
-        state = SAME_STATE if reported == older.state_position else older.state
-        return StreamPlace(
-            self.epoch, self.position, self.sums, state, self._reported, older.sums_since_state
-        )
+        return replace(older, position=self.position, sums=self.sums, state=state)
 
-    def jump_to(self, place: StreamPlace) -> bool:
-        """Load the state and read on to `place`. Returns whether that gave the same samples as before."""
+    def jump_to(self, place: StreamPlace) -> str | None:
+        """Load the state and read on to `place`. Returns why the state can't be trusted, or else None."""
         assert place.state
         loaded = StreamPlace(self.epoch, state=place.state, state_position=place.state_position)
         self.stateful.load_state_dict(pickle.loads(place.state))
         self.position, self._states[0] = place.state_position, loaded
+        first = list(map(checksum_of, self.samples(_CHECK_FIRST)))
         self.skip(place.position - self.position)
         self.sums = place.sums
-        return self.position == place.position and sums_match(loaded.sums_since_state, place.sums_since_state)
+        if self.position != place.position or not sums_match(loaded.sums_since_state, place.sums_since_state):
+            return "does not restore it exactly, as when a shuffle buffer is left out"
+        # A checksum misses objects such as images, and all but the start of a list.
+        if sum(one != other for one, other in pairwise(first)) < _MIN_CHANGES:
+            return "can't be checked: the samples look alike. Give each a number or a name of its own"
+        return None

@@ -150,15 +150,15 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
 
     def _jump(self, part: int, place: StreamPlace) -> StreamReader | None:
         """Resume from its state, in a copy: some streams begin every later pass from a loaded state."""
-        why, original = "can't be stored in a checkpoint", generators_in_use()
+        why: str | None = "can't be stored in a checkpoint"
+        original = generators_in_use()
         try:
             if place.state:
                 twin = copy.copy(self)
                 with reading_a_copy(self.dataset) as twin.dataset:
                     reader = twin._open(self.epoch, part, Generators([("dataset", twin), *cuda_generator()]))
-                if reader.jump_to(place):
+                if not (why := reader.jump_to(place)):
                     return reader
-                why = "does not restore it exactly, as when a shuffle buffer is left out"
         except Exception as error:
             why = f"can't be used ({type(error).__name__}: {error})"
         # So that these are the ones in use again.
@@ -189,12 +189,9 @@ class StreamMicroBatches(MicroBatchDataset, ServesMicroBatches, IterableDataset[
             call_set_epoch(stream, epoch)
 
         def seed_at(position: int) -> int:
-            # A generator function opens the stream only as its first sample is asked for.
-            return (
-                self._seed_for(epoch, position, part)
-                if part and position
-                else self._seed_for(epoch, position)
-            )
+            # Position 0 opens the stream, and so is the same for all parts too.
+            own = (part,) if part and position else ()
+            return self._seed_for(epoch, position, *own)
 
         stateful = _holder_of_state(stream) if is_training else None
         return StreamReader(stream, stateful, epoch, generators, seed_at, name, watched)

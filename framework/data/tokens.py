@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from framework.data.batching import name_in_source
-from framework.data.listing import Indices, chunks
+from framework.data.batching import name_in_source, read_samples
+from framework.data.listing import Indices, ReadErrors, chunks
 from framework.data.reading import BulkReader
 from framework.host.errors import SettingError
-from framework.loader.epochs import note_sample
 from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import Generators, SeedsItself, derive_seed, isolated, permutation, random_bits
 
 _ARGS = "data.batch_sampler_args"
-_SAMPLES_PER_READ = 256
+_SAMPLES_PER_READ = 64
 
 
 class TokenBatchSampler(SeedsItself):
@@ -61,18 +60,11 @@ def _read_lengths(dataset: Any, key: str | int | None, skips: bool) -> Indices:
         for chunk in chunks(len(dataset), _SAMPLES_PER_READ):
             indices = list(range(len(dataset))[chunk])
             seeds = random_bits(derive_seed("lengths"), indices[0], len(indices)).tolist()
-            samples = reader.read(private, indices, seeds)
+            errors: ReadErrors = {}
+            samples = read_samples(private, indices, seeds, reader, errors if skips else None)
             for place, index in enumerate(indices):
-                try:
-                    if not samples:
-                        generators.seed(seeds[place])
-                    sample = samples[place] if samples else private[index]
-                except Exception as error:
-                    if skips:
-                        continue
-                    note_sample(error, name_in_source(dataset, index))
-                    raise
-                lengths[index] = _length_of(sample, key, dataset, index)
+                if place not in errors:
+                    lengths[index] = _length_of(samples[place], key, dataset, index)
         # So that `reading_a_copy` can collect it, and close what it has opened.
         del private
     return lengths

@@ -119,7 +119,7 @@ def save_global_rng() -> Callable[[], None]:
 
 def global_states() -> list[Any]:
     """The states of the global generators, in a form that `==` can compare."""
-    return [torch.default_generator.get_state().tolist(), repr(np.random.get_state()), random.getstate()]
+    return list(map(_state_of, GLOBAL_GENERATORS))
 
 
 class _Via(Enum):
@@ -251,7 +251,7 @@ def generators_in_use() -> Generators:
 
 def states_in_use() -> list[Any]:
     """The states of all that `reseed` seeds, to see whether anything has drawn from them."""
-    return [*map(_state_of, GLOBAL_GENERATORS), _in_use.get().states()]
+    return [*global_states(), _in_use.get().states()]
 
 
 def cuda_generator() -> list[Child]:

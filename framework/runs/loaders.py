@@ -197,8 +197,7 @@ def _sampler_of(config: Config, dataset: Any, batch_split: BatchSplit) -> Global
         raise SettingError(key, "decides the order, as data.sampler does. Remove one of them.")
 
     def balanced(dataset: Any) -> BalancedSampler:
-        # One order for all ranks: GlobalBatchSampler splits each batch among them.
-        return BalancedSampler(labels_of(dataset), seed=config.seed, rank=0, num_replicas=1)
+        return BalancedSampler(labels_of(dataset), seed=config.seed)
 
     def tokens(dataset: Any, max_tokens: int, key: str | int | None = None) -> TokenBatchSampler:
         return TokenBatchSampler(dataset, max_tokens, key, config.seed, data.on_error == "skip")
@@ -260,7 +259,8 @@ def loader_arguments(
     dataset, batch_split = source.splits[split], batch_split_of(config, split)
     platform = config.training.platform_settings.here
     sampler = _sampler_of(config, dataset, batch_split)
-    shards = config.data.stream_shards if split == "train" else None
+    # Under data.overfit, the stream's first samples have been put in a list.
+    shards = config.data.stream_shards if split == "train" and not config.data.overfit else None
     if shards and sampler is not None:
         raise SettingError(
             "data.stream_shards", "is for an IterableDataset. Remove it: this data has indices."

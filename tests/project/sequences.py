@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import BatchSampler, RandomSampler
 
-from framework import BucketBatchSampler
+from framework import BalancedSampler, BucketBatchSampler
 
 
 class Sequences:
@@ -65,6 +65,10 @@ def stock(dataset):
 
 def buckets(dataset):
     return BucketBatchSampler([len(dataset[index]["tokens"]) for index in range(len(dataset))], 7)
+
+
+def balanced(dataset):
+    return BalancedSampler([index % 3 == 0 for index in range(len(dataset))])
 
 
 def given(dataset, batches):

@@ -3,11 +3,12 @@
 import copy
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 
 class Files(IterableDataset):
@@ -73,6 +74,17 @@ class Buffered(Seeking):
             if len(buffer) > 20:
                 yield buffer.pop(random.randrange(20))
         yield from buffer
+
+
+class Wrapped(Buffered):
+    """Its samples are objects that a checksum can't look into, as images are."""
+
+    def __iter__(self):
+        return (SimpleNamespace(pair=sample) for sample in super().__iter__())
+
+
+def unwrap(samples):
+    return default_collate([sample.pair for sample in samples])
 
 
 class Counting(Seeking):

@@ -138,6 +138,12 @@ def test_ranks_change_nothing(name):
 
 
 @pytest.mark.full
+def test_a_balanced_sampler_of_ones_own_is_not_split_twice():
+    job = *JOB, f"data.sampler={named('balanced')}"
+    assert_close(run(*job), run(*job, "run.processes=2"))
+
+
+@pytest.mark.full
 def test_batches_by_tokens_can_be_profiled():
     assert "Profiling batches by tokens" in "".join(command("profile", quick_config(), *JOB, *TOKENS)[1:])
 

@@ -99,6 +99,8 @@ def test_it_changes_no_result(dataset, monkeypatch):
 def test_a_bad_sample_is_named_or_skipped():
     with pytest.raises(OSError, match="Raised while loading sample 77"):
         trained(Broken())
+    with pytest.raises(OSError, match="Raised while loading sample 77"):
+        trained(Broken(), val_fraction=0.25)
     assert trained(Broken(), on_error="skip")["skipped_samples"]["names"] == ["train sample 77"]
 
 

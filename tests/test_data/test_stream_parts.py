@@ -65,6 +65,11 @@ def test_a_limit_is_shared_out():
     assert numbers(*PARTS, "data.limit=4", "data.args.sizes=[5, 5, 5, 5]") == [[0, 10_000, 20_000, 30_000]]
 
 
+def test_overfitting_needs_no_parts():
+    job = "data.limit=8", "data.overfit=true"
+    assert numbers(*PARTS, *job) == numbers(*JOB, *job)
+
+
 def test_workers_and_accumulation_change_nothing():
     whole = run(*PARTS)
     assert_same_run(whole, run(*PARTS, *workers(2)))
@@ -153,6 +158,12 @@ def test_an_incomplete_state_is_not_trusted(kind, why, caplog):
     job = *LONG, f"data.args.kind={kind}", "training.epochs=1"
     assert_same_run(run(*job), resumed(15, *job)[0])
     assert why in caplog.text
+
+
+def test_a_state_is_not_trusted_if_the_samples_look_alike(caplog):
+    job = *LONG, "data.args.kind=Wrapped", f"data.collate={FILE}:unwrap", "training.epochs=1"
+    assert_same_run(run(*job), resumed(15, *job)[0])
+    assert "the samples look alike" in caplog.text
 
 
 @pytest.mark.full
