@@ -158,9 +158,10 @@ class Progress:
     # Samples of this epoch so far, over all ranks, so that it does not depend on the number of ranks.
     position: int = 0
     epoch_done: bool = True
-    # The latest steps that were validated and logged.
+    # The latest steps that were validated, that were logged, and that ended an epoch between validations.
     scored_step: int = 0
     logged_step: int = 0
+    ended_step: int = 0
     skipped_steps: int = 0
     # Steps skipped because the task's count was 0 for their batch.
     empty_steps: int = 0

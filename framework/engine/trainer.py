@@ -186,7 +186,7 @@ class Trainer:
     def _end_epoch(self) -> None:
         """For an epoch that ends between two validations. Otherwise `_validate` sends this event."""
         self._log_if_due()
-        self.progress.epoch_done = True
+        self.progress.epoch_done, self.progress.ended_step = True, self.progress.step
         self._emit_and_log("epoch_end", self.progress.metrics)
         self._agree_to_stop_or_save()
 
@@ -298,7 +298,7 @@ class Trainer:
         self._emit_and_log("validation", progress.metrics)
         if self._validate_every:
             state.epoch_means = RunningMeans()
-        if progress.epoch_done or self._is_over():
+        if (progress.epoch_done or self._is_over()) and progress.ended_step != progress.step:
             self._emit_and_log("epoch_end", progress.metrics)
         if is_best:
             state.keep_as_best()

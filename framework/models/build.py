@@ -45,7 +45,7 @@ def build_model(
         model = instantiate("model", settings.name, settings.args)
         if not isinstance(model, nn.Module):
             raise SettingError("model.name", f"returned a {type(model).__name__}. Return a torch.nn.Module.")
-        return _with_weights(model, settings, fresh)
+        return with_initial_weights(model, settings, fresh)
 
     sample = examples.inputs(1)
     if kind != "mlp":
@@ -53,14 +53,14 @@ def build_model(
     outputs = settings.args.get("num_classes") or examples.classes()
     if kind == "mlp":
         hidden = MlpArgs.model_validate(settings.args).hidden
-        model = _with_weights(mlp(sample.numel(), outputs, hidden), settings, fresh)
+        model = with_initial_weights(mlp(sample.numel(), outputs, hidden), settings, fresh)
     elif kind == "convnet":
         model = _convnet(ConvNetArgs.model_validate(settings.args), outputs, sample)
         if fresh:
             # Of larger images it takes fewer, for about the same number of pixels.
             pixels = max(sample[0, 0].numel(), 32 * 32)
             model.fit_whitening(examples.inputs(max(16, _WHITENING_IMAGES * 32 * 32 // pixels)))
-        model = _with_weights(model, settings, fresh)
+        model = with_initial_weights(model, settings, fresh)
     elif kind == "timm":
         model = timm_model(settings, outputs, sample, fresh)
     else:
@@ -83,7 +83,7 @@ def resolve_model_name(settings: ModelConfig) -> str:
     return "torchvision"
 
 
-def _with_weights(model: nn.Module, settings: ModelConfig, fresh: bool) -> nn.Module:
+def with_initial_weights(model: nn.Module, settings: ModelConfig, fresh: bool) -> nn.Module:
     if settings.weights and fresh:
         load_weights(model, settings, read_weights(local_path(settings.weights)))
     return model

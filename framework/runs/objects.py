@@ -6,7 +6,7 @@ The config then holds only a name such as <object>:Classifier, and the objects t
 import copy
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,11 +15,16 @@ from framework.config.fields import KeyPath, dotted, lookup
 from framework.config.layers import Layers
 from framework.config.load import callable_paths, config_from
 from framework.config.schema import OBJECT, Config
+from framework.config.yaml_io import Origin
 from framework.host.errors import InputError
 
 
 class Objects(dict[str, Callable[..., Any]]):
     """For the key of each setting that names an object: a callable that stands in for it."""
+
+    def is_instance(self, key: str) -> bool:
+        """Whether the setting stands for the caller's own object, and not for a callable that builds one."""
+        return getattr(self.get(key), "func", None) is _itself
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For ranks, which don't run the user's script: its classes and functions are sent by value."""
@@ -115,7 +120,14 @@ def config_with_objects(
             _put(settings, path, name_of(given))
     # With the names in place, so that the args of a file that is extended are dropped with its names.
     layers.add_settings(settings)
+    # They override a file as a command's arguments do.
+    written = () if isinstance(config, Config) else _paths_in(settings)
+    for path in *written, *(tuple(key.split(".")) for key in names):
+        layers.origins.known[path] = Origin(argument="config")
     for callback in callbacks:
+        if isinstance(callback, str) or inspect.isclass(callback):
+            hint = f"To name {callback!r}, list it under callbacks in the config."
+            raise TypeError(f"callbacks= takes the objects themselves. {hint}")
         listed = layers.data["callbacks"] = [*(layers.data.get("callbacks") or ())]
         objects[f"callbacks.{len(listed)}.name"] = partial(_itself, callback)
         changes_result = getattr(callback, "changes_result", True)
@@ -130,6 +142,13 @@ def _as_yaml_would(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_as_yaml_would, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _paths_in(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, item in items:
+        yield (*path, key)
+        yield from _paths_in(item, (*path, key))
 
 
 def _put(settings: dict[Any, Any], path: KeyPath, value: str) -> None:

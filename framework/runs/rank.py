@@ -20,7 +20,7 @@ from framework.config.load import (
     reject_unused_optimizer,
     reject_unused_settings,
 )
-from framework.config.schema import Config, names_an_object
+from framework.config.schema import Config
 from framework.data.fingerprint import data_fingerprint, fingerprint_differences
 from framework.data.source import DataSplits
 from framework.data.splits import NEW_RUN
@@ -174,7 +174,7 @@ class _RankRun:
         # A run that has begun goes on with the settings that it has, even those that have no effect.
         self._is_new = ranks.from_main(lambda: not folder.has_results)
         # Whether the model is the caller's own object.
-        self._is_given = names_an_object(config.model.name)
+        self._is_given = self._job.objects.is_instance("model.name")
         self._source, data = self._open_data()
         ranks.from_main(lambda: self._create_recorders(data))
         self._saved = self._find_checkpoint()

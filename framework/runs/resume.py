@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from framework.config.edit import settings_of
-from framework.config.schema import Config
+from framework.config.schema import Config, ModelConfig
 from framework.data.fingerprint import OTHER_CONTENT, fingerprint_differences
 from framework.data.source import DataSplits
 from framework.engine.callbacks import Event, Progress
@@ -35,7 +35,7 @@ from framework.engine.checkpoint import (
 )
 from framework.engine.devices import choose_threads
 from framework.engine.distributed import Ranks
-from framework.engine.model_state import load_model, weights_sha256
+from framework.engine.model_state import left_out, load_model, weights_sha256
 from framework.engine.precision import choose_precision, common_precision, is_native
 from framework.host.errors import InputError, ResumeError
 from framework.host.files import (
@@ -52,6 +52,7 @@ from framework.host.files import (
 )
 from framework.host.resources import kernel_id, physical_cores
 from framework.host.system import is_hash_seed_random
+from framework.models.build import with_initial_weights
 from framework.report.run_files import SCORES, SUMMARY
 from framework.runs.provenance import (
     SIGNATURE_KEY,
@@ -430,11 +431,13 @@ def load_weights(folder: RunFolder, choice: str | Path | None) -> Weights:
     return weights
 
 
-def load_final_weights(model: nn.Module, summary: Mapping[str, Any]) -> None:
+def load_final_weights(model: nn.Module, settings: ModelConfig, summary: Mapping[str, Any]) -> None:
     """Give the caller's model a finished run's weights: other processes may have trained, or an average."""
     weights = model.state_dict()
     if any(map(is_lazy, weights.values())) or weights_sha256(weights) != summary["weights_sha256"]:
-        load_model(model, load_weights(RunFolder(host_path(summary["run_dir"])), None).tensors)
+        final = load_weights(RunFolder(host_path(summary["run_dir"])), None).tensors
+        # Frozen weights that the checkpoint leaves out may have come from the file of model.weights.
+        load_model(with_initial_weights(model, settings, fresh=bool(left_out(final))), final)
 
 
 def weights_with_final_task(folder: RunFolder, weights: Weights) -> Weights:

@@ -61,7 +61,7 @@ def train(
     with using_objects(objects), restoring_flags(model) if isinstance(model, nn.Module) else nullcontext():
         summary = run_job(TrainJob(config, resume, allow_changes, objects=objects))
     if model is not None:
-        load_final_weights(model, summary)
+        load_final_weights(model, config.model, summary)
     return summary
 
 

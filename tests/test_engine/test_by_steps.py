@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
 
 from framework import train
 from support import HALT, NOISY, assert_same_run, checkpoint, config_of, halted, logged, read_lines, run
@@ -119,3 +123,42 @@ def test_an_epoch_ends_after_its_last_step_is_logged_and_validated():
     for last in 12, 18:
         names = [name for name, step, _ in events if step == last]
         assert names[:4] == ["step", "log", "validation", "epoch_end"]
+
+
+@pytest.mark.parametrize("last_epoch", [1, 2])
+def test_an_epoch_ends_once_though_a_callback_stops_the_run_there(last_epoch):
+    ends = []
+
+    def stop(event):
+        if event.name == "epoch_end":
+            ends.append(event.step)
+            if event.epoch == last_epoch:
+                event.run.stop()
+
+    summary = train(config_of(*BY_STEPS, "run.log_every_steps=6"), callbacks=[stop])
+    assert ends == [6, 12][:last_epoch]
+    assert steps_with(summary, "val/loss")[-1] == ends[-1]
+
+
+class Draws(IterableDataset):
+    """A stream that draws from a generator of its own and from torch's."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        for _ in range(24):
+            yield torch.rand(2), torch.tensor([self.generator.random()])
+
+
+def test_validation_in_the_middle_of_a_stream_changes_no_weight():
+    def weights(*settings):
+        torch.manual_seed(0)
+        return train(
+            config_of("training.batch_size=4", *settings),
+            model=nn.Sequential(nn.Dropout(), nn.Linear(2, 1)),
+            data={"train": Draws(), "val": Draws()},
+            task=lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+        )["weights_sha256"]
+
+    assert weights("training.validate_every_steps=4") == weights()

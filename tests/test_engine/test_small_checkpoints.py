@@ -131,3 +131,11 @@ def test_the_model_gets_the_best_average_though_a_layer_has_trained_since():
         config_of(*SMALL, *best_first, "training.averaging={}"), model=model, callbacks=[Changes()]
     )
     assert weights_sha256(model.state_dict()) == summary["weights_sha256"]
+
+
+def test_a_given_model_gets_the_frozen_weights_of_its_file_from_a_finished_run():
+    torch.save(adapted(seed=1).state_dict(), "first.pt")
+    config = config_of(*SMALL, "model.weights=first.pt", "run.dir=out", "training.epochs=1")
+    summary = train(config, model=adapted())
+    train(config, model=(fresh := adapted()))
+    assert weights_sha256(fresh.state_dict()) == summary["weights_sha256"]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 from torchmetrics import MeanAbsoluteError
 
-from framework import train
+from framework import load_config, train
 from framework.engine.model_state import weights_sha256
 from support import config_of, crosstrain, logged, python, write
 
@@ -110,6 +110,7 @@ def test_a_checkpoint_of_another_model_leaves_the_given_one_alone():
     ("change", "error", "message"),
     [
         ({"model": nn.Linear}, TypeError, "model= takes the object itself"),
+        ({"callbacks": [StopAt]}, TypeError, "callbacks= takes the objects themselves"),
         ({"config": "quick.yaml"}, TypeError, "pass load_config"),
         ({"config": {"training": {"learning_rate": 1}}}, ValueError, "Did you mean training.optimizer.lr"),
         ({"config": {"model": "mlp"}}, ValueError, "model must hold settings"),
@@ -222,6 +223,11 @@ def test_a_failure_before_the_first_checkpoint_says_that_the_model_has_changed()
         train(settings(), **job(), callbacks=[StopAt(2)])
     assert "partly trained" in caught.value.__notes__[-1]
 
+    built_anew = {**settings(), "model": {"name": lambda: job()["model"]}}
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(built_anew, **job() | {"model": None}, callbacks=[StopAt(2)])
+    assert not hasattr(caught.value, "__notes__")
+
 
 def test_a_metric_is_not_tied_to_the_ranks_of_one_run():
     class Task:
@@ -247,3 +253,22 @@ def test_a_helper_that_is_called_evaluate_is_not_taken_for_the_loss():
 
     with pytest.raises(ValueError, match="or rename the method"):
         train(settings(), **job() | {"task": Task()})
+
+
+def test_a_dict_and_objects_override_a_file_as_arguments_do():
+    base = "training: {epochs: 1, schedule: {name: cosine, final_factor: 0.5}, optimizer: {lr: 0.01}}"
+    write("base.yaml", f"{base}\nrun: {{dir: out, device: cpu}}")
+    over = {"extends": "base.yaml", "training": {"schedule": {"name": "constant"}}, "run": {"dir": 2024}}
+    assert train(over, **job())["run_dir"] == "2024"
+
+    class Task:
+        loss = staticmethod(squared_error)
+
+        def optimizers(self, model):
+            return torch.optim.SGD(model.parameters(), 0.1)
+
+    assert train(load_config("base.yaml"), **job() | {"task": Task()})["status"] == "finished"
+    with pytest.raises(ValueError, match=r"training\.optimizer\.lr has no effect"):
+        train(settings(optimizer={"lr": 0.01}), **job() | {"task": Task()})
+    with pytest.raises(ValueError, match=r"^argument config: training\.epochs"):
+        train({"extends": "base.yaml", "training": {"epochs": -1}}, **job())
