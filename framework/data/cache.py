@@ -71,7 +71,9 @@ def with_decoded_cache(splits: Mapping[str, Any], data: DataConfig, root: Path) 
         rows = np.arange(len(files)) if name == "train" and not data.limit else np.unique(dataset.rows)
         place = _digest(root.resolve(), files.root.resolve(), name)
         form = steps.shape, steps.crop_share, steps.interpolation, steps.crop_mode, steps.levels, for_crops
-        variant = _digest(FORMAT, form, xxh3_64_hexdigest(rows.data))
+        # Padding takes the mean's colour.
+        padding = [steps.mean] * (steps.crop_mode == "border")
+        variant = _digest(FORMAT, form, xxh3_64_hexdigest(rows.data), *padding)
         path = folder / f"{place}-{states[files]}-{variant}.pixels"
         images = DecodedImages(files, steps, for_crops, path)
         if images.is_valid:

@@ -234,16 +234,20 @@ class BuiltInDataset:
         if self.augmentation is None or bits is None:
             return self._centre_crop(row)
         if self.augmentation.settings.resized_crop:
-            planes = self._random_crop(row, partial(self.augmentation.crop_box, bits))
+            planes = self._random_crop(
+                row, partial(self.augmentation.crop_box, bits), self.augmentation.resizes_whole
+            )
         else:
             planes = self._centre_crop(row)
         return self.augmentation.apply_to_image(planes, bits)
 
-    def _random_crop(self, row: int, choose: BoxChooser) -> _Planes:
+    def _random_crop(self, row: int, choose: BoxChooser, as_whole: bool) -> _Planes:
         preprocessing = self.preprocessing
         if not isinstance(self.inputs, ImageFiles):
             image = self._image(row)
             with span("transform", "resized_crop"):
+                if as_whole:
+                    return preprocessing.pixels(image.crop(choose(*image.size)))
                 return preprocessing.planes(preprocessing.resized(image, choose(*image.size)))
         _, height, width = preprocessing.shape
         with span("reading", "reading" if self.decoded else "decoding"):
@@ -252,7 +256,7 @@ class BuiltInDataset:
             else:
                 crop = self.inputs.crop(row, choose, (height, width))
         with span("transform", "resized_crop"):
-            return preprocessing.cropped(crop)
+            return preprocessing.pixels(Image.fromarray(crop)) if as_whole else preprocessing.cropped(crop)
 
     def _centre_crop(self, row: int) -> _Planes:
         """Exactly the pixels that `predict` and the users of an export get."""

@@ -54,6 +54,8 @@ class Augmentation:
     settings: AugmentConfig
     preprocessing: Preprocessing
     transforms: Sequence[Callable[[Tensor], Tensor]] = ()
+    # Under pad or squash: a crop has about the image's shape, and is resized as a whole image is.
+    resizes_whole: bool = False
 
     @property
     def is_per_image(self) -> bool:
@@ -66,7 +68,7 @@ class Augmentation:
 
     def crop_box(self, bits: int, image_width: int, image_height: int) -> Box:
         """The box of a random resized crop."""
-        _, height, width = self.preprocessing.shape
+        height, width = (image_height, image_width) if self.resizes_whole else self.preprocessing.shape[1:]
         ratios = [ratio * width / height for ratio in self.settings.crop_ratio]
         return random_box(_rng(bits, "crop"), image_width, image_height, self.settings.crop_scale, ratios)
 
@@ -114,7 +116,12 @@ class Augmentation:
 def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Preprocessing) -> Augmentation:
     """Lay `data.augment` over the source's defaults, and check that it suits the inputs."""
     vary_in_size = isinstance(listing.splits["train"].inputs, ImageStore)
-    defaults = {"resized_crop": vary_in_size, "shift": 0, "flip": vary_in_size} | listing.augment
+    resizes_whole = data.resize in ("pad", "squash")
+    defaults = {
+        "resized_crop": vary_in_size and not resizes_whole,
+        "shift": 0,
+        "flip": vary_in_size,
+    } | listing.augment
     settings = AugmentConfig.model_validate(defaults | data.augment.model_dump(exclude_none=True))
     channels, *sides = preprocessing.shape
     for name in settings.in_use:
@@ -127,7 +134,7 @@ def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Prepr
             raise SettingError(key, f"must be less than the images' {min(sides)} pixels.")
     with seeded(0):
         built = [_build_transform(n, one, preprocessing.shape) for n, one in enumerate(settings.transforms)]
-    return Augmentation(settings, preprocessing, built)
+    return Augmentation(settings, preprocessing, built, resizes_whole)
 
 
 def augment(images: Tensor, bits: Bits, settings: AugmentConfig) -> Tensor:
