@@ -36,6 +36,18 @@ x-service: &service
     MLFLOW_HTTP_REQUEST_TIMEOUT:
     MLFLOW_HTTP_REQUEST_MAX_RETRIES:
     MLFLOW_DISABLE_TELEMETRY:
+    WANDB_API_KEY:
+    WANDB_BASE_URL:
+    WANDB_MODE:
+    WANDB_PROJECT:
+    WANDB_ENTITY:
+    WANDB_NAME:
+    WANDB_NOTES:
+    WANDB_TAGS:
+    WANDB_RUN_GROUP:
+    WANDB_JOB_TYPE:
+    WANDB_RUN_ID:
+    WANDB_RESUME:
     # Under other names, since an unset one would remove the proxy that Docker's own settings give.
     HOST_HTTP_PROXY: ${http_proxy:-${HTTP_PROXY:-}}
     HOST_HTTPS_PROXY: ${https_proxy:-${HTTPS_PROXY:-}}

@@ -1,170 +1,39 @@
-"""The `mlflow` callback, and the child process that copies the run's files to MLflow for it.
-
-A thread would not do: MLflow draws from the global `random` when it retries, and so would change the run.
-The child imports this module, so it must not import torch.
-"""
+"""The `mlflow` callback. The child process imports this module, so it must not import torch."""
 
 import json
-import logging
 import math
 import os
 import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from importlib.util import find_spec
-from multiprocessing import Pipe
-from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from framework.config.edit import settings_of
-from framework.host.errors import SettingError
-from framework.host.files import host_path, latest_version, read_latest, write_latest
-from framework.host.processes import describe_exit, kill_with_children, silence_output, start_child
-from framework.report.html import page
-from framework.report.run_files import (
-    METRICS,
-    REPORT,
-    SUMMARY,
-    SWEEP_RECORD,
-    StoredRun,
-    flatten_settings,
-    is_users_report,
-    redact,
-)
+from framework.report.run_files import flatten_settings, redact
+from framework.report.tracker import Sync, SyncJob, TrackerReport
 
-if TYPE_CHECKING:
-    from framework.engine.callbacks import Event
-
-log = logging.getLogger("crosstrain")
-
-# Holds the MLflow run's id, for a resume.
-_ID_FILE, _FORMAT = "mlflow.json", 1
-_ARTIFACTS = SUMMARY, "config.yaml", REPORT
 _DEFAULT_EXPERIMENT = "crosstrain"
 _FOLDER_TAG, _PARENT_TAG = "crosstrain.folder", "mlflow.parentRunId"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 # MLflow's limits.
 _MAX_PARAMS_PER_REQUEST, _MAX_METRICS_PER_REQUEST, _MAX_PARAM_LENGTH = 100, 1000, 6000
 
-_SYNC_SECONDS = 5
-# How long the end of a run waits for an upload that shows no progress.
-_TIMEOUT_SECONDS = 60.0
 
-
-class MlflowReport:
-    """Callback that mirrors a run in MLflow. A slow or failing server never holds up training."""
+class MlflowReport(TrackerReport):
+    title = "MLflow"
 
     def __init__(
         self, experiment: str | None = None, tracking_uri: str | None = None, samples: bool = False
     ) -> None:
-        # Importing it would take seconds. A mere folder named mlflow has no origin.
-        if not getattr(find_spec("mlflow"), "origin", None):
-            raise SettingError("callbacks", "names mlflow, which is not installed. Run: pip install mlflow")
-        self._experiment, self._uri, self._samples = experiment, tracking_uri, samples
-        self._child: BaseProcess | None = None
-        self._pipe: Any = None
-        self._has_started = False
-
-    def on_log(self, event: "Event") -> None:
-        self._start_child(event)
-        with suppress(EOFError, OSError):
-            while self._pipe and self._pipe.poll():
-                _, problem = self._pipe.recv()
-                log.warning("MLflow: %s. Training goes on, and what it misses is sent later.", problem)
-
-    def on_end(self, event: "Event") -> None:
-        # A run that ends before its first step gives up its folder, and leaves nothing in MLflow either.
-        if event.step:
-            self._start_child(event)
-        if child := self._child:
-            try:
-                log.warning("MLflow: %s.", self._wait_for_upload(child, event.run.summary["status"]))
-            finally:
-                self._pipe.close()
-                kill_with_children(child)
-                child.join(5)
-                self._child = self._pipe = None
-
-    def _start_child(self, event: "Event") -> None:
-        """Not from on_start: a resume may still be refused then, and metrics.jsonl has steps to drop."""
-        run = event.run
-        # Main rank only, once this start is recorded: only then does the summary have `starts`.
-        if self._has_started or "starts" not in run.summary:
-            return
-        self._has_started = True
-        folder, is_resume = str(run.dir.absolute()), run.summary["starts"] > 1
-        job = SyncJob(self._uri, self._experiment, folder, settings_of(run.config), is_resume, self._samples)
-        try:
-            our_end, child_end = Pipe()
-            with child_end:
-                self._child = start_child("spawn", "crosstrain-mlflow", _sync_until_finished, job, child_end)
-            self._pipe = our_end
-        except Exception as error:
-            log.warning("MLflow: nothing is logged, as no process could be started (%s).", error)
-
-    def _wait_for_upload(self, child: BaseProcess, status: str) -> str:
-        """Send the run's status to the child, wait for its last upload, and return a message for the user."""
-        problem = f"nothing was heard for {_TIMEOUT_SECONDS:g} seconds"
-        try:
-            self._pipe.send(status)
-            while self._pipe.poll(_TIMEOUT_SECONDS):
-                kind, text = self._pipe.recv()
-                if kind == "done":
-                    return str(text)
-                if kind == "gave up":
-                    problem = text
-                    break
-        except (EOFError, OSError):
-            child.join(5)
-            problem = f"its process {describe_exit(child.exitcode)}"
-        return f"{problem}. It may lack part of this run; the run's folder has it all"
+        super().__init__("mlflow", lambda job: MlflowSync(job, tracking_uri, experiment), samples)
 
 
-# The child process
+class MlflowSync(Sync):
+    id_file = "mlflow.json"
 
-
-class SyncJob(NamedTuple):
-    """What the child process needs to know."""
-
-    uri: str | None
-    experiment: str | None
-    folder: str
-    settings: Mapping[str, Any]
-    is_resume: bool = False
-    uploads_samples: bool = False
-
-
-def _sync_until_finished(job: SyncJob, pipe: Any) -> None:
-    """The child's main loop. It syncs until `pipe` brings the run's status, and sends (kind, text) back."""
-    silence_output()
-    # By default, MLflow retries a request for many minutes. Here the next round catches up instead.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    sync, is_failing = MlflowSync(job), False
-    while not pipe.poll():
-        try:
-            sync.catch_up(lambda: None)
-            is_failing = False
-        except Exception as error:
-            if not is_failing:
-                pipe.send(("failed", _describe(error)))
-            is_failing = True
-        pipe.poll(_SYNC_SECONDS)
-    try:
-        pipe.send(("done", sync.finish(pipe.recv(), lambda: pipe.send(("working", "")))))
-    except Exception as error:
-        pipe.send(("gave up", _describe(error)))
-
-
-class MlflowSync:
-    """Copies a run's folder to MLflow. Any call may fail at any point, and the next one carries on."""
-
-    def __init__(self, job: SyncJob) -> None:
-        self._job, self._folder = job, host_path(job.folder)
-        self._is_trial = (self._folder.parent.parent / SWEEP_RECORD).is_file()
+    def __init__(self, job: SyncJob, uri: str | None, experiment: str | None) -> None:
+        super().__init__(job)
+        self._uri, self._experiment = uri, experiment
         self._client: Any = None
         self._run_id: str | None = None
         self._experiment_name = ""
@@ -173,15 +42,20 @@ class MlflowSync:
         self._sent_lines: set[bytes] = set()
         self._sent_points: set[tuple[str, int, str]] = set()
 
+    def variables(self) -> Mapping[str, str]:
+        return {
+            # By default, MLflow retries a request for many minutes. Here the next round catches up instead.
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+            "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+        }
+
     def catch_up(self, on_progress: Callable[[], None]) -> None:
-        """Send the metrics that MLflow does not have yet."""
         if not self._is_ready:
             self._open_run(on_progress)
         from mlflow.entities import Metric
 
-        # The last piece is empty, or a line that is still being written.
-        lines = read_latest(self._folder / METRICS).split(b"\n")[:-1]
-        lines = [line for line in lines if line not in self._sent_lines]
+        lines = [line for line in self._metric_lines() if line not in self._sent_lines]
         points = [point for line in lines for point in _points_of(json.loads(line))]
         points = [point for point in points if point not in self._sent_points]
         # A request that fails may still have been stored, so the next call must then ask the server.
@@ -196,13 +70,11 @@ class MlflowSync:
         self._sent_lines.update(lines)
 
     def finish(self, status: str, on_progress: Callable[[], None]) -> str:
-        """Send the last metrics, the artifacts and the status. Return where the run can be found."""
         self.catch_up(on_progress)
         try:
-            for name in _ARTIFACTS:
-                if latest_version(self._folder / name).exists():
-                    self._client.log_text(self._run_id, self._read_artifact(name), name)
-                    on_progress()
+            for name, text in self._artifacts():
+                self._client.log_text(self._run_id, text, name)
+                on_progress()
         finally:
             # Artifacts often go to another store, which may fail alone.
             self._client.set_terminated(self._run_id, _STATUSES[status])
@@ -214,13 +86,13 @@ class MlflowSync:
         from mlflow import MlflowClient
 
         on_progress()
-        self._client = client = self._client or MlflowClient(self._job.uri)
+        self._client = client = self._client or MlflowClient(self._uri)
         on_progress()
         given = self._run_from_environment()
         experiment = self._choose_experiment(given)
         self._experiment_name = experiment.name
         # The given run can hold only one of our runs. Others, and a sweep's trials, become its children.
-        is_free = given and _FOLDER_TAG not in given.data.tags and not self._is_trial
+        is_free = given and _FOLDER_TAG not in given.data.tags and not self._sweep
         if run := self._resumed_run(experiment.experiment_id, given) or (given if is_free else None):
             client.update_run(run.info.run_id, status="RUNNING")
         else:
@@ -229,8 +101,7 @@ class MlflowSync:
         if run.info.run_id != self._run_id:
             self._sent_lines.clear()
         self._run_id = run.info.run_id
-        record = {"format": _FORMAT, "run_id": self._run_id}
-        write_latest(self._folder / _ID_FILE, json.dumps(record).encode())
+        self._store_id(run.info.run_id)
         client.set_tag(self._run_id, _FOLDER_TAG, self._folder.name, synchronous=True)
         self._log_settings(run.data)
         self._sent_points = set()
@@ -238,15 +109,6 @@ class MlflowSync:
             history = client.get_metric_history(self._run_id, name)
             self._sent_points.update((name, point.step, repr(float(point.value))) for point in history)
             on_progress()
-
-    def _read_artifact(self, name: str) -> str:
-        if name == REPORT and not self._job.uploads_samples:
-            run = StoredRun(self._folder, self._folder.name, hide_test=self._is_trial)
-            run.exhibits = {}
-            return page([run]).encode(errors="backslashreplace").decode()
-        text = read_latest(self._folder / name).decode()
-        # Our report is redacted already, and a second pass over its markup could cut out tags.
-        return text if name == REPORT and not is_users_report(self._folder / name) else redact(text)
 
     def _run_from_environment(self) -> Any:
         """The run that MLFLOW_RUN_ID names, as `mlflow run` and hosted jobs set it."""
@@ -257,7 +119,7 @@ class MlflowSync:
 
     def _choose_experiment(self, given: Any) -> Any:
         """Choose the experiment by the same precedence as mlflow.start_run."""
-        client, name = self._client, self._job.experiment
+        client, name = self._client, self._experiment
         experiment_id = given.info.experiment_id if given else None
         if not (name or experiment_id):
             name, experiment_id = (os.environ.get(f"MLFLOW_EXPERIMENT_{part}") for part in ("NAME", "ID"))
@@ -285,11 +147,7 @@ class MlflowSync:
 
     def _resumed_run(self, experiment_id: str, given: Any) -> Any:
         """The MLflow run that this folder was logged to before, if it can be continued."""
-        run_id = self._run_id
-        # A run that failed before any result leaves its folder, and this file, to a new one.
-        if run_id is None and self._job.is_resume:
-            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-                run_id = json.loads(read_latest(self._folder / _ID_FILE))["run_id"]
+        run_id = self._run_id or self._stored_id()
         try:
             run = self._client.get_run(run_id) if run_id else None
         except Exception as error:
@@ -334,7 +192,3 @@ def _params_of(settings: Mapping[str, Any]) -> dict[str, str]:
 def _valid_name(name: str) -> str:
     """Replace what MLflow forbids in a name. One such as val/mAP@50 would fail the whole request."""
     return posixpath.normpath(re.sub(r"[^\w/. -]", "_", name)).lstrip("./")[:240] or "_"
-
-
-def _describe(error: Exception) -> str:
-    return " ".join(redact(str(error) or type(error).__name__).split())[:400].rstrip(".")

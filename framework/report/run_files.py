@@ -7,12 +7,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from framework.config.edit import settings_of
 from framework.config.fields import lookup
-from framework.config.schema import names_a_callable
+from framework.config.schema import Config, names_a_callable
 from framework.config.secrets import is_secret, names_a_secret, replace_secrets, secrets_in
 from framework.host.errors import HIDDEN, RunError, newer_format_message
 from framework.host.files import (
@@ -38,6 +40,7 @@ SCORES = "scores.json"
 EXHIBITS = "exhibits.json"
 REPORT = "report.html"
 SWEEP_RECORD = "sweep.json"
+LOCK = ".lock"
 # The format of metrics.jsonl and summary.json, and the newest of any of these files that can be read.
 _FORMAT = 1
 
@@ -229,7 +232,7 @@ class StoredRun:
                 step = int(line.pop("step"))
                 if line.pop("format") > _FORMAT:
                     raise ValueError
-            except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 damaged += 1
                 continue
             for name, value in line.items():
@@ -253,6 +256,11 @@ def read_runs(folders: Sequence[Path], hide_test: bool) -> list[StoredRun]:
 
 def is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (RECORD, SUMMARY, METRICS))  # noqa: PTH110
+
+
+def enclosing_sweep(run: Path) -> Path | None:
+    """The folder of the sweep that made this run, if one did."""
+    return next((one for one in run.parents[:3] if os.path.isfile(one / SWEEP_RECORD)), None)  # noqa: PTH113
 
 
 def is_users_report(path: Path) -> bool:
@@ -304,6 +312,23 @@ def shown_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in flatten_settings(settings)
         if key not in ("format", "run.dir")
     }
+
+
+@cache
+def default_settings() -> dict[str, Any]:
+    return shown_settings(settings_of(Config()))
+
+
+def all_settings(run: StoredRun) -> dict[str, Any]:
+    """The run's settings, with the defaults of those that were added after it was made."""
+    own = shown_settings(run.settings)
+    return own | {key: one for key, one in default_settings().items() if key not in own and one is not None}
+
+
+def differing_keys(values: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all of these. A missing key counts as None."""
+    keys = dict.fromkeys(key for each in values for key in each)
+    return [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
 
 
 def flatten_settings(settings: Mapping[Any, Any], split_lists: bool = True) -> Iterator[tuple[str, Any]]:

@@ -16,8 +16,9 @@ import pytest
 from framework.cli import main
 from framework.config.edit import diff_settings, settings_of
 from framework.engine.callbacks import CallbackList
-from framework.report import mlflow as report
-from framework.report.mlflow import MlflowSync, SyncJob
+from framework.report import tracker
+from framework.report.mlflow import MlflowReport, MlflowSync
+from framework.report.tracker import SyncJob
 from support import (
     UNDER_WINE,
     assert_same_run,
@@ -47,7 +48,7 @@ def _contacts_nothing():
             # Wine 8 lacks a socket option that this sets.
             patch.setenv("MLFLOW_HTTP_TCP_KEEPALIVE", "false")
         # For a loaded machine.
-        patch.setattr(report, "_TIMEOUT_SECONDS", 400)
+        patch.setattr(tracker, "_TIMEOUT_SECONDS", 400)
         yield
 
 
@@ -150,7 +151,7 @@ def test_a_failing_server_changes_nothing_and_its_password_is_not_shown(caplog, 
 
 
 def test_a_server_that_hangs_is_given_up(caplog, monkeypatch):
-    monkeypatch.setattr(report, "_TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(tracker, "_TIMEOUT_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         summary = run(logging_to(f"http://127.0.0.1:{silent.getsockname()[1]}"))
     assert summary["status"] == "finished"
@@ -196,19 +197,19 @@ def test_a_deleted_experiment_is_named_with_the_fix_and_gets_all_once_it_is_rest
 
 def test_the_clients_telemetry_is_off(monkeypatch):
     monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
-    monkeypatch.setattr(report, "silence_output", bool)
+    monkeypatch.setattr(tracker, "silence_output", bool)
     monkeypatch.setattr(MlflowSync, "finish", lambda *_: os.environ["MLFLOW_DISABLE_TELEMETRY"])
     monkeypatch.setattr(os, "environ", dict(os.environ))
     ours, theirs = Pipe()
     ours.send("finished")
-    report._sync_until_finished(SyncJob(None, None, "out", {}), theirs)
+    tracker._sync_until_finished(MlflowSync(SyncJob("out", {}), None, None), theirs)
     assert ours.recv() == ("done", "true")
 
 
 def mirror_of(client, *lines, resumes=False, experiment="pets"):
     write("out/metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines) + '{"step": 9, "hal')
     settings = {"args": {f"n{number}": number for number in range(150)}, "a@b": "x" * 7000}
-    return MlflowSync(SyncJob(client.tracking_uri, experiment, "out", settings, resumes))
+    return MlflowSync(SyncJob("out", settings, resumes), client.tracking_uri, experiment)
 
 
 def test_what_an_outage_missed_is_sent_once(client, monkeypatch):
@@ -267,14 +268,14 @@ def test_a_password_that_looks_like_a_port_is_not_uploaded(client):
     url = "https://me:4711/@host/a"
     write("out/metrics.jsonl", "")
     write("out/config.yaml", f"url: {url}\n")
-    MlflowSync(SyncJob(client.tracking_uri, "pets", "out", {"url": url})).finish("finished", bool)
+    MlflowSync(SyncJob("out", {"url": url}), client.tracking_uri, "pets").finish("finished", bool)
     (config,) = Path("mlruns").glob("*/*/artifacts/config.yaml")
     assert config.read_text() == "url: https://***@host/a\n"
     assert runs_in(client)[0].data.params == {"url": "https://***@host/a"}
 
 
 def test_it_makes_no_step_wait_for_the_gpu():
-    assert not CallbackList([report.MlflowReport()]).handles("step")
+    assert not CallbackList([MlflowReport()]).handles("step")
 
 
 def test_the_child_process_needs_no_torch():
