@@ -12,7 +12,7 @@ from framework.host.files import local_path
 
 
 def runs(
-    folder: Annotated[str, Argument(metavar="[FOLDER]", help="Where to look, at any depth.")] = "runs",
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to look, at any depth.")] = "runs",
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every setting.")] = False,
 ) -> None:
     """List runs: status, best score, and the settings that differ."""

@@ -62,6 +62,8 @@ class WandbSync(Sync):
         self._send_lines(self._metric_lines(), on_progress)
         if self._run.disabled:
             return "it is disabled, so nothing was logged"
+        import wandb
+
         run, files = self._run, host_path(self._run.dir)
         summary = StoredRun(self._folder, self._folder.name, hide_test=False).summary
         scores, monitor = section(summary, "metrics"), section(summary, "monitor")
@@ -79,6 +81,8 @@ class WandbSync(Sync):
         finally:
             on_progress()
             run.finish(exit_code=_EXIT_CODES[status])
+            # Only this waits until wandb's own process has written its file. Ours is killed next.
+            wandb.teardown()
         return place
 
     def _send_lines(self, lines: list[bytes], on_progress: Callable[[], None]) -> None:

@@ -126,7 +126,7 @@ def as_json(runs: Sequence[ListedRun]) -> str:
 
 def as_text(runs: Sequence[ListedRun], root: Path, width: int) -> str:
     """A table for each sweep, whose trials are compared with each other, and one for the other runs."""
-    groups = defaultdict(list)
+    root, groups = root.parent if is_run(root) else root, defaultdict(list)
     for run in runs:
         sweep = enclosing_sweep(run.folder)
         groups[sweep if sweep and sweep.is_relative_to(root) else root].append(run)
