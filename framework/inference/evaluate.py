@@ -58,7 +58,7 @@ from framework.host.files import local_path
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, open_run
-from framework.inference.predict import check_inputs_fit
+from framework.inference.model_inputs import check_inputs_fit
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
 from framework.runs.loaders import (
