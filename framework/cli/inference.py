@@ -1,5 +1,6 @@
 """The commands that use a trained run: evaluate, predict and export."""
 
+import csv
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _RUN = "A run folder, or a checkpoint in one."
 _Run = Annotated[str, Argument(metavar="RUN", help=_RUN, show_default=False)]
+_RUNS = "A run folder, a checkpoint in one, or the folder of a sweep with --folds, to average its models."
+_Runs = Annotated[str, Argument(metavar="RUN", help=_RUNS, show_default=False)]
 _CHECKPOINT = "The weights to use. By default, those that the run's test score came from."
 _Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="best|last|FILE", help=_CHECKPOINT)]
 
@@ -28,6 +31,7 @@ _FILES = (
 )
 _TEXT = "A text for the task's own predict. Repeat it for several."
 _OUTPUT = "Write to this .csv or .jsonl file, not to the terminal."
+_COLUMNS = "Write only these columns, and rename them, as in id,target=probability_yes."
 _FORMAT = "By default, what the output's name says, or a table on the terminal."
 
 _EXPORT_FORMATS = ("task", "safetensors", "pt2", "onnx", "all")
@@ -36,7 +40,7 @@ _EXPORT_OUTPUT = "A folder, or a file such as model.onnx. By default, export/ in
 
 
 def evaluate(
-    run: _Run,
+    run: _Runs,
     arguments: Overrides = None,
     split: Annotated[str | None, Option("--split", metavar="val|test|train", help=_SPLIT)] = None,
     checkpoint: _Checkpoint = None,
@@ -65,8 +69,11 @@ def _print_scores(scores: "Scores") -> None:
     part = "all of it" if scores.split == "all" else f"the {scores.split} split"
     data = "The run's own" if scores.is_the_runs_data else "Not the run's (its fingerprint differs)"
     skipped = f", and {len(scores.skipped):,} skipped" * bool(scores.skipped)
+    mean = (
+        f"The mean of {len(scores.folds)} folds' models: {', '.join(str(path) for path, _ in scores.folds)}"
+    )
     lines = [
-        f"Weights {scores.weights}",
+        f"Weights {mean if scores.folds else scores.weights}",
         f"Data    {data}: {part}, {count:,} sample{'s' * (count != 1)}{skipped}",
         f"Scores  {_format_metrics(scores.metrics)}",
     ]
@@ -83,12 +90,14 @@ def _format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 def predict(
-    run: _Run,
+    run: _Runs,
     arguments: Annotated[list[str] | None, Argument(metavar="FILES", help=_FILES, show_default=False)] = None,
     texts: Annotated[list[str] | None, Option("--text", metavar="TEXT", help=_TEXT)] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = None,
     output_format: Annotated[str | None, Option("--format", metavar="table|csv|jsonl", help=_FORMAT)] = None,
     top: Annotated[int | None, Option("--top", metavar="K", min=1, help="The K likeliest classes.")] = None,
+    probabilities: Annotated[bool, Option("--probabilities", help="Every class's probability.")] = False,
+    columns: Annotated[str | None, Option("--columns", metavar="NAMES", help=_COLUMNS)] = None,
     checkpoint: _Checkpoint = None,
     trust: Trust = False,
 ) -> None:
@@ -102,9 +111,13 @@ def predict(
     stdout = sys.stdout
     try:
         with _inference_request(run, overrides, checkpoint, trust) as request:
-            from framework.inference.predict import predict
+            from framework.inference.predict import Wanted, predict
 
-            outcome = predict(request, files, stdout, output, output_format, top, texts or ())
+            wanted, chosen = (
+                Wanted(top, probabilities),
+                next(csv.reader([columns or ""], skipinitialspace=True)),
+            )
+            outcome = predict(request, files, stdout, output, output_format, wanted, texts or (), chosen)
     except BrokenPipeError:
         # The reader, such as `head`, has closed the pipe. Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import Subset
 
 from framework.data.batching import MicroBatch
 from framework.data.dataset import (
@@ -38,7 +39,7 @@ from framework.data.listing import (
     size_of,
     split_in,
 )
-from framework.data.preprocessing import Preprocessing
+from framework.data.preprocessing import Preprocessing, prepared
 from framework.data.source import DataSplits, list_source, with_usual_names
 from framework.data.sources.folder import list_folder
 from framework.data.splits import RecordedSplit, with_held_out
@@ -57,7 +58,8 @@ from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import local_path
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
-from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, open_run
+from framework.inference.ensemble import Ensemble
+from framework.inference.load import ALL_CODE, OUT_OF_FOLD, InferenceRequest, TrainedRun
 from framework.inference.model_inputs import check_inputs_fit
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
@@ -94,6 +96,8 @@ class Scores:
     skipped: list[str]
     # The number of duplicates of training samples, and the metrics without them, as in summary.json.
     copies: dict[str, Any] | None
+    # The checkpoint and the step of each model, if those of several folds were averaged.
+    folds: Sequence[tuple[Path, int]] = ()
 
     def as_record(self) -> dict[str, Any]:
         record = {
@@ -108,6 +112,9 @@ class Scores:
             "skipped": self.skipped,
             "copies": self.copies,
         }
+        if self.folds:
+            folds = [{"checkpoint": path.as_posix(), "step": step} for path, step in self.folds]
+            record |= {"checkpoint": None, "step": None, "folds": folds}
         # JSON has no NaN or infinity.
         return dict(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
@@ -124,38 +131,83 @@ class _EvalData:
 
 
 def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
-    """Score a run on `split`; by default test, or else val."""
-    with open_run(request, ALL_CODE) as run:
-        config, device = run.config, run.device
-        data = _callable_data(run, split) if config.data.is_callable else _built_in_data(run, split)
-        precision = _precision(run)
-        model, task = run.build(device)
-        model = run.with_weights(model, precision).to(device)
-        # Another memory format would round otherwise than the run did.
-        choose_layout(model, config, device)
-        run.restore_task(task, device)
-        amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
-        evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips)
-        # Under any other name than train, a split is read whole and in order.
-        name = "val" if data.split == "val" else "test"
-        arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
-        skipped: list[str] = []
-        with (
-            closing(PlatformAgnosticDataLoader(**arguments)) as loader,
-            closing(ProgressLine(sys.stderr)) as progress,
-            tf32_flags(precision),
-        ):
+    """Score a run, or the mean of the folds' models, on `split`; by default test, or else val."""
+    ensemble, first_rows = Ensemble(request), None
+    for member in ensemble.requests:
+        with ensemble.open(member, ALL_CODE) as run:
+            is_callable = run.config.data.is_callable
+            data = (
+                _callable_data(run, split) if is_callable else _built_in_data(run, split, ensemble.has_folds)
+            )
+            if ensemble.has_folds:
+                rows = rows_of(data.dataset)
+                first_rows = rows if first_rows is None else first_rows
+                _check_unseen(run, data, ensemble, np.array_equal(rows, first_rows))
+            scores = _score(run, data, ensemble)
+    return replace(scores, folds=ensemble.checkpoints) if ensemble.has_folds else scores
+
+
+def rows_of(dataset: Any) -> Indices:
+    """The place of each sample in the data that its split was taken from."""
+    if isinstance(dataset, BuiltInDataset):
+        return dataset.rows
+    return np.asarray(dataset.indices) if isinstance(dataset, Subset) else np.arange(size_of(dataset) or 0)
+
+
+def _check_unseen(run: TrainedRun, data: _EvalData, ensemble: Ensemble, is_same_for_all: bool) -> None:
+    """One fold's val set is what the other folds were trained on."""
+    is_other = not data.is_the_runs and (
+        run.request.sets(*_DATA_SETTINGS) or "data.source" in run.request.names
+    )
+    if data.split == "train" or (data.split == "val" and not (is_other and is_same_for_all)):
+        problem = (
+            f"its models were trained on each other's val sets, so their mean has no fair {data.split} score"
+        )
+        hint = f"Score a test set, or other data with data.root=PATH. {OUT_OF_FOLD} has the out-of-fold predictions."
+        raise InputError(f"{ensemble.path}: {problem}. {hint}")
+    if not is_same_for_all:
+        raise ensemble.cannot_average(f"they have different {data.split} sets")
+
+
+def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
+    config, device, precision = run.config, run.device, _precision(run)
+    # As in `predict`, each fold's views are averaged before the folds are, which the task can't do.
+    if tta := run.tta if ensemble.has_folds else None:
+        config.task.args |= {"tta": None, "tta_on_val": False}
+    model, task = run.build(device)
+    model = run.with_weights(model, precision).to(device)
+    # Another memory format would round otherwise than the run did.
+    choose_layout(model, config, device)
+    run.restore_task(task, device)
+    amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
+    evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips)
+    # Under any other name than train, a split is read whole and in order.
+    name = "val" if data.split == "val" else "test"
+    arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
+    with (
+        closing(PlatformAgnosticDataLoader(**arguments)) as loader,
+        closing(ProgressLine(sys.stderr)) as progress,
+        tf32_flags(precision),
+    ):
+
+        def score(skipped: list[str]) -> dict[str, float]:
             batches = _batches(loader, data, skipped, progress)
-            metrics = evaluator.score(model, data.split, batches, names=sample_namer(loader))
+            return evaluator.score(model, data.split, batches, names=sample_namer(loader))
+
+        of_views, skipped, copies = {}, list[str](), None
+        if tta:
+            with ensemble.averaging(run, model, tta):
+                of_views[f"{data.split}/tta_accuracy"] = score([])[f"{data.split}/accuracy"]
+        with ensemble.averaging(run, model):
+            metrics = score(skipped) | of_views
             skipped += evaluator.skipped
-            copies = None
             if data.leaked:
                 warn_of_duplicates(data.split, *data.leaked)
                 copies = score_without_duplicates(
                     evaluator, model, config, device, data.split, data.dataset, data.leaked.is_copy
                 )
-        details = evaluator.details.get(data.split)
-        return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)
+    details = evaluator.details.get(data.split)
+    return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)
 
 
 def _precision(run: TrainedRun) -> Precision:
@@ -270,7 +322,7 @@ def _class_map(run: TrainedRun, source: DataSplits) -> Tensor | None:
 # A built-in source, which gets the run's preprocessing, classes and split
 
 
-def _built_in_data(run: TrainedRun, asked: str | None) -> _EvalData:
+def _built_in_data(run: TrainedRun, asked: str | None, is_a_fold: bool) -> _EvalData:
     preprocessing, classes = run.signature.preprocessing, run.signature.classes
     if preprocessing is None:
         problem = "is built in, but the run's own source did its preprocessing, which is not known"
@@ -293,14 +345,15 @@ def _built_in_data(run: TrainedRun, asked: str | None) -> _EvalData:
     name = _choose_split(splits, asked)
     split = splits[name]
 
-    check_inputs_fit(split.inputs, preprocessing, root)
+    inputs = prepared(split.inputs, preprocessing)
+    check_inputs_fit(inputs, preprocessing, root)
     labels = _relabel(split, listing, classes, root)
-    dataset = BuiltInDataset(split.inputs, labels, split.rows, classes, listing.label_kind, preprocessing)
+    dataset = BuiltInDataset(inputs, labels, split.rows, classes, listing.label_kind, preprocessing)
     leaked = None
     if name != "train" and is_same:
         leaked = finder.leaked(splits).get(name)
     elif name != "train" and recorded:
-        seen = recorded.was_in(finder, split, ["train", "val"] if name == "test" else ["train"])
+        seen = recorded.was_in(finder, split, ["train", "val"] if name == "test" or is_a_fold else ["train"])
         if seen.any():
             leaked = LeakedSamples(seen, f"the run has met {dataset.name(int(seen.argmax()))}")
     return _EvalData(name, dataset, is_same, leaked)
@@ -320,7 +373,7 @@ def _list_data(run: TrainedRun, root: Path, asked: str | None, is_other: bool) -
     data, kind = run.config.data, label_kind_of(run.config)
     log.addFilter(_applies_to_scoring)
     try:
-        return list_source(data, root, kind, run.recorded_data.is_lenient)
+        return list_source(data, root, kind, run.recorded_data.is_lenient, run.signature.preprocessing)
     except InputError as error:
         # Only now, as a source may download its data, or need no root.
         if not (is_other or os.path.exists(root)):  # noqa: PTH110 - never raises

@@ -15,9 +15,10 @@ from framework.host.errors import InputError
 from framework.host.system import ensure_user_name
 from framework.inference import evaluate as evaluating
 from framework.inference import export as exporting
-from framework.inference.load import InferenceRequest, open_run
+from framework.inference.ensemble import Ensemble
+from framework.inference.load import InferenceRequest
 from framework.inference.outputs import whole_record
-from framework.inference.predict import Predictor, code_to_predict
+from framework.inference.predict import Predictor, Wanted, code_to_predict
 from framework.runs.objects import name_of, stand_ins
 
 _Path = str | os.PathLike[str]
@@ -38,7 +39,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run, and return what `crosstrain evaluate --json` prints.
 
-    run: a run folder, or the summary that `train` returned.
+    run: a run folder, the summary that `train` returned, or the folder of a sweep with folds.
     overrides: changes to its settings, as in "run.device=cpu".
     model, data, task, collate: objects in place of those that the run names. `model` gets the run's weights.
 
@@ -56,6 +57,7 @@ def predict(
     task: Any = None,
     collate: Callable[..., Any] | None = None,
     top: int | None = None,
+    probabilities: bool = False,
     checkpoint: _Path | None = None,
     trust: bool = False,
 ) -> list[dict[str, Any]]:
@@ -63,6 +65,7 @@ def predict(
 
     inputs: one input, or a list. A pathlib.Path is a file, a folder or a wildcard. A task's `predict` also
         takes texts, PIL images and dicts. A str is always a text.
+    probabilities: add every class's probability, as `probabilities`.
 
     Raises a ValueError if any input can't be predicted.
     """
@@ -76,12 +79,15 @@ def predict(
     if top is not None and top < 1:
         raise InputError(f"top must be 1 or more, not {top}.")
     values = [] if files else given
-    with (
-        _request(run, overrides, checkpoint, trust, model, task, collate) as request,
-        open_run(request, code_to_predict(files, values)) as trained,
-        closing(Predictor(trained, files, values, top, _refuse).batches()) as batches,
-    ):
-        return [whole_record(*one) for batch in batches for one in batch] if given else []
+    records: list[dict[str, Any]] = []
+    with _request(run, overrides, checkpoint, trust, model, task, collate) as request:
+        ensemble = Ensemble(request)
+        for member in ensemble.requests:
+            with ensemble.open(member, code_to_predict(files, values)) as trained:
+                predictor = Predictor(trained, ensemble, files, values, Wanted(top, probabilities), _refuse)
+                with closing(predictor.batches()) as batches:
+                    records = [whole_record(*one) for batch in batches for one in batch] if given else []
+    return records
 
 
 def export(

@@ -21,7 +21,7 @@ from framework.config.edit import diff_settings, settings_of
 from framework.config.fields import dotted
 from framework.config.imports import file_of_module, import_callable, using_objects
 from framework.config.load import callables_in, load_for_any_system, locate_setting_errors
-from framework.config.schema import Config, MultilabelArgs, names_an_object
+from framework.config.schema import ClassificationArgs, Config, MultilabelArgs, names_an_object
 from framework.data.dataset import Examples, inputs_and_labels
 from framework.data.splits import RecordedData
 from framework.engine.devices import (
@@ -40,7 +40,7 @@ from framework.host.files import host_path, is_foreign, latest_version, local_pa
 from framework.loader.rng import derive_seed, seeded
 from framework.models.build import build_model
 from framework.models.weights import STD
-from framework.report.run_files import RECORD
+from framework.report.run_files import RECORD, SWEEP_RECORD
 from framework.runs.loaders import collate_of, recorded_data, source_of
 from framework.runs.objects import Objects
 from framework.runs.provenance import OUTSIDE, SIGNATURE_KEY, InputSpec, ModelSignature
@@ -55,6 +55,9 @@ log = logging.getLogger("crosstrain")
 MODEL_CODE = ("model.name",)
 TASK_CODE = (*MODEL_CODE, "task.name")
 ALL_CODE = (*TASK_CODE, "data.source", "data.collate", "data.batch_sampler")
+
+# In the folder of a cross-validation: the runs of its folds, and their predictions of their own val sets.
+FOLDS, OUT_OF_FOLD = "folds.json", "oof.csv"
 
 # To probe a collate function or a task: how many samples, and how many seeds.
 _PROBE_SAMPLES, _PROBE_SEEDS = 3, 16
@@ -150,6 +153,12 @@ class TrainedRun:
         """The probability from which a label counts, in a multi-label task."""
         task = self.config.task
         return MultilabelArgs.model_validate(task.args if task.name == "multilabel" else {}).threshold
+
+    @property
+    def tta(self) -> str | None:
+        """The test-time augmentation of the built-in classification task."""
+        task = self.config.task
+        return ClassificationArgs.model_validate(task.args if task.name == "classification" else {}).tta
 
     def model(self) -> nn.Module:
         """The trained model, in float32 on the CPU, in eval mode."""
@@ -283,12 +292,24 @@ def folder_and_checkpoint(request: InferenceRequest) -> tuple[RunFolder, str | P
     if RunFolder(path).record():
         return RunFolder(path), request.checkpoint
     is_folder = os.path.isdir(path)  # noqa: PTH112 - never raises
+    if is_folder and (path / SWEEP_RECORD).is_file():
+        raise _sweep_error(path)
     parent = path if is_folder else local_path("runs")
     nearby = [RunFolder(file.parent) for file in parent.glob(f"*/{RECORD}")]
     latest = max(nearby, key=lambda folder: folder.last_used, default=None)
     hint = "Name a folder that `crosstrain train` wrote" + (f", such as {latest.path}" if latest else ".")
     problem = f"holds no {RECORD}, so it is not a run folder" if is_folder else "there is no such run"
     raise InputError(f"{request.run}: {problem}. {hint}")
+
+
+def _sweep_error(path: Path) -> InputError:
+    if (path / FOLDS).is_file():
+        problem = "has a model for each fold, which only evaluate and predict average"
+        return InputError(f"{path}: {problem}. Name one of the runs that {path / FOLDS} lists.")
+    problem = "is a sweep that has no --folds, or has not finished, so it has no models to average"
+    return InputError(
+        f"{path}: {problem}. Run the sweep again to finish it, or name a run in {path / 'trials'}."
+    )
 
 
 def check_trust(folder: RunFolder, request: InferenceRequest, keys: Sequence[str] | None = None) -> bool:

@@ -27,7 +27,7 @@ from framework.data.listing import (
     cache_of,
     join_names,
 )
-from framework.data.preprocessing import Preprocessing
+from framework.data.preprocessing import Preprocessing, prepared
 from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
 from framework.data.sources.table import TableRows
 from framework.host.errors import InputError
@@ -107,7 +107,7 @@ def is_array(path: Path) -> bool:
     return path.suffix.lower() in _ARRAY_SUFFIXES
 
 
-def _is_table_or_array(path: Path) -> bool:
+def is_table_or_array(path: Path) -> bool:
     has_suffix = path.suffix.lower() in _TABLE_SUFFIXES + _ARRAY_SUFFIXES
     return has_suffix and not os.path.isdir(path)  # noqa: PTH112 - never raises
 
@@ -126,7 +126,7 @@ def check_file_types(run: TrainedRun, paths: Sequence[Path]) -> None:
             array = f"one array of shape {spec.batch_shape}" if spec else "one array"
             hint = f"Prepare the inputs as it does, save them with numpy.save as {array}, and name that file."
             raise InputError(f"{path}: {problem}. {hint} Or {PREDICT_HINT}.")
-        if preprocessing and not (_takes_image_files(preprocessing) or _is_table_or_array(path)):
+        if preprocessing and not (_takes_image_files(preprocessing) or is_table_or_array(path)):
             problem = f"the run takes numbers of shape {list(preprocessing.shape)}, not image files"
             hint = f"Name {'a table, or ' * bool(preprocessing.columns)}an .npy or .npz file."
             raise InputError(f"{path}: {problem}. {hint}")
@@ -151,6 +151,15 @@ def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessin
 # Reading them
 
 
+def origin_of(store: ImageStore | ArrayStore, row: int, file: Path | None) -> SampleOrigin:
+    """Where a row of a store came from. `file` is what the store was read from."""
+    sample_id = (store.ids.column, store.ids.values[row]) if store.ids else None
+    if isinstance(store, ImageFiles):
+        return SampleOrigin(store.path(row).as_posix(), id=sample_id)
+    number = int(store.lines[row]) if isinstance(store, TableRows) else row
+    return SampleOrigin(file.as_posix() if file else None, number, id=sample_id)
+
+
 class InputReader:
     """Reads images, tables and arrays as batches, with the run's preprocessing."""
 
@@ -159,20 +168,19 @@ class InputReader:
         self._preprocessing = run.signature.preprocessing
 
     def batches(self, paths: Iterable[Path]) -> Iterator[Batch]:
-        for has_rows, group in groupby(paths, _is_table_or_array):
+        for has_rows, group in groupby(paths, is_table_or_array):
             if has_rows:
                 for path in group:
                     yield from self._row_batches(path)
             else:
-                yield from self._image_batches(
-                    file for path in group for file in image_files(path, self._refuse)
-                )
+                files = (file for path in group for file in image_files(path, self._refuse))
+                yield from self._image_batches((SampleOrigin(file.as_posix()), file) for file in files)
 
     def _batch_size(self, shape: Sequence[int]) -> int:
         fitting = _MAX_BATCH_VALUES // max(1, math.prod(shape))
         return max(1, min(_MAX_BATCH_SIZE, micro_batch_size(self._run), fitting))
 
-    def _image_batches(self, files: Iterator[Path]) -> Iterator[Batch]:
+    def _image_batches(self, files: Iterator[tuple[SampleOrigin, Path]]) -> Iterator[Batch]:
         preprocessing = self._preprocessing
         assert preprocessing is not None
 
@@ -186,12 +194,13 @@ class InputReader:
         with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
             while chunk := list(islice(files, self._batch_size(preprocessing.shape))):
                 origins, images = [], []
-                for path, image in zip(chunk, list(threads.map(read, chunk)), strict=True):
+                loaded = list(threads.map(read, [path for _, path in chunk]))
+                for (origin, path), image in zip(chunk, loaded, strict=True):
                     self._check_image(path)
                     if isinstance(image, str):
                         self._refuse(image)
                     else:
-                        origins.append(SampleOrigin(path.as_posix()))
+                        origins.append(origin)
                         images.append(image)
                 if images:
                     yield origins, torch.stack(images)
@@ -203,12 +212,16 @@ class InputReader:
             self._refuse(str(error))
             return
         if isinstance(store, ImageFiles):
-            yield from self._image_batches(store.path(row) for row in range(len(store)))
+            yield from self._image_batches(
+                (origin_of(store, row, path), store.path(row)) for row in range(len(store))
+            )
             return
         preprocessing, indices, dataset = self._preprocessing, np.arange(len(store)), None
         if preprocessing:
             # The labels are placeholders.
-            dataset = BuiltInDataset(store, indices, indices, (), "classification", preprocessing)
+            dataset = BuiltInDataset(
+                prepared(store, preprocessing), indices, indices, (), "classification", preprocessing
+            )
         size = self._batch_size(preprocessing.shape if preprocessing else store.shape[1:])
 
         def read(rows: Indices) -> Iterator[Batch]:
@@ -222,8 +235,7 @@ class InputReader:
                 for half in np.array_split(rows, 2):
                     yield from read(half)
             else:
-                numbers = store.lines[rows] if isinstance(store, TableRows) else rows
-                yield [SampleOrigin(path.as_posix(), number) for number in numbers.tolist()], inputs
+                yield [origin_of(store, row, path) for row in rows.tolist()], inputs
 
         for start in range(0, len(store), size):
             yield from read(indices[start : start + size])
@@ -244,7 +256,7 @@ class InputReader:
             store = open_table(path, data, preprocessing, self._refuse)
         else:
             raise InputError(f"{path}: the run was trained on arrays, so it knows no columns. Give an array.")
-        check_inputs_fit(store, preprocessing, path)
+        check_inputs_fit(prepared(store, preprocessing), preprocessing, path)
         return store
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -18,6 +19,7 @@ from rich.cells import cell_len
 from torch import Tensor
 
 from framework.config.schema import BUILT_IN_CALLBACKS
+from framework.data.listing import join_names
 from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
 from framework.host.errors import InputError, SettingError
@@ -26,6 +28,8 @@ from framework.inference.load import TrainedRun
 from framework.report.console import escape_control
 from framework.report.run_files import EXHIBITS, METRICS, RECORD, REPORT, SCORES, SUMMARY
 from framework.runs.run_dir import CONFIG, LOCK, SOURCE
+
+log = logging.getLogger("crosstrain")
 
 # One sample's prediction, as JSON Lines holds it.
 Record = dict[str, Any]
@@ -40,6 +44,10 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 # Where a spreadsheet would start a formula. It skips leading spaces. One that splits cells at `;` starts a
 # cell after each, and, as it does not see our quotes, after a line break.
 _FORMULA = re.compile(r"(?:^|(?<=[;\r\n]))(?=[\t\r]|[\s\"]*[=+\-@])(?!-\d+(?:\.\d+)?(?:;|\Z))")
+# An id such as -aB3_x or +4412 can't call a function, and a submission needs it as it is.
+_PLAIN_ID = re.compile(r"[\w.+-]*")
+# The keys that say where a sample came from.
+_ORIGIN_KEYS = ("file", "row", "input")
 
 
 def check_output(path: Path, run: TrainedRun, is_folder: bool = False) -> None:
@@ -81,9 +89,12 @@ def output_names(run: TrainedRun, outputs: int) -> list[str]:
 class Decoder:
     """Turns a model's outputs into predictions, as the run's kind of label needs."""
 
-    def __init__(self, run: TrainedRun, outputs: int, top: int | None) -> None:
+    def __init__(self, run: TrainedRun, outputs: int, top: int | None, probabilities: bool = False) -> None:
         self.names = output_names(run, outputs)
         self._kind, self._threshold, self._top = output_kind(run, outputs), run.threshold, top
+        self._probabilities = probabilities
+        if probabilities and self._kind not in ("classification", "multilabel"):
+            raise InputError("argument --probabilities: the run predicts numbers, not classes. Remove it.")
         if top and self._kind not in ("classification", "multilabel"):
             problem = "the run predicts numbers, which have no ranking"
             raise InputError(f"argument --top {top}: {problem}. Remove it.")
@@ -95,15 +106,23 @@ class Decoder:
 
     def records(self, outputs: Tensor) -> list[Record]:
         """A prediction for each row."""
+        # In float32, confident answers would all be 1, and such ties change an AUC.
+        precise = outputs.double() if self._probabilities else outputs
         if self._kind == "classification":
-            ranked = self._top_classes(outputs, outputs.softmax(1))
-            return [{**best[0], "top": best} if self._top else best[0] for best in ranked]
+            shares = precise.softmax(1)
+            records = [
+                {**best[0], "top": best} if self._top else best[0]
+                for best in self._top_classes(outputs, shares)
+            ]
+            return _with(records, "probabilities", self._by_name(shares)) if self._probabilities else records
         if self._kind == "multilabel":
-            shares = outputs.sigmoid()
-            chosen = [list(compress(self.names, row)) for row in (shares >= self._threshold).tolist()]
-            key = "top" if self._top else "probabilities"
-            details = self._top_classes(outputs, shares) if self._top else self._by_name(shares)
-            return [{"labels": labels, key: detail} for labels, detail in zip(chosen, details, strict=True)]
+            shares, chosen = precise.sigmoid(), (outputs.sigmoid() >= self._threshold).tolist()
+            records = [{"labels": list(compress(self.names, row))} for row in chosen]
+            if self._top:
+                records = _with(records, "top", self._top_classes(outputs, shares))
+            if self._probabilities or not self._top:
+                records = _with(records, "probabilities", self._by_name(shares))
+            return records
         if self._kind == "regression":
             return [{"values": row} for row in self._by_name(outputs)]
         # Only the user's task knows what they mean.
@@ -119,8 +138,12 @@ class Decoder:
         return [[{"label": names[n], "probability": p} for n, p in zip(*row, strict=True)] for row in rows]
 
 
+def _with(records: list[Record], key: str, values: Sequence[Any]) -> list[Record]:
+    return [{**record, key: value} for record, value in zip(records, values, strict=True)]
+
+
 def _floats(values: Tensor) -> list[list[float]]:
-    """With the digits that float32 has: 0.1, not 0.10000000149011612."""
+    """With the digits that their type has: in float32 0.1, not 0.10000000149011612."""
     return [list(map(float, row)) for row in values.numpy().astype(str).tolist()]
 
 
@@ -141,7 +164,7 @@ def task_records(returned: Any, count: int) -> list[Record]:
 
 def _free_name(name: str, record: Record) -> str:
     """A task's key must not replace one that says where the input came from."""
-    if name in ("format", *SampleOrigin._fields):
+    if name in ("format", *_ORIGIN_KEYS):
         while name in record:
             name = f"predicted_{name}"
     return name
@@ -178,9 +201,26 @@ class SampleOrigin(NamedTuple):
     row: int | None = None
     # The sample itself, if it is a text.
     input: str | None = None
+    # The name of its table's id column, and its cell there.
+    id: tuple[str, str] | None = None
 
     def known(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        return {name: value for name in _ORIGIN_KEYS if (value := getattr(self, name)) is not None}
+
+    def with_id(self, cells: Record) -> Record:
+        """Put the id first. It takes the place of a `file` or `row` of its name, but of no prediction."""
+        if self.id is None:
+            return cells
+        name, value = self.id
+        while name in cells and name not in _ORIGIN_KEYS:
+            name = f"id_{name}"
+        return {name: _Id(value)} | {key: cell for key, cell in cells.items() if key != name}
+
+
+class _Id(str):
+    """A cell of an id column."""
+
+    __slots__ = ()
 
 
 Predictions = list[tuple[SampleOrigin, Record]]
@@ -189,9 +229,15 @@ Predictions = list[tuple[SampleOrigin, Record]]
 class Formatter:
     """Formats predictions as "table", "csv" or "jsonl", a batch at a time."""
 
-    def __init__(self, name: str, has_rows: bool, is_file: bool, by_task: bool = False) -> None:
-        """`has_rows`: whether to give a column to `SampleOrigin.row`. `by_task`: a task made the records."""
+    def __init__(
+        self, name: str, has_rows: bool, is_file: bool, by_task: bool = False, columns: Sequence[str] = ()
+    ) -> None:
+        """`has_rows`: whether to give a column to `SampleOrigin.row`. `by_task`: a task made the records.
+
+        `columns`: the only ones to write, each as NAME or NEW_NAME=NAME.
+        """
         self._name, self._has_rows, self._is_file, self._by_task = name, has_rows, is_file, by_task
+        self._chosen, self._has_changed_an_id = columns, False
         # The width of each column so far, by its heading. Empty until the headings are written.
         self._widths: dict[str, int] = {}
 
@@ -202,13 +248,30 @@ class Formatter:
             )
         columns = self._task_columns if self._by_task else self._columns
         rows, is_first = [columns(origin, record) for origin, record in predictions], not self._widths
+        if self._chosen:
+            rows = self._chosen_columns(rows)
         # A task may return other keys later. A table then gets its headings again.
         if new := {heading: 0 for row in rows for heading in row if heading not in self._widths}:
             widths = self._widths | new
-            self._widths = {name: widths[name] for name in SampleOrigin._fields if name in widths} | widths
+            ids = [name for row in rows for name, cell in row.items() if isinstance(cell, _Id)]
+            first = [] if self._chosen else [*ids, *_ORIGIN_KEYS]
+            self._widths = {name: widths[name] for name in first if name in widths} | widths
             rows.insert(0, {heading: heading for heading in self._widths})
         rows = [{heading: row.get(heading) for heading in self._widths} for row in rows]
         return self._csv(rows, is_first) if self._name == "csv" else self._table(rows)
+
+    def _chosen_columns(self, rows: list[Record]) -> list[Record]:
+        names, chosen = list(dict.fromkeys(name for row in rows for name in row)), dict[str, str]()
+        for given in self._chosen:
+            # A class may be called <=50K.
+            heading, _, name = (given, "", given) if given in names else given.partition("=")
+            if (name := name or heading) not in names:
+                hint = f"Choose from: {join_names(names)}."
+                raise InputError(f"argument --columns: there is no column {name}. {hint}")
+            if heading in chosen:
+                raise InputError(f"argument --columns: names two columns {heading}. Rename one.")
+            chosen[heading] = name
+        return [{heading: row.get(name) for heading, name in chosen.items()} for row in rows]
 
     def _task_columns(self, origin: SampleOrigin, record: Record) -> dict[str, Any]:
         if self._name == "table" and origin.input and len(origin.input) > _MAX_INPUT_SHOWN:
@@ -220,23 +283,26 @@ class Formatter:
 
     def _columns(self, origin: SampleOrigin, record: Record) -> dict[str, Any]:
         """Flatten a prediction into cells, by their headings."""
-        cells: dict[str, Any] = (
-            {"file": origin.file, "row": origin.row} if self._has_rows else {"file": origin.file}
-        )
+        cells = origin.known() | ({"row": origin.row} if self._has_rows else {})
         if "labels" in record:
             cells["labels"] = ";".join(record["labels"])
+        for place, ranked in enumerate(record.get("top", [record] if "label" in record else []), 1):
+            suffix = f"_{place}" * (place > 1)
+            cells[f"label{suffix}"] = ranked["label"]
+            # Beside every class's probability, probability_2 would pass for that of the class 2.
+            if place == 1 or "probabilities" not in record:
+                cells[f"probability{suffix}"] = ranked["probability"]
         cells |= {f"probability_{name}": value for name, value in record.get("probabilities", {}).items()}
         # A prefix, as a target may be called `file`, and its column may be pasted beside the true one.
         cells |= {f"predicted_{name}": value for name, value in record.get("values", {}).items()}
         cells |= {f"output_{index}": value for index, value in enumerate(record.get("outputs", []))}
-        for place, ranked in enumerate(record.get("top", [record] if "label" in record else []), 1):
-            cells |= {name if place == 1 else f"{name}_{place}": value for name, value in ranked.items()}
-        return cells
+        return origin.with_id(cells | record.get("out_of_fold", {}))
 
     def _csv(self, rows: list[dict[str, Any]], is_first: bool) -> str:
         text = io.StringIO()
-        if self._is_file and is_first:
-            # Without this mark, Excel reads a file in the system's code page.
+        if self._is_file and is_first and not self._chosen:
+            # Without this mark, Excel reads a file in the system's code page. A program that asks for
+            # certain columns may take it for part of the first one's name.
             text.write("\ufeff")
         writer = csv.writer(text, lineterminator="\r\n" if self._is_file else "\n")
         writer.writerows(map(self._csv_cell, row.values()) for row in rows)
@@ -245,7 +311,12 @@ class Formatter:
     def _csv_cell(self, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        text = _FORMULA.sub("'", value)
+        is_id = isinstance(value, _Id)
+        text = value if is_id and _PLAIN_ID.fullmatch(value) else _FORMULA.sub("'", value)
+        if is_id and text != value and not self._has_changed_an_id:
+            self._has_changed_an_id = True
+            problem = f"A spreadsheet would run the id {escape_control(value)} as a formula"
+            log.warning("%s, so such ids get a leading '. JSON Lines has them unchanged.", problem)
         # What goes down a pipe may still reach a terminal.
         return text if self._is_file else _escape(text)
 
@@ -261,7 +332,8 @@ class Formatter:
 
 def whole_record(origin: SampleOrigin, record: Record) -> Record:
     """A line of JSON Lines."""
-    return {"format": _FORMAT, **origin.known(), **record}
+    whole = origin.with_id({"format": _FORMAT, **origin.known(), **record})
+    return {key: str(value) if isinstance(value, _Id) else value for key, value in whole.items()}
 
 
 def _table_cell(heading: str, value: Any) -> str:

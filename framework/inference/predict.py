@@ -6,23 +6,25 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, compress, groupby, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import torch
 from torch import Tensor, nn
 
 from framework.engine.devices import is_gpu_error, move_to_device, seeded_on
 from framework.engine.precision import tf32_flags
-from framework.host.errors import InputError, short_error
+from framework.host.errors import InputError, SettingError, short_error
 from framework.host.files import local_path, write_atomically
 from framework.host.terminal import ProgressLine
+from framework.inference.ensemble import Ensemble
 from framework.inference.load import (
+    FOLDS,
     MODEL_CODE,
+    OUT_OF_FOLD,
     TASK_CODE,
     InferenceRequest,
     TrainedRun,
     UnbuiltTaskError,
-    open_run,
 )
 from framework.inference.model_inputs import (
     PREDICT_HINT,
@@ -32,6 +34,7 @@ from framework.inference.model_inputs import (
     expand,
     image_files,
     is_array,
+    is_table_or_array,
     micro_batch_size,
 )
 from framework.inference.outputs import (
@@ -45,8 +48,17 @@ from framework.inference.outputs import (
 from framework.inference.task_inputs import Refuse, Sample, in_file, in_memory
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
+from framework.report.run_files import SWEEP_RECORD
+from framework.tasks.builtin import over_views
 
 _OUTPUT_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+
+
+class Wanted(NamedTuple):
+    """What a prediction of classes holds, beside the likeliest."""
+
+    top: int | None = None
+    probabilities: bool = False
 
 
 @dataclass
@@ -63,46 +75,62 @@ def predict(
     screen: TextIO,
     output: str | None,
     format_name: str | None,
-    top: int | None,
+    wanted: Wanted,
     texts: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> PredictResult:
     """Write predictions to `output`, or else to `screen`. The format is by default what the name says."""
     result, target = PredictResult(), None if output in (None, "-") else local_path(output or "")
-    format_name = _choose_format(target, format_name)
-    code = code_to_predict(files, texts)
-    with open_run(request, code) as run, closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
+    format_name, ensemble = _choose_format(target, format_name), Ensemble(request)
+    if columns and format_name == "jsonl":
+        raise InputError("argument --columns: JSON Lines has no columns. Remove it, or write a .csv file.")
+    if target and ensemble.has_folds:
+        _check_not_the_sweeps(target, ensemble.path)
 
-        def refuse(message: str) -> None:
+    def refuse(message: str) -> None:
+        # Once, and not for each fold.
+        if ensemble.is_last:
             result.refused += 1
             progress.say(escape_control(message))
 
-        def check_not_output(path: Path) -> None:
-            if target and is_same_file(path, target):
-                raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
+    def check_not_output(path: Path) -> None:
+        if target and is_same_file(path, target):
+            raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
 
-        predictor = Predictor(run, files, texts, top, refuse, check_not_output)
-        if target:
-            check_output(target, run)
-        progress.say(escape_control(f"Using {run.weights}."))
-        # For a run on images, a table lists files, which have their own names.
-        preprocessing = run.signature.preprocessing
-        has_rows = not preprocessing or preprocessing.kind != "image" or any(map(is_array, predictor.paths))
-        formatter = Formatter(format_name, has_rows, target is not None, predictor.by_task)
-        # A CSV file has one header, and a task may return a new key at any time.
-        waits, waiting, write = predictor.by_task and format_name == "csv", Predictions(), None
-        for predictions in stack.enter_context(closing(predictor.batches())):
-            # Only now, so that an older file stays if there is nothing to put in its place.
-            write = write or stack.enter_context(_open_output(target, screen, format_name))
-            if waits:
-                waiting += predictions
-            else:
-                write(formatter.format(predictions))
-            result.predicted += len(predictions)
-            if progress.due and (target or not screen.isatty()):
-                progress.show("Predicting", result.predicted, None, f"{result.predicted:,} samples")
+    with closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
+        write, waiting = None, Predictions()
+        for member in ensemble.requests:
+            with ensemble.open(member, code_to_predict(files, texts)) as run:
+                predictor = Predictor(run, ensemble, files, texts, wanted, refuse, check_not_output)
+                if target:
+                    check_output(target, run)
+                progress.say(escape_control(f"Using {run.weights}."))
+                formatter = Formatter(
+                    format_name, predictor.has_rows, bool(target), predictor.by_task, columns
+                )
+                # A CSV file has one header, and chosen columns must be known.
+                waits = predictor.may_add_columns and (format_name == "csv" or bool(columns))
+                with closing(predictor.batches()) as batches:
+                    for predictions in batches:
+                        # Only now, so that an older file stays if there is nothing to put in its place.
+                        write = write or stack.enter_context(_open_output(target, screen, format_name))
+                        if waits:
+                            waiting += predictions
+                        else:
+                            write(formatter.format(predictions))
+                        result.predicted += len(predictions)
+                        if progress.due and (target or not screen.isatty()):
+                            progress.show(
+                                "Predicting", result.predicted, None, f"{result.predicted:,} samples"
+                            )
         if write and waiting:
             write(formatter.format(waiting))
     return result
+
+
+def _check_not_the_sweeps(target: Path, sweep: Path) -> None:
+    if any(is_same_file(target, sweep / name) for name in (FOLDS, OUT_OF_FOLD, SWEEP_RECORD)):
+        raise InputError(f"{target}: is one of the sweep's own files. Name another with --output.")
 
 
 def code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
@@ -116,13 +144,14 @@ class Predictor:
     def __init__(
         self,
         run: TrainedRun,
+        ensemble: Ensemble,
         files: Sequence[str],
         values: Sequence[Any],
-        top: int | None,
+        wanted: Wanted,
         refuse: Refuse,
         check_file: Callable[[Path], Any] = bool,
     ) -> None:
-        self._run, self._values, self._top = run, values, top
+        self._run, self._ensemble, self._values, self._wanted = run, ensemble, values, wanted
         self._refuse, self._check_file = refuse, check_file
         self.paths = expand(files, refuse)
         for path in *self.paths, local_path(run.config.data.root):
@@ -131,15 +160,27 @@ class Predictor:
         is_for_task &= bool(values) or not all(map(is_array, self.paths))
         self._built = self._build() if is_for_task else None
         self.by_task = self._built is not None
-        if self.by_task and top:
-            raise InputError(
-                f"argument --top {top}: the task's predict() decides what is written. Remove it."
-            )
+        if self.by_task and any(wanted):
+            option = f"--top {wanted.top}" if wanted.top else "--probabilities"
+            raise InputError(f"argument {option}: the task's predict() decides what is written. Remove it.")
+        if self.by_task and ensemble.has_folds:
+            raise ensemble.cannot_average("the task's predict() decides what is written")
         if values and not self.by_task:
             hint = f"For texts or objects, {PREDICT_HINT}. In Python, name a file with a pathlib.Path."
             raise InputError(f"{run.folder.path}: predicts only files. {hint}")
         if not self.by_task:
             check_file_types(run, self.paths)
+
+    @property
+    def has_rows(self) -> bool:
+        """For a run on images, a table lists files, which have their own names."""
+        preprocessing = self._run.signature.preprocessing
+        return not preprocessing or preprocessing.kind != "image" or any(map(is_array, self.paths))
+
+    @property
+    def may_add_columns(self) -> bool:
+        """A task may return a new key at any time, and a later table may have an id column."""
+        return self.by_task or any(is_table_or_array(path) and not is_array(path) for path in self.paths[1:])
 
     def _build(self) -> tuple[nn.Module, Any] | None:
         try:
@@ -151,14 +192,15 @@ class Predictor:
             raise error.cause from None
 
     def batches(self) -> Generator[Predictions, None, None]:
+        """Nothing for a fold before the last, which only adds to the ensemble's mean."""
         run = self._run
         if self._built is None:
             batches = InputReader(run, self._refuse, self._check_file).batches(self.paths)
-            yield from _predict_batches(run, batches, self._top, self._refuse)
+            yield from _predict_batches(run, self._ensemble, batches, self._wanted, self._refuse)
             return
         model, task = self._built
         model = run.with_weights(model, "fp32").to(run.device)
-        with _predicting(run):
+        with predicting(run):
             # A list holds one kind of input.
             for _, alike in groupby(
                 self._samples(), lambda sample: isinstance(sample[1], str) or type(sample[1])
@@ -178,25 +220,22 @@ class Predictor:
 
 
 @contextmanager
-def _predicting(run: TrainedRun) -> Iterator[None]:
+def predicting(run: TrainedRun) -> Iterator[None]:
     with torch.no_grad(), tf32_flags("fp32"), seeded_on(run.device, derive_seed(run.config.seed, "predict")):
         yield
 
 
 def _predict_batches(
-    run: TrainedRun, batches: Iterator[Batch], top: int | None, refuse: Refuse
+    run: TrainedRun, ensemble: Ensemble, batches: Iterator[Batch], wanted: Wanted, refuse: Refuse
 ) -> Iterator[Predictions]:
-    device = run.device
-    model, refused_files = run.model().to(device), set[str]()
+    forward, refused_files = forward_of(run), set[str]()
     decoder: Decoder | None = None
-    transform = run.input_transform(model, device)
-    with _predicting(run):
+    with predicting(run):
         for origins, inputs in batches:
             if (file := str(origins[0].file)) in refused_files:
                 continue
             try:
-                inputs = move_to_device(transform(inputs) if transform else inputs, device)
-                outputs = _forward(model, inputs, file)
+                outputs = forward(inputs, file)
                 if decoder and outputs.shape[1] != len(decoder.names):
                     problem = "gives another number of outputs than the files before"
                     raise InputError(f"{file}: {problem}. Predict it alone.")
@@ -207,10 +246,14 @@ def _predict_batches(
                 refused_files.add(file)
                 refuse(str(error))
                 continue
-            decoder = decoder or Decoder(run, outputs.shape[1], top)
+            decoder = decoder or Decoder(run, outputs.shape[1], *wanted)
+            if ensemble.has_folds:
+                outputs = ensemble.mean_with(run, outputs)
+            if not ensemble.is_last:
+                continue
             is_finite = decoder.is_finite(outputs)
             kept = list(compress(origins, is_finite.tolist()))
-            for name, row, _ in sorted(set(origins) - set(kept)):
+            for name, row, *_ in compress(origins, (~is_finite).tolist()):
                 place = name if row is None else f"{name}, row {row}"
                 refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
             if kept:
@@ -218,8 +261,26 @@ def _predict_batches(
                 yield list(zip(kept, records, strict=True))
 
 
+def forward_of(run: TrainedRun) -> Callable[[Tensor, str], Tensor]:
+    """A function from a batch, and its file's name, to a row of outputs for each sample, on the CPU."""
+    model, tta = run.model().to(run.device), run.tta
+    transform = run.input_transform(model, run.device)
+
+    def forward(inputs: Tensor, file: str) -> Tensor:
+        inputs = move_to_device(transform(inputs) if transform else inputs, run.device)
+        outputs = _forward(model, inputs, file)
+        if tta:
+            if inputs.ndim != 4:
+                raise SettingError(
+                    "task.args.tta", f"needs images, which {file} does not hold. Set it to null."
+                )
+            outputs = over_views(model, inputs, outputs, tta)
+        return outputs.cpu()
+
+    return forward
+
+
 def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
-    """The model's outputs as a row for each sample, on the CPU."""
     hint = f"For such a model, {PREDICT_HINT}, or export it and call it from your own code."
     try:
         outputs = model(inputs)
@@ -233,7 +294,7 @@ def _forward(model: nn.Module, inputs: Tensor, file: str) -> Tensor:
     if not isinstance(outputs, Tensor) or (len(inputs) > 1 and outputs.shape[:1] != inputs.shape[:1]):
         got = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
         raise InputError(f"The model gives {got} for {len(inputs)} samples, not a row for each. {hint}")
-    return outputs.float().reshape(len(inputs), -1).cpu()
+    return outputs.float().reshape(len(inputs), -1)
 
 
 def _choose_format(target: Path | None, asked: str | None) -> str:

@@ -1,0 +1,105 @@
+"""Writes oof.csv: each sample's prediction by the model of the fold that held it out."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.data.dataset import inputs_and_labels
+from framework.data.listing import Indices
+from framework.data.source import DataSplits
+from framework.engine.prefetch import sample_namer
+from framework.host.errors import InputError, short_error
+from framework.host.files import remove_file, write_atomically
+from framework.inference.evaluate import rows_of
+from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, open_run
+from framework.inference.model_inputs import origin_of
+from framework.inference.outputs import Decoder, Formatter, Record, SampleOrigin, output_kind
+from framework.inference.predict import forward_of, predicting
+from framework.loader.dataloader import PlatformAgnosticDataLoader
+from framework.runs.loaders import loader_arguments, source_of
+
+log = logging.getLogger("crosstrain")
+
+_ROWS_AT_ONCE = 4096
+
+
+def write_out_of_fold(runs: Sequence[Path], target: Path) -> None:
+    """`runs` are in the order of the folds. If their task gives no predictions, it warns and writes none."""
+    parts: list[tuple[Indices, Indices, Tensor, Tensor]] = []
+    for fold, path in enumerate(runs):
+        with open_run(InferenceRequest(str(path)), ALL_CODE) as run:
+            # Every sample gets a row, and is read as `predict` reads it.
+            vars(run.config.data).update(limit=None, overfit=False, cache=None)
+            source = source_of(run.config, run.signature.preprocessing, run.recorded_data)
+            try:
+                for rows, outputs, labels in _predict_val(run, source.splits["val"]):
+                    parts.append((rows, np.full(len(rows), fold), outputs, labels))
+            except Exception as error:
+                if not run.config.task.is_callable:
+                    raise
+                reason = str(error) if isinstance(error, InputError) else short_error(error)
+                log.warning("%s is not written, as the task is your own: %s", target.name, reason)
+                remove_file(target)
+                return
+    _write(run, source, parts, target)
+
+
+def _predict_val(run: TrainedRun, dataset: Any) -> Iterator[tuple[Indices, Tensor, Tensor]]:
+    """For each batch: the samples' rows in the data, the model's outputs, and the labels."""
+    config, rows = run.config.model_copy(deep=True), rows_of(dataset)
+    if run.signature.label_kind is None:
+        raise InputError("only it knows how to call the model on your data, and what the outputs mean.")
+    if not config.data.is_callable:
+        # `forward_of` applies it.
+        vars(config.data).update(collate=None, collate_args={})
+    elif config.data.collate:
+        # It may sort or mix a batch.
+        vars(config.training).update(batch_size=1, accumulation_steps=1)
+    arguments = loader_arguments(config, DataSplits({"val": dataset}), "val", run.device.type == "cuda")
+    forward = forward_of(run)
+    with closing(PlatformAgnosticDataLoader(**arguments)) as loader, predicting(run):
+        names = sample_namer(loader)
+        for batch, info in loader:
+            drawn = rows[info.position :][: info.samples + len(info.skipped)]
+            if info.samples and info.skipped:
+                drawn = drawn[np.isin(names(info._replace(samples=len(drawn), skipped=())), names(info))]
+            if info.samples:
+                inputs, labels = inputs_and_labels(batch)
+                outputs = forward(inputs, config.data.source)
+                # Copies, as the loader uses a batch's memory again.
+                yield drawn, outputs[: len(drawn)].clone(), labels[: len(drawn)].to("cpu", copy=True)
+
+
+def _write(run: TrainedRun, source: DataSplits, parts: list[Any], target: Path) -> None:
+    rows, folds, outputs, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
+    kind = output_kind(run, outputs.shape[1])
+    decoder = Decoder(run, outputs.shape[1], None, kind in ("classification", "multilabel"))
+    names = run.signature.classes if kind is None else decoder.names
+    # The store as it was listed, which knows its file and lines.
+    store = None if run.config.data.is_callable else (source.record or source).splits["val"].inputs
+    formatter, order = Formatter("csv", has_rows=False, is_file=True), np.argsort(rows, kind="stable")
+    with write_atomically(target) as file:
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            chosen, predictions = order[start : start + _ROWS_AT_ONCE], []
+            for index, record in zip(chosen, decoder.records(torch.from_numpy(outputs[chosen])), strict=True):
+                row, truth = int(rows[index]), _truth(run.signature.label_kind, names, labels[index])
+                origin = SampleOrigin(row=row) if store is None else origin_of(store, row, None)
+                predictions.append((origin, {**record, "out_of_fold": {"fold": int(folds[index]), **truth}}))
+            file.write(formatter.format(predictions).encode("utf-8", "backslashreplace"))
+
+
+def _truth(kind: str | None, names: Sequence[str], label: Any) -> Record:
+    if kind == "classification":
+        # A user's label may be a row of probabilities, or -100 for none.
+        index = int(label.argmax() if label.ndim else label)
+        return {"true_label": names[index] if index >= 0 else None}
+    values = dict(zip(names, label.reshape(-1), strict=True))
+    if kind == "multilabel":
+        return {"true_labels": ";".join(name for name, value in values.items() if value >= 0.5)}
+    return {f"true_{name}": value for name, value in values.items()}
