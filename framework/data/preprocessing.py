@@ -1,9 +1,11 @@
 """Resizing and normalisation: the fixed steps from an image or a row of numbers to a model's input."""
 
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import cycle
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -15,10 +17,14 @@ from torch import Tensor
 
 from framework.config.schema import DataConfig
 from framework.data.decode import Box
+from framework.data.features import EncodedTable, Feature, fit_categories
 from framework.data.image_files import ImageFiles, measure_levels
-from framework.data.listing import ArrayStore, ImageStore, Indices, Listing
-from framework.host.errors import SettingError
+from framework.data.listing import ArrayStore, ImageStore, Indices, InMemoryArray, Listing, join_names
+from framework.data.sources.arrays import MappedArray
+from framework.host.errors import InputError, SettingError
 from framework.host.resources import span
+
+log = logging.getLogger("crosstrain")
 
 # A mean and a standard deviation: for each channel, or one for all.
 _Statistics = tuple[tuple[float, ...], tuple[float, ...]]
@@ -62,18 +68,30 @@ class Preprocessing:
     crop_mode: str = "center"
     # The values that become black and white, in an image file of over 8 bits.
     levels: tuple[float, float] | None = None
+    # One for each of `columns`, or none if each is a number whose gaps become `mean`. Too slow to hash for
+    # every batch.
+    features: tuple[Feature, ...] = field(default=(), hash=False)
 
     @property
     def categorical(self) -> tuple[str, ...]:
         """Those of `columns` that are categories."""
-        return ()
+        return tuple(one.column for one in self.features if one.categories is not None)
+
+    @property
+    def all_features(self) -> tuple[Feature, ...]:
+        """One for each of `columns`."""
+        return self.features or tuple(map(Feature, self.columns, cycle(self.mean)))
 
     def as_record(self) -> dict[str, Any]:
-        return {name: list(one) if isinstance(one, tuple) else one for name, one in asdict(self).items()}
+        record = {name: list(one) if isinstance(one, tuple) else one for name, one in vars(self).items()}
+        if features := record.pop("features"):
+            record["features"] = [one.as_record() for one in features]
+        return record
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         given: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in record.items()}
+        given["features"] = tuple(map(Feature.from_record, record.get("features", ())))
         return cls(**given)
 
     def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
@@ -164,7 +182,7 @@ def choose_preprocessing(
 
     `before` is what a resumed run began with.
     """
-    chosen = _choose(data, listing, rows, pretrained)
+    chosen = _choose(data, listing, rows, pretrained, before)
     if before:
         chosen = replace(chosen, crop_mode=before.crop_mode, levels=before.levels)
     if not data.resize:
@@ -179,11 +197,29 @@ def prepared(inputs: ImageStore | ArrayStore, preprocessing: Preprocessing) -> I
     """The store that a dataset reads, given the store of a listing."""
     if isinstance(inputs, ImageFiles):
         inputs.levels = preprocessing.levels
-    return inputs
+    if isinstance(inputs, MappedArray) and (names := preprocessing.categorical):
+        raise InputError(
+            f"The run takes categories ({join_names(names)}), which no array holds. Give a table."
+        )
+    columns = preprocessing.columns
+    if not columns or isinstance(inputs, ImageStore | EncodedTable):
+        return inputs
+    if inputs.shape[1:] != (len(columns),):
+        if preprocessing.shape == (len(columns),):
+            return inputs
+        problem = f"The run takes {len(columns)} columns, not numbers of shape {list(inputs.shape[1:])}"
+        raise InputError(f"{problem}. Give these: {join_names(columns)}.")
+    table = EncodedTable(inputs, preprocessing.all_features)
+    table.warn_of_unfamiliar_values()
+    return table
 
 
 def _choose(
-    data: DataConfig, listing: Listing, rows: Indices, pretrained: InputFormat | None
+    data: DataConfig,
+    listing: Listing,
+    rows: Indices,
+    pretrained: InputFormat | None,
+    before: Preprocessing | None,
 ) -> Preprocessing:
     inputs = listing.splits["train"].inputs
     if isinstance(inputs, ImageStore):
@@ -194,8 +230,10 @@ def _choose(
     if not inputs.holds_images:
         if data.image_size:
             raise SettingError("data.image_size", f"has no use: {not_images(shape)}. Remove it.")
-        mean, std = _configured_statistics(data, channels, 1) or _measure_statistics(inputs, rows)
-        return Preprocessing("array", shape, mean, std, columns=tuple(listing.columns))
+        given = _configured_statistics(data, channels, 1)
+        if listing.columns:
+            return _for_table(listing, rows, given, before)
+        return Preprocessing("array", shape, *(given or _measure_statistics(inputs, rows)))
     size = _image_size(data, pretrained.size if pretrained else (sides[0], sides[1]))
     if channels not in (1, 3) and (pretrained or list(size) != sides):
         raise SettingError("data.source", f"gives images of {channels} channels. Only 1 or 3 can be resized.")
@@ -207,6 +245,53 @@ def _choose(
     given = _configured_statistics(data, channels, listing.white) or known
     mean, std = given or _measure_statistics(inputs, rows)
     return Preprocessing("image", (channels, *size), mean, std, white=listing.white)
+
+
+def _for_table(
+    listing: Listing, rows: Indices, given: _Statistics | None, before: Preprocessing | None
+) -> Preprocessing:
+    features, measured = _fit_columns(listing, rows)
+    columns = tuple(listing.columns)
+    # Even if the data has changed, a resumed model's inputs must mean what they did.
+    if before and before.columns == columns and set(before.categorical) == set(listing.categories):
+        features = before.all_features
+    if unused := [one.column for one in features if not one.width]:
+        problem = f"column {join_names(unused)} has no number, and no category twice, in the training rows"
+        if len(unused) == len(features):
+            raise SettingError("data.root", f"has no feature to learn from: {problem}. Add rows or columns.")
+        log.warning("The model is not given what it can't learn from: %s.", problem)
+    means, stds = given or measured
+    pairs: list[tuple[float, float]] = []
+    for feature, mean, std in zip(features, cycle(means), cycle(stds)):
+        # Inputs of 0 and 1 stay so: standardised, a rare category would be huge.
+        numbers = [] if feature.fill is None else [(mean, std)]
+        pairs += numbers + [(0.0, 1.0)] * (feature.width - len(numbers))
+    if any(one.fill is None or one.marks_gaps for one in features):
+        means, stds = zip(*pairs, strict=True)
+    plain = Preprocessing("array", (len(pairs),), means, stds, columns=columns)
+    return plain if features == plain.all_features else replace(plain, features=features)
+
+
+def _fit_columns(listing: Listing, rows: Indices) -> tuple[tuple[Feature, ...], _Statistics]:
+    """Each column's feature, and the statistics of the values that it has in the training `rows`."""
+    table = listing.splits["train"].inputs
+    assert isinstance(table, InMemoryArray)
+    means, stds = map(list, _measure_statistics(table, rows))
+    features, may_have_gaps = [], np.isnan(table.array.min(0))
+    for place, name in enumerate(listing.columns):
+        if name in listing.categories:
+            features.append(fit_categories(name, table.array[rows, place], listing.categories[name]))
+        elif not may_have_gaps[place] or not (gaps := np.isnan(table.array[rows, place])).any():
+            features.append(Feature(name, means[place]))
+        elif gaps.all():
+            # Untrained weights would turn a later value into noise, so it gets no input.
+            features.append(Feature(name))
+            means[place], stds[place] = 0.0, 1.0
+        else:
+            column = InMemoryArray(table.array[:, place : place + 1], holds_images=False)
+            (means[place],), (stds[place],) = _measure_statistics(column, rows[~gaps])
+            features.append(Feature(name, means[place], marks_gaps=True))
+    return tuple(features), (tuple(means), tuple(stds))
 
 
 def _for_rgb_images(data: DataConfig, default: InputFormat, white: int) -> Preprocessing:

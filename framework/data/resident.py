@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from framework.data.dataset import BuiltInDataset
+from framework.data.features import EncodedTable, encode
 from framework.data.listing import ArrayStore, Bits, Indices, ReadErrors, UnreadableSampleError, chunks
 from framework.data.preprocessing import to_device
 from framework.data.transforms import crop_images, pad_images
@@ -121,7 +122,9 @@ class ResidentSamples:
     """A built-in dataset on the device. It holds only its own rows, so splits of one array share none."""
 
     def __init__(self, dataset: BuiltInDataset, device: torch.device) -> None:
-        assert isinstance(dataset.inputs, ArrayStore)
+        store, self._plan = _held_store(dataset), None
+        if isinstance(dataset.inputs, EncodedTable) and store is not dataset.inputs:
+            self._plan = dataset.inputs.plan_on(device)
         rows, self._places = np.unique(dataset.rows, return_inverse=True)
         self._dataset, self._labels = dataset, torch.from_numpy(dataset.labels[rows]).to(device)
         first = torch.stack(_variants(dataset, _first_input(dataset)))
@@ -133,7 +136,7 @@ class ResidentSamples:
             variants = first.new_empty(shape, device=device)
         step = max(1, _CHUNK_BYTES // max(1, first.nbytes))
         for chunk in chunks(len(rows), step):
-            values, errors = dataset.inputs.read_with_errors(rows[chunk])
+            values, errors = store.read_with_errors(rows[chunk])
             if errors:
                 raise UnreadableSampleError(errors[min(errors)])
             for number, variant in enumerate(_variants(dataset, torch.from_numpy(values).to(device))):
@@ -142,9 +145,9 @@ class ResidentSamples:
 
     def fetch(self, indices: Indices, bits: Bits | None, errors: ReadErrors | None) -> tuple[Tensor, Tensor]:
         places, preprocessing = self._places[indices], self._dataset.preprocessing
-        if (augmentation := self._dataset.augmentation) is None or bits is None:
+        if (augmentation := self._dataset.augmentation) is None or bits is None or self._plan:
             inputs, labels = _gather([self._inputs, self._labels], places)
-            return preprocessing.normalised(inputs), labels
+            return preprocessing.normalised(encode(inputs, *self._plan) if self._plan else inputs), labels
         labels = self._labels.index_select(0, to_device(places, self._labels.device))
         if augmentation.settings.flip:
             places = np.where(bits & np.uint64(1), places + len(self._labels), places)
@@ -152,9 +155,15 @@ class ResidentSamples:
         return augmentation.erase(preprocessing.normalised(inputs), bits), labels
 
 
+def _held_store(dataset: BuiltInDataset) -> ArrayStore:
+    """A table that its categories widen is held as it was read, and encoded a batch at a time."""
+    store = dataset.inputs
+    assert isinstance(store, ArrayStore)
+    return store.raw if isinstance(store, EncodedTable) and store.shape[1] > store.raw.shape[1] else store
+
+
 def _first_input(dataset: BuiltInDataset) -> Tensor:
-    assert isinstance(dataset.inputs, ArrayStore)
-    return torch.from_numpy(dataset.inputs.read_with_errors(dataset.rows[:1])[0])
+    return torch.from_numpy(_held_store(dataset).read_with_errors(dataset.rows[:1])[0])
 
 
 def _variants(dataset: BuiltInDataset, inputs: Tensor) -> list[Tensor]:
