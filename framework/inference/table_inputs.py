@@ -16,13 +16,17 @@ def open_table(
     path: Path, data: DataConfig, preprocessing: Preprocessing, refuse: Refuse
 ) -> ImageFiles | ArrayStore:
     """The features that the run was trained on, or else the image files that the table lists."""
-    args, columns = (
-        TableArgs.model_validate(data.args if data.source == "table" else {}),
-        preprocessing.columns,
-    )
+    args = TableArgs.model_validate(data.args if data.source == "table" else {})
+
+    def read(missing: str) -> ImageFiles | ArrayStore:
+        chosen = args.model_copy(update={"missing": missing})
+        return read_table_inputs(path, chosen, preprocessing.columns, preprocessing.categorical)
+
+    if preprocessing.columns and args.missing == "fill":
+        return read("fill")
     with suppress(InputError):
-        return read_table_inputs(path, args.model_copy(update={"missing": "raise"}), columns)
+        return read("raise")
     # This names the rows that lack a value. Any other error is raised again.
-    store = read_table_inputs(path, args.model_copy(update={"missing": "skip"}), columns)
+    store = read("skip")
     refuse(f"{path}: the rows that lack a value have no prediction. Fill them in.")
     return store

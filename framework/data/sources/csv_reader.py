@@ -122,6 +122,10 @@ class Column(NamedTuple):
     def is_empty(self) -> bool:
         return not any(piece.strip() for piece in self.table.pieces[self.position])
 
+    def is_plain(self) -> bool:
+        """Whether it has only digits, signs and decimal marks."""
+        return False
+
     def peek(self) -> list[str]:
         """The first cells, as they are."""
         return self.table.pieces[self.position][0].split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
@@ -134,7 +138,9 @@ class Column(NamedTuple):
             self.table.check_decoded(text.split("\n")[row], int(self.table.lines[row]))
         return text
 
-    def cells(self) -> list[str]:
+    def cells(self, errors: str = "strict") -> list[str]:
+        if errors == "replace":
+            return _UNDECODED.sub("\ufffd", "\n".join(self.table.pieces[self.position])).split("\n")
         return self.text().split("\n")
 
     def error(self, row: int, problem: str) -> InputError:
@@ -602,5 +608,5 @@ def _not_a_number(column: Column, row: int) -> InputError:
     if row == 0 and column.table.has_header:
         hint = "Write a plain number; if this row holds units or more names, delete it."
     else:
-        hint = "Write a plain number, or leave the column out with data.args.ignore."
+        hint = "Write a plain number, or name the column in data.args.categories or data.args.ignore."
     return column.error(row, f"is not a number. {hint}")

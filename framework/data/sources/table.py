@@ -1,4 +1,4 @@
-"""The `table` source: numeric features and a target, or a list of image files and their labels.
+"""The `table` source: features and a target, or a list of image files and their labels.
 
 In order: find the tables, decide each column's role, read each split's rows, and turn the target into labels.
 """
@@ -11,7 +11,7 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from framework.data.listing import (
     ClassesAndLabels,
     ClassNames,
     FlatPaths,
+    Ids,
     Indices,
     InMemoryArray,
     Labels,
@@ -35,6 +36,7 @@ from framework.data.listing import (
     is_numeral,
     join_names,
     normalize_name,
+    rank_in_group,
     split_in,
     words,
 )
@@ -46,9 +48,9 @@ from framework.data.sources.csv_reader import (
     Table,
     Values,
     is_missing,
-    looks_like_number,
     parse_numbers,
 )
+from framework.data.sources.text_columns import category_name, content_of, read_categories
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import is_foreign, local_path
 
@@ -71,7 +73,9 @@ _FILE_COLUMNS = (
     *("image", "imagename", "imagepath", "imageid", "img"),
 )
 _SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
-_IDS = re.compile(r"|#|idx|uu?id|guid|k?fold|unnamed\d+|level0")
+# These are no features, but no ids to carry through either.
+_NO_IDS = re.compile(r"|k?fold|unnamed\d+|level0")
+_IDS = re.compile(rf"#|idx|uu?id|guid|{_NO_IDS.pattern}")
 # These may also name a quantity (NO is nitric oxide), so they count only if the values all differ.
 _COUNTERS = ("index", "no", "nr", "num", "number", "row", "rownames", "key", "sample", "serial")
 _USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILE_COLUMNS, "split", "id")
@@ -103,7 +107,11 @@ class _Roles:
     # The inputs: either features, or a column of files.
     features: list[str]
     files: str | None
+    # Those of the features that are categories.
+    categories: list[str]
     split: str | None
+    group: str | None
+    id: str | None
 
 
 @dataclass(frozen=True)
@@ -112,12 +120,13 @@ class _TableSplit:
 
     table: Table
     rows: Indices
-    # The values in these rows of the columns that are read as numbers.
+    # The values in these rows of the columns that are read as numbers, and the codes of categories.
     numbers: dict[Column, Values]
+    categories: dict[Column, dict[int, str]]
 
     def where(self, chosen: NDArray[np.bool_]) -> "_TableSplit":
         numbers = {column: values[chosen] for column, values in self.numbers.items()}
-        return _TableSplit(self.table, self.rows[chosen], numbers)
+        return replace(self, rows=self.rows[chosen], numbers=numbers)
 
     def matrix(self, columns: Sequence[Column]) -> Values:
         return np.column_stack([self.numbers[column] for column in columns])
@@ -131,6 +140,18 @@ class _TableSplit:
 
     def features(self, columns: Sequence[Column]) -> TableRows:
         return TableRows(self.matrix(columns), str(self.table.path), self.table.lines[self.rows])
+
+    def ids(self, column: Column | None) -> Ids | None:
+        if column is None:
+            return None
+        # Training has no use for them, so they are no reason to ask for an encoding.
+        cells = column.cells(errors="replace")
+        return Ids(str(column), FlatPaths(map(cells.__getitem__, self.rows.tolist())))
+
+    def groups(self, column: Column) -> NDArray[np.str_]:
+        cells = self.cells(column)
+        names = {cell: category_name(cell) for cell in set(cells)}
+        return np.array([names[cell] for cell in cells])
 
     def missing(self, column: Column) -> NDArray[np.bool_]:
         if column in self.numbers:
@@ -149,8 +170,9 @@ def list_table(request: SourceRequest) -> Listing:
     data, root, label_kind, is_lenient = request[:4]
     args = TableArgs.model_validate(data.args)
     paths = _find_tables(root, args.file)
-    train = Table(paths["train"], args.encoding, [*args.target, *args.inputs, *args.ignore], _USUAL_NAMES)
-    roles = _find_roles(train, args, label_kind, is_lenient)
+    known = [*args.target, *args.inputs, *args.ignore, *args.categories, *filter(None, [args.id, data.group])]
+    train = Table(paths["train"], args.encoding, known, _USUAL_NAMES)
+    roles = _find_roles(train, args, request)
     parts = _read_splits(train, paths, roles, args)
     # The fingerprint leaves out column names, as a table is the same under another header.
     if roles.target_holds == "numbers":
@@ -160,7 +182,8 @@ def list_table(request: SourceRequest) -> Listing:
         read = _labels_from_tags if roles.target_holds == "tags" else _labels_from_classes
         classes, labels = read(parts, roles.target[0], is_lenient)
         digest = hashlib.sha256(json.dumps([name.casefold() for name in classes]).encode())
-    splits = {}
+    splits, groups = {}, {}
+    categories: dict[str, dict[int, str]] = {name: {} for name in roles.categories}
     for name, part in parts.items():
         inputs: ImageFiles | TableRows
         if roles.files:
@@ -172,24 +195,36 @@ def list_table(request: SourceRequest) -> Listing:
                 _refuse_missing_file(part, inputs)
                 raise
             if label_kind == "multilabel":
-                inputs, labels[name] = _each_file_once(inputs, labels[name])
+                part, inputs, labels[name] = _each_file_once(part, inputs, labels[name])
         else:
             inputs = part.features([part.table.column(feature) for feature in roles.features])
             # Adding zero makes -0 the same as 0.
             digest.update(np.add(inputs.array, 0.0, out=inputs.array).astype("<f8", copy=False).data)
         digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
+        inputs.ids = part.ids(part.table.find(roles.id) if roles.id else None)
         splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
-    facts = {"target": roles.target}
-    return Listing(splits, label_kind, classes, digest.hexdigest(), roles.features, facts=facts)
+        if roles.group:
+            groups[name] = part.groups(part.table.column(roles.group))
+        for feature, names in categories.items():
+            names.update(part.categories[part.table.column(feature)])
+    fingerprint, facts = digest.hexdigest(), {"target": roles.target}
+    return Listing(splits, label_kind, classes, fingerprint, roles.features, categories, groups, facts=facts)
 
 
-def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> ImageFiles | TableRows:
+def read_table_inputs(
+    path: Path, args: TableArgs, columns: Sequence[str], categories: Collection[str] = ()
+) -> ImageFiles | TableRows:
     """Read inputs for prediction: the features named `columns`, or if there are none, the listed files."""
     table = Table(path, args.encoding, columns or args.inputs, _USUAL_NAMES)
+    store: ImageFiles | TableRows
     if columns:
         is_bare = not table.has_header and len(table.names) == len(columns)
         found = table.columns() if is_bare else [table.column(name) for name in columns]
-        return _complete_rows(_all_rows(table, found, args), found, args).features(found)
+        coded = [column for column, name in zip(found, columns, strict=True) if name in categories]
+        part = _complete_rows(_all_rows(table, found, coded, args), found, [], args)
+        store = part.features(found)
+        store.ids = None if is_bare else part.ids(_id_column(table, args, found, None))
+        return store
     given = [column for name in args.inputs if (column := table.find(name))]
     free = [column for column in table.columns() if not column.is_empty()]
     column = _files_column(table, TableArgs(), given, free, args.images or ".")
@@ -198,8 +233,10 @@ def read_table_inputs(path: Path, args: TableArgs, columns: Sequence[str]) -> Im
         raise InputError(f"{path}: {problem}. Add one called file.")
     # The training table's folder of images may not be this one's.
     is_here = args.images and (path.parent / args.images.replace("\\", "/")).is_dir()
-    cells = _complete_rows(_all_rows(table, [], args), [column], args).cells(column)
-    return _listed_files(path, cells, None, args.images if is_here else None)
+    part = _complete_rows(_all_rows(table, [], [], args), [], [column], args)
+    store = _listed_files(path, part.cells(column), None, args.images if is_here else None)
+    store.ids = part.ids(_id_column(table, args, [], column))
+    return store
 
 
 def _find_tables(root: Path, file: str | None) -> dict[str, Path]:
@@ -250,30 +287,55 @@ def _names_beside(path: Path) -> list[str]:
         return []
 
 
-def _find_roles(table: Table, args: TableArgs, kind: LabelKind, is_lenient: bool) -> _Roles:
-    """Take each role from `data.args`, or else guess it from the columns' names and content."""
-    target, inputs, ignored = (
+def _find_roles(table: Table, args: TableArgs, request: SourceRequest) -> _Roles:
+    """Take each role from the settings, or else guess it from the columns' names and content."""
+    kind, is_lenient = request.label_kind, request.is_lenient
+    target, inputs, ignored, coded = (
         list(dict.fromkeys(table.column(name, f"data.args.{key}") for name in getattr(args, key)))
-        for key in ("target", "inputs", "ignore")
+        for key in ("target", "inputs", "ignore", "categories")
     )
-    if both := set(target) & {*inputs, *ignored}:
-        problem = f"has {min(both)}, which data.args.inputs or ignore has too"
+    split, group, row_id = (
+        table.column(name, f"data.{key}") if name else None
+        for key, name in [("args.split", args.split), ("group", request.data.group), ("args.id", args.id)]
+    )
+    if both := set(target) & {*inputs, *ignored, group}:
+        problem = f"has {min(both)}, which data.args.inputs, data.args.ignore or data.group has too"
         raise SettingError("data.args.target", f"{problem}. Remove it from one.")
+    if request.categories is not None:
+        coded = [table.column(name) for name in request.categories]
     taken = {*target, *inputs, *ignored}
     free = [column for column in table.columns() if column not in taken and not column.is_empty()]
-    split = table.column(args.split, "data.args.split") if args.split else next(filter(_is_split, free), None)
-    free = [column for column in free if column != split]
-    files = _files_column(table, args, inputs, free, None if is_lenient else args.images or ".")
-    free = [column for column in free if column != files]
-    target = target or _target_columns(table, free, kind, files is not None, is_lenient)
-    features = [] if files else inputs or _feature_columns(table, [one for one in free if one not in target])
+    split = split or next(filter(_is_split, free), None)
+    free = [column for column in free if column != split and column not in coded]
+    files = None
+    if not set(inputs) & set(coded):
+        others = [column for column in free if column != group or column.kind == "file"]
+        files = _files_column(table, args, inputs, others, None if is_lenient else args.images or ".")
+    free = [column for column in free if column not in (files, group, row_id)]
+    target = target or _target_columns(table, free, kind, files is not None, is_lenient, bool(coded))
+    features: dict[Column, bool] = {}
+    if not files:
+        if group in inputs:
+            log.warning("%s: column %s is data.group, so it is no feature.", table.path, group)
+        found = inputs or sorted({*_without_ids(table, free, target, coded), *coded} - taken - {split})
+        found = [column for column in found if column != group]
+        features = _features(table, found, coded, bool(inputs), request.categories is None)
     holds = "numbers"
     if len(target) == 1 and kind == "classification":
         holds = "classes"
     elif len(target) == 1 and kind == "multilabel" and not _holds_flags(target[0]):
         holds = "tags"
-    files_name, split_name = (column.name() if column else None for column in (files, split))
-    return _Roles([*map(Column.name, target)], holds, [*map(Column.name, features)], files_name, split_name)
+    row_id = _id_column(table, args, [*target, *features], files)
+    return _Roles(
+        target=[*map(Column.name, target)],
+        target_holds=holds,
+        features=[*map(Column.name, features)],
+        files=files.name() if files else None,
+        categories=[column.name() for column, is_category in features.items() if is_category],
+        split=split.name() if split else None,
+        group=group.name() if group else None,
+        id=str(row_id) if row_id else None,
+    )
 
 
 def _named(columns: list[Column], *names: str) -> list[Column]:
@@ -311,7 +373,7 @@ def _files_column(
 
 
 def _target_columns(
-    table: Table, free: list[Column], kind: LabelKind, lists_files: bool, is_lenient: bool
+    table: Table, free: list[Column], kind: LabelKind, lists_files: bool, is_lenient: bool, has_inputs: bool
 ) -> list[Column]:
     rest = [column for column in free if not _is_named_as_id(column)]
     sure = _named(free, *_SURE_TARGETS)
@@ -328,7 +390,7 @@ def _target_columns(
         if column.is_empty():
             hint = "Fill it in, or name another in data.args.target."
             raise InputError(f"{table.path}: column {column} is empty. {hint}")
-    if len(rest) < 2 - lists_files:
+    if len(rest) < 2 - (lists_files or has_inputs):
         problem = f"has too few columns for inputs and a target ({join_names(table.columns())})"
         raise InputError(f"{table.path}: {problem}. Separate them by commas, semicolons, tabs or bars.")
     guess = _guess_target(rest, kind, lists_files, is_lenient)
@@ -379,29 +441,69 @@ def _holds_flags(column: Column) -> bool:
     return fit(column.peek()) and not column.is_empty() and fit(column.cells())
 
 
-def _feature_columns(table: Table, columns: list[Column]) -> list[Column]:
+def _without_ids(table: Table, free: list[Column], target: list[Column], coded: list[Column]) -> list[Column]:
+    columns = [column for column in free if column not in target]
     ids = [column for column in columns if _is_named_as_id(column)]
-    if len(columns) - len(ids) > 1:
+    if len(columns) + len(coded) - len(ids) > 1:
         ids += [column for column in columns if column not in ids and _counts_rows(column)][:1]
-    features = [column for column in columns if column not in ids]
     if ids:
         message = "%s: column %s seems to identify rows, and is no feature. To use it, set data.args.inputs."
         log.warning(message, table.path, join_names(ids))
-    if texts := [column for column in features if _holds_only_text(column)]:
-        example = next(cell for cell in texts[0].cells() if not is_missing(cell))
-        problem = f'column {texts[0]} holds text ("{example[:40]}"), but features are numbers'
-        names = ", ".join(map(str, texts))
-        hint = f"Turn it into numbers, or leave such columns out: add [{names}] to data.args.ignore."
-        raise InputError(f"{table.path}: {problem}. {hint}")
+    return [column for column in columns if column not in ids]
+
+
+def _features(
+    table: Table, columns: list[Column], coded: list[Column], are_named: bool, is_new: bool
+) -> dict[Column, bool]:
+    """The usable columns, and whether each is a category. A trained model has none but the `coded` ones."""
+    features = {}
+    for column in columns:
+        content = None if column in coded else content_of(column)
+        if content in (None, "numbers") or (are_named and not is_new):
+            features[column] = content is None
+        elif content == "categories" and is_new:
+            if _named([column], *_SPLIT_COLUMNS) and "train" in map(SPLIT_WORDS.get, _lower_cells(column)):
+                hint = "Name it in data.args.split, data.args.categories or data.args.ignore."
+                raise InputError(f"{table.path}: column {column} may say each row's split. {hint}")
+            features[column] = True
+        else:
+            example = next(cell for cell in column.cells() if not is_missing(cell))
+            problem = f'{table.path}: column {column} seems to hold {content} ("{example[:40]}")'
+            hint = "Turn it into numbers, or name it in data.args.categories"
+            if are_named:
+                raise InputError(f"{problem}. {hint}, or remove it from data.args.inputs.")
+            log.warning("%s, and is no feature. %s or data.args.ignore.", problem, hint)
     if not features:
-        hint = "Add columns of numbers or one of image files, or name them in data.args.inputs."
+        hint = "Add columns of features or one of image files, or name them in data.args.inputs."
         raise InputError(f"{table.path}: has no inputs beside the target. {hint}")
     return features
 
 
-def _holds_only_text(column: Column) -> bool:
-    cells = [cell for cell in column.peek() if not is_missing(cell)]
-    return bool(cells) and not any(map(looks_like_number, cells))
+def _lower_cells(column: Column) -> set[str]:
+    return {cell.lower() for cell in set(column.cells())}
+
+
+def _id_column(table: Table, args: TableArgs, taken: list[Column], files: Column | None) -> Column | None:
+    """The column that data.args.id names, or the one called id, or one like it whose values differ."""
+    if args.id:
+        if not (found := table.find(args.id)):
+            log.warning("%s: has no column %s, which data.args.id names.", table.path, args.id)
+        return found
+    taken = [*taken, *_named(table.columns(), *_CLASS_TARGETS, *map(normalize_name, args.target))]
+    free = [column for column in table.columns() if column not in taken and not column.is_empty()]
+    alike = [
+        column
+        for column in free
+        # A file's name without its extension is what a submission calls the sample.
+        if (
+            _is_named_as_id(column)
+            or _named([column], *_COUNTERS)
+            or (column == files and column.kind != "file")
+        )
+        and not _NO_IDS.fullmatch(normalize_name(column.header))
+        and len(set(column.peek())) == len(column.peek())
+    ]
+    return next(iter(_named(free, "id") or sorted(alike, key=lambda column: column != files)), None)
 
 
 def _is_named_as_id(column: Column) -> bool:
@@ -432,9 +534,10 @@ def _read_splits(
         if not any(map(table.find, roles.target)) and len(table.names) < len(train.names):
             log.warning(unlabelled, path, name, join_names(roles.target))
             continue
-        part = _all_rows(table, [table.column(one) for one in numeric], args)
+        coded = [table.column(one) for one in roles.categories]
+        part = _all_rows(table, [table.column(one) for one in numeric], coded, args)
         if roles.split and name == "train":
-            parts = _by_split(part, table.column(roles.split))
+            parts = _by_split(part, table.column(roles.split), args)
         elif name in parts:
             problem = f"is the {name} split, but {train.path} has such rows too, in column {roles.split}"
             raise InputError(f"{path}: {problem}. Set data.args.file to one table, or ignore that column.")
@@ -447,17 +550,21 @@ def _read_splits(
             log.warning(unlabelled, part.table.path, name, join_names(roles.target))
             continue
         # An empty cell is a valid list of tags.
-        needed = [*map(part.table.column, inputs), *([] if roles.target_holds == "tags" else target)]
-        usable[name] = _complete_rows(part, needed, args)
+        needed = [roles.files, *([] if roles.target_holds == "tags" else roles.target), roles.group]
+        features = [part.table.column(one) for one in roles.features]
+        usable[name] = _complete_rows(part, features, [part.table.column(one) for one in needed if one], args)
     return usable
 
 
-def _all_rows(table: Table, numeric: list[Column], args: TableArgs) -> _TableSplit:
-    """All of a table as one split, with its `numeric` columns parsed."""
-    numbers = parse_numbers(numeric, args.decimal)
+def _all_rows(table: Table, columns: list[Column], coded: list[Column], args: TableArgs) -> _TableSplit:
+    """All of a table as one split, with `columns` parsed: the `coded` as categories, the rest as numbers."""
+    numbers = parse_numbers([column for column in columns if column not in coded], args.decimal)
     if len(table.lines) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(numbers.values()):
         raise InputError(f"{table.place(-1)}: holds the sums of the rows above. Delete it.")
-    return _TableSplit(table, np.arange(len(table.lines)), numbers)
+    categories = {}
+    for column in coded:
+        numbers[column], categories[column] = read_categories(column)
+    return _TableSplit(table, np.arange(len(table.lines)), numbers, categories)
 
 
 def _ends_with_sums(columns: Collection[Values]) -> bool:
@@ -470,27 +577,33 @@ def _ends_with_sums(columns: Collection[Values]) -> bool:
     return any(abs(values[-1]) > np.nanmax(np.abs(values[:-1]), initial=0) for values in columns)
 
 
-def _by_split(whole: _TableSplit, column: Column) -> dict[str, _TableSplit]:
+def _by_split(whole: _TableSplit, column: Column, args: TableArgs) -> dict[str, _TableSplit]:
     """Divide a whole table's rows by the split that `column` names."""
-    splits = np.array([SPLIT_WORDS.get(cell.lower(), "") for cell in column.cells()])
+    whole = _complete_rows(whole, [], [column], args)
+    splits = np.array([SPLIT_WORDS.get(cell.lower(), "") for cell in whole.cells(column)])
     if "" in splits:
         hint = "Write one of them, or leave the column out with data.args.ignore."
-        raise column.error(int((splits == "").argmax()), f"is not train, val or test. {hint}")
+        raise column.error(whole.rows[(splits == "").argmax()], f"is not train, val or test. {hint}")
     if "train" not in splits:
         raise InputError(f"{whole.table.path}: no row has train in column {column}. Add some.")
     return {name: whole.where(splits == name) for name in SPLITS if name in splits}
 
 
-def _complete_rows(part: _TableSplit, columns: Sequence[Column], args: TableArgs) -> _TableSplit:
-    """Refuse rows that lack a value in one of the columns, or drop them under data.args.missing=skip."""
+def _complete_rows(
+    part: _TableSplit, features: list[Column], needed: list[Column], args: TableArgs
+) -> _TableSplit:
+    """Drop or refuse the rows with a gap that won't be filled. Those in the `needed` columns never are."""
+    columns = needed if args.missing == "fill" else [*features, *needed]
     gaps = {column: part.missing(column) for column in columns}
     lacking = np.logical_or.reduce(list(gaps.values()))
     count, row = int(lacking.sum()), int(lacking.argmax())
     if not count:
         return part
-    if args.missing == "skip" and count < len(part.rows):
+    if args.missing != "raise" and count < len(part.rows):
         lines = join_names(part.table.lines[part.rows[lacking]].tolist())
-        log.warning("%s: %d row(s) lack a value, and are left out: line %s.", part.table.path, count, lines)
+        names = join_names(column for column, gap in gaps.items() if gap.any())
+        message = "%s: %d row(s) lack a value, and are left out: line %s. The gaps are in column %s."
+        log.warning(message, part.table.path, count, lines, names)
         return part.where(~lacking)
     column = next(column for column, gap in gaps.items() if gap[row])
     cell = part.cells(column)[row]
@@ -678,12 +791,14 @@ def _refuse_missing_file(part: _TableSplit, files: ImageFiles) -> None:
     raise InputError(f"{part.place(row)}: {problem}. {hint}") from None
 
 
-def _each_file_once(files: ImageFiles, marks: Labels) -> tuple[ImageFiles, Labels]:
+def _each_file_once(
+    part: _TableSplit, files: ImageFiles, marks: Labels
+) -> tuple[_TableSplit, ImageFiles, Labels]:
     """Merge the rows of a file that is listed once for each of its tags."""
     numbers: dict[str, int] = {}
     rows = [numbers.setdefault(name, len(numbers)) for name in files.paths]
     if len(numbers) == len(rows):
-        return files, marks
+        return part, files, marks
     merged = np.zeros((len(numbers), marks.shape[1]), np.float32)
     np.maximum.at(merged, rows, marks)
-    return ImageFiles(files.root, FlatPaths(numbers)), merged
+    return part.where(rank_in_group(np.array(rows)) == 0), ImageFiles(files.root, FlatPaths(numbers)), merged
