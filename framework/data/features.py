@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 from weakref import WeakSet
@@ -12,14 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.data.listing import ArrayStore, Indices, ReadErrors, category_code
+from framework.data.listing import ArrayStore, Indices, ReadErrors, category_code, chunks
 
 log = logging.getLogger("crosstrain")
 
 # A category gets an input if so many training rows have it, and it is among its column's most frequent.
 MIN_CATEGORY_ROWS, MAX_CATEGORIES = 2, 256
 # A table gets a warning if a column is unfamiliar in this much more of its rows than of the training rows.
-_UNFAMILIAR_SHARE, _ROWS_COMPARED = 0.05, 4096
+_UNFAMILIAR_SHARE, _ROWS_COMPARED = 0.05, 1024
+# How many values are read at a time, and how many of whole columns are held.
+_CHUNK_VALUES, _HELD_VALUES = 1 << 17, 1 << 24
 # The splits that are held out of one table share it, and one warning is enough.
 _compared: WeakSet[ArrayStore] = WeakSet()
 
@@ -48,6 +50,29 @@ class Feature:
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         categories = record["categories"]
         return cls(**{**record, "categories": None if categories is None else tuple(categories)})
+
+
+def count_gaps(table: ArrayStore, rows: Indices) -> Indices:
+    """For each column."""
+    counts = np.zeros(table.shape[1], np.int64)
+    for values in _in_chunks(table, rows):
+        if (gaps := np.isnan(values)).any():
+            counts += gaps.sum(0)
+    return counts
+
+
+def read_columns(
+    table: ArrayStore, rows: Indices, wanted: NDArray[np.bool_]
+) -> Iterator[tuple[int, NDArray[Any]]]:
+    """The place and the values of each wanted column, without a copy of the whole table."""
+    places = np.flatnonzero(wanted)
+    for some in chunks(len(places), 1 + _HELD_VALUES // len(rows)):
+        held = np.concatenate([values[:, places[some]] for values in _in_chunks(table, rows)])
+        yield from zip(places[some].tolist(), held.T, strict=True)
+
+
+def _in_chunks(table: ArrayStore, rows: Indices) -> Iterator[NDArray[Any]]:
+    return (table[rows[chunk]] for chunk in chunks(len(rows), 1 + _CHUNK_VALUES // table.shape[1]))
 
 
 def fit_categories(column: str, codes: NDArray[Any], texts: Mapping[int, str]) -> Feature:

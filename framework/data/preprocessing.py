@@ -17,7 +17,7 @@ from torch import Tensor
 
 from framework.config.schema import DataConfig
 from framework.data.decode import Box
-from framework.data.features import EncodedTable, Feature, fit_categories
+from framework.data.features import EncodedTable, Feature, count_gaps, fit_categories, read_columns
 from framework.data.image_files import ImageFiles, measure_levels
 from framework.data.listing import ArrayStore, ImageStore, Indices, InMemoryArray, Listing, join_names
 from framework.data.sources.arrays import MappedArray
@@ -275,22 +275,21 @@ def _for_table(
 def _fit_columns(listing: Listing, rows: Indices) -> tuple[tuple[Feature, ...], _Statistics]:
     """Each column's feature, and the statistics of the values that it has in the training `rows`."""
     table = listing.splits["train"].inputs
-    assert isinstance(table, InMemoryArray)
+    assert isinstance(table, ArrayStore)
     means, stds = map(list, _measure_statistics(table, rows))
-    features, may_have_gaps = [], np.isnan(table.array.min(0))
-    for place, name in enumerate(listing.columns):
-        if name in listing.categories:
-            features.append(fit_categories(name, table.array[rows, place], listing.categories[name]))
-        elif not may_have_gaps[place] or not (gaps := np.isnan(table.array[rows, place])).any():
-            features.append(Feature(name, means[place]))
-        elif gaps.all():
-            # Untrained weights would turn a later value into noise, so it gets no input.
-            features.append(Feature(name))
-            means[place], stds[place] = 0.0, 1.0
+    features = list(map(Feature, listing.columns, means))
+    are_categories = np.array([name in listing.categories for name in listing.columns])
+    for place, values in read_columns(table, rows, are_categories | (count_gaps(table, rows) > 0)):
+        name, numbers = listing.columns[place], values[~np.isnan(values), None]
+        if are_categories[place]:
+            features[place] = fit_categories(name, values, listing.categories[name])
+        elif len(numbers):
+            store = InMemoryArray(numbers, holds_images=False)
+            (means[place],), (stds[place],) = _measure_statistics(store, np.arange(len(store)))
+            features[place] = Feature(name, means[place], marks_gaps=True)
         else:
-            column = InMemoryArray(table.array[:, place : place + 1], holds_images=False)
-            (means[place],), (stds[place],) = _measure_statistics(column, rows[~gaps])
-            features.append(Feature(name, means[place], marks_gaps=True))
+            # Untrained weights would turn a later value into noise, so it gets no input.
+            features[place], means[place], stds[place] = Feature(name), 0.0, 1.0
     return tuple(features), (tuple(means), tuple(stds))
 
 

@@ -21,6 +21,7 @@ from torch.export import Dim, ExportedProgram
 
 from framework import __version__
 from framework.data.preprocessing import Preprocessing
+from framework.data.sources.csv_reader import BOOLEANS, ERROR_CELLS, PLACEHOLDERS
 from framework.engine.model_state import left_out, tensors_in, weights_sha256, with_frozen
 from framework.host.errors import InputError, RunError, short_error
 from framework.host.files import local_path, retry_if_locked, write_atomically, write_failure
@@ -515,8 +516,7 @@ def _preprocessing_steps(preprocessing: Preprocessing) -> list[str]:
     scale = "Subtract `mean`, then divide by `std`. Each has one value for all, or one for each"
     stack = "Stack the samples along a new first axis, as float32."
     if preprocessing.kind == "array":
-        take = "the values of `columns`, in that order" if preprocessing.columns else "an array of `shape`"
-        return [f"Take {take}, as float64.", f"{scale} entry of the sample's first axis.", stack]
+        return [*_array_steps(preprocessing), f"{scale} entry of the sample's first axis.", stack]
     channels, height, width = preprocessing.shape
     ending = [f"{scale} channel.", stack]
     if channels not in (1, 3):
@@ -542,4 +542,29 @@ def _preprocessing_steps(preprocessing: Preprocessing) -> list[str]:
         *["Convert it to L."] * (channels == 1),
         "Take the pixels as channels x height x width, as float32, and multiply them by `white` / 255.",
         *ending,
+    ]
+
+
+def _array_steps(preprocessing: Preprocessing) -> list[str]:
+    if not preprocessing.columns:
+        return ["Take an array of `shape`, as float64."]
+    gaps = ", ".join(sorted((ERROR_CELLS | PLACEHOLDERS) - {""}))
+    reading = (
+        f"Strip each cell of spaces. It is a gap if it is empty or, in lower case, one of: {gaps}. "
+        f"Among numbers, in lower case: {', '.join(map(' is '.join, BOOLEANS.items()))}."
+    )
+    if not preprocessing.features:
+        return [reading, "Take the values of `columns`, in that order, as float64. A gap becomes its `mean`."]
+    spelling = (
+        "Among `categories`, none is no gap. Write true and false in lower case, a number with a point for a "
+        "comma and without a final .0 or .00, and other text in Unicode's NFC, with single spaces."
+    )
+    return [
+        reading,
+        *[spelling] * bool(preprocessing.categorical),
+        "Make one row of float64: for each of `features` in turn, take the cell of its `column`, and append "
+        "what the next three steps say.",
+        "If `fill` is not null: the cell's number, or `fill` for a gap.",
+        "For each of `categories`, if it has any: 1 if the cell is that category, or else 0.",
+        "If `marks_gaps`: 1 for a gap, or else 0.",
     ]

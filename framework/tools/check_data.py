@@ -1,4 +1,4 @@
-"""`check --data`: reads every sample, and reports class counts, unreadable files and duplicates."""
+"""`check --data`: reads every sample, and reports class counts, unreadable files, duplicates and leaks."""
 
 import filecmp
 import hashlib
@@ -27,6 +27,7 @@ from framework.config.load import locate_setting_errors
 from framework.config.schema import Config
 from framework.data.batching import name_in_source
 from framework.data.dataset import BuiltInDataset, check_numbering, class_names
+from framework.data.features import EncodedTable
 from framework.data.fingerprint import as_array, data_fingerprint, is_numeric
 from framework.data.image_files import ImageFiles
 from framework.data.listing import ArrayStore, ImageStore, Indices, Labels, UnreadableSampleError
@@ -38,6 +39,7 @@ from framework.loader.rng import Generators, derive_seed, isolated
 from framework.report.console import align_columns
 from framework.report.run_files import CLASS_NOUNS
 from framework.runs.loaders import source_of
+from framework.tools.check_features import check_features
 from framework.tools.windows_check import Findings, counted, join_words, with_examples
 
 # Stands for the digest of a sample that can't be read or compared.
@@ -82,7 +84,8 @@ class _SplitScan:
         self.labels, store = dataset.labels[dataset.rows], dataset.inputs
         if isinstance(store, ImageStore):
             return _image_digests(store, dataset.rows)
-        return _array_digests(store, dataset.rows)
+        # Rows that differ in a rare category are no duplicates, though they are alike once encoded.
+        return _array_digests(store.raw if isinstance(store, EncodedTable) else store, dataset.rows)
 
     def name(self, index: int) -> str:
         if isinstance(self.dataset, BuiltInDataset):
@@ -110,7 +113,10 @@ def check_data(config: Config) -> DataReport:
         report.notes.append(f"Did not read {join_words(streams)}: a stream may have no end.")
     if scans := [_SplitScan(name, dataset) for name, dataset in source.splits.items() if name not in streams]:
         _read_samples(scans, report)
-        report.lines = [*_count_table(source, scans, report), f"Fingerprint: {fingerprint}"]
+        report.lines = _count_table(source, scans, report)
+        if isinstance(train := source.splits["train"], BuiltInDataset) and train.preprocessing.columns:
+            check_features(train, config.data, source.facts["target"], report)
+        report.lines.append(f"Fingerprint: {fingerprint}")
         _report_unreadable(scans, config.data.on_error == "skip", report)
         _report_duplicates(scans, report)
         if config.data.is_callable:
@@ -243,7 +249,11 @@ def _count_table(source: DataSplits, scans: list[_SplitScan], report: Findings) 
             if absent := [name for name, count in zip(classes, column, strict=True) if not count]:
                 report.notes.append(f"{scan.split} has no sample of {join_words(absent, _MAX_CLASS_NAMES)}.")
     heading = [CLASS_NOUNS[kind] if rows else "", *(scan.split for scan in scans)]
-    return align_columns([heading, *rows, ["all samples", *(f"{len(scan.digests):,}" for scan in scans)]])
+    totals = [["all samples", *(f"{len(scan.digests):,}" for scan in scans)]]
+    datasets = [scan.dataset for scan in scans]
+    if all(isinstance(one, BuiltInDataset) and one.groups is not None for one in datasets):
+        totals.append(["groups", *(f"{len(np.unique(one.groups[one.rows])):,}" for one in datasets)])
+    return align_columns([heading, *rows, *totals])
 
 
 def _counts_by_class(labels: list[Labels], classes: Sequence[str]) -> tuple[list[str], NDArray[Any]]:
