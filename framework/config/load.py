@@ -287,6 +287,10 @@ def reject_unused_settings(config: Config) -> None:
     for key in "collate", "batch_sampler":
         if not getattr(config.data, key):
             _reject_if_set(config, f"data.{key}_args", f"without data.{key}", f"data.{key}")
+    if config.data.folds:
+        _reject_if_set(config, "data.val_fraction", "where a fold is the validation set", "data.folds")
+    else:
+        _reject_if_set(config, "data.fold", "without data.folds", "data.folds")
     if not model.weights:
         _reject_if_set(config, "model.partial_weights", "without model.weights", "model.weights")
     if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):

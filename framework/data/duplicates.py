@@ -104,7 +104,7 @@ class DuplicateFinder:
 
     def groups(self, split: Split) -> Indices:
         """A number for each of the split's samples, which only duplicates share."""
-        names, name = list(self.listing.splits), self._name_of(split)
+        names, name = list(self.listing.splits), self.listing.name_of(split)
         own = split.rows + sum(len(self.listing.splits[one].inputs) for one in names[: names.index(name)])
         groups = self._originals[name][split.rows]
         later = np.flatnonzero(groups != own)
@@ -128,9 +128,11 @@ class DuplicateFinder:
 
     def ids(self, split: Split, with_labels: bool) -> Digests:
         """A content hash for each of the split's samples."""
-        ids = self._hashes[self._name_of(split)].full_hashes(split.rows)
+        ids = self._hashes[self.listing.name_of(split)].full_hashes(split.rows)
         if not with_labels:
             return ids
+        if self.listing.groups:
+            ids = ids + self.listing.group_hashes(split)
         labels = split.labels[split.rows]
         if self.listing.label_kind == "classification":
             names = [xxh3_64_intdigest(ascii(name).encode()) for name in self.listing.classes]
@@ -138,14 +140,11 @@ class DuplicateFinder:
         return ids + _hash_rows(labels.astype("<f4"))
 
     def digest(self) -> str:
-        """One digest of every byte of every input, in order."""
+        """One digest of every byte of every input, in order, and of their groups."""
         digest = xxh3_64()
         for hashes in self._hashes.values():
             digest.update(hashes.all_hashes().astype("<u8").data)
-        return digest.hexdigest()
-
-    def _name_of(self, split: Split) -> str:
-        return next(name for name, own in self.listing.splits.items() if own.inputs is split.inputs)
+        return digest.hexdigest() + self.listing.groups_digest()
 
 
 def _are_common(table: ArrayStore, rows: Indices, train: ArrayStore, distinct: Indices) -> NDArray[np.bool_]:

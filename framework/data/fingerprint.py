@@ -66,7 +66,8 @@ def data_fingerprint(source: _OpenedSource) -> dict[str, Any]:
     """Fingerprint the data. Call it before anything else reads a sample, which may change the dataset."""
     splits: dict[str, dict[str, Any]] = {name: {"size": size_of(one)} for name, one in source.splits.items()}
     if "fingerprint" in source.facts:
-        return {"format": FORMAT, "built_in": source.facts["fingerprint"], "splits": splits}
+        groups = {"groups": source.facts["groups"]["fingerprint"]} if "groups" in source.facts else {}
+        return {"format": FORMAT, "built_in": source.facts["fingerprint"], "splits": splits, **groups}
     unstable: set[str] = set()
     for name, dataset in source.splits.items():
         if not isinstance(dataset, IterableDataset):
@@ -90,6 +91,8 @@ def fingerprint_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -
     """A line for each difference between two fingerprints."""
     exact = {side["built_in"] for side in (before, now) if "built_in" in side}
     lines = [OTHER_CONTENT] * (len(exact) > 1)
+    if before and before.get("groups") != now.get("groups"):
+        lines.append("the groups differ")
     old_splits, new_splits = before.get("splits", {}), now.get("splits", {})
     for split in {**old_splits, **new_splits} if old_splits and new_splits else ():
         old, new = old_splits.get(split), new_splits.get(split)

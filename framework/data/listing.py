@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch.utils.data import get_worker_info
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from framework.config.schema import DataConfig, LabelKind
 from framework.host.errors import InputError, SettingError, suggestion
@@ -179,6 +179,35 @@ class Listing:
     default_fraction: float = 0.1
     # True if samples may be added later: each then keeps its split. False: split at random.
     may_grow: bool = True
+
+    def groups_of(self, split: Split) -> Indices | None:
+        """With `data.group`: a number for the group of each of the split's inputs."""
+        return self._groups[self.name_of(split)][1] if self.groups else None
+
+    def group_hashes(self, split: Split) -> Bits:
+        """A hash of the group's name, for each of the split's samples."""
+        hashes, numbers = self._groups[self.name_of(split)]
+        return hashes[numbers[split.rows]]
+
+    def groups_digest(self) -> str:
+        """A digest of every sample's group. Empty without groups."""
+        hashes = [self.group_hashes(self.splits[name]) for name in SPLITS if name in self.groups]
+        return xxh3_64_hexdigest(np.concatenate(hashes).astype("<u8").data) if hashes else ""
+
+    def name_of(self, split: Split) -> str:
+        """Which of `splits` it was taken from."""
+        return next(name for name, own in self.splits.items() if own.inputs is split.inputs)
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, tuple[Bits, Indices]]:
+        found = {}
+        for split, groups in self.groups.items():
+            names, numbers = np.unique(groups, return_inverse=True)
+            found[split] = (
+                np.fromiter(map(category_code, names.tolist()), np.uint64),
+                numbers.astype(np.int64),
+            )
+        return found
 
 
 class SourceRequest(NamedTuple):

@@ -7,6 +7,7 @@ hold out val and test, keep a resumed run's recorded split, and apply `data.limi
 import os
 import pkgutil
 from collections.abc import Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -18,11 +19,12 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from framework.config.imports import call_with_args, import_callable, signature_of
 from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind
 from framework.data.cache import with_decoded_cache
-from framework.data.dataset import BuiltInDataset
+from framework.data.dataset import BuiltInDataset, labels_of
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
-from framework.data.listing import SPLITS, Indices, Listing, SourceRequest, Split, cache_of, size_of
+from framework.data.listing import SPLITS, Indices, Labels, Listing, SourceRequest, Split, cache_of, size_of
+from framework.data.pooling import with_val_in_train
 from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing, prepared
-from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
+from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, in_fold, random_split, with_held_out
 from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
@@ -92,6 +94,9 @@ def open_source(
 ) -> DataSplits:
     """Open `data.source`. `root` replaces `data.root`, and `wanted` is the input a trained model needs."""
     folder = root or data.root
+    if data.group is not None and data.source not in ("folder", "table"):
+        hint = "Use a folder or a table, or give the val and test sets with the data."
+        raise SettingError("data.group", f"has no use: {data.source} has no paths or columns to read. {hint}")
     if data.is_callable:
         source = _from_datasets(data, _call_source(data, root, seed), seed, recorded)
     else:
@@ -125,7 +130,7 @@ def list_source(
     is_lenient: bool = False,
     trained: Preprocessing | None = None,
 ) -> Listing:
-    """Call a built-in source. The listing has only the splits that the data comes with."""
+    """Call a built-in source. The listing has the splits that the data comes with; with folds, not val."""
     function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
     source = pkgutil.resolve_name(f"framework.data.sources.{function}")
     listing: Listing = source(
@@ -135,7 +140,7 @@ def list_source(
         problem = f"needs labels for {label_kind}, but those of {data.source} are for {listing.label_kind}"
         key = "data.label_kind" if data.label_kind else "task.name"
         raise SettingError(key, f"{problem}. Change it, or give the labels in a table.")
-    return listing
+    return with_val_in_train(listing) if data.folds and "val" in listing.splits else listing
 
 
 def _call_source(data: DataConfig, root: str | None, seed: int) -> dict[str, Any]:
@@ -183,10 +188,12 @@ def _root_argument(source: Source, root: str | None) -> dict[str, str]:
     return {"root": os.fspath(local_path(root or DATA_ROOT))} if is_needed else {}
 
 
-def _assign_splits(data: DataConfig, listing: Listing, seed: int, recorded: RecordedData) -> SplitToRecord:
+def _assign_splits(
+    data: DataConfig, listing: Listing, seed: int, recorded: RecordedData, labels: Labels | None = None
+) -> SplitToRecord:
     """Hold out val and test. Samples that the run has recorded stay in the split that they were in."""
     finder = DuplicateFinder(listing, cache_of(data))
-    splits = with_held_out(data, listing, seed, None if recorded.is_lenient else finder)
+    splits = with_held_out(data, listing, seed, None if recorded.is_lenient else finder, labels)
     if not (recorded.split and finder.is_readable):
         return SplitToRecord(finder, splits, recorded.split)
     is_large = recorded.must_be_unchanged and finder.is_in_files and finder.is_slow_to_read
@@ -218,6 +225,7 @@ def _from_listing(
             listing.classes,
             listing.label_kind,
             preprocessing,
+            groups=listing.groups_of(split),
         )
         for name, split in record.splits.items()
     }
@@ -232,6 +240,9 @@ def _from_listing(
         "preprocessing": preprocessing.as_record(),
         "augment": augmentation.settings.model_dump(),
     }
+    if listing.groups:
+        counts = {name: len(np.unique(listing.group_hashes(one))) for name, one in record.splits.items()}
+        facts["groups"] = {"sizes": counts, "fingerprint": listing.groups_digest()}
     return DataSplits(datasets, facts, record if record.finder.is_readable else None)
 
 
@@ -240,20 +251,36 @@ def _from_datasets(
 ) -> DataSplits:
     """Split a user's datasets: like a built-in source if their inputs can be found, else by index alone."""
     train, fraction = datasets["train"], 0 if "val" in datasets else data.val_fraction
-    if fraction and isinstance(train, IterableDataset):
-        raise SettingError("data.val_fraction", 'can\'t split a stream. Remove it, and return a "val" set.')
-    record = None
+    if (fraction or data.folds) and isinstance(train, IterableDataset):
+        key = "data.folds" if data.folds else "data.val_fraction"
+        raise SettingError(key, 'can\'t split a stream. Remove it, and return a "val" set.')
+    if data.folds and "val" in datasets:
+        hint = 'Return its samples as part of "train", or as "test".'
+        raise SettingError("data.folds", f"makes the validation set, but the source returns one too. {hint}")
+    record, labels = None, _listed_labels(train) if data.folds else None
     if listing := listing_of({name: datasets[name] for name in SPLITS if name in datasets}):
-        record = _assign_splits(data, listing, seed, recorded)
+        record = _assign_splits(data, listing, seed, recorded, labels)
         record = record._replace(is_exact=record.finder.is_in_files)
         given, datasets = datasets, {}
         for name, split in record.splits.items():
             whole = given.get(name, train)
             datasets[name] = whole if len(split.rows) == len(whole) else subset(whole, split.rows)
+    elif labels is not None:
+        rows = np.arange(len(train))
+        in_val = in_fold(data, seed, rows, labels)
+        datasets |= {"train": subset(train, rows[~in_val]), "val": subset(train, rows[in_val])}
     elif fraction:
         train_rows, val_rows = random_split(len(train), fraction, seed)
         datasets |= {"train": subset(train, train_rows), "val": subset(train, val_rows)}
     return DataSplits(protect_stream_splits(datasets), record=record)
+
+
+def _listed_labels(dataset: Any) -> Labels:
+    """The labels that a user's dataset lists, to stratify its folds. Without any, all are one class."""
+    with suppress(SettingError, ValueError):
+        if (labels := np.array(labels_of(dataset))).dtype != object:
+            return labels
+    return np.zeros(len(dataset), np.int64)
 
 
 def _limit(datasets: dict[str, Any], limit: int, seed: int) -> dict[str, Indices]:

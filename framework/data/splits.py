@@ -7,8 +7,9 @@ import io
 import logging
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,12 +19,14 @@ from xxhash import xxh3_64_intdigest
 
 from framework.config.schema import DataConfig
 from framework.data.duplicates import Digests, DuplicateFinder
+from framework.data.groups import check_groups_apart, divide, linked, lowest_in
 from framework.data.image_files import ImageFiles
 from framework.data.listing import (
     SPLITS,
     Bits,
     FlatPaths,
     Indices,
+    Labels,
     Listing,
     Split,
     count_in,
@@ -44,27 +47,83 @@ FORMAT = 1
 RULES = 2
 
 _SPOT_CHECKS = 64
+_GROUPS = "groups (those that share a duplicate count as one)"
 # Each sample's point lies below this.
 _POINTS = 100 * 2**32
 _LAST_NUMBER = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL | re.ASCII)
 
 
 def with_held_out(
-    data: DataConfig, listing: Listing, seed: int, finder: DuplicateFinder | None
+    data: DataConfig,
+    listing: Listing,
+    seed: int,
+    finder: DuplicateFinder | None,
+    labels: Labels | None = None,
 ) -> dict[str, Split]:
-    """Add the splits that the data lacks, taken from train. With `finder`, duplicates stay together."""
+    """Add the splits that the data lacks, taken from train. With `finder`, duplicates stay together.
+
+    `labels` stratify the folds of a listing that has no labels of its own.
+    """
+    check_groups_apart(listing)
     splits, train, default = dict(listing.splits), listing.splits["train"], listing.default_fraction
     val = default if data.val_fraction is None else data.val_fraction
     test = default * (len(splits) == 1) if data.test_fraction is None else data.test_fraction
-    val, test = val * ("val" not in splits), test * ("test" not in splits)
+    val, test = val * ("val" not in splits and not data.folds), test * ("test" not in splits)
     if val + test >= 1:
         key = "data.test_fraction" if data.test_fraction else "data.val_fraction"
         raise SettingError(key, "leaves nothing to train on: val and test would take it all. Lower it.")
-    if not val + test:
+    if not (val + test or data.folds):
         return splits
 
-    # Only the first of each group of duplicates is drawn, and the others follow it.
-    groups = finder.groups(train) if finder else train.rows
+    groups, labels = _related(listing, finder), train.labels if labels is None else labels
+
+    def hold_out(name: str, choose: Callable[[Indices, Labels], NDArray[np.bool_]]) -> None:
+        rows = splits["train"].rows
+        chosen = choose(groups[np.isin(train.rows, rows)], labels[rows])
+        splits[name], splits["train"] = train._replace(rows=rows[chosen]), train._replace(rows=rows[~chosen])
+
+    if listing.groups:
+        # The test set is chosen first, so that neither val_fraction nor the folds affect it.
+        for name, share in ("test", test), ("val", val / (1 - test)):
+            if share:
+                hold_out(name, partial(_in_share, name, share, seed))
+    elif val + test:
+        splits |= _by_samples(listing, groups, val, test, seed)
+    if data.folds:
+        hold_out("val", partial(in_fold, data, seed))
+    return {name: splits[name] for name in SPLITS if name in splits} if data.group or data.folds else splits
+
+
+def _related(listing: Listing, finder: DuplicateFinder | None) -> Indices:
+    """A number for each sample of train, which it shares with its duplicates and its group."""
+    train = listing.splits["train"]
+    copies, groups = finder.groups(train) if finder else train.rows, listing.groups_of(train)
+    return copies if groups is None else linked(groups[train.rows], copies)
+
+
+def in_fold(data: DataConfig, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
+    """Whether each sample is in the fold `data.fold`."""
+    assert data.folds
+    if (count := len(np.unique(groups))) < data.folds:
+        what = _GROUPS if data.group else "distinct samples"
+        problem = f"is {data.folds}, but outside the test set the number of {what} is {count:,}"
+        raise SettingError("data.folds", f"{problem}. Lower it, or add data.")
+    folds = divide(groups, labels, [1 / data.folds] * data.folds, derive_seed(seed, "folds"))
+    return np.asarray(folds == data.fold)
+
+
+def _in_share(name: str, share: float, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
+    chosen: NDArray[np.bool_] = divide(groups, labels, [1 - share, share], derive_seed(seed, name)) == 1
+    if chosen.all() or not chosen.any():
+        problem = f"leaves too few {_GROUPS} to hold out a {name} set and still train on every class"
+        hint = f"Check that it names what you meant, or set data.{name}_fraction=0."
+        raise SettingError("data.group", f"{problem}: {len(np.unique(groups)):,}. {hint}")
+    return chosen
+
+
+def _by_samples(listing: Listing, groups: Indices, val: float, test: float, seed: int) -> dict[str, Split]:
+    """Draw only the first of each group of duplicates. The others follow it."""
+    splits, train = {}, listing.splits["train"]
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
     distinct = train.rows[np.sort(firsts)]
     try:
@@ -190,11 +249,13 @@ class RecordedSplit:
 
     # Of all the inputs.
     digest: str
-    # Whether a sample's id covers its label too.
+    # Whether a sample's id covers its label and its group too.
     with_labels: bool
     ids: dict[str, Digests]
     # The rows of the splits that were drawn from train. They are valid while `digest` is unchanged.
     rows: dict[str, Indices]
+    # With `data.group`: the hashes of the names of each split's groups.
+    groups: dict[str, Digests] = field(default_factory=dict)
 
     @classmethod
     def of(cls, finder: DuplicateFinder, splits: Mapping[str, Split], before: "RecordedSplit | None") -> Self:
@@ -208,15 +269,22 @@ class RecordedSplit:
         with_labels = before.with_labels if before else overlap
         if with_labels:
             ids = {name: finder.ids(split, with_labels) for name, split in splits.items()}
+        listing = finder.listing
+        groups = {
+            name: np.unique(listing.group_hashes(one)) for name, one in splits.items() if listing.groups
+        }
+        if before and before.groups:
+            groups["train"] = np.union1d(groups.get("train", before.groups["train"]), before.groups["train"])
         if before:
             # Samples that are gone have still been trained on.
             ids["train"] = np.union1d(ids["train"], before.ids["train"])
-        return cls(digest, with_labels, ids, {name: splits[name].rows for name in drawn})
+        return cls(digest, with_labels, ids, {name: splits[name].rows for name in drawn}, groups)
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {"format": FORMAT, "digest": self.digest, "with_labels": self.with_labels}
         arrays |= {f"{name}_ids": ids for name, ids in self.ids.items()}
         arrays |= {f"{name}_rows": rows for name, rows in self.rows.items()}
+        arrays |= {f"{name}_groups": groups for name, groups in self.groups.items()}
         np.savez(file := io.BytesIO(), **arrays)
         write_latest(folder / SPLIT_RECORD, file.getvalue())
 
@@ -227,11 +295,11 @@ class RecordedSplit:
         try:
             with np.load(io.BytesIO(read_latest(path))) as arrays:
                 if (version := int(arrays["format"])) <= FORMAT:
-                    ids, rows = (
+                    ids, rows, groups = (
                         {name.removesuffix(end): arrays[name] for name in arrays if name.endswith(end)}
-                        for end in ("_ids", "_rows")
+                        for end in ("_ids", "_rows", "_groups")
                     )
-                    return cls(str(arrays["digest"]), bool(arrays["with_labels"]), ids, rows)
+                    return cls(str(arrays["digest"]), bool(arrays["with_labels"]), ids, rows, groups)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, LookupError, EOFError, TypeError, zipfile.BadZipFile):
@@ -250,7 +318,7 @@ class RecordedSplit:
     def apply(
         self, finder: DuplicateFinder, for_new: Mapping[str, Split] | None = None, is_unchanged: bool = False
     ) -> dict[str, Split]:
-        """Split the listing so that each sample is where the run had it. New ones follow `for_new`.
+        """Split the listing so that each sample is where the run had it. New ones follow their group or `for_new`.
 
         It reads all of the data, unless the caller says that that `is_unchanged`.
         """
@@ -273,15 +341,35 @@ class RecordedSplit:
                 if name in self.rows:
                     free = targets[train.rows] == 0
                     targets[train.rows[free][self._was_held_out(ids[free], name)]] = number
+            if finder.listing.groups:
+                together = self._by_group(finder, targets[train.rows], is_new, ["train", *drawn])
+                # With nothing to place them by, new samples stay out of the run's val and test sets.
+                targets[train.rows] = together if for_new else together * ~is_new
         for number, name in enumerate(["train", *drawn]):
             splits[name] = train._replace(rows=train.rows[targets[train.rows] == number])
         return {name: split for name, split in splits.items() if len(split.rows) or name == "train"}
 
+    def _by_group(
+        self, finder: DuplicateFinder, targets: NDArray[Any], is_new: NDArray[np.bool_], names: list[str]
+    ) -> Indices:
+        """Move each group into the first of the splits `names` in which the run has met it."""
+        listing, unmet = finder.listing, len(names)
+        hashes, met = listing.group_hashes(listing.splits["train"]), np.where(is_new, unmet, targets)
+        for number, name in reversed(list(enumerate(names))):
+            met[is_new & np.isin(hashes, self.groups.get(name, hashes[:0]))] = number
+        first = lowest_in(_related(listing, finder), met.astype(np.int64))
+        if moved := np.count_nonzero((first < targets) & ~is_new):
+            message = "%s held-out samples now share a group with an earlier split, so they leave their own."
+            log.warning(message, f"{moved:,}")
+        return np.where(first < unmet, first, targets)
+
     def was_in(self, finder: DuplicateFinder, split: Split, names: Sequence[str]) -> NDArray[np.bool_]:
-        """Whether each sample was in one of the run's splits of these names."""
+        """Whether each sample, or its group, was in one of the run's splits of these names."""
         known = np.concatenate([self.ids[name] for name in names if name in self.ids])
         found = np.isin(finder.ids(split, self.with_labels), known)
         found[found] = ~finder.equal_by_chance(split._replace(rows=split.rows[found]))
+        for name in self.groups.keys() & names if finder.listing.groups else ():
+            found |= np.isin(finder.listing.group_hashes(split), self.groups[name])
         return found
 
     def _without_trained(self, finder: DuplicateFinder, name: str) -> Split:
@@ -291,7 +379,8 @@ class RecordedSplit:
         moved = self.was_in(finder, split, ["train"]) & ~was_here
         if moved.any():
             message = "The run was trained on %s samples that are now in %s, so they are left out."
-            log.warning(message, f"{moved.sum():,} of the {len(moved):,}", name)
+            whose = "the groups of " if self.groups and finder.listing.groups else ""
+            log.warning(message, f"{whose}{moved.sum():,} of the {len(moved):,}", name)
         return split._replace(rows=split.rows[~moved])
 
     def _was_held_out(self, ids: Digests, name: str) -> NDArray[np.bool_]:

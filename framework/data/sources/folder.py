@@ -4,10 +4,12 @@ import hashlib
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framework.config.schema import LabelKind
 from framework.data.image_files import (
@@ -35,6 +37,7 @@ _LIKE_A_SPLIT = re.compile(rf"(?<![a-z]){_SPLIT.pattern}(?![a-z])", re.IGNORECAS
 _MAX_WRAPPER_FOLDERS = 3
 _LAYOUT_HINT = "a folder for each class, or train, val and test with such folders inside"
 _TABLE_HINT = "set data.source: table, and list the files with their labels in a CSV file"
+_GROUP_HINT = r"Put the group's part of the path in brackets: '(patient\d+)_' for sick/patient7_left.png."
 _LOOSE = SkipReason("image that is in no class folder", "images that are in no class folder")
 _EMPTY = SkipReason("class with no images", "classes with no images")
 _NO_SPLIT = SkipReason("folder that is not train, val or test", "folders that are not train, val or test")
@@ -48,7 +51,35 @@ _Images = tuple[ImageFiles, dict[str, int]]
 
 
 def list_class_folders(request: SourceRequest) -> Listing:
-    return list_folder(request.root, request.label_kind)
+    listing = list_folder(request.root, request.label_kind)
+    if request.data.group is not None:
+        pattern = _group_pattern(request.data.group)
+        listing.groups = {name: _groups_in(one.inputs, pattern) for name, one in listing.splits.items()}
+        if len(np.unique(groups := listing.groups["train"])) == len(groups):
+            message = 'data.group gives each image a group of its own, such as "%s". Check the expression.'
+            log.warning(message, groups[0], extra={"training_only": True})
+    return listing
+
+
+def _group_pattern(text: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(unicodedata.normalize("NFC", text))
+    except re.error as error:
+        raise SettingError("data.group", f"is not a regular expression: {error}. {_GROUP_HINT}") from None
+    if not pattern.groups:
+        raise SettingError("data.group", f"captures nothing. {_GROUP_HINT}")
+    return pattern
+
+
+def _groups_in(files: object, pattern: re.Pattern[str]) -> NDArray[np.str_]:
+    assert isinstance(files, ImageFiles)
+    paths = list(map(portable_name, files.paths))
+    groups = [found[1] if (found := pattern.search(path)) else None for path in paths]
+    if missed := [path for path, group in zip(paths, groups, strict=True) if not group]:
+        more = f", nor in {len(missed) - 1:,} more paths" if missed[1:] else ""
+        hint = "Correct it or the file's name. To go without groups, set data.group=null."
+        raise SettingError("data.group", f"finds no group in {missed[0]} (under {files.root}){more}. {hint}")
+    return np.array(groups, np.str_)
 
 
 def list_folder(root: Path, label_kind: LabelKind) -> Listing:
