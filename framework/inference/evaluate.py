@@ -78,7 +78,7 @@ _FORMAT = 1
 _MAX_SKIPS_SHOWN = 10
 # Overriding one of these may mean other data than the run's.
 _DATA_SETTINGS = ("data.source", "data.args", "data.root")
-_SPLIT_SETTINGS = ("seed", "data.val_fraction", "data.test_fraction")
+_SPLIT_SETTINGS = ("seed", "data.val_fraction", "data.test_fraction", "data.folds", "data.fold")
 _RESTORE_HINT = "Restore the data, or name data that it was not trained on with data.root=PATH."
 
 
@@ -348,7 +348,8 @@ def _built_in_data(run: TrainedRun, asked: str | None, is_a_fold: bool) -> _Eval
     inputs = prepared(split.inputs, preprocessing)
     check_inputs_fit(inputs, preprocessing, root)
     labels = _relabel(split, listing, classes, root)
-    dataset = BuiltInDataset(inputs, labels, split.rows, classes, listing.label_kind, preprocessing)
+    kind, groups = listing.label_kind, listing.groups_of(split)
+    dataset = BuiltInDataset(inputs, labels, split.rows, classes, kind, preprocessing, groups=groups)
     leaked = None
     if name != "train" and is_same:
         leaked = finder.leaked(splits).get(name)

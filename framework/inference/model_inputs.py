@@ -151,13 +151,13 @@ def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessin
 # Reading them
 
 
-def origin_of(store: ImageStore | ArrayStore, row: int, file: Path | None) -> SampleOrigin:
+def origin_of(store: ImageStore | ArrayStore, row: int, file: Path) -> SampleOrigin:
     """Where a row of a store came from. `file` is what the store was read from."""
     sample_id = (store.ids.column, store.ids.values[row]) if store.ids else None
     if isinstance(store, ImageFiles):
         return SampleOrigin(store.path(row).as_posix(), id=sample_id)
     number = int(store.lines[row]) if isinstance(store, TableRows) else row
-    return SampleOrigin(file.as_posix() if file else None, number, id=sample_id)
+    return SampleOrigin(file.as_posix(), number, id=sample_id)
 
 
 class InputReader:
