@@ -214,6 +214,7 @@ class Monitor:
         self.name: str = name
         self.best: float | None = None
         self.best_step: int | None = None
+        self.best_epoch: int | None = None
         own = name.partition("/")[2]
         self._higher_is_better = getattr(metrics.get(own), "higher_is_better", None)
         # A metric that returns a dict is logged as val/NAME/KEY.
@@ -221,6 +222,7 @@ class Monitor:
         # A task's `evaluate` need not give a loss.
         is_chosen = training.monitor or training.early_stopping or hasattr(task, "monitor")
         self._may_be_missing = members_of(task).evaluate is not None and not is_chosen
+        self._is_built_in = members_of(task).detailed is not None
         self._has_warned = False
         self._stopping = training.early_stopping
         self._unit = "validation" if training.validate_every_steps else "epoch"
@@ -253,7 +255,7 @@ class Monitor:
         problem = f"is {self.name}, whose name doesn't tell whether lower or higher is better"
         raise SettingError("training.monitor", f"{problem}. Set training.monitor_mode to min or max.")
 
-    def observe(self, metrics: Mapping[str, float], step: int) -> bool:
+    def observe(self, metrics: Mapping[str, float], step: int, epoch: int | None = None) -> bool:
         """Record an epoch's metrics. Return True if they are the best so far."""
         if self._may_be_missing and self.name not in metrics:
             if not self._has_warned:
@@ -262,6 +264,16 @@ class Monitor:
             return False
         self.check(metrics)
         value, sign = metrics[self.name], self.sign()
+        # Beside a finite loss, NaN is no fault of the model's: an AUC needs two classes, say.
+        loss = metrics.get(self.name.partition("/")[0] + "/loss", math.nan)
+        if self._is_built_in and math.isnan(value) and math.isfinite(loss):
+            if not self._has_warned:
+                problem = (
+                    f"{self.name} is undefined, as the val set lacks a class or its labels are all alike"
+                )
+                log.warning("%s. It picks no best epoch and stops nothing. Raise data.val_fraction.", problem)
+            self._has_warned = True
+            return False
         self._stale_epochs += 1
         if not math.isfinite(value):
             return False
@@ -270,7 +282,7 @@ class Monitor:
             self._last_gain, self._stale_epochs = value, 0
         if self.best is not None and sign * (value - self.best) <= 0:
             return False
-        self.best, self.best_step = value, step
+        self.best, self.best_step, self.best_epoch = value, step, epoch
         return True
 
     @property
@@ -280,9 +292,17 @@ class Monitor:
         return f"{self.name} has not improved for {self._stale_epochs} {self._unit}(s)"
 
     def state_dict(self) -> dict[str, Any]:
-        progress = {"last_gain": self._last_gain, "stale_epochs": self._stale_epochs}
+        progress = {
+            "last_gain": self._last_gain,
+            "stale_epochs": self._stale_epochs,
+            "best_epoch": self.best_epoch,
+        }
         return {"name": self.name, "best": self.best, "best_step": self.best_step, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.best_step = state["best"], state["best_step"]
+        self.best, self.best_step, self.best_epoch = (
+            state["best"],
+            state["best_step"],
+            state.get("best_epoch"),
+        )
         self._last_gain, self._stale_epochs = state["last_gain"], state["stale_epochs"]

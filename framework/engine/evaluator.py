@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from framework.data.batching import MicroBatch, MicroBatchInfo
-from framework.data.dataset import inputs_and_labels
+from framework.data.dataset import BuiltInDataset, inputs_and_labels
+from framework.data.listing import Indices
 from framework.engine.debug import (
     MAX_NAMED,
     NAN_HINT,
@@ -42,6 +43,7 @@ from framework.tasks.base import (
     metrics_of,
     modules_of,
 )
+from framework.tasks.builtin import Mean
 from framework.tasks.metrics import SplitMetrics
 
 # A value to log: its name, a mean or the values to take the mean of, and the weight of that mean.
@@ -79,8 +81,14 @@ class Evaluator:
         seed: int,
         fsdp: Fsdp | None,
         skips: bool = False,
+        monitor: str | None = None,
+        datasets: Mapping[str, Any] | None = None,
     ) -> None:
-        """With `skips`, a sample whose NaN reaches the scores is left out, and listed in `skipped`."""
+        """With `skips`, a sample whose NaN reaches the scores is left out, and listed in `skipped`.
+
+        `monitor` is `training.monitor`. `datasets`, by split, give the groups for confidence intervals.
+        """
+        self._monitor, self._datasets = monitor, datasets or {}
         self._task, self._members = task, members_of(task)
         self._amp, self._ranks, self._seed, self._fsdp, self._skips = amp, ranks, seed, fsdp, skips
         self.skipped: dict[str, str] = {}
@@ -116,7 +124,10 @@ class Evaluator:
         """Return the metrics of `split`, the same on every rank; none if any rank was `cancelled`."""
         ranks, sums = self._ranks, _Sums()
         if detailed := self._members.detailed:
-            sums.classes = detailed.new_split_metrics()
+            sums.classes = detailed.new_split_metrics(self._monitor)
+            # Not for val, which is scored in every epoch, and flatters the epoch that it has chosen.
+            if split != "val":
+                sums.units = _Units(self._datasets.get(split), names)
             sums.worst = _WorstSamples(detailed, model)
         with tag_errors(split), self._evaluating(model, split):
             for micro_batch in micro_batches:
@@ -153,7 +164,8 @@ class Evaluator:
         # Samples that have no label are in no metric.
         sums.samples += int(count or 0) if self._members.has_class_labels else info.samples
         if sums.classes and info.samples:
-            sums.classes.add(*result["outputs"])
+            outputs, labels = result["outputs"]
+            sums.classes.add(outputs, labels, sums.units.of(info) if sums.units else None)
         if sums.worst:
             sums.worst.add(batch, info, *result["outputs"])
         if self.metrics and info.samples:
@@ -174,9 +186,9 @@ class Evaluator:
                 metric.update(*move_to_device(outputs, ranks.device))
         scores = sums.means.means(ranks, split)
         if detailed and sums.classes and sums.worst:
-            if states := [one for one in ranks.gather(sums.classes.state()) if one is not None]:
-                totals, self.details[split] = sums.classes.scores(states, detailed.classes)
-                scores.update(_flattened(split, totals))
+            if found := sums.classes.scores(ranks.gather, detailed.classes, sums.units and sums.units.groups):
+                self.details[split] = found.details
+                scores |= {name: one for name, one in _flattened(split, found.metrics) if name not in scores}
             self._keep_worst(split, ranks.gather(sums.worst.found))
         with warnings.catch_warnings():
             # torchmetrics warns on a rank that had no samples of the split.
@@ -234,6 +246,34 @@ class _Sums:
         self.kept: list[KeptBatch] = []
         self.classes: SplitMetrics | None = None
         self.worst: _WorstSamples | None = None
+        self.units: _Units | None = None
+
+
+class _Units:
+    """Numbers what is independent in a split, alike under any ranks: its groups, or else its samples."""
+
+    def __init__(self, dataset: Any, names: Namer) -> None:
+        self._names = names
+        self._numbers: Indices | None = None
+        self.groups: int | None = None
+        if isinstance(dataset, BuiltInDataset) and dataset.groups is not None:
+            _, firsts, numbers = np.unique(
+                dataset.groups[dataset.rows], return_index=True, return_inverse=True
+            )
+            # By first appearance, so that it does not matter how the source has numbered them.
+            self._numbers, self.groups = firsts.argsort().argsort()[numbers], len(firsts)
+
+    def of(self, info: MicroBatchInfo) -> Indices:
+        if info.names:
+            return np.array([derive_seed(name) >> 2 for name in info.names])
+        positions = info.position + np.arange(info.samples + len(info.skipped))
+        if info.skipped:
+            kept, drawn = (
+                set(self._names(info)),
+                self._names(info._replace(samples=len(positions), skipped=())),
+            )
+            positions = positions[[name in kept for name in drawn]]
+        return positions if self._numbers is None else self._numbers[positions]
 
 
 def _has_nan(result: Mapping[str, Any]) -> bool:
@@ -370,6 +410,9 @@ def values_to_log(
             continue
         if name == "lr" or str(name).startswith("_"):
             raise SettingError("task.name", f"returned {name!r}, a name that Crosstrain keeps. Rename it.")
+        over = count
+        if isinstance(value, Mean):
+            value, over = value.value, as_count(value.over, info)
         if not isinstance(value, Tensor):
             try:
                 value = torch.tensor(float(value), dtype=torch.float64)
@@ -379,7 +422,7 @@ def values_to_log(
         elif value.requires_grad:
             value = value.detach()
         if size := value.numel():
-            weight = info.samples if count is None else size * info.weight if value.ndim else count
+            weight = info.samples if over is None else size * info.weight if value.ndim else over
             entries.append((name, value.clone() if copy else value, weight))
     return entries
 

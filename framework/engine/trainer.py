@@ -290,7 +290,7 @@ class Trainer:
         progress.highest_loss = max(progress.highest_loss, progress.metrics["train/loss"])
         self.updater.check_weights(progress.step)
         try:
-            is_best = bool(trained) and state.monitor.observe(progress.metrics, progress.step)
+            is_best = bool(trained) and state.monitor.observe(progress.metrics, progress.step, progress.epoch)
         except SettingError:
             # A misspelt metric must not cost the epoch.
             self.save()

@@ -24,7 +24,7 @@ class Line(NamedTuple):
     curve: Curve
 
 
-def line_chart(title: str, lines: list[Line], allows_log: bool) -> Html | None:
+def line_chart(title: str, lines: list[Line], allows_log: bool, best_step: int | None = None) -> Html | None:
     """An SVG line chart. A `level` is a value as the y axis has it: on a log scale, its logarithm."""
     max_points = max(40, min(_MAX_POINTS, 8 * _MAX_POINTS // len(lines)))
     lines = [line._replace(curve=_thinned(line.curve, max_points)) for line in lines]
@@ -53,6 +53,8 @@ def line_chart(title: str, lines: list[Line], allows_log: bool) -> Html | None:
         parts.append(tag("text", "", _format_tick(step), x=x(step), y=_BOTTOM + 16))
     axis_label = "step (values on a log scale)" if is_log else "step"
     parts.append(tag("text", "", axis_label, x=x(last / 2), y=_HEIGHT - 3))
+    if best_step:
+        parts.append(tag("path", "mark", tag("title", "", "best"), d=f"M{x(best_step)} {_TOP}V{_BOTTOM}"))
     for line in lines:
         path, dots = "", ""
         # The line has a gap wherever the values were not finite.
@@ -63,6 +65,31 @@ def line_chart(title: str, lines: list[Line], allows_log: bool) -> Html | None:
                 dots += "".join(f"M{point}h0" for point in points)
         dotted = tag("path", f"line dots c{line.style % _COLOURS}", d=dots) if dots else None
         parts.append(tag("g", "", tag("title", "", line.name), _stroke(path, line.style), dotted))
+    return tag("svg", "chart", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+
+
+def rate_chart(
+    title: str, axes: tuple[str, str], curves: list[list[tuple[float, float]]], has_diagonal: bool
+) -> Html:
+    """Curves of one rate against another, both from 0 to 1. `axes` names x and y."""
+
+    def x(rate: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * rate, 1)
+
+    def y(rate: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * rate, 1)
+
+    ticks = _ticks(0, 1, whole=False)
+    parts = [tag("path", "rule", d="".join(f"M{_LEFT} {y(one)}H{_RIGHT}" for one in ticks))]
+    for one in ticks:
+        parts.append(tag("text", "end", _format_tick(one), x=_LEFT - 6, y=y(one) + 4))
+        parts.append(tag("text", "", _format_tick(one), x=x(one), y=_BOTTOM + 16))
+    parts.append(tag("text", "", axes[0], x=x(0.5), y=_HEIGHT - 3))
+    parts.append(tag("text", "", axes[1], transform=f"translate(12 {y(0.5)}) rotate(-90)"))
+    if has_diagonal:
+        parts.append(tag("path", "mark", d=f"M{x(0)} {y(0)}L{x(1)} {y(1)}"))
+    for style, points in enumerate(curves):
+        parts.append(_stroke("M" + "L".join(f"{x(across)} {y(up)}" for across, up in points), style))
     return tag("svg", "chart", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
 
 

@@ -29,6 +29,7 @@ from framework.report.run_files import (
     weakest_classes,
     write_json,
 )
+from framework.report.wording import best_place, interval_heading, metric_scope
 
 _SCORES_FORMAT = 1
 
@@ -37,6 +38,7 @@ _MAX_METRICS = 8
 _MAX_TABLE_ROWS, _WEAKEST_SHOWN = 12, 5
 _MAX_NAME_LENGTH = 32
 _MAX_CAPTION_LABELS = 4
+_FURTHER_METRICS = ("auc", "average_precision", "f1", "balanced_accuracy")
 
 # Each split's scores by class.
 Details = dict[str, dict[str, Any]]
@@ -81,7 +83,10 @@ class ConsoleReport:
         self._loss = event.metrics.get("train/loss", self._loss)
 
     def on_validation(self, event: Event) -> None:
-        metrics, by_steps = _format_metrics(event.metrics), event.run.config.training.validate_every_steps
+        metrics, by_steps = (
+            self._headline(event.run, event.metrics),
+            event.run.config.training.validate_every_steps,
+        )
         step = f", step {event.step:,}" if by_steps else ""
         self._line.say(f"{_epoch_label(event)}{step}  {metrics}  {self._speed(event)}".rstrip())
         self._epoch_started, self._epoch_start_samples = time.perf_counter(), event.samples
@@ -93,8 +98,6 @@ class ConsoleReport:
             return
         if summary["stopped_early"]:
             say(f"Stopped early: {summary['stopped_early']}.")
-        if summary["final_checkpoint"] == "best":
-            say(f"Using the best weights, from step {summary['monitor']['step']}.")
         if summary["skipped_steps"]:
             say(f"Skipped {_counted(summary['skipped_steps'], 'step')} with NaN or Inf.")
         if (skipped := summary.get("skipped_samples")) and skipped["count"]:
@@ -105,12 +108,15 @@ class ConsoleReport:
         if summary["status"] == "finished" and split in self._details:
             say(f"On the {split} set ({SCORES} has it all):")
             for line in score_table(self._details[split]):
-                say(f"  {line}")
+                say(f"  {line}".rstrip())
         if scores := {name: value for name, value in event.metrics.items() if name.startswith("test/")}:
-            say(f"Test    {_format_metrics(scores)}  on {scores['test/count']:,} {self._unit}")
+            say(f"Test    {self._headline(event.run, scores)}  on {scores['test/count']:,} {self._unit}")
         for split, copies in summary.get("copies", {}).items():
-            without = _format_metrics(copies["metrics"]) or "no sample is left"
+            without = self._headline(event.run, copies["metrics"]) or "no sample is left"
             say(f"        Without the copies in {split} ({copies['count']:,}): {without}")
+        if summary["status"] == "finished":
+            for line in _weights_lines(summary):
+                say(line)
         when = f"after {_counted(event.step, 'step')} in {format_duration(summary['seconds'])}"
         say(f"{summary['status'].capitalize()} {when}. Results are in {event.run.dir}")
         self._print_verdict(event.run)
@@ -120,6 +126,16 @@ class ConsoleReport:
         elif not event.run.config.task.is_callable:
             folder = as_argument(event.run.dir)
             say(f"Next: `crosstrain predict {folder} FILES`, or `crosstrain export {folder}`.")
+
+    def _headline(self, run: Run, metrics: Mapping[str, float]) -> str:
+        """Of classification's further metrics, show the monitored one, and with two classes the AUC."""
+        hidden = set(_FURTHER_METRICS) if run.config.task.name == "classification" else set()
+        hidden.discard((run.config.training.monitor or "").partition("/")[2])
+        if any("positive" in one for one in self._details.values()):
+            hidden.discard("auc")
+        return _format_metrics(
+            {name: one for name, one in metrics.items() if name.partition("/")[2] not in hidden}
+        )
 
     def _print_verdict(self, run: Run) -> None:
         say = self._line.say
@@ -141,6 +157,20 @@ class ConsoleReport:
             return ""
         seconds = max(self._last_step_at - self._epoch_started, 1e-6)
         return f"{(event.samples - self._epoch_start_samples) / seconds:,.0f} {self._unit}/s"
+
+
+def _weights_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    monitor, went_back = summary["monitor"], summary["final_checkpoint"] == "best"
+    if monitor["step"] is not None:
+        yield f"Best    {best_place(summary)}: {monitor['name']} {monitor['best']:.4f}"
+    weights = "averaged weights" if summary["averaged"] else "weights"
+    if went_back or monitor["step"] == summary["steps"]:
+        yield f"Scored  the best {weights}{'' if went_back else ', which are also the last'}"
+    else:
+        hint = (
+            "" if monitor["step"] is None else " For the best, use `crosstrain evaluate --checkpoint best`."
+        )
+        yield f"Scored  the last {weights}, of epoch {summary['epochs']}.{hint}"
 
 
 def print_already_finished(summary: Mapping[str, Any]) -> None:
@@ -227,7 +257,19 @@ def write_scores(folder: Path, details: Details) -> None:
 
 
 def score_table(details: Mapping[str, Any]) -> list[str]:
-    """One split's scores as lines: every class beside the confusion matrix, or of many only the weakest."""
+    """One split's scores as lines: those of the classes, then those of the whole split."""
+    intervals = details.get("intervals")
+    rows, scopes = [["metric", "value", interval_heading(details) if intervals else ""]], [""]
+    for name, value in details["overall"].items():
+        ends = (intervals[name] or [None]) if intervals else []
+        rows.append([name, _format_score(value), " to ".join(map(_format_score, ends))])
+        scopes.append(escape_control(metric_scope(details, name)))
+    overall = (f"{line}  {scope}".rstrip() for line, scope in zip(align_columns(rows), scopes, strict=True))
+    return [*_class_table(details), "", *overall]
+
+
+def _class_table(details: Mapping[str, Any]) -> list[str]:
+    """Every class beside the confusion matrix, or of many only the weakest."""
     classes, heading = details["classes"], CLASS_NOUNS[details["task"]]
     names, shows_all = list(classes), len(classes) <= _MAX_TABLE_ROWS
     if not shows_all:

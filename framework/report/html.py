@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from framework.config.schema import Config
 from framework.host.errors import InputError
 from framework.host.files import host_path, local_path, why_path_refused, why_unwritable, write_atomically
 from framework.host.resources import format_bytes
-from framework.report.charts import Line, line_chart, swatch
+from framework.report.charts import Line, line_chart, rate_chart, swatch
 from framework.report.markup import Html, join, tag
 from framework.report.run_files import (
     CLASS_NOUNS,
@@ -36,6 +37,7 @@ from framework.report.run_files import (
     shown_settings,
     weakest_classes,
 )
+from framework.report.wording import best_place, interval_heading, metric_scope
 
 log = logging.getLogger("crosstrain")
 
@@ -46,7 +48,7 @@ _STATUS_CLASSES = {"finished": "good", "failed": "bad"}
 _PICTURE_URI = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
 # Shown for a value that is missing.
 _ABSENT = "\N{EN DASH}"
-_MAX_METRICS, _MAX_CHARTS, _MAX_CLASSES = 12, 12, 16
+_MAX_METRICS, _MAX_CHARTS, _MAX_CLASSES = 14, 12, 16
 
 # By its key in summary.json: the name and the colour of each phase of a run.
 _PHASES = {
@@ -173,15 +175,21 @@ def _overview(run: StoredRun) -> Html:
     if reason := run.summary.get("stopped_early"):
         remarks.append(f"It stopped early: {reason}.")
     if run.summary.get("final_checkpoint") == "best":
-        remarks.append(f"It went back to its best weights, from step {run.summary['monitor']['step']}.")
+        remarks.append(f"It went back to its best weights, from {best_place(run.summary)}.")
     if skipped := run.summary.get("skipped_steps"):
         remarks.append(f"It skipped {skipped} step(s) with NaN or Inf.")
     if "test" in run.splits and (skipped := section(run.summary, "skipped_samples").get("count")):
         remarks.append(f"It skipped {skipped} sample(s) that could not be read.")
-    metrics = run.metrics
-    figures = _tiles((name, _format_number(metrics[name])) for name in _metric_names([run]))
+    figures = _tiles((name, _figure(run, name)) for name in _metric_names([run]))
     facts_line = tag("p", "facts", _status(run), " \N{MIDDLE DOT} ".join(facts))
     return join(facts_line, _problems(run, ""), figures, _note(" ".join(remarks)) if remarks else None)
+
+
+def _figure(run: StoredRun, name: str) -> Html:
+    ends = section(run.summary, "intervals").get(name)
+    return join(
+        _format_number(run.metrics[name]), ends and tag("small", "", f"95%: {_format_interval(ends)}")
+    )
 
 
 def _results_table(runs: Sequence[StoredRun]) -> Html:
@@ -243,20 +251,26 @@ def _curves(runs: Sequence[StoredRun]) -> Html:
         return is_of_one_class, title.split("/")[-1] == "lr", title.startswith("train/")
 
     titles = sorted(charts, key=sort_key)
-    shown = [_chart_card(title, charts[title], len(runs) == 1) for title in titles[:_MAX_CHARTS]]
+    best = section(runs[0].summary, "monitor") if len(runs) == 1 else {}
+    shown = [
+        _chart_card(title, charts[title], len(runs) == 1, best.get("step")) for title in titles[:_MAX_CHARTS]
+    ]
     rest = len(titles) - len(shown)
     return join(
         _legend([swatch(number), run.name] for number, run in enumerate(runs)) if len(runs) > 1 else None,
         tag("div", "charts", shown),
+        _note(f"The dashed line marks the best {best['name']}: {best_place(runs[0].summary)}.")
+        if best.get("step")
+        else None,
         _note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
     )
 
 
-def _chart_card(title: str, lines: list[Line], has_legend: bool) -> Html:
+def _chart_card(title: str, lines: list[Line], has_legend: bool, best_step: int | None) -> Html:
     title = "learning rate" if title in ("lr", "train/lr") else title
     not_finite = sum(value is None for line in lines for _, value in line.curve)
     # A learning rate is meant to end near zero, which is no reason for a log scale.
-    chart = line_chart(title, lines, allows_log=title != "learning rate")
+    chart = line_chart(title, lines, allows_log=title != "learning rate", best_step=best_step)
     legend = _legend([swatch(line.style), line.name] for line in lines) if has_legend else None
     remark = _note(f"{not_finite:,} value(s) not finite.") if not_finite else None
     return _card(title, chart, remark, legend=legend)
@@ -393,7 +407,51 @@ def _class_table(details: dict[str, Any], split: str) -> Html:
     if len(figures) > 1:
         rows.append([tag("b", "", "mean"), *map(_format_number, details["mean"].values()), ""])
     listed = _card(title, _table([noun, *columns], rows, "numbers"))
-    return tag("div", "pair", _confusion_matrix(details, split) if "confusion" in details else None, listed)
+    matrix = _confusion_matrix(details, split) if "confusion" in details else None
+    return join(
+        tag("div", "pair", matrix, listed), _overall_table(details, split), _ranking_charts(details, split)
+    )
+
+
+def _overall_table(details: dict[str, Any], split: str) -> Html | None:
+    if "overall" not in details:
+        return None
+    intervals, rows = details.get("intervals"), []
+    for name, value in details["overall"].items():
+        ends = _format_interval(intervals[name]) if intervals else ""
+        rows.append([name, _format_number(value), ends, metric_scope(details, name)])
+    headings = ["metric", "value", interval_heading(details) if intervals else "", ""]
+    return tag("div", "pair", _card(f"The whole {split} set", _table(headings, rows)))
+
+
+def _ranking_charts(details: dict[str, Any], split: str) -> Html | None:
+    if not (curves := details.get("curves")):
+        return None
+    roc = [[(0, 0), *zip(one["false_positive_rate"], one["recall"], strict=True)] for one in curves.values()]
+    # In steps, whose area is the average precision.
+    steps = [
+        [
+            (end, up)
+            for ends, up in zip(pairwise([0, *one["recall"]]), one["precision"], strict=True)
+            for end in ends
+        ]
+        for one in curves.values()
+    ]
+    is_all = len(curves) >= details["averaged"]["balanced_accuracy"]
+    which = "Each class against the rest" if is_all else f"The {len(curves)} classes with the lowest AUC"
+
+    def card(title: str, metric: str, axes: tuple[str, str], lines: list[Any]) -> Html:
+        chart = rate_chart(title, axes, lines, has_diagonal=metric == "auc")
+        names = [f"{name} {_format_number(one[metric])}" for name, one in curves.items()]
+        legend = _legend([swatch(style), name] for style, name in enumerate(names))
+        return _card(f"{title} of the {split} set", chart, legend, _note(f"{which}, with its {metric}."))
+
+    return tag(
+        "div",
+        "pair",
+        card("ROC curves", "auc", ("false positive rate", "recall"), roc),
+        card("Precision-recall curves", "average_precision", ("recall", "precision"), steps),
+    )
 
 
 def _confusion_matrix(details: dict[str, Any], split: str) -> Html | None:
@@ -607,6 +665,10 @@ def _format_number(value: Any) -> str:
     if abs(value) < 1e12 and (isinstance(value, int) or abs(value) >= 1000):
         return f"{value:,.0f}"
     return f"{value:.4f}" if 0.001 <= abs(value) < 10 or not value else f"{value:.4g}"
+
+
+def _format_interval(ends: list[float] | None) -> str:
+    return " to ".join(map(_format_number, ends or [None]))
 
 
 def _format_seconds(seconds: Any) -> str:

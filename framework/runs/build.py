@@ -58,6 +58,8 @@ from framework.models.weights import backbone_of, freeze_backbone, freeze_batch_
 from framework.runs.loaders import Loader, batch_sizes_of, batch_split_of, collate_of, micro_batch_loaders
 from framework.runs.resume import LoadedCheckpoint
 from framework.tasks.base import build_task, members_of, modules_of, own_parameters
+from framework.tasks.builtin import Classification
+from framework.tasks.class_weights import balanced_weights
 
 log = logging.getLogger("crosstrain")
 
@@ -108,7 +110,8 @@ def build_trainer(
     task_weights = TaskWeights(task, model, optimizers.values(), ranks)
     _check_step(config, task, task_weights, list(optimizers.values()), amp, is_sharded)
     parallelism = Parallelism(config, model, task, ranks, fsdp)
-    evaluator = Evaluator(task, amp, ranks, config.seed, fsdp, skips=config.data.on_error == "skip")
+    skips = config.data.on_error == "skip"
+    evaluator = Evaluator(task, amp, ranks, config.seed, fsdp, skips, training.monitor, source.splits)
     monitor = _build_monitor(config, task, evaluator, has_val="val" in loaders)
 
     run = Run(folder, config, model, task, optimizers, device, ranks.is_main, length.steps)
@@ -157,6 +160,8 @@ def _build_model_and_task(
             model.to(device)
         task = build_task(config.task, device, list(map(str, class_names(source.splits["train"]))))
 
+    if isinstance(task, Classification) and task.class_weights == "balanced":
+        task.balanced = _balanced_weights(config, source)
     members = members_of(task)
     if members.has_class_labels:
         check_numbering(source.splits)
@@ -172,6 +177,15 @@ def _build_model_and_task(
     prepare_modes(model, config.model, saved)
     prepare_task(task, model, saved)
     return model, task
+
+
+def _balanced_weights(config: Config, source: DataSplits) -> dict[int, float]:
+    if config.data.sampler == "balanced":
+        log.warning("data.sampler and task.args.class_weights both favour the rare classes. Keep one.")
+    collate, skips = collate_of(config), config.data.on_error == "skip"
+    return balanced_weights(
+        source.splits["train"], lambda one: Examples({"train": one}, collate, config.seed, skips=skips)
+    )
 
 
 def _weights_as_built(config: Config, model: nn.Module, saved: LoadedCheckpoint | None) -> dict[str, str]:

@@ -387,6 +387,7 @@ class _RankRun:
 def _results(trainer: Trainer, error: BaseException | None) -> dict[str, Any]:
     state, progress, monitor = trainer.state, trainer.progress, trainer.state.monitor
     failed = error is not None and not isinstance(error, KeyboardInterrupt)
+    intervals = trainer.evaluator.details.get("test", {}).get("intervals", {})
     return {
         "status": "failed" if failed else "interrupted" if error or trainer.signal else "finished",
         "steps": progress.step,
@@ -394,8 +395,11 @@ def _results(trainer: Trainer, error: BaseException | None) -> dict[str, Any]:
         "skipped_steps": progress.skipped_steps,
         "weights_sha256": None if error else weights_sha256(state.final_model.state_dict()),
         "metrics": progress.metrics,
+        "intervals": {f"test/{name}": ends for name, ends in intervals.items()},
         "monitor": {"name": monitor.name, "best": monitor.best, "step": monitor.best_step},
+        "best_epoch": monitor.best_epoch,
         "final_checkpoint": state.final_checkpoint,
+        "averaged": bool(state.average and state.average.updates),
         "stopped_early": trainer.run.stop_reason,
         "error": error_line(error) if error and failed else None,
         "seconds": round(progress.seconds, 3),

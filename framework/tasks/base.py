@@ -92,7 +92,8 @@ class DetailedTask(Task, Protocol):
     def metric_names(self) -> list[str]:
         """The names of all its metrics, so that `training.monitor` can be checked before training."""
 
-    def new_split_metrics(self) -> SplitMetrics: ...
+    def new_split_metrics(self, monitor: str | None) -> SplitMetrics:
+        """`monitor` is `training.monitor`, which may ask for a metric that is costly."""
 
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         """From the "outputs" of `loss`: each sample's loss, or minus infinity if it is predicted right."""

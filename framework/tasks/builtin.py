@@ -3,8 +3,8 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +14,28 @@ from framework.config.schema import ClassificationArgs, MultilabelArgs, Regressi
 from framework.data.dataset import inputs_and_labels
 from framework.host.errors import SettingError
 from framework.models.weights import STD
+from framework.tasks.class_weights import weights_for
 from framework.tasks.metrics import (
+    MAX_SCORES,
     ClassificationMetrics,
     MultilabelMetrics,
     RegressionMetrics,
     SplitMetrics,
 )
+from framework.tasks.ranking import RANKING_METRICS
 
 log = logging.getLogger("crosstrain")
 # With larger targets, the gradient of a squared error makes a new model diverge at any usual learning rate.
 _LARGE_TARGET = 100
 # The label that torch's cross-entropy ignores.
 IGNORE_INDEX = -100
+
+
+class Mean(NamedTuple):
+    """A value to log that is a mean over another count than the loss is."""
+
+    value: Tensor
+    over: int | Tensor
 
 
 class BuiltInTask(ABC):
@@ -46,7 +56,7 @@ class BuiltInTask(ABC):
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def new_split_metrics(self) -> SplitMetrics: ...
+    def new_split_metrics(self, monitor: str | None) -> SplitMetrics: ...
 
     @abstractmethod
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor: ...
@@ -68,18 +78,25 @@ class BuiltInTask(ABC):
 class Classification(BuiltInTask):
     has_class_labels = True
     monitor = "val/accuracy"
+    split_metric_names = ("balanced_accuracy", "f1")
 
     def __init__(self, args: dict[str, Any], classes: Sequence[str]) -> None:
         super().__init__(args, classes)
         settings = ClassificationArgs.model_validate(args)
         self.label_smoothing = settings.label_smoothing
         self._tta, self._tta_on_val = settings.tta, settings.tta_on_val
+        self._auc = settings.auc
+        self.class_weights = settings.class_weights
+        # For `balanced`, by label. Only training needs them, and sets them from its data.
+        self.balanced: Mapping[int, float] = {}
+        self._weights: Tensor | None = None
         # The number of outputs, and the lowest and highest label of a batch that did not fit, or zeros.
         self._wrong_labels: tuple[int, Tensor] | None = None
 
     @property
     def metric_names(self) -> list[str]:
-        return super().metric_names + ["val/tta_accuracy"] * self._tta_on_val
+        optional = [*RANKING_METRICS] * bool(self._auc) + ["tta_accuracy"] * self._tta_on_val
+        return super().metric_names + [f"val/{name}" for name in optional]
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         inputs, labels = inputs_and_labels(batch)
@@ -88,37 +105,52 @@ class Classification(BuiltInTask):
             _check_classification(logits, labels)
             if self._tta:
                 _check_images(inputs)
-        # Scores stay comparable between runs that smooth differently.
+        # Scores stay comparable between runs that smooth or weight differently.
         smoothing = self.label_smoothing if model.training else 0.0
+        weights = None if self.current_split else self._weights_for(logits)
         if soft or logits.is_cpu:
             try:
-                targets = labels if soft else labels.long()
-                loss = F.cross_entropy(logits.float(), targets, label_smoothing=smoothing)
+                loss, weight = _cross_entropy(logits, labels if soft else labels.long(), weights, smoothing)
             except IndexError:
                 raise _label_error(logits.shape[1], int(labels.min()), int(labels.max())) from None
         else:
-            loss = self._loss_on_gpu(logits, labels.long(), smoothing)
+            safe, is_wrong = self._labels_on_gpu(labels.long(), logits.shape[1])
+            loss, weight = _cross_entropy(logits, safe, weights, smoothing)
+            loss = loss.masked_fill(is_wrong, math.nan)
         true = labels.argmax(1) if soft else labels
         count, scores = _count_labelled(true), logits.detach()
-        result = {"loss": loss, "count": count, "accuracy": _accuracy(scores, true, count)}
+        accuracy = _accuracy(scores, true, count)
+        result: dict[str, Any] = {"loss": loss, "count": count, "accuracy": accuracy}
+        if weight is not None:
+            result |= {"count": weight, "accuracy": Mean(accuracy, count)}
         if self._tta and self.current_split and (self.current_split != "val" or self._tta_on_val):
             result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
         return {**result, "outputs": (scores, true)}
 
-    def _loss_on_gpu(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    def _weights_for(self, logits: Tensor) -> Tensor | None:
+        """They are made at the first batch, which tells the number of classes."""
+        if self.class_weights is None:
+            return None
+        if self._weights is None:
+            outputs, given = logits.shape[1], self.class_weights
+            listed = [self.balanced.get(n, 1.0) for n in range(outputs)] if given == "balanced" else given
+            self._weights = weights_for(listed, self.classes, outputs)
+        self._weights = self._weights.to(logits.device, non_blocking=logits.is_cuda)
+        return self._weights
+
+    def _labels_on_gpu(self, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         """A label out of range would be a device-side assert, and a check in each step would be a sync.
 
-        So it makes the loss NaN. That skips the step, and `after_skipped_step` then raises the error.
+        So return safe labels, and whether any was wrong. That makes the loss NaN, which skips the step, and
+        `after_skipped_step` then raises the error.
         """
-        classes = logits.shape[1]
         safe = labels.where(labels == labels.clamp(0, classes - 1), IGNORE_INDEX)
         is_wrong = (safe != labels).any()
         earlier = self._wrong_labels[1] if self._wrong_labels else labels.new_zeros(2)
         self._wrong_labels = classes, torch.stack(labels.aminmax()).where(is_wrong, earlier)
         if self.current_split:
             self._check_labels()
-        loss = F.cross_entropy(logits.float(), safe, label_smoothing=smoothing)
-        return loss.masked_fill(is_wrong, math.nan)
+        return safe, is_wrong
 
     def after_skipped_step(self) -> None:
         self._check_labels()
@@ -130,8 +162,9 @@ class Classification(BuiltInTask):
             if any(found := extremes.tolist()):
                 raise _label_error(classes, *found)
 
-    def new_split_metrics(self) -> SplitMetrics:
-        return ClassificationMetrics()
+    def new_split_metrics(self, monitor: str | None) -> SplitMetrics:
+        is_asked = self._auc is True or (monitor or "").removeprefix("val/") in RANKING_METRICS
+        return ClassificationMetrics(0 if not self._auc else math.inf if is_asked else MAX_SCORES)
 
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(outputs.float(), labels.long(), reduction="none")
@@ -139,6 +172,21 @@ class Classification(BuiltInTask):
 
     def prediction(self, outputs: Tensor) -> tuple[Tensor, float | None]:
         return outputs.argmax(), float(outputs.float().softmax(0).max())
+
+
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float
+) -> tuple[Tensor, Tensor | None]:
+    """torch's mean loss, and the sum of the weights that it is a mean over, unless that is the samples."""
+    if weights is None or labels.is_floating_point():
+        return F.cross_entropy(logits.float(), labels, weights, label_smoothing=smoothing), None
+    # As weights[labels], with 0 for IGNORE_INDEX.
+    each = -F.nll_loss(weights.expand_as(logits), labels, reduction="none")
+    # Smoothing would give a sample of weight 0 a loss, which a micro-batch of only such could not count.
+    labels, total = labels.where(each > 0, IGNORE_INDEX), each.sum()
+    # torch's own mean waits for the GPU when it smooths.
+    loss = F.cross_entropy(logits.float(), labels, weights, reduction="sum", label_smoothing=smoothing)
+    return loss / (total + (total == 0)), total
 
 
 def _count_labelled(labels: Tensor) -> int | Tensor:
@@ -192,7 +240,7 @@ class Multilabel(BuiltInTask):
         right = (chosen == true).all(1)
         return {"loss": loss, "count": len(labels), "accuracy": right, "outputs": (logits.detach(), true)}
 
-    def new_split_metrics(self) -> SplitMetrics:
+    def new_split_metrics(self, monitor: str | None) -> SplitMetrics:
         return MultilabelMetrics(self.threshold)
 
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -225,7 +273,7 @@ class Regression(BuiltInTask):
         mae = errors.detach().abs()
         return {"loss": loss, "count": len(targets), "mae": mae, "outputs": (outputs.detach(), targets)}
 
-    def new_split_metrics(self) -> SplitMetrics:
+    def new_split_metrics(self, monitor: str | None) -> SplitMetrics:
         return RegressionMetrics()
 
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:

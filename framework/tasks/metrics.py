@@ -2,14 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from framework.data.listing import Indices
+from framework.tasks.intervals import PARTS, interval, parts_of
+from framework.tasks.ranking import RANKING_METRICS, Ranking, log_odds
+
+# Past so many samples times classes, the scores for auc and average_precision are kept only on request.
+MAX_SCORES = 5_000_000
+_MAX_CURVES = 8
+
 _Values = dict[str, float | None]
+_Sums = NDArray[np.float64]
+# Returns every rank's value.
+Gather = Callable[[Any], list[Any]]
 
 
 class Scores(NamedTuple):
@@ -23,136 +36,249 @@ class SplitMetrics(ABC):
     """A built-in task's metrics over a whole split.
 
     It keeps running sums: a tensor for each batch would stop malloc from reusing the logits' memory.
+    For confidence intervals, it keeps a row of them for each part of the split.
     """
 
-    @abstractmethod
-    def add(self, outputs: Tensor, labels: Tensor) -> None: ...
-
-    @abstractmethod
-    def state(self) -> Any:
-        """This rank's sums, on the CPU. None if it had no samples."""
-
-    @abstractmethod
-    def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        """Combine the `state()` of each rank that had samples. `names` are those of the classes."""
-
-
-class ClassificationMetrics(SplitMetrics):
-    """A sparse confusion matrix: a dense one for 20,000 classes would take 3 GB."""
-
     def __init__(self) -> None:
+        # In each row, the last entry counts the samples.
+        self._sums: _Sums = np.zeros((0, 0))
+        # For a metric that is no function of the sums: its value, and that without each part.
+        self._others: dict[str, tuple[float, _Sums]] = {}
+
+    def add(self, outputs: Tensor, labels: Tensor, units: Indices | None) -> None:
+        """`units` number what is independent, the samples or their groups. Without them, no intervals."""
+        # A user's collate function may change the number of samples.
+        parts = np.zeros(len(labels), np.int64) if units is None else np.resize(parts_of(units), len(labels))
+        if not self._sums.size:
+            self._sums = np.zeros((1 if units is None else PARTS, self._width(outputs.shape[1]) + 1))
+        with np.errstate(all="ignore"):
+            self._add(outputs, labels, parts)
+
+    def scores(self, gather: Gather, names: Sequence[str], groups: int | None = None) -> Scores | None:
+        """Merge the ranks, which all call this. `names` are the classes'. None if there were no samples."""
+        with np.errstate(all="ignore"):
+            if not (found := [one for one in self._gather_sums(gather) if one.size]):
+                return None
+            self._sums = sum(found[1:], found[0])
+            total = self._sums.sum(0)
+            details, metrics = self._details(total, gather, names), self._metrics(total)
+            metrics |= {name: value for name, (value, _) in self._others.items()}
+            details["overall"] = _finite(metrics.items())
+            if len(self._sums) > 1:
+                details |= {"intervals": self._intervals(metrics, total, groups), "groups": groups}
+        return Scores(metrics, details)
+
+    def _intervals(self, metrics: dict[str, float], total: _Sums, groups: int | None) -> dict[str, Any]:
+        without, intervals = [self._metrics(total - part) for part in self._sums if part[-1]], {}
+        for name, value in metrics.items():
+            left_out = (
+                self._others[name][1] if name in self._others else np.array([one[name] for one in without])
+            )
+            samples = total[-1] if name == "accuracy" else self._samples_of_a_class(total)
+            intervals[name] = interval(name, value, left_out, float(min(samples, groups or samples)))
+        return intervals
+
+    def _gather_sums(self, gather: Gather) -> list[_Sums]:
+        return gather(self._sums)
+
+    def _samples_of_a_class(self, total: _Sums) -> float:
+        return float(total[-1])
+
+    @abstractmethod
+    def _width(self, outputs: int) -> int:
+        """How many sums there are for a model with so many outputs, besides the count of samples."""
+
+    @abstractmethod
+    def _add(self, outputs: Tensor, labels: Tensor, parts: Indices) -> None: ...
+
+    @abstractmethod
+    def _metrics(self, sums: _Sums) -> dict[str, float]:
+        """From one row of sums. An undefined metric is NaN."""
+
+    @abstractmethod
+    def _details(self, total: _Sums, gather: Gather, names: Sequence[str]) -> dict[str, Any]: ...
+
+
+class _ClassCounts(SplitMetrics):
+    """The sums are each class's hits, predictions and samples, then the samples that are wholly right."""
+
+    def _width(self, outputs: int) -> int:
+        return 3 * outputs + 1
+
+    def _samples_of_a_class(self, total: _Sums) -> float:
+        """The harmonic mean, since the rare classes decide how sure a mean over classes is."""
+        counts = total[:-2].reshape(3, -1)[2]
+        return 1 / _mean(1 / counts[counts > 0])
+
+    def _by_class(self, total: _Sums, names: Sequence[str]) -> dict[str, Any]:
+        hits, predicted, counts = total[:-2].reshape(3, -1).astype(np.int64).tolist()
+        rows = zip(_unique_names(names, len(hits)), hits, predicted, counts, strict=True)
+        classes = {name: {**_precision_recall_f1(*numbers), "count": numbers[-1]} for name, *numbers in rows}
+        return {"classes": classes, "mean": _finite(_macro_means(total).items())}
+
+
+class ClassificationMetrics(_ClassCounts):
+    def __init__(self, max_scores: float) -> None:
+        super().__init__()
+        # A sparse confusion matrix: a dense one for 20,000 classes would take 3 GB.
         self._pairs = Counter[int]()
-        self._classes = 0
+        self._max_scores, self._score_count = max_scores, 0
+        # For each sample: its scores, and its label and part.
+        self._scores, self._samples = array("f"), array("q")
 
-    def add(self, outputs: Tensor, labels: Tensor) -> None:
-        self._classes = outputs.shape[1]
-        self._pairs.update((labels.long() * self._classes + outputs.argmax(1)).tolist())
+    def _add(self, outputs: Tensor, labels: Tensor, parts: Indices) -> None:
+        classes, true = outputs.shape[1], labels.cpu().long().numpy()
+        # Cross-entropy ignores the label -100.
+        counts = true >= 0
+        true, answers, parts = true[counts], outputs.argmax(1).cpu().numpy()[counts], parts[counts]
+        self._pairs.update((true * classes + answers).tolist())
+        for column, amount in (true, true == answers), (classes + answers, 1), (2 * classes + true, 1):
+            np.add.at(self._sums, (parts, column), amount)
+        np.add.at(self._sums[:, -2], parts, true == answers)
+        np.add.at(self._sums[:, -1], parts, 1)
+        self._score_count += len(true) * classes
+        if self._score_count <= self._max_scores:
+            self._scores.frombytes(log_odds(outputs)[counts].tobytes())
+            self._samples.frombytes(np.stack([true, parts], 1).tobytes())
 
-    def state(self) -> tuple[int, Counter[int]] | None:
-        return (self._classes, self._pairs) if self._pairs else None
+    def _metrics(self, sums: _Sums) -> dict[str, float]:
+        hits, predicted, counts = sums[:-2].reshape(3, -1)
+        f1 = 2 * hits[1] / (predicted[1] + counts[1]) if len(hits) == 2 else _macro_means(sums)["f1"]
+        balanced = _mean((hits / counts)[counts > 0])
+        return {"accuracy": float(sums[-2] / sums[-1]), "balanced_accuracy": balanced, "f1": float(f1)}
 
-    def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        names = _unique_names(names, states[0][0])
-        hits, predicted, counts = ([0] * len(names) for _ in range(3))
+    def _details(self, total: _Sums, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
+        details = self._by_class(total, names)
+        names, figures = list(details["classes"]), details["classes"].values()
         confusion: dict[str, dict[str, int]] = defaultdict(dict)
-        for pair, count in sorted(sum((pairs for _, pairs in states), Counter()).items()):
+        for pair, count in sorted(sum(gather(self._pairs), Counter()).items()):
             true, answer = divmod(pair, len(names))
-            # Cross-entropy ignores the label -100.
-            if true >= 0:
-                confusion[names[true]][names[answer]] = count
-                counts[true] += count
-                predicted[answer] += count
-                hits[true] += count * (true == answer)
-        details = _by_class(names, hits, predicted, counts)
-        return Scores({}, {"task": "classification", **details, "confusion": dict(confusion)})
+            confusion[names[true]][names[answer]] = count
+        present = sum(one["count"] > 0 for one in figures)
+        averaged = {"balanced_accuracy": present, "f1": sum(one["f1"] is not None for one in figures)}
+        # By the count of all ranks, so that their number does not decide.
+        if total[-1] * len(names) <= self._max_scores and self._max_scores:
+            details["curves"] = self._rank(gather, names)
+            averaged |= dict.fromkeys(RANKING_METRICS, present)
+        if len(names) == 2:
+            details["positive"], averaged = names[1], {"balanced_accuracy": present}
+        return {"task": "classification", **details, "averaged": averaged, "confusion": dict(confusion)}
+
+    def _rank(self, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
+        """Compute auc and average_precision, and return the curves of the classes with the lowest AUC."""
+        scores = np.concatenate(gather(np.asarray(self._scores))).reshape(-1, len(names))
+        true, parts = np.concatenate(gather(np.asarray(self._samples))).reshape(-1, 2).T
+        present, parts = np.unique(true).tolist(), np.unique(parts, return_inverse=True)[1]
+        if len(present) < 2 or np.isnan(scores).any():
+            self._others = dict.fromkeys(RANKING_METRICS, (math.nan, np.zeros(0)))
+            return {}
+        weakest: list[tuple[int, Ranking]] = []
+        values, left_out = [], []
+        for label in present:
+            ranking = Ranking(scores[:, label], true == label)
+            weakest = sorted([*weakest, (label, ranking)], key=lambda one: one[1].metrics["auc"])[
+                :_MAX_CURVES
+            ]
+            if len(names) > 2 or label == 1:
+                values.append(list(ranking.metrics.values()))
+                left_out.append(ranking.without_each(parts) if parts.any() else np.zeros((0, 2)))
+        # A class whose samples are all in one part is not in the mean without that part.
+        means = np.nansum(left_out, 0) / np.isfinite(left_out).sum(0)
+        self._others = dict(
+            zip(RANKING_METRICS, zip(np.mean(values, 0).tolist(), means.T, strict=True), strict=True)
+        )
+        return {
+            names[label]: one.metrics | one.curves() for label, one in sorted(weakest, key=lambda one: one[0])
+        }
 
 
-class MultilabelMetrics(SplitMetrics):
+class MultilabelMetrics(_ClassCounts):
     def __init__(self, threshold: float) -> None:
+        super().__init__()
         self._threshold = threshold
-        self._sums: Tensor | None = None
 
-    def add(self, outputs: Tensor, labels: Tensor) -> None:
-        chosen = outputs.sigmoid() >= self._threshold
-        sums = torch.stack([chosen & labels, chosen, labels]).sum(1)
-        self._sums = sums if self._sums is None else self._sums + sums
+    def _add(self, outputs: Tensor, labels: Tensor, parts: Indices) -> None:
+        chosen, true = (outputs.sigmoid() >= self._threshold).cpu().numpy(), labels.cpu().numpy()
+        _add_rows(self._sums, parts, chosen & true, chosen, true, (chosen == true).all(1))
 
-    def state(self) -> Tensor | None:
-        return None if self._sums is None else self._sums.cpu()
+    def _metrics(self, sums: _Sums) -> dict[str, float]:
+        (hits, predicted, counts), means = sums[:-2].reshape(3, -1).sum(1), _macro_means(sums)
+        pooled = float(2 * hits / (predicted + counts))
+        return {"accuracy": float(sums[-2] / sums[-1]), "f1": means["f1"], "micro_f1": pooled, **means}
 
-    def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        hits, predicted, counts = torch.stack(states).sum(0).tolist()
-        details = _by_class(_unique_names(names, len(hits)), hits, predicted, counts)
-        pooled, mean = _precision_recall_f1(sum(hits), sum(predicted), sum(counts)), details["mean"]
-        metrics = {"f1": mean["f1"], "micro_f1": pooled["f1"], **mean}
-        return Scores(_as_metrics(metrics), {"task": "multilabel", **details})
-
-
-class _Errors(NamedTuple):
-    """For each target, in float64. `spread` is the sum of squared distances from `mean`."""
-
-    samples: int
-    absolute: Tensor
-    squared: Tensor
-    mean: Tensor
-    spread: Tensor
-
-    def merged(self, other: Self) -> "_Errors":
-        # Chan's formula: a sum of squares would lose targets that are large and vary little, such as times.
-        samples, apart = self.samples + other.samples, other.mean - self.mean
-        spread = self.spread + other.spread + apart**2 * (self.samples * other.samples / samples)
-        mean = self.mean + apart * (other.samples / samples)
-        return _Errors(samples, self.absolute + other.absolute, self.squared + other.squared, mean, spread)
+    def _details(self, total: _Sums, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
+        return {"task": "multilabel", **self._by_class(total, names)}
 
 
 class RegressionMetrics(SplitMetrics):
-    def __init__(self) -> None:
-        self._errors: _Errors | None = None
+    """For each target, it sums the errors and the distances from an origin, and the squares of both.
 
-    def add(self, outputs: Tensor, labels: Tensor) -> None:
-        targets = labels.cpu().double()
-        errors, mean = outputs.cpu().double() - targets, targets.mean(0)
-        spread = (targets - mean).square().sum(0)
-        batch = _Errors(len(targets), errors.abs().sum(0), errors.square().sum(0), mean, spread)
-        self._errors = self._errors.merged(batch) if self._errors else batch
+    The origin is a sample's targets: squares of the targets would lose those that are large and vary little.
+    """
 
-    def state(self) -> _Errors | None:
-        return self._errors
+    _origin: _Sums | None = None
 
-    def scores(self, states: list[Any], names: Sequence[str]) -> Scores:
-        whole = states[0]
-        for state in states[1:]:
-            whole = whole.merged(state)
-        varies = whole.spread != 0
-        columns = {
-            "mae": whole.absolute / whole.samples,
-            "rmse": (whole.squared / whole.samples).sqrt(),
-            "r2": torch.where(varies, 1 - whole.squared / whole.spread, math.nan),
-        }
-        metrics = {
-            name: float((one[varies] if name == "r2" else one).mean()) for name, one in columns.items()
-        }
-        rows = zip(
-            _unique_names(names, len(varies)), torch.stack(list(columns.values()), 1).tolist(), strict=True
-        )
+    def _width(self, outputs: int) -> int:
+        return 4 * outputs
+
+    def _add(self, outputs: Tensor, labels: Tensor, parts: Indices) -> None:
+        targets = labels.cpu().double().numpy()
+        if self._origin is None:
+            self._origin = targets[0].copy()
+        errors, apart = outputs.cpu().double().numpy() - targets, targets - self._origin
+        _add_rows(self._sums, parts, abs(errors), errors**2, apart, apart**2)
+
+    def _gather_sums(self, gather: Gather) -> list[_Sums]:
+        origins = [one for one in gather(self._origin) if one is not None]
+        if self._origin is not None:
+            # To the first rank's origin, in place.
+            shift, samples = self._origin - origins[0], self._sums[:, -1:]
+            _, _, apart, squares = np.split(self._sums[:, :-1], 4, 1)
+            squares += 2 * shift * apart + samples * shift**2
+            apart += samples * shift
+        return gather(self._sums)
+
+    def _by_target(self, sums: _Sums) -> dict[str, _Sums]:
+        (absolute, squared, apart, squares), samples = sums[:-1].reshape(4, -1), sums[-1]
+        spread = squares - apart**2 / samples
+        r2 = np.where(spread > 0, 1 - squared / spread, math.nan)
+        return {"mae": absolute / samples, "rmse": np.sqrt(squared / samples), "r2": r2}
+
+    def _metrics(self, sums: _Sums) -> dict[str, float]:
+        columns = self._by_target(sums).items()
+        return {name: _mean(one[~np.isnan(one)] if name == "r2" else one) for name, one in columns}
+
+    def _details(self, total: _Sums, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
+        columns = self._by_target(total)
+        rows = np.stack(list(columns.values()), 1).tolist()
         targets = {
-            name: {**_finite(zip(columns, row, strict=True)), "count": whole.samples} for name, row in rows
+            name: {**_finite(zip(columns, row, strict=True)), "count": int(total[-1])}
+            for name, row in zip(_unique_names(names, len(rows)), rows, strict=True)
         }
-        return Scores(metrics, {"task": "regression", "classes": targets, "mean": _finite(metrics.items())})
+        return {"task": "regression", "classes": targets, "mean": _finite(self._metrics(total).items())}
 
 
-def _by_class(
-    names: Sequence[str], hits: list[int], predicted: list[int], counts: list[int]
-) -> dict[str, Any]:
-    rows = zip(names, hits, predicted, counts, strict=True)
-    classes = {name: {**_precision_recall_f1(*numbers), "count": numbers[-1]} for name, *numbers in rows}
-    # Means leave out a class that neither occurs nor is predicted. Any other undefined score counts as 0.
-    present = [one for one in classes.values() if one["f1"] is not None]
-    mean = {
-        name: _ratio(sum(one[name] or 0.0 for one in present), len(present))
-        for name in _precision_recall_f1(0, 0, 0)
+def _add_rows(sums: _Sums, parts: Indices, *columns: NDArray[Any]) -> None:
+    """Add each sample's columns, and a 1 that counts it, to the row of its part."""
+    rows = np.column_stack([*columns, np.ones(len(parts), bool)])
+    for part in np.unique(parts):
+        sums[part] += rows[parts == part].sum(0)
+
+
+def _macro_means(sums: _Sums) -> dict[str, float]:
+    """These leave out a class that neither occurs nor is predicted. Any other undefined score counts as 0."""
+    by_class = sums[:-2].reshape(3, -1)
+    hits, predicted, counts = by_class[:, by_class.any(0)]
+    precision, recall = hits / np.maximum(predicted, 1), hits / np.maximum(counts, 1)
+    return {
+        "precision": _mean(precision),
+        "recall": _mean(recall),
+        "f1": _mean(2 * hits / (predicted + counts)),
     }
-    return {"classes": classes, "mean": mean}
+
+
+def _mean(values: _Sums) -> float:
+    return float(values.mean()) if len(values) else math.nan
 
 
 def _precision_recall_f1(hits: int, predicted: int, count: int) -> _Values:
@@ -166,10 +292,6 @@ def _ratio(part: float, whole: int) -> float | None:
 
 def _finite(figures: Iterable[tuple[str, float]]) -> _Values:
     return {name: value if math.isfinite(value) else None for name, value in figures}
-
-
-def _as_metrics(figures: _Values) -> dict[str, float]:
-    return {name: math.nan if value is None else value for name, value in figures.items()}
 
 
 def _unique_names(names: Sequence[str], outputs: int) -> list[str]:
