@@ -27,6 +27,7 @@ _ARGUMENTS = (
     "With --trials, a value may also be a range: log:LOW:HIGH, float:LOW:HIGH or int:LOW:HIGH."
 )
 _TRIALS = "Search with Optuna until there are this many trials. Without it, every combination is tried."
+_FOLDS = "Cross-validate each trial in N folds. By default, data.folds."
 _PARALLEL = "How many trials run at once. By default one for each GPU, or else one."
 _DIR = "The sweep's folder. By default, the one in runs/ that this command began, or else a new one."
 
@@ -116,15 +117,16 @@ def sweep(
         Argument(metavar="[CONFIG] [key.path=a,b,...]...", help=_ARGUMENTS, show_default=False),
     ] = None,
     trials: Annotated[int | None, Option("--trials", metavar="N", help=_TRIALS)] = None,
+    folds: Annotated[int | None, Option("--folds", metavar="N", min=2, help=_FOLDS)] = None,
     parallel: Annotated[int | None, Option("--parallel", metavar="N", min=1, help=_PARALLEL)] = None,
     folder: Annotated[str | None, Option("--dir", metavar="FOLDER", help=_DIR)] = None,
 ) -> None:
-    """Try many settings, and keep the best on validation data. The same command resumes it."""
+    """Try many settings, or cross-validate one. The same command resumes it."""
     from framework.tools.sweep_plan import Plan
 
     name, overrides = choose_config(arguments)
     require_trust(name, overrides)
-    plan = Plan(name, overrides, trials)
+    plan = Plan(name, overrides, trials, folds)
     # Import torch only now, so that a mistake in the plan is reported at once.
     with lasting_imports():
         from framework.tools.sweep import run_sweep

@@ -109,6 +109,13 @@ def in_fold(data: DataConfig, seed: int, groups: Indices, labels: Labels) -> NDA
         problem = f"is {data.folds}, but outside the test set the number of {what} is {count:,}"
         raise SettingError("data.folds", f"{problem}. Lower it, or add data.")
     folds = divide(groups, labels, [1 / data.folds] * data.folds, derive_seed(seed, "folds"))
+    if labels.ndim == 1 and labels.dtype.kind != "f":
+        classes = np.unique(labels, return_inverse=True)[1]
+        if rare := np.count_nonzero(
+            np.bincount(np.unique(classes * data.folds + folds) // data.folds) < data.folds
+        ):
+            message = "Of the classes, %d are too rare to be in every fold. Scores by class may be undefined."
+            log.warning(message, rare)
     return np.asarray(folds == data.fold)
 
 
@@ -318,7 +325,7 @@ class RecordedSplit:
     def apply(
         self, finder: DuplicateFinder, for_new: Mapping[str, Split] | None = None, is_unchanged: bool = False
     ) -> dict[str, Split]:
-        """Split the listing so that each sample is where the run had it. New ones follow their group or `for_new`.
+        """Put each sample where the run had it. New ones follow their group, or else `for_new`.
 
         It reads all of the data, unless the caller says that that `is_unchanged`.
         """

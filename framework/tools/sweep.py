@@ -1,29 +1,24 @@
-"""`crosstrain sweep`: trains the trials of a plan in child processes, records them, and ranks them."""
+"""`crosstrain sweep`: trains the trials of a plan in child processes, and records their scores."""
 
-import json
 import logging
 import math
 import os
 import re
 import subprocess
 import sys
-import textwrap
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from framework.config.edit import diff_settings, settings_of, stored_form
 from framework.config.load import callables_in, locate_setting_errors
 from framework.config.schema import Config, RunConfig
-from framework.config.yaml_io import to_yaml
-from framework.data.fingerprint import data_fingerprint, fingerprint_differences
+from framework.data.fingerprint import data_fingerprint
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
 from framework.engine.optim import build_optimizers
@@ -31,17 +26,13 @@ from framework.host.errors import (
     InputError,
     Interrupted,
     ResumeError,
-    RunError,
     SettingError,
-    newer_format_message,
 )
 from framework.host.files import (
     local_path,
-    read_latest,
     try_lock,
     why_unwritable,
     write_failure,
-    write_latest,
 )
 from framework.host.processes import (
     JOB,
@@ -59,24 +50,19 @@ from framework.host.resources import usable_cpus
 from framework.host.system import tie_to_parent
 from framework.loader.rng import derive_seed
 from framework.models.build import resolve_model_name
-from framework.report.console import as_argument
-from framework.report.html import write_report
-from framework.report.run_files import REPORT, SWEEP_RECORD, write_json
+from framework.report.run_files import SWEEP_RECORD
 from framework.runs.loaders import source_of
-from framework.runs.provenance import environment_differences, record_environment
+from framework.runs.provenance import environment_differences
 from framework.runs.run_dir import (
-    CONFIG,
     LOCK,
     RUNS,
     SECONDS_FOR_LOCK,
-    RunFolder,
-    changes_to,
-    error_line,
     new_dated_folder,
 )
-from framework.runs.trust import RunCode
 from framework.tasks.base import build_task, members_of, metrics_of
 from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
+from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Goal, Sweep, Trial
+from framework.tools.sweep_results import finish, print_header, say, why_unscored
 
 log = logging.getLogger("crosstrain")
 
@@ -92,121 +78,25 @@ _DIED = -1
 # Such a trial resumes from its checkpoint, but one that runs out of memory would do so for ever.
 _MAX_RESTARTS = 2
 
-_FORMAT = 1
-_NEW_FOLDER_HINT = "name another folder with --dir for a new sweep"
-# In each trial's folder.
-LOG = "output.log"
-_BEST_CONFIG = "best.yaml"
-_MAX_TRIALS_IN_REPORT = 20
-_MAX_ERROR_LENGTH = 240
-
-
-class Goal(NamedTuple):
-    """The metric that ranks the trials, and whether its "min" or "max" is best."""
-
-    metric: str
-    mode: str
-
-    def cost(self, score: float) -> float:
-        """The score, signed so that lower is better."""
-        return score if self.mode == "min" else -score
-
-    def __str__(self) -> str:
-        return f"the {'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
-
-
-@dataclass
-class Trial:
-    number: int
-    values: Point
-    status: Literal["started", "finished", "diverged", "failed"] = "started"
-    score: float | None = None
-    error: str | None = None
-    # What `crosstrain train` would have exited with.
-    exit_status: int | None = None
-
-
-@dataclass
-class Sweep:
-    """A sweep's state. Its fields, and those of `Trial`, are stored by name in sweep.json."""
-
-    method: str
-    space: dict[str, str]
-    goal: Goal
-    # At the space's first point, since the config may not be valid without the varied values.
-    settings: dict[str, Any]
-    data: dict[str, Any]
-    environment: dict[str, Any]
-    trials: list[Trial] = field(default_factory=list)
-    path: Path = RUNS
-
-    @classmethod
-    def of(cls, plan: Plan, goal: Goal, data: dict[str, Any]) -> "Sweep":
-        environment = {"source": record_environment(plan.first)["source"]}
-        return cls(plan.method, plan.space.as_record(), goal, settings_of(plan.first), data, environment)
-
-    @classmethod
-    def read(cls, path: Path) -> "Sweep | None":
-        try:
-            record = json.loads(read_latest(path / SWEEP_RECORD))
-            if (version := record.pop("format")) <= _FORMAT:
-                trials = [Trial(**trial) for trial in record["trials"]]
-                return cls(**{**record, "goal": Goal(**record["goal"]), "trials": trials, "path": path})
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            problem = f"{path / SWEEP_RECORD}: can't be read ({error_line(error)})"
-            raise ResumeError(f"{problem}. Restore it, or {_NEW_FOLDER_HINT}.") from None
-        raise ResumeError(f"{path / SWEEP_RECORD}: {newer_format_message(version, _FORMAT)}")
-
-    def save(self) -> None:
-        record = {"format": _FORMAT, **asdict(self), "goal": self.goal._asdict()}
-        del record["path"]
-        write_json(self.path / SWEEP_RECORD, record)
-
-    def folder(self, trial: Trial) -> RunFolder:
-        # One level deeper than `train --resume` looks, so that it never picks up a trial.
-        return RunFolder(self.path / "trials" / f"{trial.number:03}")
-
-    def with_status(self, status: str) -> list[Trial]:
-        return [trial for trial in self.trials if trial.status == status]
-
-    def ranked(self) -> list[Trial]:
-        """The trials with a score, the best first. In a tie, the earlier one wins."""
-        return sorted(self.with_status("finished"), key=lambda trial: self.goal.cost(trial.score or 0.0))
-
-    def differences(self, now: "Sweep", plan: Plan) -> list[str]:
-        """Why `now` is another sweep than this stored one, as lines. Empty if it can be resumed."""
-        mine, theirs = ({"the method": one.method, **one.space} for one in (self, now))
-        pairs = {key: (mine.get(key, "not varied"), theirs.get(key, "not varied")) for key in mine | theirs}
-        if lines := [f"{key}: {old} before, {new} now" for key, (old, new) in pairs.items() if old != new]:
-            return lines
-        found = diff_settings(self.settings, now.settings)
-        # A section's `args` in the file reach only the trials that keep its `name`, so check each trial.
-        for trial in [] if found else self.trials:
-            with suppress(InputError):
-                found += changes_to(self.folder(trial), plan.config(trial.values))
-        if lines := list(dict.fromkeys(map(str, found))) or fingerprint_differences(self.data, now.data):
-            return lines
-        return [] if self.goal == now.goal else [f"the goal: {self.goal} before, {now.goal} now"]
-
 
 def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
     """Run the plan, or resume it, in `folder`, with up to `parallel` trials at a time."""
     survive_dead_console()
     with StopSignals() as signals:
-        slots = [_Slot(one) for one in slot_environments(plan.checked, parallel, plan.total)]
+        slots = [
+            _Slot(one) for one in slot_environments(plan.checked, parallel, plan.total * (plan.folds or 1))
+        ]
         with open_sweep(Sweep.of(plan, *find_goal(plan)), plan, folder) as sweep:
-            _print_header(sweep, plan, len(slots))
+            print_header(sweep, plan, len(slots))
             for warning in plan.warnings(sweep.goal.metric):
                 log.warning("%s", warning)
             _retry_failures(sweep, plan)
             signals.defer()
             _Scheduler(sweep, plan, slots, signals).run()
             if _is_complete(sweep, plan):
-                _finish(sweep, plan)
+                finish(sweep, plan)
             else:
-                _say(f"Interrupted. To go on in {sweep.path}, run this again.")
+                say(f"Interrupted. To go on in {sweep.path}, run this again.")
     if signals.received:
         raise Interrupted(signals.received)
 
@@ -220,9 +110,9 @@ def _retry_failures(sweep: Sweep, plan: Plan) -> None:
     if not _is_complete(sweep, plan):
         return
     if failed := sweep.with_status("failed"):
-        _say(f"Trying the {len(failed)} failed trial(s) again.")
+        say(f"Trying the {len(failed)} failed trial(s) again.")
     else:
-        _say("It has already finished, so nothing is trained. For a new sweep, name a new folder with --dir.")
+        say("It has already finished, so nothing is trained. For a new sweep, name a new folder with --dir.")
     for trial in failed:
         trial.status, trial.error, trial.exit_status = "started", None, None
 
@@ -240,13 +130,13 @@ def open_sweep(wanted: Sweep, plan: Plan, named: str | None) -> Iterator[Sweep]:
         raise InputError(f"argument --dir {path}: is for other things than a sweep. Name a new folder.")
     with try_lock(path / LOCK, SECONDS_FOR_LOCK) as is_ours:
         if not is_ours:
-            raise ResumeError(f"{path}: another sweep is running there. Stop it, or {_NEW_FOLDER_HINT}.")
+            raise ResumeError(f"{path}: another sweep is running there. Stop it, or {NEW_FOLDER_HINT}.")
         if (sweep := Sweep.read(path)) is None:
             sweep, wanted.path = wanted, path
             sweep.save()
         elif found := sweep.differences(wanted, plan):
             lines = [f"{path}: holds another sweep.", *(f"  {line}" for line in found)]
-            raise ResumeError("\n".join([*lines, f"Undo that, or {_NEW_FOLDER_HINT}."]))
+            raise ResumeError("\n".join([*lines, f"Undo that, or {NEW_FOLDER_HINT}."]))
         for line in environment_differences(sweep.environment, wanted.environment):
             log.warning("Since the sweep began: %s. Its finished trials keep their scores.", line)
         yield sweep
@@ -468,23 +358,30 @@ class _Slot:
         self._cleanup.close()
 
 
+class _Job(NamedTuple):
+    """One run. Without folds, a trial has only run 0."""
+
+    trial: Trial
+    fold: int
+
+
 class _Scheduler:
     """Keeps every slot busy until the trials run out, or a signal arrives."""
 
     def __init__(self, sweep: Sweep, plan: Plan, slots: list[_Slot], signals: StopSignals) -> None:
         self._sweep, self._plan, self._slots, self._signals = sweep, plan, slots, signals
-        self._busy: dict[_Slot, Trial] = {}
-        self._deaths = Counter[int]()
+        self._busy: dict[_Slot, _Job] = {}
+        self._deaths = Counter[tuple[int, int]]()
 
     def run(self) -> None:
-        pending, is_stopping = self._pending_trials(), False
+        pending, is_stopping = self._pending_jobs(), False
         with ExitStack() as cleanup:
             for slot in self._slots:
                 cleanup.callback(slot.kill)
             while True:
-                for slot, trial in list(self._busy.items()):
+                for slot, job in list(self._busy.items()):
                     if result := slot.poll():
-                        self._on_trial_end(slot, trial, result)
+                        self._on_job_end(slot, job, result)
                 for slot in self._slots:
                     while not (slot in self._busy or self._signals.received) and (one := next(pending, None)):
                         self._start(slot, one)
@@ -496,8 +393,15 @@ class _Scheduler:
                     is_stopping = True
                     for slot in self._busy:
                         slot.stop()
-                    _say("Saving the trials that are running. Ctrl+C ends them at once.")
+                    say("Saving the trials that are running. Ctrl+C ends them at once.")
                 time.sleep(POLL_INTERVAL)
+
+    def _pending_jobs(self) -> Iterator[_Job]:
+        for trial in self._pending_trials():
+            # Read again from the runs, so that one whose folder is gone is trained again.
+            trial.folds = {}
+            # Once a fold has no score, the trial can have none.
+            yield from (_Job(trial, n) for n in range(self._sweep.folds or 1) if trial.status == "started")
 
     def _pending_trials(self) -> Iterator[Trial]:
         """Unfinished trials, then new ones. Lazy, so that a search can use the latest scores."""
@@ -509,18 +413,18 @@ class _Scheduler:
             sweep.trials.append(Trial(len(sweep.trials) + 1, point))
             yield sweep.trials[-1]
 
-    def _start(self, slot: _Slot, trial: Trial) -> None:
+    def _start(self, slot: _Slot, job: _Job) -> None:
         self._sweep.save()
-        folder = self._sweep.folder(trial)
+        folder = self._sweep.folders(job.trial)[job.fold]
         try:
-            config, has_finished = self._plan.config(trial.values), folder.is_finished
+            config, has_finished = self._plan.config(job.trial.values, job.fold), folder.is_finished
         # A search may combine values that are each valid, but not together.
         except InputError as error:
-            self._record(trial, TrialResult(2, str(error)))
+            self._record(job, TrialResult(2, str(error)))
             return
-        # It ended just before the sweep was killed.
+        # It ended before the sweep was killed.
         if has_finished:
-            self._record(trial, TrialResult(0))
+            self._record(job, TrialResult(0))
             return
         config.run.dir, config.run.processes = folder.path.as_posix(), _processes_of(config)
         place = f" on GPU {slot.environment[_VISIBLE_GPUS]}" if _VISIBLE_GPUS in slot.environment else ""
@@ -530,119 +434,48 @@ class _Scheduler:
             slot.start(config, folder.path / LOG)
         except OSError as error:
             raise write_failure(folder.path / LOG, error) from None
-        self._busy[slot] = trial
-        _say(f"{self._label(trial)} {verb}{place}: {' '.join(map('='.join, trial.values.items()))}")
+        self._busy[slot] = job
+        values = " ".join(map("=".join, job.trial.values.items()))
+        say(f"{self._label(job)} {verb}{place}{values and ': '}{values}")
 
-    def _on_trial_end(self, slot: _Slot, trial: Trial, result: TrialResult) -> None:
+    def _on_job_end(self, slot: _Slot, job: _Job, result: TrialResult) -> None:
         del self._busy[slot]
         if result.exit_status != _DIED:
-            self._record(trial, result)
+            self._record(job, result)
         elif not self._signals.received:
-            self._deaths[trial.number] += 1
-            if self._deaths[trial.number] > _MAX_RESTARTS:
+            self._deaths[job.trial.number, job.fold] += 1
+            if self._deaths[job.trial.number, job.fold] > _MAX_RESTARTS:
                 error = f"{result.error} That was start {_MAX_RESTARTS + 1} in a row."
-                self._record(trial, TrialResult(1, error))
+                self._record(job, TrialResult(1, error))
             else:
-                _say(f"{self._label(trial)} was cut short. {result.error}")
-                self._start(slot, trial)
+                say(f"{self._label(job)} was cut short. {result.error}")
+                self._start(slot, job)
 
-    def _record(self, trial: Trial, result: TrialResult) -> None:
-        metric = self._sweep.goal.metric
+    def _record(self, job: _Job, result: TrialResult) -> None:
+        sweep, trial, metric = self._sweep, job.trial, self._sweep.goal.metric
         # The scores of the run's final weights, which `predict` and `export` use, and not its best ever.
-        metrics = {} if result.exit_status else self._sweep.folder(trial).summary().get("metrics", {})
+        metrics = {} if result.exit_status else sweep.folders(trial)[job.fold].summary().get("metrics", {})
         if not result.exit_status and metric not in metrics:
             error = f"It gave no {metric}. Every trial needs a validation set, and that metric."
             result = TrialResult(2, error)
-        trial.exit_status, trial.error, trial.score = *result, metrics.get(metric)
-        trial.status = "failed" if result.exit_status else "diverged" if trial.score is None else "finished"
-        self._sweep.save()
-        outcome = _why_unscored(trial, metric) if trial.score is None else f"{metric} {trial.score:.5g}"
-        _say(f"{self._label(trial)} {trial.status}: {outcome}")
+        score = metrics.get(metric)
+        if score is None and trial.status == "started":
+            trial.exit_status, trial.error = result
+            trial.status = "failed" if result.exit_status else "diverged"
+        elif score is not None and sweep.folds:
+            names = [name for name in metrics if name.startswith("val/") and name != "val/count"]
+            trial.folds[str(job.fold)] = {name: metrics[name] for name in names}
+            if len(trial.folds) == sweep.folds:
+                trial.status, trial.exit_status, trial.score = "finished", 0, trial.over_folds()[metric].mean
+        elif score is not None:
+            trial.status, trial.exit_status, trial.score = "finished", 0, score
+        sweep.save()
+        status = "failed" if result.exit_status else "diverged" if score is None else "finished"
+        outcome = why_unscored(result.error, metric) if score is None else f"{metric} {score:.5g}"
+        say(f"{self._label(job)} {status}: {outcome}")
 
-    def _label(self, trial: Trial) -> str:
-        return f"Trial {trial.number}/{max(self._plan.total, len(self._sweep.trials))}"
-
-
-# Output
-
-
-def _say(line: str) -> None:
-    print(line, flush=True)
-
-
-def _print_header(sweep: Sweep, plan: Plan, slots: int) -> None:
-    total, ended = max(plan.total, len(sweep.trials)), len(sweep.trials) - len(sweep.with_status("started"))
-    whole = ", which is every point" if sweep.method == "search" and total == plan.space.size else ""
-    _say(f"Sweep   {sweep.path}")
-    progress = f"; {ended} have ended" if ended else ""
-    _say(f"Trials  a {sweep.method} of {total}{whole}, {slots} at a time{progress}")
-    _say(f"Goal    {sweep.goal}")
-    _say(f"Logs    {sweep.path / 'trials' / 'NUMBER' / LOG}")
-
-
-def _why_unscored(trial: Trial, metric: str) -> str:
-    """Why a trial has no score: the first line of its error, and the last, which has the hint."""
-    lines = (trial.error or f"Its {metric} is NaN or Inf.").splitlines()
-    lines = lines[:1] + lines[1:][-1:]
-    return " ".join(textwrap.shorten(line, _MAX_ERROR_LENGTH, placeholder=" ...") for line in lines)
-
-
-def _finish(sweep: Sweep, plan: Plan) -> None:
-    """Print the ranking, and write the best config and the report. Raise if no trial has a score."""
-    ranked = sweep.ranked()
-    others = [trial for trial in sweep.trials if trial.status != "finished"]
-    _say("\n".join(["", *_ranking_table(sweep, ranked, others), ""]))
-    retry = "Running this again tries the failed trials again."
-    if not ranked:
-        first = others[0]
-        lines = [f"No trial gave a score. Trial {first.number}: {_why_unscored(first, sweep.goal.metric)}"]
-        if (log_file := sweep.folder(first).path / LOG).exists():
-            lines.append(f"See {log_file}")
-        if sweep.with_status("failed"):
-            lines.append(retry)
-        error_type = InputError if all(trial.exit_status == 2 for trial in others) else RunError
-        raise error_type("\n".join(lines))
-    if sweep.with_status("failed"):
-        _say(retry)
-    best = ranked[0]
-    _write_best(sweep, plan, best)
-    _say(f"Best    trial {best.number}, with {sweep.goal.metric} {best.score:.5g}")
-    _say(f"Config  {sweep.path / _BEST_CONFIG}")
-    _write_report(sweep, ranked)
-    run, config = as_argument(sweep.folder(best).path), as_argument(sweep.path / _BEST_CONFIG)
-    _say(f"Next: `crosstrain evaluate {run}`, or `crosstrain train {config}`.")
-
-
-def _ranking_table(sweep: Sweep, ranked: list[Trial], others: list[Trial]) -> list[str]:
-    outcomes = [(str(rank), trial, f"{trial.score:.5g}") for rank, trial in enumerate(ranked, 1)]
-    outcomes += [("-", trial, trial.status) for trial in others]
-    rows = [["rank", "trial", sweep.goal.metric, *sweep.space]]
-    for rank, trial, outcome in outcomes:
-        rows.append([rank, str(trial.number), outcome, *(trial.values[key] for key in sweep.space)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _write_best(sweep: Sweep, plan: Plan, best: Trial) -> None:
-    try:
-        # The trial's own file has the threads and the precision that `auto` resolved to.
-        settings = read_latest(sweep.folder(best).path / CONFIG)
-    except FileNotFoundError:
-        config = plan.config(best.values)
-        config.run.dir = None
-        settings = to_yaml(stored_form(config)).encode()
-    heading = f"# Trial {best.number} of the sweep, which had {sweep.goal}: {best.score:.5g}\n"
-    write_latest(sweep.path / _BEST_CONFIG, heading.encode() + settings)
-    RunCode(sweep.path, sweep.path / _BEST_CONFIG).remember()
-
-
-def _write_report(sweep: Sweep, ranked: list[Trial]) -> None:
-    runs = [sweep.folder(trial).path for trial in ranked]
-    try:
-        runs = list(filter(Path.exists, runs))[:_MAX_TRIALS_IN_REPORT]
-        write_report(runs, sweep.path / REPORT, hide_test=True)
-    # The trials and the best config are of use without it.
-    except Exception as error:
-        log.warning("%s was not written (%s). Run this again to try once more.", REPORT, error_line(error))
-    else:
-        _say(f"Report  {sweep.path / REPORT}")
+    def _label(self, job: _Job) -> str:
+        label = f"Trial {job.trial.number}/{max(self._plan.total, len(self._sweep.trials))}"
+        if not self._sweep.folds:
+            return label
+        return f"{label}, fold {job.fold}" if self._sweep.space else f"Fold {job.fold}"

@@ -52,7 +52,7 @@ _MUST_NOT_VARY = {
     "training.monitor": "the metric",
     "training.monitor_mode": "the metric's direction",
     "data.val_fraction": "the validation set",
-    "data.limit": "the validation set",
+    **dict.fromkeys(["data.limit", "data.folds", "data.fold"], "the validation set"),
 }
 # Varying one of these gives a warning.
 _SHOULD_NOT_VARY = {
@@ -97,15 +97,12 @@ class Space:
         self._arguments = [(argument.partition("=")[0].strip(), argument) for argument in arguments]
         keys = [key for key, _ in self._arguments]
         for key, argument in self._arguments:
-            # A secret is one value, whatever commas it holds.
-            if not any(map(names_a_secret, key.split("."))) and (axis := _parse_axis(argument)):
+            # A secret or a regular expression is one value, whatever commas it holds.
+            is_one_value = key == "data.group" or any(map(names_a_secret, key.split(".")))
+            if not is_one_value and (axis := _parse_axis(argument)):
                 if keys.count(key) > 1:
                     raise InputError(f"argument {argument}: {key} is given twice. Keep one.")
                 self.axes[key] = axis
-        if not self.axes:
-            grid, search = "training.optimizer.lr=0.01,0.1", "training.optimizer.lr=log:1e-4:1e-1 --trials 20"
-            hint = f"Give choices, as in {grid}, or a range: {search}"
-            raise InputError(f"No setting has several values. {hint}")
         self.ranges = {key: axis for key, axis in self.axes.items() if isinstance(axis, Range)}
         # The values to validate: each choice, or a range's ends and a value between them.
         self.examples = {key: a.examples() if isinstance(a, Range) else a for key, a in self.axes.items()}
@@ -179,13 +176,26 @@ def _parse_range(argument: str, text: str) -> Range:
 class Plan:
     """A config file and a space, validated. With a number of `trials` it is a search, or else a grid."""
 
-    def __init__(self, file: str, arguments: Sequence[str], trials: int | None) -> None:
-        self.space = space = Space(arguments)
+    def __init__(
+        self, file: str, arguments: Sequence[str], trials: int | None, folds: int | None = None
+    ) -> None:
+        given = {argument.partition("=")[0].strip(): argument for argument in arguments}
+        if folds and (clash := given.get("data.folds") or given.get("data.fold")):
+            raise InputError(f"argument {clash}: --folds sets that for each run. Remove one of the two.")
+        self.space = space = Space([*arguments, *([f"data.folds={folds}", "data.fold=0"] if folds else [])])
         self.method = "grid" if trials is None else "search"
         self._check_size(trials)
         self.total = int(min(trials or _MAX_TRIALS, self.space.size))
         # Read once, so that the file may be edited for another run while the sweep goes on.
         self._load = config_loader(file)
+        # The number of runs of each trial, if it is cross-validated. An argument may pick out one fold.
+        self.folds = None if "data.fold" in given else self._load(space.overrides(space.first)).data.folds
+        if not space.axes and (trials or not self.folds):
+            grid, search = "training.optimizer.lr=0.01,0.1", "training.optimizer.lr=log:1e-4:1e-1 --trials 20"
+            hint = f"Give choices, as in {grid}, or a range: {search}"
+            raise InputError(
+                f"No setting has several values. {hint}. To cross-validate, give only --folds 5."
+            )
         self.first = self.config(self.space.first)
         # A grid is validated whole; a search by each key's examples, with the other keys at their first.
         points = [{**space.first, key: one} for key in space.axes for one in space.examples[key]]
@@ -195,8 +205,8 @@ class Plan:
         self._check_no_secret_varies()
         self._check_trials_compare()
 
-    def config(self, point: Point) -> Config:
-        config = self._load(self.space.overrides(point))
+    def config(self, point: Point, fold: int = 0) -> Config:
+        config = self._load([*self.space.overrides(point), *([f"data.fold={fold}"] if self.folds else [])])
         config._origins.varied.update(self.space.axes)
         return config
 
@@ -276,7 +286,8 @@ class Plan:
         for key, what in _MUST_NOT_VARY.items():
             if self.varies(key):
                 with locate_setting_errors(self.first):
-                    raise SettingError(key, f"changes {what}, so trials would not compare. Give one value.")
+                    hint = "To train every fold, pass --folds." if key == "data.fold" else "Give one value."
+                    raise SettingError(key, f"changes {what}, so trials would not compare. {hint}")
 
 
 # The process that trains trials, one after another

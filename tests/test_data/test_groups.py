@@ -32,7 +32,8 @@ OWN = """
         return {"train": Texts()}
 
     def tensors():
-        return {"train": torch.utils.data.TensorDataset(torch.arange(40.0)[:, None], (torch.arange(40) < 10).long())}
+        rows = torch.arange(40.0)
+        return {"train": torch.utils.data.TensorDataset(rows[:, None], (rows < 10).long())}
 
     def with_val():
         return {"train": Texts(), "val": Texts()}
@@ -76,7 +77,8 @@ def test_groups_stay_together_in_stratified_splits_near_their_fractions():
         assert sum(map(len, patients.values())) == 30
         for name, fraction in ("val", 0.2), ("test", 0.1):
             dataset = source.splits[name]
-            assert abs(len(dataset) - fraction * total) <= 2 and set(dataset.targets) == {0, 1}
+            assert abs(len(dataset) - fraction * total) <= 2
+            assert set(dataset.targets) == {0, 1}
             assert len(set(dataset.groups[dataset.rows])) == len(patients[name])
         tests.add(frozenset(patients["test"]))
     assert len(tests) > 1
@@ -118,14 +120,16 @@ def test_given_arrays_join_the_folds_with_their_labels():
     np.savez("a.npz", x_train=x[:20], y_train=y[:20], x_val=x[20:], y_val=y[20:])
     train = source_of(config_of("data.source=arrays", "data.root=a.npz", "data.folds=3")).splits["train"]
     rows = np.array([25, 3, 20, 19, 29])
-    assert np.array_equal(train.inputs[rows], x[rows]) and np.array_equal(train.labels, y)
+    assert np.array_equal(train.inputs[rows], x[rows])
+    assert np.array_equal(train.labels, y)
     assert np.array_equal(train.inputs.read_with_errors(rows)[0], x[rows])
 
 
 def test_folds_are_stratified_and_never_move():
     rows = np.arange(3000)
     folds = divide(rows, (rows < 10).astype(int), [0.2] * 5, 0)
-    assert np.bincount(folds[:10]).tolist() == [2] * 5 and np.bincount(folds).tolist() == [600] * 5
+    assert np.bincount(folds[:10]).tolist() == [2] * 5
+    assert np.bincount(folds).tolist() == [600] * 5
     folds = divide(rows[:100], rows[:100, None].astype(np.float32) ** 2, [0.2] * 5, 0)
     assert np.bincount(folds[90:]).tolist() == [2] * 5
     # Classes that are smaller than the number of folds.
