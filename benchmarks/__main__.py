@@ -5,6 +5,7 @@ photos     JPEG photographs, without and with the decoded cache, against stock, 
 step       a step of a tiny MLP, against a plain loop, Accelerate and Lightning
 startup    --help and check, against importing torch
 scale      time and memory at ten times the data (Linux only)
+table      a million rows of CSV to the first batch, against pyarrow's read (Linux only)
 accuracy   time to 77% on CIFAR-10, against ResNet-18; 15 minutes to an hour on two cores
 
 All run on the CPU. The status is 1 if a race could not finish; a missed target is only reported.
@@ -36,6 +37,7 @@ RACES = {
     "step": "",
     "startup": "",
     "scale": "photos",
+    "table": "",
     "accuracy": "data",
 }
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from framework.data.decode import Levels, as_displayed, open_image
 from framework.data.image_files import is_image_name
-from framework.data.sources.csv_reader import read_lines, read_rows
+from framework.data.sources.csv_reader import Lines, read_rows
 from framework.host.errors import InputError
 from framework.host.files import retry_if_locked, why_unreadable
 from framework.inference.outputs import SampleOrigin
@@ -19,7 +19,7 @@ from framework.inference.outputs import SampleOrigin
 Refuse = Callable[[str], None]
 Sample = tuple[SampleOrigin, Any]
 
-_KINDS = "A task takes images, lines of .txt, and rows of .jsonl, .csv or .tsv."
+_KINDS = "A task takes images, lines of .txt, and rows of .jsonl, .csv, .tsv or .parquet."
 
 
 def in_memory(values: Iterable[Any], levels: Levels | None) -> Iterator[Sample]:
@@ -63,7 +63,7 @@ def in_file(path: Path, levels: Levels | None, refuse: Refuse) -> Iterator[Sampl
 
 
 def _texts(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
-    for line, text in enumerate(read_lines(file, path), 1):
+    for line, text in enumerate(Lines(file, path), 1):
         if text.strip():
             yield line, _checked(text, path, line).rstrip("\r\n")
 
@@ -82,7 +82,7 @@ def _csv_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
     """Not through `Table`, which joins a cell's lines, and takes some texts for comments or totals."""
     names: list[str] = []
     hint = "The first row must name each column: remove any title above it."
-    for line, cells in read_rows(file, path)[1]:
+    for line, cells in read_rows(Lines(file, path))[1]:
         _checked("".join(cells), path, line)
         if not names:
             # pandas gives its index no name.
@@ -98,6 +98,13 @@ def _csv_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
             yield line, InputError(f"{problem}. Put a cell that holds the separator in quotes.")
 
 
+def _parquet_rows(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
+    from framework.data.sources.arrow_reader import open_parquet
+
+    with open_parquet(file.buffer, path) as (_, batches):
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 2)
+
+
 def _checked(text: str, path: Path, line: int) -> str:
     """The other lines of such a file may decode by chance, so it is read no further."""
     if "\0" in text or text.encode(errors="replace").decode() != text:
@@ -107,4 +114,11 @@ def _checked(text: str, path: Path, line: int) -> str:
     return text
 
 
-_READERS = {".txt": _texts, ".jsonl": _json_rows, ".ndjson": _json_rows, ".csv": _csv_rows, ".tsv": _csv_rows}
+_READERS = {
+    ".txt": _texts,
+    ".jsonl": _json_rows,
+    ".ndjson": _json_rows,
+    ".csv": _csv_rows,
+    ".tsv": _csv_rows,
+    ".parquet": _parquet_rows,
+}

@@ -1,4 +1,8 @@
-"""Parses a CSV file as spreadsheets save it: encoding, separator, header and numbers."""
+"""Parses a CSV file as spreadsheets save it: encoding, separator, header and numbers.
+
+pyarrow reads the bulk. The `csv` module reads the top, and any stretch that holds more than plain rows, as it
+knows each row's line, and refuses a stray quote.
+"""
 
 import csv
 import io
@@ -7,20 +11,31 @@ import logging
 import math
 import re
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
+from operator import not_
 from pathlib import Path
 from statistics import mode, multimode
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from framework.data.image_files import is_image_name
 from framework.data.listing import join_names, normalize_name
+from framework.data.sources.cells import (
+    TO_ASCII,
+    Run,
+    Values,
+    floats,
+    is_missing,
+    joined,
+    looks_like_number,
+    parse_formatted,
+    plain_numbers,
+)
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import retry_if_locked, why_unreadable
 
@@ -28,8 +43,6 @@ log = logging.getLogger("crosstrain")
 
 # The line where a row starts, and its cells.
 _Row = tuple[int, list[str]]
-Values = NDArray[np.float64]
-
 # The separator and the header are guessed from this many lines.
 _SAMPLE_LINES = 200
 MAX_LINE_LENGTH = 2**24
@@ -40,7 +53,6 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": f"an Excel workbook (.xlsx) or another zip file. {_SAVE_HINT}",
     b"\xd0\xcf\x11\xe0": f"an Excel workbook (.xls). {_SAVE_HINT}",
     b"\x1f\x8b": "compressed with gzip. Unpack it.",
-    b"PAR1\x15": "a Parquet file. Convert it to CSV.",
     b"\x93NUMPY": "a NumPy array. Set data.source=arrays.",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`.",
     **dict.fromkeys([b"<!DOCTYPE", b"<!doctype", b"<html"], "a web page. Download the raw file."),
@@ -48,33 +60,13 @@ _OTHER_FORMATS = {
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMENT = re.compile(r"#(\s|#|$)")
 
-# Empty cells and a spreadsheet's error values. These are never a class name.
-ERROR_CELLS = frozenset(
-    ["", "#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#wert!"]
-)
-# These usually mean a missing value, but among other words they may be a class name.
-PLACEHOLDERS = frozenset(["na", "n/a", "nan", "<na>", "null", "none", "?", "-", "\u2013", "\u2014", "\\n"])
-BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0", "wahr": "1", "falsch": "0"}
-# Not Unicode's NFKC, which would turn 10² into 102.
-_TO_ASCII = {
-    **{code + 0xFEE0: code for code in range(0x21, 0x7F)},
-    **dict.fromkeys(map(ord, "\u00a0\u2009\u202f\u3000"), ord(" ")),
-    ord("\u2212"): ord("-"),
-    ord("\u2019"): ord("'"),
-}
-# A number as a spreadsheet shows it: with a currency or percent sign, grouped digits, or brackets for minus.
-_FORMATTED_NUMBER = re.compile(
-    r"(?P<open>\()?(?P<sign>[-+])?(?P<before>[$€£¥])? ?(?P<inner>-)?"
-    r"(?P<digits>[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][-+]?\d+)?)"
-    r" ?(?P<after>[%$€£¥])?(?P<close>(?(open)\)|-?))",
-    re.ASCII,
-)
-
 _MAX_ROWS_ABOVE_HEADER = 50
 _ROWS_FOR_KINDS = 20
 # Only this many cells are Python strings at a time. The rest are kept joined, at about the file's size.
 _CELLS_AT_A_TIME = 1 << 18
 _MAX_TOTALS_ROWS = 8
+# pyarrow gets this many characters at a time.
+_BLOCK_LENGTH = 1 << 23
 _TOTALS = re.compile(
     r"((grand |sub-?)?total[es]?|sum|summe|gesamt|average|mean|合计|总计|合計|итого) ?:?", re.IGNORECASE
 )
@@ -123,25 +115,26 @@ class Column(NamedTuple):
         return not any(piece.strip() for piece in self.table.pieces[self.position])
 
     def is_plain(self) -> bool:
-        """Whether it has only digits, signs and decimal marks."""
-        return False
+        """Whether it holds only gaps and bare numbers, which are in `Table.values` already."""
+        return self.position in self.table.numeric
 
     def peek(self) -> list[str]:
         """The first cells, as they are."""
         return self.table.pieces[self.position][0].split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
 
-    def text(self) -> str:
+    def text(self, errors: str = "strict") -> str:
         """The cells, one a line."""
+        self.table.restore_text([self])
         text = "\n".join(self.table.pieces[self.position])
         if not text.isascii() and (found := _UNDECODED.search(text)):
+            if errors == "replace":
+                return _UNDECODED.sub("\ufffd", text)
             row = _row_of(found)
             self.table.check_decoded(text.split("\n")[row], int(self.table.lines[row]))
         return text
 
     def cells(self, errors: str = "strict") -> list[str]:
-        if errors == "replace":
-            return _UNDECODED.sub("\ufffd", "\n".join(self.table.pieces[self.position])).split("\n")
-        return self.text().split("\n")
+        return self.text(errors).split("\n")
 
     def error(self, row: int, problem: str) -> InputError:
         """An error that quotes a cell. `problem` continues the sentence after "which"."""
@@ -150,30 +143,183 @@ class Column(NamedTuple):
 
 
 class Table:
-    """A CSV file's columns, as text. Titles, comments, repeated headers and totals are left out.
+    """A CSV or Parquet file's columns. Titles, comments, repeated headers and totals are left out.
 
     To find the header, it looks for the `known` names, which the settings or the model expect, and for the
     `usual` ones, which headers often have. Without a header, the columns are called 1, 2, 3...
+
+    A column of plain numbers keeps only its first cells as text, unless it `needs_text`.
     """
 
-    def __init__(self, path: Path, encoding: str | None, known: Sequence[str], usual: Sequence[str]) -> None:
-        self.path = path
+    def __init__(
+        self,
+        path: Path,
+        encoding: str | None,
+        known: Sequence[str],
+        usual: Sequence[str],
+        needs_text: Callable[[Column], bool],
+        is_quiet: bool = False,
+    ) -> None:
+        self.path, self._needs_text = path, needs_text
+        self._read_again = partial(Table, path, encoding, known, usual, is_quiet=True)
+        self._values, self._lines, self._skipped_lines = bytearray(), array("q"), list[int]()
+        # Whether a number's text had a point, which may yet turn out to separate thousands.
+        self.has_points = False
         try:
-            with retry_if_locked(lambda: path.open("rb")) as raw, _as_text(raw, path, encoding) as file:
-                self._encoding = file.encoding.removesuffix("-sig")
-                self.separator, rows = read_rows(file, path)
-                first_rows = self._read_header(list(islice(rows, _SAMPLE_LINES)), known, usual)
-                self._store(self._data_rows(first_rows, rows))
+            with retry_if_locked(lambda: path.open("rb")) as raw:
+                if raw.peek(5).startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
+                    self._read_parquet(raw)
+                else:
+                    with _as_text(raw, path, encoding) as file:
+                        self._read_csv(file, known, usual)
         except UnicodeError:
             hint = 'Set data.args.encoding, or save the table as "CSV UTF-8".'
             raise InputError(f"{path}: is cut short, or not text in {self._encoding}. {hint}") from None
         except OSError as error:
             raise InputError(f"{path}: {why_unreadable(error)}") from None
-        if not len(self.lines):
+        if not self._lines:
             raise InputError(f"{path}: has a header, but no rows below it. Fill it, or name another table.")
-        if self._skipped_lines:
+        self.lines = np.array(self._lines, np.int64)
+        # Rows by columns. The columns that are not `numeric` hold NaN until they are parsed.
+        self.values = np.frombuffer(self._values, np.float64).reshape(len(self.lines), -1)
+        if self._skipped_lines and not is_quiet:
             lines = join_names(sorted(self._skipped_lines))
             log.warning("%s: titles, comments and totals are left out: line %s.", path, lines)
+
+    def _begin_columns(self, can_read_again: bool) -> None:
+        # For each column: runs of its cells, one a line. Those that are `_cut_short` have only the first.
+        self.pieces: list[list[str]] = [[] for _ in self.names]
+        self.numeric = {
+            one.position for one in self.columns() if can_read_again and not self._needs_text(one)
+        }
+        self._cut_short = set[int]()
+
+    def _append(self, runs: Sequence[Run], lines: Sequence[int]) -> None:
+        """Add some rows, given as a run for each column."""
+        if self._lines:
+            self._cut_short |= self.numeric
+        values = np.full((len(runs), len(lines)), np.nan)
+        for position, run in enumerate(runs):
+            if not isinstance(run, str):
+                values[position] = run
+                self._cut_short.add(position)
+                continue
+            if position not in self._cut_short:
+                self.pieces[position].append(run)
+            numbers = plain_numbers(run) if position in self.numeric else None
+            if numbers is None or (not self._lines and np.isnan(numbers).all()):
+                self.numeric.discard(position)
+            else:
+                values[position], self.has_points = numbers, self.has_points or "." in run
+        self._values += np.ascontiguousarray(values.T).data
+        self._lines.extend(lines)
+
+    def restore_text(self, columns: Collection[Column]) -> None:
+        """Read the file again, if the text of any of these columns was not kept."""
+        if not (wanted := self._cut_short & {column.position for column in columns}):
+            return
+        wanted |= self._cut_short - self.numeric
+        again = self._read_again(lambda column: column.position in wanted)
+        if again.names != self.names or not np.array_equal(again.lines, self.lines):
+            raise InputError(f"{self.path}: changed while it was read. Try again.")
+        for position in wanted:
+            self.pieces[position] = again.pieces[position]
+        self._cut_short -= wanted
+
+    def _read_parquet(self, file: io.BufferedReader) -> None:
+        from framework.data.sources.arrow_reader import open_parquet, parquet_numbers, parquet_text
+
+        self.separator, self.has_header, self.first_line = ",", True, 1
+        with open_parquet(file, self.path) as (names, batches):
+            self.names = [" ".join(name.split()) for name in names]
+            self._begin_columns(can_read_again=True)
+            for batch in batches:
+                runs: list[Run] = []
+                for n, column in enumerate(batch.columns):
+                    numbers = parquet_numbers(column) if n in self.numeric else None
+                    if numbers is None or (not self._lines and np.isnan(numbers[:_SAMPLE_LINES]).all()):
+                        self.numeric.discard(n)
+                        runs.append(parquet_text(column))
+                        continue
+                    if not self._lines:
+                        self.pieces[n].append(parquet_text(column[:_SAMPLE_LINES]))
+                    runs.append(numbers)
+                # Each row gets the line that it would have in a CSV file.
+                self._append(runs, range(len(self._lines) + 2, len(self._lines) + 2 + len(batch)))
+        if self._lines:
+            self.kinds = _column_kinds(
+                [list(row) for row in zip(*map(Column.peek, self.columns()), strict=True)]
+            )
+            self.kinds += ["text"] * (len(self.names) - len(self.kinds))
+
+    def _read_csv(self, file: io.TextIOWrapper, known: Sequence[str], usual: Sequence[str]) -> None:
+        self._encoding, lines = file.encoding.removesuffix("-sig"), Lines(file, self.path)
+        self.separator, rows = read_rows(lines)
+        first_rows = self._read_header(list(islice(rows, _SAMPLE_LINES)), known, usual)
+        self._begin_columns(file.seekable())
+        self._longest_row: float = math.inf
+        # If the last cell may be empty, a surplus separator would shift the other cells unnoticed.
+        if any(_filled_width(cells) < len(self.names) for _, cells in first_rows):
+            self._longest_row = mode(len(cells) for _, cells in first_rows)
+        pending, seen = list[_Row](), Counter[str]()
+
+        def take(more: Iterable[_Row]) -> None:
+            for line, cells in self._data_rows(more):
+                pending.append((line, cells))
+                seen[_totals_word(cells)] += 1
+                if (len(pending) - _MAX_TOTALS_ROWS) * len(cells) > _CELLS_AT_A_TIME:
+                    self._append_rows(pending[:-_MAX_TOTALS_ROWS])
+                    del pending[:-_MAX_TOTALS_ROWS]
+
+        take(chain(first_rows, islice(rows, _SAMPLE_LINES)))
+        while block := lines.read_block():
+            # The first rows show which columns hold numbers. The last may yet turn out to be totals.
+            if not self._lines:
+                self._append_rows(pending[:-_MAX_TOTALS_ROWS])
+                del pending[:-_MAX_TOTALS_ROWS]
+            if self._lines and (runs := self._parse_block(block)):
+                self._append_rows(pending)
+                pending.clear()
+                self._append(runs, lines.skip(_length(runs[0])))
+            else:
+                lines.put_back(block)
+                take(iter(lambda: next(rows, None) if lines.ahead else None, None))
+        # "average" is an ordinary value where other rows have it too.
+        while pending and (word := _totals_word(pending[-1][1])) and seen[word] == 1:
+            self._skipped_lines.append(pending.pop()[0])
+        self._append_rows(pending)
+
+    def _append_rows(self, rows: list[_Row]) -> None:
+        if rows:
+            lines, cells = zip(*rows, strict=True)
+            self._append([joined(column) for column in zip(*cells, strict=True)], lines)
+
+    def _parse_block(self, block: str) -> list[Run] | None:
+        """The block's columns, or None if it may hold a row that `_data_rows` would refuse or leave out."""
+        from framework.data.sources.arrow_reader import parse_block
+
+        runs = parse_block(block, self.separator, len(self.names), self.numeric)
+        if runs is None or len(block) > MAX_LINE_LENGTH:
+            return None
+        if not self.has_points:
+            self.has_points = block.count(".") > sum(run.count(".") for run in runs if isinstance(run, str))
+        # Such a row shows by its first cell that is not empty.
+        is_blank = np.ones(_length(runs[0]), np.bool_)
+        for name, run in zip(self.names, runs, strict=True):
+            header = name.casefold() if self.has_header and name else "#"
+            if isinstance(run, str):
+                cells = run.casefold().split("\n")
+                first = set(compress(cells, is_blank.tolist()))
+                if header in first or any(map(_COMMENT.match, first)) or any(map(_TOTALS.fullmatch, first)):
+                    return None
+                is_blank &= np.fromiter(map(not_, cells), np.bool_, len(cells))
+            elif (number := plain_numbers(header)) is not None and (run[is_blank] == number).any():
+                return None
+            else:
+                is_blank &= np.isnan(run)
+            if not is_blank.any():
+                return runs
+        return None
 
     def _read_header(self, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> list[_Row]:
         """Find the columns' names and kinds. Return the sample's rows of data."""
@@ -193,13 +339,9 @@ class Table:
         self.first_line, self._skipped_lines = sample[top][0], [line for line, _ in sample[:top]]
         return sample[top + self.has_header :]
 
-    def _data_rows(self, first_rows: list[_Row], more: Iterator[_Row]) -> Iterator[_Row]:
+    def _data_rows(self, rows: Iterable[_Row]) -> Iterator[_Row]:
         width, header = len(self.names), [name.casefold() for name in self.names]
-        longest: float = math.inf
-        # If the last cell may be empty, a surplus separator would shift the other cells unnoticed.
-        if any(_filled_width(cells) < width for _, cells in first_rows):
-            longest = mode(len(cells) for _, cells in first_rows)
-        for line, cells in chain(first_rows, more):
+        for line, cells in rows:
             column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
             if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
                 again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
@@ -210,7 +352,7 @@ class Table:
                 self._skipped_lines.append(line)
             elif len(cells) == width:
                 yield line, cells
-            elif _filled_width(cells) <= width < len(cells) <= longest:
+            elif _filled_width(cells) <= width < len(cells) <= self._longest_row:
                 yield line, cells[:width]
             else:
                 raise self._wrong_width(line, cells)
@@ -230,31 +372,6 @@ class Table:
         else:
             hint = "Complete the row, or delete it if it is a note."
         return InputError(f"{self.path}:{line}: {problem}. {hint}")
-
-    def _store(self, rows: Iterator[_Row]) -> None:
-        # For each column: runs of its cells, one a line.
-        self.pieces: list[list[str]] = [[] for _ in self.names]
-        lines, pending, seen = array("q"), list[list[str]](), Counter[str]()
-        for line, cells in rows:
-            lines.append(line)
-            pending.append(cells)
-            seen[_totals_word(cells)] += 1
-            if (len(pending) - _MAX_TOTALS_ROWS) * len(cells) > _CELLS_AT_A_TIME:
-                self._join(pending[:-_MAX_TOTALS_ROWS])
-                del pending[:-_MAX_TOTALS_ROWS]
-        # "average" is an ordinary value where other rows have it too.
-        while pending and (word := _totals_word(pending[-1])) and seen[word] == 1:
-            pending.pop()
-            self._skipped_lines.append(lines.pop())
-        self._join(pending)
-        self.lines = np.array(lines, np.int64)
-
-    def _join(self, rows: list[list[str]]) -> None:
-        for pieces, cells in zip(self.pieces, zip(*rows, strict=True), strict=bool(rows)):
-            text = "\n".join(map(str.strip, cells))
-            if text.count("\n") >= len(cells):
-                text = "\n".join(" ".join(cell.split()) for cell in cells)
-            pieces.append(text)
 
     def check_decoded(self, text: str, line: int) -> None:
         """Refuse text with undecodable bytes. They are kept until now, as their column may never be read."""
@@ -308,6 +425,10 @@ class Table:
         raise InputError(f"{self.path}: has no column {name}, which the training table has. {hint}")
 
 
+def _length(run: Run) -> int:
+    return run.count("\n") + 1 if isinstance(run, str) else len(run)
+
+
 def _totals_word(cells: list[str]) -> str:
     first = next(filter(None, map(str.strip, cells)))
     return first.casefold() if _TOTALS.fullmatch(first) else ""
@@ -323,24 +444,49 @@ def _as_text(file: io.BufferedReader, path: Path, encoding: str | None) -> io.Te
     return io.TextIOWrapper(file, (marked == "utf-8" and encoding) or marked, "surrogateescape", newline="")
 
 
-def read_rows(file: io.TextIOWrapper, path: Path) -> tuple[str, Iterator[_Row]]:
+class Lines(Iterator[str]):
+    """A file's lines, which can also be taken a block at a time."""
+
+    def __init__(self, file: io.TextIOWrapper, path: Path) -> None:
+        self._file, self.path = file, path
+        # How many have been taken, and those that were put back.
+        self.count, self.ahead = 0, deque[str]()
+
+    def __next__(self) -> str:
+        line = self.ahead.popleft() if self.ahead else self._file.readline(MAX_LINE_LENGTH + 1)
+        if not line:
+            raise StopIteration
+        self.count += 1
+        if len(line) > MAX_LINE_LENGTH:
+            problem = f"has over {MAX_LINE_LENGTH:,} characters, the limit for a line"
+            hint = "Check that it is a table, or save it as an array."
+            raise InputError(f"{self.path}:{self.count}: {problem}. {hint}")
+        # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
+        return line.lstrip("\ufeff").removesuffix("\x1a")
+
+    def read_block(self) -> str:
+        """Many whole lines. The caller must `skip` them, or put them back."""
+        return self._file.read(_BLOCK_LENGTH) + self._file.readline(MAX_LINE_LENGTH + 1)
+
+    def skip(self, count: int) -> range:
+        """Count so many lines as taken, and give their numbers."""
+        self.count += count
+        return range(self.count - count + 1, self.count + 1)
+
+    def put_back(self, text: str) -> None:
+        self.ahead.extend(io.StringIO(text, newline=""))
+
+
+def read_rows(lines: Lines) -> tuple[str, Iterator[_Row]]:
     """Return the separator, and an iterator over the rows that are not empty."""
-    lines = read_lines(file, path)
     sample = list(islice(lines, _SAMPLE_LINES))
     if declared := re.match(r'"?sep=([^"\r\n])', "".join(sample[:1]), re.IGNORECASE):
         separator, sample[0] = declared[1], "\n"
     else:
         separator = _guess_separator([line for line in sample if not _COMMENT.match(line)] or sample)
-    return separator, _parse_rows(chain(sample, lines), separator, path)
-
-
-def read_lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
-        if len(line) > MAX_LINE_LENGTH:
-            problem = f"has over {MAX_LINE_LENGTH:,} characters, the limit for a line"
-            raise InputError(f"{path}:{number}: {problem}. Check that it is a table, or save it as an array.")
-        # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
-        yield line.lstrip("\ufeff").removesuffix("\x1a")
+    lines.count = 0
+    lines.ahead.extend(sample)
+    return separator, _parse_rows(lines, separator)
 
 
 def _guess_separator(sample: list[str]) -> str:
@@ -355,7 +501,7 @@ def _guess_separator(sample: list[str]) -> str:
     return max(_SEPARATORS, key=lambda separator: share if (share := score(separator)) > 0.25 else 0.0)
 
 
-def _parse_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[_Row]:
+def _parse_rows(lines: Lines, separator: str) -> Iterator[_Row]:
     after_quote = re.compile(rf'" +(?={re.escape(separator)}|\r?$)')
     tidy = (after_quote.sub('"', line) if '" ' in line else line for line in lines)
     # Strict, or a stray quote would swallow the rows after it.
@@ -365,13 +511,13 @@ def _parse_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[_R
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield line, cells
-            line = reader.line_num + 1
+            line = lines.count + 1
     except csv.Error as error:
         problem = "a quote that is not closed at the end of its cell"
         if "field limit" in str(error):
             problem = f"a cell of over {csv.field_size_limit():,} characters, or a quote that is not closed"
         hint = 'Put such a cell in quotes, and write each quote inside it twice: "a ""b"" c".'
-        raise InputError(f"{path}:{line}: has {problem}. {hint}") from None
+        raise InputError(f"{lines.path}:{line}: has {problem}. {hint}") from None
 
 
 def _filled_width(cells: Sequence[str]) -> int:
@@ -484,44 +630,28 @@ class _Digits(NamedTuple):
     point: str | None
 
 
-def parse_numbers(columns: Sequence[Column], decimal: str | None) -> dict[Column, Values]:
-    """Parse each column. An empty cell, or one such as #N/A, gives NaN."""
-    digits = {column: _column_digits(column) for column in columns}
+def parse_numbers(table: Table, columns: Sequence[Column], decimal: str | None) -> None:
+    """Parse each column into `table.values`. An empty cell, or one such as #N/A, gives NaN."""
+    plain = [column for column in columns if column.is_plain()]
+    digits = {column: _column_digits(column) for column in columns if not column.is_plain()}
     shown = {one.point for one in digits.values() if one.point}
+    if any(_ONLY_WITH["."].search("\n".join(column.peek())) for column in plain):
+        shown.add(".")
+    # The plain columns were read with a decimal point. If that is in doubt, all their cells get a say.
+    if table.has_points and {*shown, decimal} - {None} != {"."}:
+        table.restore_text(plain)
+        digits = {column: digits.get(column) or _column_digits(column) for column in columns}
+        shown = {one.point for one in digits.values() if one.point}
     elsewhere = shown.pop() if len(shown) == 1 else None
-    values = {}
     for column, (text, are_percent, point) in digits.items():
         point = point or _decide_decimal_mark(column, text, decimal, elsewhere)
-        values[column] = _column_values(column, text, are_percent, point)
-    return values
-
-
-def is_missing(cell: str) -> bool:
-    word = cell.strip().lower()
-    return word in ERROR_CELLS or word in PLACEHOLDERS
-
-
-def looks_like_number(cell: str) -> bool:
-    return _parse_formatted(cell.translate(_TO_ASCII).strip()) is not None
-
-
-def _parse_formatted(cell: str) -> tuple[str, str] | None:
-    """Split a formatted number into its signed digits, and its percent or currency sign."""
-    if truth := BOOLEANS.get(cell.lower()):
-        return truth, ""
-    if not (found := _FORMATTED_NUMBER.fullmatch(cell)):
-        return None
-    signs = [sign for sign in found.group("sign", "inner", "close") if sign]
-    if len(signs) > 1:
-        return None
-    minus = "-" if signs and signs != ["+"] else ""
-    return minus + found["digits"], (found["before"] or "") + (found["after"] or "")
+        table.values[:, column.position] = _column_values(column, text, are_percent, point)
 
 
 def _column_digits(column: Column) -> _Digits:
     text, are_percent = column.text(), False
     if _HAS_FORMATTING.search(text):
-        text, are_percent = _strip_formatting(column, text.translate(_TO_ASCII).split("\n"))
+        text, are_percent = _strip_formatting(column, text.translate(TO_ASCII).split("\n"))
     # These quick tests spare most columns the slow search.
     may_show = {".": "." in text or "," in text, ",": "," in text or re.search(r"\.\d+[. ']", text)}
     proofs = {p: found for p in _OTHER_MARK if may_show[p] and (found := _ONLY_WITH[p].search(text))}
@@ -541,7 +671,7 @@ def _strip_formatting(column: Column, cells: list[str]) -> tuple[str, bool]:
         if is_missing(cell):
             bare[cell] = ""
             continue
-        if not (found := _parse_formatted(cell)):
+        if not (found := parse_formatted(cell)):
             raise _not_a_number(column, row)
         bare[cell], unit = found
         # Zero is the same in any unit.
@@ -579,25 +709,14 @@ def _column_values(column: Column, text: str, are_percent: bool, point: str) -> 
     values, grouping = None, f"{_OTHER_MARK[point]}' "
     if not any(mark in text for mark in grouping):
         with suppress(ValueError):
-            values = _floats(text.replace(point, "."), are_percent)
+            values = floats(text.replace(point, "."), are_percent)
     if values is None:
         if wrong := _NOT_WITH[point].search(text):
             raise _not_a_number(column, _row_of(wrong))
-        values = _floats(text.translate(str.maketrans(point, ".", grouping)), are_percent)
+        values = floats(text.translate(str.maketrans(point, ".", grouping)), are_percent)
     if np.isinf(values).any():
         raise column.error(int(np.isinf(values).argmax()), "is too large. Correct it.")
     return values
-
-
-def _floats(text: str, are_percent: bool) -> Values:
-    cells = text.split("\n")
-    if are_percent:
-        # As text, since 1.1 / 100 is not quite 0.011.
-        parts = (cell.lower().partition("e") for cell in cells)
-        cells = [digits and f"{digits}e{int(power[:9] or 0) - 2}" for digits, _, power in parts]
-    if "" in cells:
-        cells = [cell or "nan" for cell in cells]
-    return np.fromiter(map(float, cells), np.float64, len(cells))
 
 
 def _row_of(found: re.Match[str]) -> int:

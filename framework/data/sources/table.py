@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -33,6 +33,7 @@ from framework.data.listing import (
     Listing,
     SourceRequest,
     Split,
+    chunks,
     is_numeral,
     join_names,
     normalize_name,
@@ -40,16 +41,8 @@ from framework.data.listing import (
     split_in,
     words,
 )
-from framework.data.sources.csv_reader import (
-    BOOLEANS,
-    ERROR_CELLS,
-    PLACEHOLDERS,
-    Column,
-    Table,
-    Values,
-    is_missing,
-    parse_numbers,
-)
+from framework.data.sources.cells import BOOLEANS, ERROR_CELLS, PLACEHOLDERS, Values, is_missing
+from framework.data.sources.csv_reader import Column, Table, parse_numbers
 from framework.data.sources.text_columns import category_name, content_of, read_categories
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import is_foreign, local_path
@@ -57,7 +50,8 @@ from framework.host.files import is_foreign, local_path
 log = logging.getLogger("crosstrain")
 
 # Tables are looked for by these groups in turn. The last can't be read, but gets a message that says so.
-_SUFFIXES = [(".csv", ".tsv", ".tab"), (".txt",), (".xlsx", ".xls", ".ods", ".csv.gz", ".parquet")]
+_SUFFIXES = [(".csv", ".tsv", ".tab"), (".txt",), (".parquet",), (".xlsx", ".xls", ".ods", ".csv.gz")]
+_NO_DATA = re.compile(r"readme|licen[cs]e\.txt|sample.?submission", re.IGNORECASE)
 # Tried for a listed file that has no extension.
 _EXTENSIONS = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".JPG", ".PNG", ".JPEG")
 _IMAGE_FOLDERS = ("", "images", "image", "imgs", "img", "photos")
@@ -74,7 +68,7 @@ _FILE_COLUMNS = (
 )
 _SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
 # These are no features, but no ids to carry through either.
-_NO_IDS = re.compile(r"|k?fold|unnamed\d+|level0")
+_NO_IDS = re.compile(r"|k?fold|unnamed\d+|level0|indexlevel\d")
 _IDS = re.compile(rf"#|idx|uu?id|guid|{_NO_IDS.pattern}")
 # These may also name a quantity (NO is nitric oxide), so they count only if the values all differ.
 _COUNTERS = ("index", "no", "nr", "num", "number", "row", "rownames", "key", "sample", "serial")
@@ -83,6 +77,7 @@ _USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILE_COLUMNS, "split", "id")
 _FLAG = re.compile(r"[01]([.,]0*([eE]\+00)?)?")
 # With fewer rows, consecutive numbers or a last row of sums may be chance.
 _MIN_ROWS_FOR_COUNTER, _MIN_ROWS_ABOVE_SUMS = 8, 5
+_CELLS_PER_COPY = 1 << 16
 # Samples times tags, each of four bytes.
 MAX_TAG_CELLS = 1 << 29
 
@@ -120,16 +115,15 @@ class _TableSplit:
 
     table: Table
     rows: Indices
-    # The values in these rows of the columns that are read as numbers, and the codes of categories.
-    numbers: dict[Column, Values]
+    # The columns that have been read into `table.values`: as numbers, or as codes of these categories.
+    parsed: set[Column]
     categories: dict[Column, dict[int, str]]
 
     def where(self, chosen: NDArray[np.bool_]) -> "_TableSplit":
-        numbers = {column: values[chosen] for column, values in self.numbers.items()}
-        return replace(self, rows=self.rows[chosen], numbers=numbers)
+        return replace(self, rows=self.rows[chosen])
 
     def matrix(self, columns: Sequence[Column]) -> Values:
-        return np.column_stack([self.numbers[column] for column in columns])
+        return self.table.values[np.ix_(self.rows, [column.position for column in columns])]
 
     def cells(self, column: Column) -> list[str]:
         cells = column.cells()
@@ -138,8 +132,21 @@ class _TableSplit:
     def place(self, row: int) -> str:
         return self.table.place(int(self.rows[row]))
 
-    def features(self, columns: Sequence[Column]) -> TableRows:
-        return TableRows(self.matrix(columns), str(self.table.path), self.table.lines[self.rows])
+    def features(self, columns: Sequence[Column], is_last_use: bool) -> TableRows:
+        """With `is_last_use`, they may overwrite the table's values, to need only half the memory."""
+        values, positions = self.table.values, [column.position for column in columns]
+        size = len(self.rows) * len(columns)
+        memory = (
+            values.reshape(-1)[:size]
+            if is_last_use and values.size / 2 < size <= values.size
+            else np.empty(size)
+        )
+        matrix = memory.reshape(len(self.rows), len(columns))
+        # No row lands beyond where it was, so none is overwritten before it is read.
+        for chunk in chunks(len(self.rows), 1 + _CELLS_PER_COPY // values.shape[1]):
+            # Adding zero makes -0 the same as 0.
+            np.add(values[self.rows[chunk]].take(positions, axis=1), 0.0, out=matrix[chunk])
+        return TableRows(matrix, str(self.table.path), self.table.lines[self.rows])
 
     def ids(self, column: Column | None) -> Ids | None:
         if column is None:
@@ -154,8 +161,8 @@ class _TableSplit:
         return np.array([names[cell] for cell in cells])
 
     def missing(self, column: Column) -> NDArray[np.bool_]:
-        if column in self.numbers:
-            return np.isnan(self.numbers[column])
+        if column in self.parsed:
+            return np.isnan(self.table.values[self.rows, column.position])
         cells = self.cells(column)
         distinct = set(cells)
         absent = {cell for cell in distinct if cell.lower() in ERROR_CELLS}
@@ -171,7 +178,10 @@ def list_table(request: SourceRequest) -> Listing:
     args = TableArgs.model_validate(data.args)
     paths = _find_tables(root, args.file)
     known = [*args.target, *args.inputs, *args.ignore, *args.categories, *filter(None, [args.id, data.group])]
-    train = Table(paths["train"], args.encoding, known, _USUAL_NAMES)
+    texts = [*args.categories, *(request.categories or ()), args.id, data.group]
+    if label_kind != "regression" and len(args.target) < 2:
+        texts += args.target or [*_SURE_TARGETS, *_CLASS_TARGETS, *_LIKELY_TARGETS]
+    train = _read_table(paths["train"], args, known, _USUAL_NAMES, texts)
     roles = _find_roles(train, args, request)
     parts = _read_splits(train, paths, roles, args)
     # The fingerprint leaves out column names, as a table is the same under another header.
@@ -182,6 +192,12 @@ def list_table(request: SourceRequest) -> Listing:
         read = _labels_from_tags if roles.target_holds == "tags" else _labels_from_classes
         classes, labels = read(parts, roles.target[0], is_lenient)
         digest = hashlib.sha256(json.dumps([name.casefold() for name in classes]).encode())
+    # Train comes last, as the other splits may be rows of its table.
+    features = {
+        name: part.features([*map(part.table.column, roles.features)], name == "train" or part.table != train)
+        for name, part in reversed(parts.items())
+        if not roles.files
+    }
     splits, groups = {}, {}
     categories: dict[str, dict[int, str]] = {name: {} for name in roles.categories}
     for name, part in parts.items():
@@ -197,9 +213,8 @@ def list_table(request: SourceRequest) -> Listing:
             if label_kind == "multilabel":
                 part, inputs, labels[name] = _each_file_once(part, inputs, labels[name])
         else:
-            inputs = part.features([part.table.column(feature) for feature in roles.features])
-            # Adding zero makes -0 the same as 0.
-            digest.update(np.add(inputs.array, 0.0, out=inputs.array).astype("<f8", copy=False).data)
+            inputs = features[name]
+            digest.update(inputs.array.astype("<f8", copy=False).data)
         digest.update(f"{name}{labels[name].shape}".encode() + (labels[name] + 0.0).astype("<f8").tobytes())
         inputs.ids = part.ids(part.table.find(roles.id) if roles.id else None)
         splits[name] = Split(inputs, labels[name], np.arange(len(inputs)))
@@ -215,14 +230,14 @@ def read_table_inputs(
     path: Path, args: TableArgs, columns: Sequence[str], categories: Collection[str] = ()
 ) -> ImageFiles | TableRows:
     """Read inputs for prediction: the features named `columns`, or if there are none, the listed files."""
-    table = Table(path, args.encoding, columns or args.inputs, _USUAL_NAMES)
+    table = _read_table(path, args, columns or args.inputs, _USUAL_NAMES, [*categories, args.id])
     store: ImageFiles | TableRows
     if columns:
         is_bare = not table.has_header and len(table.names) == len(columns)
         found = table.columns() if is_bare else [table.column(name) for name in columns]
         coded = [column for column, name in zip(found, columns, strict=True) if name in categories]
         part = _complete_rows(_all_rows(table, found, coded, args), found, [], args)
-        store = part.features(found)
+        store = part.features(found, is_last_use=True)
         store.ids = None if is_bare else part.ids(_id_column(table, args, found, None))
         return store
     given = [column for name in args.inputs if (column := table.find(name))]
@@ -237,6 +252,18 @@ def read_table_inputs(
     store = _listed_files(path, part.cells(column), None, args.images if is_here else None)
     store.ids = part.ids(_id_column(table, args, [], column))
     return store
+
+
+def _read_table(
+    path: Path, args: TableArgs, known: Sequence[str], usual: Sequence[str], texts: Iterable[str | None]
+) -> Table:
+    """`texts` names the columns whose spelling is likely to matter, which saves reading the file twice."""
+    names = {normalize_name(name) for name in [*texts, *_COUNTERS, *_FILE_COLUMNS] if name}
+
+    def needs_text(column: Column) -> bool:
+        return normalize_name(str(column)) in names or _is_named_as_id(column)
+
+    return Table(path, args.encoding, known, usual, needs_text)
 
 
 def _find_tables(root: Path, file: str | None) -> dict[str, Path]:
@@ -264,7 +291,7 @@ def _find_tables(root: Path, file: str | None) -> dict[str, Path]:
     if len(named) == 1:
         return {"train": named[0][1]}
     if not named:
-        problem = f"is {root}, which holds no .csv or .tsv file"
+        problem = f"is {root}, which holds no .csv, .tsv or .parquet file"
         raise SettingError("data.root", f"{problem}. Name the table itself.")
     names = join_names(path.relative_to(root).as_posix() for _, path in named)
     hint = "Name one in data.args.file, or keep one each with train, val and test in its name."
@@ -272,10 +299,10 @@ def _find_tables(root: Path, file: str | None) -> dict[str, Path]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    names = [path for path in paths_in(folder) if not is_image_name(path.name)]
+    names = [path for path in paths_in(folder) if not (is_image_name(path.name) or _NO_DATA.match(path.name))]
     for suffixes in _SUFFIXES:
         if found := [path for path in names if path.name.lower().endswith(suffixes) and path.is_file()]:
-            return [path for path in found if not path.name.lower().startswith("readme")]
+            return found
     return []
 
 
@@ -489,8 +516,8 @@ def _id_column(table: Table, args: TableArgs, taken: list[Column], files: Column
         if not (found := table.find(args.id)):
             log.warning("%s: has no column %s, which data.args.id names.", table.path, args.id)
         return found
-    taken = [*taken, *_named(table.columns(), *_CLASS_TARGETS, *map(normalize_name, args.target))]
-    free = [column for column in table.columns() if column not in taken and not column.is_empty()]
+    used = {*taken, *_named(table.columns(), *_CLASS_TARGETS, *map(normalize_name, args.target))}
+    free = [column for column in table.columns() if column not in used and not column.is_empty()]
     alike = [
         column
         for column in free
@@ -516,10 +543,14 @@ def _counts_rows(column: Column) -> bool:
     first = column.peek()
     if len(set(first)) < len(first) or not all(re.fullmatch(r"\d{1,18}", cell) for cell in first):
         return False
-    name = normalize_name(column.header)
+    name, rows = normalize_name(column.header), len(column.table.lines)
+    is_named = name in _COUNTERS or name.endswith("id")
+    # Most columns are ruled out here, without their text. The margin is for float64's rounding.
+    if column.is_plain() and not is_named and np.ptp(column.table.values[:, column.position]) > rows + 1000:
+        return False
     values = {int(cell) for cell in column.cells() if re.fullmatch(r"\d{1,18}", cell)}
     has_no_gap = max(values) - min(values) + 1 == len(values) >= _MIN_ROWS_FOR_COUNTER
-    return len(values) == len(column.table.lines) and (has_no_gap or name in _COUNTERS or name.endswith("id"))
+    return len(values) == rows and (has_no_gap or is_named)
 
 
 def _read_splits(
@@ -527,10 +558,11 @@ def _read_splits(
 ) -> dict[str, _TableSplit]:
     inputs = [roles.files] if roles.files else roles.features
     numeric = [*roles.features, *(roles.target if roles.target_holds == "numbers" else [])]
+    texts = [*roles.categories, roles.group, roles.id, *(set(roles.target) - set(numeric))]
     unlabelled = "%s: the %s split has no %s, and is left out. `crosstrain predict` takes such a table."
     usual, parts = [*roles.target, *_USUAL_NAMES], {}
     for name, path in paths.items():
-        table = train if name == "train" else Table(path, args.encoding, inputs, usual)
+        table = train if name == "train" else _read_table(path, args, inputs, usual, texts)
         if not any(map(table.find, roles.target)) and len(table.names) < len(train.names):
             log.warning(unlabelled, path, name, join_names(roles.target))
             continue
@@ -558,23 +590,27 @@ def _read_splits(
 
 def _all_rows(table: Table, columns: list[Column], coded: list[Column], args: TableArgs) -> _TableSplit:
     """All of a table as one split, with `columns` parsed: the `coded` as categories, the rest as numbers."""
-    numbers = parse_numbers([column for column in columns if column not in coded], args.decimal)
-    if len(table.lines) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(numbers.values()):
+    numeric = [column for column in columns if column not in coded]
+    parse_numbers(table, numeric, args.decimal)
+    if len(table.lines) > _MIN_ROWS_ABOVE_SUMS and _ends_with_sums(
+        [table.values[:, one.position] for one in numeric]
+    ):
         raise InputError(f"{table.place(-1)}: holds the sums of the rows above. Delete it.")
     categories = {}
+    table.restore_text(coded)
     for column in coded:
-        numbers[column], categories[column] = read_categories(column)
-    return _TableSplit(table, np.arange(len(table.lines)), numbers, categories)
+        table.values[:, column.position], categories[column] = read_categories(column)
+    return _TableSplit(table, np.arange(len(table.lines)), {*columns, *coded}, categories)
 
 
-def _ends_with_sums(columns: Collection[Values]) -> bool:
-    last = np.array([values[-1] for values in columns])
+def _ends_with_sums(columns: list[Values]) -> bool:
+    filled = [values for values in columns if not np.isnan(values[-1])]
     with np.errstate(all="ignore"):
-        fit = np.isclose(last, [np.nansum(values[:-1]) for values in columns], rtol=1e-6, atol=0)
+        fit = all(np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-6, atol=0) for values in filled)
     # A single matching column, or a sum that comes from a single row, may be chance.
-    if fit.sum() < 2 or not (fit | np.isnan(last)).all():
+    if len(filled) < 2 or not fit:
         return False
-    return any(abs(values[-1]) > np.nanmax(np.abs(values[:-1]), initial=0) for values in columns)
+    return any(abs(values[-1]) > np.nanmax(np.abs(values[:-1]), initial=0) for values in filled)
 
 
 def _by_split(whole: _TableSplit, column: Column, args: TableArgs) -> dict[str, _TableSplit]:

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from framework.data.listing import category_code, is_numeral
-from framework.data.sources.csv_reader import BOOLEANS, Column, Values, is_missing, looks_like_number
+from framework.data.sources.cells import BOOLEANS, Values, is_missing, looks_like_number
+from framework.data.sources.csv_reader import Column
 
 log = logging.getLogger("crosstrain")
 

@@ -1,0 +1,95 @@
+"""Reads Parquet files, and the regular stretches of a CSV file, with pyarrow."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv, parquet
+
+from framework.data.sources.cells import ERROR_CELLS, PLACEHOLDERS, Run, Values, joined
+from framework.host.errors import InputError, short_error
+
+_GAPS = sorted(
+    {case(one) for one in ERROR_CELLS | PLACEHOLDERS for case in (str, str.upper, str.title)} | {"NaN"}
+)
+_CELLS_PER_BATCH = 1 << 20
+
+
+def parse_block(text: str, separator: str, width: int, numeric: Collection[int]) -> list[Run] | None:
+    """The columns of some lines of CSV. None unless each line is one row, with numbers where they belong."""
+    if "\ufeff" in text or "\x1a" in text or not separator.isascii():
+        return None
+    names = [str(position) for position in range(width)]
+    types = {name: pa.float64() if n in numeric else pa.string() for n, name in enumerate(names)}
+    try:
+        data = pa.py_buffer(text.encode())
+        if '"' in text and ('" ' in text or not _is_well_quoted(data, separator)):
+            return None
+        table = csv.read_csv(
+            data,
+            csv.ReadOptions(column_names=names),
+            csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            csv.ConvertOptions(column_types=types, null_values=_GAPS),
+        )
+    except (pa.ArrowInvalid, UnicodeError):
+        return None
+    runs: list[Run] = []
+    for position, column in enumerate(table.columns):
+        runs.append(run := _floats(column) if position in numeric else joined(column.to_pylist()))
+        # pyarrow takes "inf" for a number.
+        if not isinstance(run, str) and np.count_nonzero(np.isfinite(run)) + column.null_count < len(run):
+            return None
+    return runs
+
+
+def _is_well_quoted(data: Any, separator: str) -> bool:
+    """Whether quotes only enclose whole cells, within a line. pyarrow would pass over a stray one."""
+    mark = re.escape(separator)
+    cell = rf'("([^"\r\n]|"")*"|[^"\r\n{mark}]*)'
+    ends = pa.py_buffer(np.array([0, data.size], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, data])
+    return bool(pc.match_substring_regex(whole, rf"\A({cell}[\r\n{mark}])*{cell}\z")[0].as_py())
+
+
+def _floats(column: Any) -> Values:
+    return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
+
+
+@contextmanager
+def open_parquet(file: IO[bytes], path: Path) -> Iterator[tuple[list[str], Iterator[Any]]]:
+    """The columns' names, and the batches of rows."""
+    try:
+        # Not buffered ahead, which would hold the whole file in memory.
+        reader = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16)
+        names = reader.schema_arrow.names
+        yield names, reader.iter_batches(max(256, _CELLS_PER_BATCH // max(1, len(names))))
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        problem = f"is damaged, or no Parquet file ({short_error(error)})"
+        raise InputError(f"{path}: {problem}. Save or copy it again.") from None
+
+
+def parquet_numbers(column: Any) -> Values | None:
+    """The numbers that the column's CSV would give, or None if it holds anything else."""
+    if pa.types.is_float32(column.type) or pa.types.is_decimal(column.type):
+        # By way of their digits: 0.1 in float32 is not 0.1 in float64.
+        column = column.cast(pa.string()).cast(pa.float64())
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return None
+    values = _floats(column)
+    # NaN has many bit patterns, which would change the fingerprint.
+    return None if np.isinf(values).any() else np.where(np.isnan(values), np.nan, values)
+
+
+def parquet_text(column: Any) -> str:
+    """The cells, as a CSV file would have them."""
+    try:
+        cells = (column if pa.types.is_boolean(column.type) else column.cast(pa.string())).to_pylist()
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        cells = column.to_pylist()
+    is_float = pa.types.is_floating(column.type)
+    return joined(["" if cell is None or (is_float and cell == "nan") else str(cell) for cell in cells])
