@@ -62,7 +62,7 @@ from framework.runs.run_dir import (
 from framework.tasks.base import build_task, members_of, metrics_of
 from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
 from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Goal, Sweep, Trial
-from framework.tools.sweep_results import finish, print_header, say, why_unscored
+from framework.tools.sweep_results import each_warning_once, finish, print_header, say, why_unscored
 
 log = logging.getLogger("crosstrain")
 
@@ -82,7 +82,7 @@ _MAX_RESTARTS = 2
 def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
     """Run the plan, or resume it, in `folder`, with up to `parallel` trials at a time."""
     survive_dead_console()
-    with StopSignals() as signals:
+    with StopSignals() as signals, each_warning_once():
         slots = [
             _Slot(one) for one in slot_environments(plan.checked, parallel, plan.total * (plan.folds or 1))
         ]

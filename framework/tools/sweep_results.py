@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from framework.host.files import (
     remove_all_versions,
     write_latest,
 )
+from framework.inference.load import FOLDS, OUT_OF_FOLD
 from framework.inference.out_of_fold import write_out_of_fold
 from framework.report.console import as_argument
 from framework.report.html import write_report
@@ -29,17 +31,33 @@ from framework.runs.run_dir import (
 )
 from framework.runs.trust import RunCode
 from framework.tools.sweep_plan import Plan
-from framework.tools.sweep_record import LOG, Sweep, Trial
+from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Sweep, Trial
 
 log = logging.getLogger("crosstrain")
 
-_BEST_CONFIG, _FOLDS, _OUT_OF_FOLD, _SCORES = "best.yaml", "folds.json", "oof.csv", "scores.csv"
+_BEST_CONFIG, _SCORES = "best.yaml", "scores.csv"
 _MAX_TRIALS_IN_REPORT = 20
 _MAX_ERROR_LENGTH = 240
 
 
 def say(line: str) -> None:
     print(line, flush=True)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """The data is opened again for each fold's predictions, and would repeat its warnings."""
+    counts = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        counts[record.getMessage()] += 1
+        return counts[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def print_header(sweep: Sweep, plan: Plan, slots: int) -> None:
@@ -99,6 +117,13 @@ def finish(sweep: Sweep, plan: Plan) -> None:
 
 def _finish_folds(sweep: Sweep, plan: Plan, ranked: list[Trial]) -> None:
     best, runs = ranked[0], [folder.path for folder in sweep.folders(ranked[0])]
+    # They may be another trial's, from before a search went on.
+    for name in OUT_OF_FOLD, FOLDS:
+        remove_all_versions(sweep.path / name)
+    found = [record["data"] for folder in sweep.folders(best) if (record := folder.record())]
+    if len({(data.get("built_in"), data.get("groups")) for data in found}) > 1:
+        problem = "the data changed between the folds, so one may have trained on another's test samples"
+        raise RunError(f"{sweep.path}: {problem}. Leave the data as it is, and {NEW_FOLDER_HINT}.")
     rows = [["metric", "mean", "std", *(f"fold {fold}" for fold in range(len(runs)))]]
     for name, (mean, std, scores) in best.over_folds().items():
         rows.append([name, f"{mean:.5g}", f"{std:.2g}", *(f"{score:.5g}" for score in scores)])
@@ -108,15 +133,12 @@ def _finish_folds(sweep: Sweep, plan: Plan, ranked: list[Trial]) -> None:
     if len(ranked) > 1:
         say("The folds also chose this trial, so its scores are a little optimistic.")
     _write_scores(sweep, ranked)
-    # They may be another trial's, from before a search went on.
-    for name in _OUT_OF_FOLD, _FOLDS:
-        remove_all_versions(sweep.path / name)
     if gone := [run for run in runs if not run.exists()]:
-        log.warning("%s is gone, so there is no %s, and no models to average.", gone[0], _OUT_OF_FOLD)
+        log.warning("%s is gone, so there is no %s, and no models to average.", gone[0], OUT_OF_FOLD)
         return
     names = [run.relative_to(sweep.path).as_posix() for run in runs]
-    write_json(sweep.path / _FOLDS, {"format": 1, "runs": names})
-    with _optional_file("OOF", sweep.path / _OUT_OF_FOLD) as path:
+    write_json(sweep.path / FOLDS, {"format": 1, "runs": names})
+    with _optional_file("OOF", sweep.path / OUT_OF_FOLD) as path:
         write_out_of_fold(runs, path)
     _write_report(sweep, runs)
     folder, has_test = as_argument(sweep.path), "test" in sweep.data["splits"]
@@ -178,4 +200,5 @@ def _optional_file(label: str, path: Path) -> Iterator[Path]:
     except Exception as error:
         log.warning("%s was not written (%s). Run this again to try once more.", path.name, error_line(error))
     else:
-        say(f"{label:<8}{path}")
+        if path.exists():
+            say(f"{label:<8}{path}")

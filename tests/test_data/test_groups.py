@@ -13,7 +13,8 @@ from framework.data.groups import divide, linked
 from framework.data.splits import RecordedData, RecordedSplit
 from framework.host.errors import InputError
 from framework.runs.loaders import source_of
-from support import config_of, write
+from support import config_of, quick_config, run, write
+from using import command, refusal
 
 GROUP = r"data.group=(p\d+)_"
 FOLDER = "data.source=folder", "data.root=scans", "data.image_size=8", "data.val_fraction=null"
@@ -213,3 +214,29 @@ def test_settings_that_folds_leave_without_effect(settings):
     write("c.yaml", f"data: {settings}")
     with pytest.raises(InputError, match="has no effect"):
         reject_unused_settings(load_config("c.yaml"))
+
+
+TABLE = "data.source=table", "data.root=t.csv", "data.args.target=y", "data.group=patient"
+
+
+def visits(patient_of=lambda row: row // 4, count=120, x_of=lambda row: row / 7):
+    rows = (f"p{patient_of(row)},{x_of(row)},{'ab'[row % 2]}" for row in range(count))
+    write("t.csv", "\n".join(["patient,x,y", *rows]))
+
+
+def test_evaluate_scores_no_new_row_of_a_trained_patient_even_among_equal_rows():
+    visits(x_of=lambda row: row % 3)
+    summary = run(*TABLE, "training.epochs=1")
+    visits(lambda row: row // 4 % 30, 200, lambda row: row % 3)
+    scores = command("evaluate", summary["run_dir"], "--json").json
+    assert scores["metrics"]["test/count"] == summary["metrics"]["test/count"] == 12
+    assert not scores["same_data"]
+
+
+def test_a_changed_group_column_is_noticed():
+    visits()
+    settings = *TABLE, "run.dir=out", "training.epochs=1"
+    run(*settings)
+    visits(lambda row: row // 8)
+    assert "the groups differ" in refusal("train", quick_config(), *settings, "training.epochs=2", "--resume")
+    assert "now share a group" in command("evaluate", "out").err

@@ -358,7 +358,7 @@ def test_a_trial_is_ranked_by_the_weights_that_it_ends_with(sweep):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [('{"format": 2}', "Upgrade Crosstrain"), ('{"format": 1, "tri', "can't be read")]
+    ("text", "words"), [('{"format": 3}', "Upgrade Crosstrain"), ('{"format": 1, "tri', "can't be read")]
 )
 def test_a_record_that_cannot_be_read_is_left_alone(sweep, text, words):
     file = write("out/sweep.json", text)
