@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -100,6 +100,7 @@ class Scores:
     folds: Sequence[tuple[Path, int]] = ()
 
     def as_record(self) -> dict[str, Any]:
+        intervals = (self.details or {}).get("intervals", {})
         record = {
             "format": _FORMAT,
             "checkpoint": self.weights.path.as_posix(),
@@ -108,6 +109,7 @@ class Scores:
             "same_data": self.is_the_runs_data,
             "precision": self.precision,
             "metrics": self.metrics,
+            "intervals": {f"{self.split}/{name}": ends for name, ends in intervals.items()},
             "details": self.details,
             "skipped": self.skipped,
             "copies": self.copies,
@@ -160,10 +162,8 @@ def _check_unseen(run: TrainedRun, data: _EvalData, ensemble: Ensemble, is_same_
         run.request.sets(*_DATA_SETTINGS) or "data.source" in run.request.names
     )
     if data.split == "train" or (data.split == "val" and not (is_other and is_same_for_all)):
-        problem = (
-            f"its models were trained on each other's val sets, so their mean has no fair {data.split} score"
-        )
-        hint = f"Score a test set, or other data with data.root=PATH. {OUT_OF_FOLD} has the out-of-fold predictions."
+        problem = f"each fold's val set trained the other models, so their mean has no {data.split} score"
+        hint = f"Score a test set, or other data with data.root=PATH. For val, see {OUT_OF_FOLD} there."
         raise InputError(f"{ensemble.path}: {problem}. {hint}")
     if not is_same_for_all:
         raise ensemble.cannot_average(f"they have different {data.split} sets")
@@ -180,7 +180,8 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
     choose_layout(model, config, device)
     run.restore_task(task, device)
     amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
-    evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips)
+    monitor, datasets = config.training.monitor, {data.split: data.dataset}
+    evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips, monitor, datasets)
     # Under any other name than train, a split is read whole and in order.
     name = "val" if data.split == "val" else "test"
     arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
@@ -373,9 +374,16 @@ def _data_root(run: TrainedRun) -> tuple[Path, bool]:
 def _list_data(run: TrainedRun, root: Path, asked: str | None, is_other: bool) -> Listing:
     data, kind = run.config.data, label_kind_of(run.config)
     log.addFilter(_applies_to_scoring)
+    how = root, kind, run.recorded_data.is_lenient, run.signature.preprocessing
     try:
-        return list_source(data, root, kind, run.recorded_data.is_lenient, run.signature.preprocessing)
+        return list_source(data, *how)
     except InputError as error:
+        # Another hospital names its files and columns otherwise.
+        if is_other and data.group and not run.request.sets("data.group"):
+            with suppress(InputError):
+                listing = list_source(data.model_copy(update={"group": None}), *how)
+                log.warning("%s: data.group finds no groups, so each sample counts as independent.", root)
+                return listing
         # Only now, as a source may download its data, or need no root.
         if not (is_other or os.path.exists(root)):  # noqa: PTH110 - never raises
             hint = "Say where it is now, or name other data, with data.root=PATH."

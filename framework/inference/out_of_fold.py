@@ -30,7 +30,8 @@ from framework.runs.loaders import loader_arguments, source_of
 log = logging.getLogger("crosstrain")
 
 _ROWS_AT_ONCE = 4096
-_FILE_AND_ROW = re.compile(r"(.+)(?::|, row )(\d+)", re.DOTALL)
+# As in table.csv:2 or data.npz[x], row 0.
+_FILE_AND_ROW = re.compile(r"(.+?)(?::|(?:\[[^]]*\])?, row )(\d+)", re.DOTALL)
 
 
 def write_out_of_fold(runs: Sequence[Path], target: Path) -> None:

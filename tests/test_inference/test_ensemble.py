@@ -103,7 +103,7 @@ def test_folds_with_inputs_of_their_own_are_averaged_and_give_oof():
 
     scores, alone = framework.evaluate("cv"), framework.evaluate(runs[0])
     assert scores["metrics"].keys() == alone["metrics"].keys()
-    assert scores["intervals"].keys() == alone["intervals"].keys()
+    assert scores["intervals"].keys() == alone["intervals"].keys() >= {"test/auc"}
     assert scores["metrics"]["test/loss"] == pytest.approx(log_loss(of_test, mean), rel=1e-5)
     assert scores["metrics"]["test/auc"] == pytest.approx(roc_auc_score(of_test, mean[:, 1]))
     assert [one["checkpoint"] for one in scores["folds"]] == [f"cv/{n}/checkpoints/last.pt" for n in range(3)]

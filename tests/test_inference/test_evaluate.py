@@ -357,3 +357,18 @@ def test_an_installed_module_is_not_taken_for_the_users_package(monkeypatch):
         forget("far")
     assert done.status == 0, done.err
     assert "run's copy" not in done.err, done.err
+
+
+def test_intervals_are_the_runs_by_group_and_other_data_needs_no_groups():
+    rng = np.random.default_rng(0)
+    rows = [(f"{rng.normal(n // 4 % 2):.3f}", "ab"[n // 4 % 2], f"p{n // 4}") for n in range(120)]
+    write("all.csv", "\n".join(["x,label,patient", *map(",".join, rows)]))
+    write("other.csv", "\n".join(["x,label", *(f"{x}1,{label}" for x, label, _ in rows)]))
+    grouped = "data.group=patient", "data.test_fraction=0.4", "task.args.class_weights=balanced"
+    summary = trained("data.source=table", "data.root=all.csv", *grouped)
+    found = command("evaluate", "out", "--json").json
+    assert (found["metrics"], found["intervals"]) == (scores_in(summary, "test"), summary["intervals"])
+    assert found["details"]["groups"] == 12
+    done = command("evaluate", "out", "data.root=other.csv", "--json")
+    assert done.json["metrics"]["all/count"] == 120
+    assert "finds no groups" in done.err
