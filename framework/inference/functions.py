@@ -18,7 +18,7 @@ from framework.inference import export as exporting
 from framework.inference.ensemble import Ensemble
 from framework.inference.load import InferenceRequest
 from framework.inference.outputs import whole_record
-from framework.inference.predict import Predictor, Wanted, code_to_predict
+from framework.inference.predict import Wanted, open_predictor
 from framework.runs.objects import name_of, stand_ins
 
 _Path = str | os.PathLike[str]
@@ -79,15 +79,12 @@ def predict(
     if top is not None and top < 1:
         raise InputError(f"top must be 1 or more, not {top}.")
     values = [] if files else given
-    records: list[dict[str, Any]] = []
-    with _request(run, overrides, checkpoint, trust, model, task, collate) as request:
-        ensemble = Ensemble(request)
-        for member in ensemble.requests:
-            with ensemble.open(member, code_to_predict(files, values)) as trained:
-                predictor = Predictor(trained, ensemble, files, values, Wanted(top, probabilities), _refuse)
-                with closing(predictor.batches()) as batches:
-                    records = [whole_record(*one) for batch in batches for one in batch] if given else []
-    return records
+    with (
+        _request(run, overrides, checkpoint, trust, model, task, collate) as request,
+        open_predictor(Ensemble(request), files, values, Wanted(top, probabilities), _refuse) as predictor,
+        closing(predictor.batches()) as batches,
+    ):
+        return [whole_record(*one) for batch in batches for one in batch] if given else []
 
 
 def export(

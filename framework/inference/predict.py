@@ -1,6 +1,7 @@
 """`crosstrain predict`: applies a trained model to files or texts, and writes what it answers."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -97,35 +98,55 @@ def predict(
         if target and is_same_file(path, target):
             raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
 
-    with closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
-        write, waiting = None, Predictions()
-        for member in ensemble.requests:
-            with ensemble.open(member, code_to_predict(files, texts)) as run:
-                predictor = Predictor(run, ensemble, files, texts, wanted, refuse, check_not_output)
-                if target:
-                    check_output(target, run)
-                progress.say(escape_control(f"Using {run.weights}."))
-                formatter = Formatter(
-                    format_name, predictor.has_rows, bool(target), predictor.by_task, columns
-                )
-                # A CSV file has one header, and chosen columns must be known.
-                waits = predictor.may_add_columns and (format_name == "csv" or bool(columns))
-                with closing(predictor.batches()) as batches:
-                    for predictions in batches:
-                        # Only now, so that an older file stays if there is nothing to put in its place.
-                        write = write or stack.enter_context(_open_output(target, screen, format_name))
-                        if waits:
-                            waiting += predictions
-                        else:
-                            write(formatter.format(predictions))
-                        result.predicted += len(predictions)
-                        if progress.due and (target or not screen.isatty()):
-                            progress.show(
-                                "Predicting", result.predicted, None, f"{result.predicted:,} samples"
-                            )
+    def on_open(run: TrainedRun) -> None:
+        if target:
+            check_output(target, run)
+        progress.say(escape_control(f"Using {run.weights}."))
+
+    with (
+        closing(ProgressLine(sys.stderr)) as progress,
+        ExitStack() as stack,
+        open_predictor(ensemble, files, texts, wanted, refuse, check_not_output, on_open) as predictor,
+        closing(predictor.batches()) as batches,
+    ):
+        formatter = Formatter(format_name, predictor.has_rows, bool(target), predictor.by_task, columns)
+        # A CSV file has one header, and chosen columns must be known.
+        waits = predictor.may_add_columns and (format_name == "csv" or bool(columns))
+        waiting, write = Predictions(), None
+        for predictions in batches:
+            # Only now, so that an older file stays if there is nothing to put in its place.
+            write = write or stack.enter_context(_open_output(target, screen, format_name))
+            if waits:
+                waiting += predictions
+            else:
+                write(formatter.format(predictions))
+            result.predicted += len(predictions)
+            if progress.due and (target or not screen.isatty()):
+                progress.show("Predicting", result.predicted, None, f"{result.predicted:,} samples")
         if write and waiting:
             write(formatter.format(waiting))
     return result
+
+
+@contextmanager
+def open_predictor(
+    ensemble: Ensemble,
+    files: Sequence[str],
+    values: Sequence[Any],
+    wanted: Wanted,
+    refuse: Refuse,
+    check_file: Callable[[Path], Any] = bool,
+    on_open: Callable[[TrainedRun], Any] = bool,
+) -> Iterator["Predictor"]:
+    """The predictor of the ensemble's last run. The runs before it go through the inputs here."""
+    for request in ensemble.requests:
+        with ensemble.open(request, _code_to_predict(files, values)) as run:
+            predictor = Predictor(run, ensemble, files, values, wanted, refuse, check_file)
+            on_open(run)
+            if ensemble.is_last:
+                yield predictor
+            else:
+                deque(predictor.batches(), maxlen=0)
 
 
 def _check_not_the_sweeps(target: Path, sweep: Path) -> None:
@@ -133,7 +154,7 @@ def _check_not_the_sweeps(target: Path, sweep: Path) -> None:
         raise InputError(f"{target}: is one of the sweep's own files. Name another with --output.")
 
 
-def code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
+def _code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
     """Arrays go straight to the model. Anything else may be for the task."""
     return TASK_CODE if values or not all(is_array(Path(file)) for file in files) else MODEL_CODE
 
@@ -149,14 +170,14 @@ class Predictor:
         values: Sequence[Any],
         wanted: Wanted,
         refuse: Refuse,
-        check_file: Callable[[Path], Any] = bool,
+        check_file: Callable[[Path], Any],
     ) -> None:
         self._run, self._ensemble, self._values, self._wanted = run, ensemble, values, wanted
         self._refuse, self._check_file = refuse, check_file
         self.paths = expand(files, refuse)
         for path in *self.paths, local_path(run.config.data.root):
             check_file(path)
-        is_for_task = "task.name" in code_to_predict(files, values)
+        is_for_task = "task.name" in _code_to_predict(files, values)
         is_for_task &= bool(values) or not all(map(is_array, self.paths))
         self._built = self._build() if is_for_task else None
         self.by_task = self._built is not None
