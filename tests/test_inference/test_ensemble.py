@@ -64,11 +64,13 @@ def shares(lines, key="probabilities"):
 
 def patients(name, count, seed):
     """Only some folds have a gap, or the rare ward twice, among their training rows."""
-    rng, lines = np.random.default_rng(seed), ["id,age,ward,label"]
+    rng, lines = np.random.default_rng(seed), ["id,age,ward,a,b,c,label"]
     for row in range(count):
         age, ward = rng.normal(50, 10), "rare" if row < 2 else rng.choice(["east", "west"])
         is_ill = age + 8 * (ward == "east") + rng.normal(0, 8) > 54
-        lines.append(f"p{row},{'' if row == 5 else round(age, 2)},{ward},{'ill' if is_ill else 'well'}")
+        # So that no two rows are equal by chance.
+        noise = ",".join(map(str, rng.random(3)))
+        lines.append(f"p{row},{'' if row == 5 else age},{ward},{noise},{'ill' if is_ill else 'well'}")
     write(name, "\n".join(lines))
     return [line.rpartition(",")[2] for line in lines[1:]]
 

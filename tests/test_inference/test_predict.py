@@ -163,7 +163,8 @@ def test_regression_gives_numbers_in_the_targets_units():
     assert np.abs(values - prices).mean() < 0.2 * prices.std()
     write("gaps.csv", "area,rooms\n50,2\n60,\n70,3\n")
     np.save("gaps.npy", [[50, 2], [60, np.nan], [70, 3]])
-    done = command("predict", "out", "gaps.csv", "gaps.npy", "--format", "jsonl")
+    assert [line["row"] for line in predicted("out", "gaps.csv")] == [2, 3, 4]
+    done = command("predict", "out", "gaps.csv", "gaps.npy", "data.args.missing=raise", "--format", "jsonl")
     assert done.status == 2
     assert [line["row"] for line in done.lines] == [2, 4, 0, 2]
     assert [line["values"] for line in done.lines[:2]] == [line["values"] for line in done.lines[2:]]
