@@ -1,6 +1,6 @@
 """From a CSV file of a million rows to the first batch, against pyarrow's read of the same file.
 
-Each figure comes from a fresh process, which first does the same on a small file, so that imports don't count.
+Each figure comes from a fresh process, which first reads a small file, so that imports are left out.
 """
 
 import multiprocessing

@@ -1,7 +1,7 @@
 """Reads Parquet files, and the regular stretches of a CSV file, with pyarrow."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from framework.data.sources.cells import ERROR_CELLS, PLACEHOLDERS, Run, Values, joined
+from framework.data.sources.cells import ERROR_CELLS, PLACEHOLDERS, Block, Values, joined
 from framework.host.errors import InputError, short_error
 
 _GAPS = sorted(
@@ -20,8 +20,8 @@ _GAPS = sorted(
 _CELLS_PER_BATCH = 1 << 20
 
 
-def parse_block(text: str, separator: str, width: int, numeric: Collection[int]) -> list[Run] | None:
-    """The columns of some lines of CSV. None unless each line is one row, with numbers where they belong."""
+def parse_block(text: str, separator: str, width: int, numeric: Collection[int]) -> Block | None:
+    """Parse some lines of CSV. None unless each line is one row, with numbers where they belong."""
     if "\ufeff" in text or "\x1a" in text or not separator.isascii():
         return None
     names = [str(position) for position in range(width)]
@@ -30,21 +30,19 @@ def parse_block(text: str, separator: str, width: int, numeric: Collection[int])
         data = pa.py_buffer(text.encode())
         if '"' in text and ('" ' in text or not _is_well_quoted(data, separator)):
             return None
-        table = csv.read_csv(
+        columns = csv.read_csv(
             data,
-            csv.ReadOptions(column_names=names),
+            csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=names),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=_GAPS),
-        )
+        ).columns
     except (pa.ArrowInvalid, UnicodeError):
         return None
-    runs: list[Run] = []
-    for position, column in enumerate(table.columns):
-        runs.append(run := _floats(column) if position in numeric else joined(column.to_pylist()))
-        # pyarrow takes "inf" for a number.
-        if not isinstance(run, str) and np.count_nonzero(np.isfinite(run)) + column.null_count < len(run):
-            return None
-    return runs
+    texts = {n: joined(column.to_pylist()) for n, column in enumerate(columns) if n not in numeric}
+    values = _matrix({n: columns[n].combine_chunks() for n in numeric}, len(columns[0]), width)
+    # pyarrow takes "inf" for a number.
+    count = sum(len(values) - columns[n].null_count for n in numeric)
+    return Block(values, texts) if np.count_nonzero(np.isfinite(values)) == count else None
 
 
 def _is_well_quoted(data: Any, separator: str) -> bool:
@@ -56,8 +54,11 @@ def _is_well_quoted(data: Any, separator: str) -> bool:
     return bool(pc.match_substring_regex(whole, rf"\A({cell}[\r\n{mark}])*{cell}\z")[0].as_py())
 
 
-def _floats(column: Any) -> Values:
-    return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
+def _matrix(numbers: Mapping[int, Any], rows: int, width: int) -> Values:
+    """Not by way of `to_numpy`, which imports pandas if that is installed."""
+    gaps = pa.nulls(rows, pa.float64())
+    batch = pa.RecordBatch.from_arrays([numbers.get(n, gaps) for n in range(width)], names=[""] * width)
+    return np.asarray(batch.to_tensor(null_to_nan=True).to_numpy())
 
 
 @contextmanager
@@ -73,16 +74,22 @@ def open_parquet(file: IO[bytes], path: Path) -> Iterator[tuple[list[str], Itera
         raise InputError(f"{path}: {problem}. Save or copy it again.") from None
 
 
-def parquet_numbers(column: Any) -> Values | None:
-    """The numbers that the column's CSV would give, or None if it holds anything else."""
-    if pa.types.is_float32(column.type) or pa.types.is_decimal(column.type):
-        # By way of their digits: 0.1 in float32 is not 0.1 in float64.
-        column = column.cast(pa.string()).cast(pa.float64())
-    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        return None
-    values = _floats(column)
+def parquet_block(batch: Any, numeric: Collection[int]) -> Block:
+    """What the rows' CSV would give. Those of the `numeric` columns that hold anything else come as text."""
+    numbers = {}
+    for position in numeric:
+        column = batch.column(position)
+        if pa.types.is_float32(column.type) or pa.types.is_decimal(column.type):
+            # By way of their digits: 0.1 in float32 is not 0.1 in float64.
+            numbers[position] = column.cast(pa.string()).cast(pa.float64())
+        elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+            numbers[position] = column.cast(pa.float64(), safe=False)
+    values = _matrix(numbers, len(batch), batch.num_columns)
     # NaN has many bit patterns, which would change the fingerprint.
-    return None if np.isinf(values).any() else np.where(np.isnan(values), np.nan, values)
+    values = np.where(np.isnan(values), np.nan, values)
+    is_text = np.isinf(values).any(0)
+    texts = {n: parquet_text(one) for n, one in enumerate(batch.columns) if n not in numbers or is_text[n]}
+    return Block(values, texts)
 
 
 def parquet_text(column: Any) -> str:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
-# Consecutive cells of a column: as text, one a line, or as numbers.
-Run = str | Values
 
 # Empty cells and a spreadsheet's error values. These are never a class name.
 ERROR_CELLS = frozenset(
@@ -34,6 +33,15 @@ _FORMATTED_NUMBER = re.compile(
 )
 
 _NOT_PLAIN = re.compile(r"[^\d.eE+\-\n]", re.ASCII)
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a table."""
+
+    # Rows by columns, with NaN in the columns that come as text.
+    values: Values
+    # The cells of those, one a line, by position.
+    texts: dict[int, str]
 
 
 def is_missing(cell: str) -> bool:

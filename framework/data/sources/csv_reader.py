@@ -13,6 +13,7 @@ import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, compress, islice
@@ -22,12 +23,13 @@ from statistics import mode, multimode
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from framework.data.image_files import is_image_name
-from framework.data.listing import join_names, normalize_name
+from framework.data.listing import MAX_THREADS, cpu_share, join_names, normalize_name
 from framework.data.sources.cells import (
     TO_ASCII,
-    Run,
+    Block,
     Values,
     floats,
     is_missing,
@@ -66,7 +68,7 @@ _ROWS_FOR_KINDS = 20
 _CELLS_AT_A_TIME = 1 << 18
 _MAX_TOTALS_ROWS = 8
 # pyarrow gets this many characters at a time.
-_BLOCK_LENGTH = 1 << 23
+_BLOCK_LENGTH = 1 << 21
 _TOTALS = re.compile(
     r"((grand |sub-?)?total[es]?|sum|summe|gesamt|average|mean|合计|总计|合計|итого) ?:?", re.IGNORECASE
 )
@@ -194,25 +196,22 @@ class Table:
         }
         self._cut_short = set[int]()
 
-    def _append(self, runs: Sequence[Run], lines: Sequence[int]) -> None:
-        """Add some rows, given as a run for each column."""
+    def _append(self, block: Block, lines: ArrayLike) -> None:
         if self._lines:
             self._cut_short |= self.numeric
-        values = np.full((len(runs), len(lines)), np.nan)
-        for position, run in enumerate(runs):
-            if not isinstance(run, str):
-                values[position] = run
-                self._cut_short.add(position)
-                continue
+        self._cut_short |= set(range(len(self.names))) - set(block.texts)
+        for position, text in block.texts.items():
             if position not in self._cut_short:
-                self.pieces[position].append(run)
-            numbers = plain_numbers(run) if position in self.numeric else None
+                self.pieces[position].append(text)
+            numbers = plain_numbers(text) if position in self.numeric else None
             if numbers is None or (not self._lines and np.isnan(numbers).all()):
                 self.numeric.discard(position)
             else:
-                values[position], self.has_points = numbers, self.has_points or "." in run
-        self._values += np.ascontiguousarray(values.T).data
-        self._lines.extend(lines)
+                block.values[:, position] = numbers
+                if "." in text:
+                    self.has_points = True
+        self._values += block.values.data
+        self._lines.frombytes(np.asarray(lines, np.int64).tobytes())
 
     def restore_text(self, columns: Collection[Column]) -> None:
         """Read the file again, if the text of any of these columns was not kept."""
@@ -227,25 +226,22 @@ class Table:
         self._cut_short -= wanted
 
     def _read_parquet(self, file: io.BufferedReader) -> None:
-        from framework.data.sources.arrow_reader import open_parquet, parquet_numbers, parquet_text
+        from framework.data.sources.arrow_reader import open_parquet, parquet_block
 
         self.separator, self.has_header, self.first_line = ",", True, 1
         with open_parquet(file, self.path) as (names, batches):
             self.names = [" ".join(name.split()) for name in names]
             self._begin_columns(can_read_again=True)
             for batch in batches:
-                runs: list[Run] = []
-                for n, column in enumerate(batch.columns):
-                    numbers = parquet_numbers(column) if n in self.numeric else None
-                    if numbers is None or (not self._lines and np.isnan(numbers[:_SAMPLE_LINES]).all()):
-                        self.numeric.discard(n)
-                        runs.append(parquet_text(column))
-                        continue
-                    if not self._lines:
-                        self.pieces[n].append(parquet_text(column[:_SAMPLE_LINES]))
-                    runs.append(numbers)
-                # Each row gets the line that it would have in a CSV file.
-                self._append(runs, range(len(self._lines) + 2, len(self._lines) + 2 + len(batch)))
+                # The first rows show what each column holds, so they all come as text, as a CSV file's do.
+                top = 0 if self._lines else _SAMPLE_LINES
+                for rows, numeric in (batch[:top], set[int]()), (batch[top:], self.numeric):
+                    if len(rows):
+                        # Each gets the line that it would have there, too.
+                        self._append(
+                            parquet_block(rows, numeric), np.arange(len(rows)) + len(self._lines) + 2
+                        )
+        self.has_points = False
         if self._lines:
             self.kinds = _column_kinds(
                 [list(row) for row in zip(*map(Column.peek, self.columns()), strict=True)]
@@ -271,18 +267,19 @@ class Table:
                     self._append_rows(pending[:-_MAX_TOTALS_ROWS])
                     del pending[:-_MAX_TOTALS_ROWS]
 
-        take(chain(first_rows, islice(rows, _SAMPLE_LINES)))
-        while block := lines.read_block():
+        take(chain(first_rows, more := list(islice(rows, _SAMPLE_LINES))))
+        if len(more) == _SAMPLE_LINES:
             # The first rows show which columns hold numbers. The last may yet turn out to be totals.
-            if not self._lines:
-                self._append_rows(pending[:-_MAX_TOTALS_ROWS])
-                del pending[:-_MAX_TOTALS_ROWS]
-            if self._lines and (runs := self._parse_block(block)):
+            self._append_rows(pending[:-_MAX_TOTALS_ROWS])
+            del pending[:-_MAX_TOTALS_ROWS]
+        for text, block in lines.blocks(self._parse_block):
+            if block and self._lines:
                 self._append_rows(pending)
                 pending.clear()
-                self._append(runs, lines.skip(_length(runs[0])))
+                self._append(block, np.arange(len(block.values)) + lines.count + 1)
+                lines.count += len(block.values)
             else:
-                lines.put_back(block)
+                lines.put_back(text)
                 take(iter(lambda: next(rows, None) if lines.ahead else None, None))
         # "average" is an ordinary value where other rows have it too.
         while pending and (word := _totals_word(pending[-1][1])) and seen[word] == 1:
@@ -292,86 +289,35 @@ class Table:
     def _append_rows(self, rows: list[_Row]) -> None:
         if rows:
             lines, cells = zip(*rows, strict=True)
-            self._append([joined(column) for column in zip(*cells, strict=True)], lines)
+            texts = dict(enumerate(map(joined, zip(*cells, strict=True))))
+            self._append(Block(np.full((len(rows), len(texts)), np.nan), texts), lines)
 
-    def _parse_block(self, block: str) -> list[Run] | None:
-        """The block's columns, or None if it may hold a row that `_data_rows` would refuse or leave out."""
+    def _parse_block(self, text: str) -> Block | None:
+        """Runs in other threads. None if there may be a row that `_data_rows` would refuse or leave out."""
         from framework.data.sources.arrow_reader import parse_block
 
-        runs = parse_block(block, self.separator, len(self.names), self.numeric)
-        if runs is None or len(block) > MAX_LINE_LENGTH:
+        block = parse_block(text, self.separator, len(self.names), self.numeric.copy())
+        if block is None or len(text) > MAX_LINE_LENGTH:
             return None
-        if not self.has_points:
-            self.has_points = block.count(".") > sum(run.count(".") for run in runs if isinstance(run, str))
+        if not self.has_points and text.count(".") > sum(one.count(".") for one in block.texts.values()):
+            self.has_points = True
         # Such a row shows by its first cell that is not empty.
-        is_blank = np.ones(_length(runs[0]), np.bool_)
-        for name, run in zip(self.names, runs, strict=True):
+        is_blank = np.ones(len(block.values), np.bool_)
+        for position, (name, values) in enumerate(zip(self.names, block.values.T, strict=True)):
             header = name.casefold() if self.has_header and name else "#"
-            if isinstance(run, str):
-                cells = run.casefold().split("\n")
+            if position in block.texts:
+                cells = block.texts[position].casefold().split("\n")
                 first = set(compress(cells, is_blank.tolist()))
                 if header in first or any(map(_COMMENT.match, first)) or any(map(_TOTALS.fullmatch, first)):
                     return None
                 is_blank &= np.fromiter(map(not_, cells), np.bool_, len(cells))
-            elif (number := plain_numbers(header)) is not None and (run[is_blank] == number).any():
+            elif (number := plain_numbers(header)) is not None and (values[is_blank] == number).any():
                 return None
             else:
-                is_blank &= np.isnan(run)
+                is_blank &= np.isnan(values)
             if not is_blank.any():
-                return runs
+                return block
         return None
-
-    def _read_header(self, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> list[_Row]:
-        """Find the columns' names and kinds. Return the sample's rows of data."""
-        if not sample:
-            raise InputError(f"{self.path}: is empty. Fill it, or name another table.")
-        rows = [cells for _, cells in sample]
-        self.kinds = _column_kinds(rows)
-        top, self.has_header = _find_top(rows, self.kinds, known, usual)
-        if self.has_header:
-            self.names = [" ".join(cell.split()) for cell in rows[top][: _filled_width(rows[top])]]
-            # As NumPy writes a header.
-            self.names[0] = re.sub(r"^# (?=\S)", "", self.names[0])
-            self.kinds += ["text"] * (len(self.names) - len(self.kinds))
-        else:
-            top = _top_without_header(self.path, sample, top, self.kinds)
-            self.names = [str(n + 1) for n in range(len(self.kinds))]
-        self.first_line, self._skipped_lines = sample[top][0], [line for line, _ in sample[:top]]
-        return sample[top + self.has_header :]
-
-    def _data_rows(self, rows: Iterable[_Row]) -> Iterator[_Row]:
-        width, header = len(self.names), [name.casefold() for name in self.names]
-        for line, cells in rows:
-            column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
-            if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
-                again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
-                if again == header[1:]:
-                    continue
-            is_remark = first[0] == "#" and _COMMENT.match(first) and _filled_width(cells) < max(2, width)
-            if is_remark or (_TOTALS.fullmatch(first) and self._is_totals_row(first, column, cells)):
-                self._skipped_lines.append(line)
-            elif len(cells) == width:
-                yield line, cells
-            elif _filled_width(cells) <= width < len(cells) <= self._longest_row:
-                yield line, cells[:width]
-            else:
-                raise self._wrong_width(line, cells)
-
-    def _is_totals_row(self, word: str, column: int, cells: list[str]) -> bool:
-        has_gaps = len(cells) < len(self.names) or not all(map(str.strip, cells[: len(self.names)]))
-        is_out_of_place = self.kinds[column : column + 1] != ["text"]
-        return is_out_of_place or ("total" in word.lower() and has_gaps)
-
-    def _wrong_width(self, line: int, cells: list[str]) -> InputError:
-        if self.separator == "|":
-            # In GBK, the second byte of a character may be that of the bar.
-            self.check_decoded("|".join(cells), line)
-        problem = f"has {len(cells)} cell(s), but the table has {len(self.names)} columns"
-        if len(cells) > len(self.names):
-            hint = "Put a cell that holds the separator in quotes, or name every column in the header."
-        else:
-            hint = "Complete the row, or delete it if it is a note."
-        return InputError(f"{self.path}:{line}: {problem}. {hint}")
 
     def check_decoded(self, text: str, line: int) -> None:
         """Refuse text with undecodable bytes. They are kept until now, as their column may never be read."""
@@ -425,10 +371,6 @@ class Table:
         raise InputError(f"{self.path}: has no column {name}, which the training table has. {hint}")
 
 
-def _length(run: Run) -> int:
-    return run.count("\n") + 1 if isinstance(run, str) else len(run)
-
-
 def _totals_word(cells: list[str]) -> str:
     first = next(filter(None, map(str.strip, cells)))
     return first.casefold() if _TOTALS.fullmatch(first) else ""
@@ -451,8 +393,12 @@ class Lines(Iterator[str]):
         self._file, self.path = file, path
         # How many have been taken, and those that were put back.
         self.count, self.ahead = 0, deque[str]()
+        # What follows those: text that has been read ahead, to be parsed in other threads.
+        self._blocks = deque[tuple[str, Future[Block | None]]]()
 
     def __next__(self) -> str:
+        if self._blocks and not self.ahead:
+            self.put_back(self._blocks.popleft()[0])
         line = self.ahead.popleft() if self.ahead else self._file.readline(MAX_LINE_LENGTH + 1)
         if not line:
             raise StopIteration
@@ -464,14 +410,18 @@ class Lines(Iterator[str]):
         # Concatenated files keep their byte order marks, and old Windows tools end a file with Ctrl+Z.
         return line.lstrip("\ufeff").removesuffix("\x1a")
 
-    def read_block(self) -> str:
-        """Many whole lines. The caller must `skip` them, or put them back."""
-        return self._file.read(_BLOCK_LENGTH) + self._file.readline(MAX_LINE_LENGTH + 1)
-
-    def skip(self, count: int) -> range:
-        """Count so many lines as taken, and give their numbers."""
-        self.count += count
-        return range(self.count - count + 1, self.count + 1)
+    def blocks(self, parse: Callable[[str], Block | None]) -> Iterator[tuple[str, Block | None]]:
+        """The rest, many lines at a time, each time parsed. The caller must count them, or put them back."""
+        threads = min(cpu_share(), MAX_THREADS)
+        with ThreadPoolExecutor(threads, "table") as pool:
+            while True:
+                while len(self._blocks) < 2 * threads and (text := self._file.read(_BLOCK_LENGTH)):
+                    text += self._file.readline(MAX_LINE_LENGTH + 1)
+                    self._blocks.append((text, pool.submit(parse, text)))
+                if not self._blocks:
+                    return
+                text, parsed = self._blocks.popleft()
+                yield text, parsed.result()
 
     def put_back(self, text: str) -> None:
         self.ahead.extend(io.StringIO(text, newline=""))
