@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from framework.data.image_files import ImageFiles
 from framework.data.listing import ArrayStore, FlatPaths, Ids, ImageStore, Indices, Listing, ReadErrors, Split
+from framework.data.sources.table import TableRows
 from framework.host.errors import SettingError
 
 
@@ -35,6 +36,12 @@ def _joined(first: ImageStore | ArrayStore, second: ImageStore | ArrayStore) -> 
         folders = [(one.root.absolute().relative_to(root), one.paths) for one in (first, second)]
         names = FlatPaths((folder / name).as_posix() for folder, paths in folders for name in paths)
         return ImageFiles(root if first.root.is_absolute() else Path(os.path.relpath(root)), names)
+    if isinstance(first, TableRows) and isinstance(second, TableRows):
+        # Rows of one file keep their line numbers, by which oof.csv names them.
+        path, other = (one.name(0).rpartition(":")[0] for one in (first, second))
+        if path == other:
+            lines = np.concatenate([first.lines, second.lines])
+            return TableRows(np.concatenate([first.array, second.array]), path, lines)
     if (
         isinstance(first, ArrayStore)
         and isinstance(second, ArrayStore)
@@ -52,7 +59,7 @@ class _JoinedArrays(ArrayStore):
 
     def __getitem__(self, rows: Indices) -> NDArray[Any]:
         values = np.concatenate([store[own] for store, own, _ in self._pieces(rows)])
-        return values[np.argsort(np.argsort(rows >= len(self._first), kind="stable"))]
+        return self._in_order(values, rows)
 
     def read_with_errors(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
         values, errors = [], {}
@@ -60,7 +67,11 @@ class _JoinedArrays(ArrayStore):
             found, failed = store.read_with_errors(own)
             values.append(found)
             errors |= {int(places[place]): error for place, error in failed.items()}
-        return np.concatenate(values)[np.argsort(np.argsort(rows >= len(self._first), kind="stable"))], errors
+        return self._in_order(np.concatenate(values), rows), errors
+
+    def _in_order(self, values: NDArray[Any], rows: Indices) -> NDArray[Any]:
+        """`values` has the first store's rows before the second's."""
+        return values[np.argsort(np.argsort(rows >= len(self._first), kind="stable"))]
 
     def _pieces(self, rows: Indices) -> list[tuple[ArrayStore, Indices, Indices]]:
         """Each store that has some of the rows, their numbers in it, and their places in `rows`."""

@@ -227,9 +227,11 @@ def visits(patient_of=lambda row: row // 4, count=120, x_of=lambda row: row / 7)
 def test_evaluate_scores_no_new_row_of_a_trained_patient_even_among_equal_rows():
     visits(x_of=lambda row: row % 3)
     summary = run(*TABLE, "training.epochs=1")
-    visits(lambda row: row // 4 % 30, 200, lambda row: row % 3)
+    visits(lambda row: row // 4 % 30, 240, lambda row: row % 3)
     scores = command("evaluate", summary["run_dir"], "--json").json
-    assert scores["metrics"]["test/count"] == summary["metrics"]["test/count"] == 12
+    # Each patient's rows are there twice.
+    assert scores["metrics"]["test/count"] == 2 * summary["metrics"]["test/count"]
+    assert scores["metrics"]["test/loss"] == pytest.approx(summary["metrics"]["test/loss"])
     assert not scores["same_data"]
 
 

@@ -84,6 +84,7 @@ def test_a_grid_is_ranked_by_the_mean_over_the_folds_of_its_config():
     # The scores are those of the weights that predict.
     rows = rows_of("cv/oof.csv")
     assert [row["id"] for row in rows] == [f"r{n}" for n in range(70)]
+    assert [int(row["row"]) for row in rows] == list(range(2, 72))
     for fold, score in enumerate(scores[best]):
         own = [row["label"] == row["true_label"] for row in rows if row["fold"] == str(fold)]
         assert statistics.mean(own) == pytest.approx(score)
