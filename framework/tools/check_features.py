@@ -1,6 +1,7 @@
 """The part of `check --data` for a table: its categories, its gaps, and features that give a target away."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from framework.data.dataset import BuiltInDataset
 from framework.data.features import EncodedTable, Feature, count_gaps, read_columns
 from framework.data.listing import normalize_name
 from framework.loader.rng import derive_seed, permutation
-from framework.report.console import align_columns
+from framework.report.console import align_columns, escape_control
 from framework.tools.windows_check import Findings, counted
 
-_MAX_COLUMNS_SHOWN, _MAX_ROWS, _MAX_TARGETS = 40, 20_000, 20
+_MAX_COLUMNS_SHOWN, _MAX_ROWS, _MAX_TARGETS, _FOLDS = 40, 10_000, 20, 5
 # A feature gives a target away if it leaves no more than this share of a constant guess's mistakes, or for
 # a quantity, of the variance of its ranks.
 _MISTAKES_LEFT, _VARIANCE_LEFT = 0.02, 0.001
@@ -31,7 +32,7 @@ def check_features(train: BuiltInDataset, data: DataConfig, targets: Sequence[st
     assert isinstance(table, EncodedTable)
     gaps = count_gaps(table.raw, train.rows).tolist()
     shown = [
-        [feature.column, _read_as(feature), f"{count:,}"]
+        [escape_control(feature.column), _read_as(feature), f"{count:,}"]
         for feature, count in zip(table.features, gaps, strict=True)
         if count or feature.categories is not None
     ]
@@ -49,10 +50,8 @@ def check_features(train: BuiltInDataset, data: DataConfig, targets: Sequence[st
         if normalize_name(column) in chosen:
             report.notes.append(f"{problem}. Make sure that it is known when you predict.")
         else:
-            hint = (
-                "Add it to data.args.ignore; or if it is known when you predict, list it in data.args.inputs."
-            )
-            report.errors.append(f"{problem}. {hint}")
+            other = "If it is known when you predict, list it with the other features in data.args.inputs."
+            report.errors.append(f"{problem}. Add it to data.args.ignore. {other}")
 
 
 def _read_as(feature: Feature) -> str:
@@ -65,7 +64,7 @@ def _read_as(feature: Feature) -> str:
 
 
 def _giveaways(train: BuiltInDataset, table: EncodedTable, targets: Sequence[str]) -> list[tuple[str, str]]:
-    """Each such column, with its target. Half of the training rows predict the others, and the reverse."""
+    """Each such column, with its target. It is cross-validated within the training rows."""
     rows = train.rows[permutation(derive_seed("giveaways"), len(train.rows))[:_MAX_ROWS]]
     # By group, or any feature that tells patients apart would seem to tell their diagnosis.
     units = np.arange(len(rows)) if train.groups is None else _codes(train.groups[rows])
@@ -73,9 +72,11 @@ def _giveaways(train: BuiltInDataset, table: EncodedTable, targets: Sequence[str
     labels = list(zip(names, train.labels[rows].reshape(len(rows), -1).T, strict=True))[:_MAX_TARGETS]
     found = []
     for place, values in read_columns(table.raw, rows, np.array([one.width > 0 for one in table.features])):
-        feature = table.features[place]
-        for name, truth in labels:
-            if _predicts(values, feature.categories is None, truth, train.label_kind == "regression", units):
+        feature, is_quantity = table.features[place], train.label_kind == "regression"
+        # The gaps themselves may tell, or the column may be a copy wherever it has a value.
+        views = [slice(None), *[~np.isnan(values)] * feature.marks_gaps]
+        for (name, truth), view in product(labels, views):
+            if _predicts(values[view], feature.categories is None, truth[view], is_quantity, units[view]):
                 found.append((feature.column, name))
                 break
     return found
@@ -84,20 +85,20 @@ def _giveaways(train: BuiltInDataset, table: EncodedTable, targets: Sequence[str
 def _predicts(values: _Column, are_numbers: bool, truth: _Column, is_quantity: bool, units: _Column) -> bool:
     _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
     classes = _codes(truth)
-    constant_mistakes = len(truth) - np.bincount(classes).max()
+    constant_mistakes = len(truth) - np.bincount(classes, minlength=1).max()
     if constant_mistakes < _MIN_MISTAKES:
         return False
-    first = units % 2 == 0
+    folds = units % _FOLDS
     if are_numbers and codes.max() >= _CODES_PER_CLASS * (1 if is_quantity else classes.max() + 1):
         # A measurement must predict from its neighbours, as equal ones may be a repeated row.
-        first = np.where(np.isnan(values), first, first[firsts][codes])
-    if first.all() or not first.any():
+        folds = np.where(np.isnan(values), folds, folds[firsts][codes])
+    if folds.min() == folds.max():
         return False
     # In ranks, a rescaling or a logarithm is a straight line, and no outlier outweighs the rest.
     x, y = _ranks(codes), _ranks(classes) if is_quantity else classes
     guesses = np.empty(len(y))
-    for known in first, ~first:
-        guesses[~known] = _guess(x[known], y[known], x[~known], are_numbers, is_quantity)
+    for held in (folds == fold for fold in range(_FOLDS)):
+        guesses[held] = _guess(x[~held], y[~held], x[held], are_numbers, is_quantity)
     if is_quantity:
         return bool(np.mean((guesses - y) ** 2) <= _VARIANCE_LEFT * y.var())
     return bool((guesses != y).sum() <= _MISTAKES_LEFT * constant_mistakes)
