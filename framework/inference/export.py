@@ -21,7 +21,7 @@ from torch.export import Dim, ExportedProgram
 
 from framework import __version__
 from framework.data.preprocessing import Preprocessing
-from framework.data.sources.csv_reader import BOOLEANS, ERROR_CELLS, PLACEHOLDERS
+from framework.data.sources.cells import BOOLEANS, ERROR_CELLS, PLACEHOLDERS
 from framework.engine.model_state import left_out, tensors_in, weights_sha256, with_frozen
 from framework.host.errors import InputError, RunError, short_error
 from framework.host.files import local_path, retry_if_locked, write_atomically, write_failure
