@@ -21,8 +21,13 @@ def parts_of(units: Indices) -> Indices:
     return np.where(units < PARTS, units, (bits_at(0, units) % np.uint64(PARTS)).astype(np.int64))
 
 
-def interval(name: str, value: float, left_out: NDArray[np.float64], samples: float) -> list[float] | None:
-    """`left_out` has the metric without each part. `samples` stands in for their spread if they have none."""
+def interval(
+    name: str, value: float, left_out: NDArray[np.float64], samples: float, most: float
+) -> list[float] | None:
+    """`left_out` has the metric without each part. None if too few parts are left, or one is undefined.
+
+    A share counts as one of `samples` if the parts don't differ, and never as one of more than `most`.
+    """
     parts = len(left_out)
     if parts < 3 or not np.isfinite([value, *left_out]).all():
         return None
@@ -34,7 +39,7 @@ def interval(name: str, value: float, left_out: NDArray[np.float64], samples: fl
     # Wilson's interval, for as many samples as would give that error. So even a perfect score has a width.
     if error > _MIN_ERROR and 0 < value < 1:
         samples = value * (1 - value) / error**2
-    pull = t**2 / samples
+    pull = t**2 / min(samples, most)
     centre, half = value + pull / 2, math.sqrt(pull * value * (1 - value) + pull**2 / 4)
     return [
         max(0.0, min(value, (centre - half) / (1 + pull))),

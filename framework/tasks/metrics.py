@@ -74,15 +74,16 @@ class SplitMetrics(ABC):
             left_out = (
                 self._others[name][1] if name in self._others else np.array([one[name] for one in without])
             )
-            samples = total[-1] if name == "accuracy" else self._samples_of_a_class(total)
-            intervals[name] = interval(name, value, left_out, float(min(samples, groups or samples)))
+            samples, most = self._sample_sizes(name, total)
+            intervals[name] = interval(name, value, left_out, min(samples, groups or samples), most)
         return intervals
 
     def _gather_sums(self, gather: Gather) -> list[_Sums]:
         return gather(self._sums)
 
-    def _samples_of_a_class(self, total: _Sums) -> float:
-        return float(total[-1])
+    def _sample_sizes(self, metric: str, total: _Sums) -> tuple[float, float]:
+        """The `samples` and `most` that `interval` takes."""
+        return float(total[-1]), math.inf
 
     @abstractmethod
     def _width(self, outputs: int) -> int:
@@ -105,10 +106,18 @@ class _ClassCounts(SplitMetrics):
     def _width(self, outputs: int) -> int:
         return 3 * outputs + 1
 
-    def _samples_of_a_class(self, total: _Sums) -> float:
-        """The harmonic mean, since the rare classes decide how sure a mean over classes is."""
+    def _sample_sizes(self, metric: str, total: _Sums) -> tuple[float, float]:
+        """A rare class's few samples may all be right by luck, and then their spread shows nothing."""
+        if metric == "accuracy":
+            return super()._sample_sizes(metric, total)
         counts = total[:-2].reshape(3, -1)[2]
-        return 1 / _mean(1 / counts[counts > 0])
+        counts = counts[counts > 0]
+        harmonic = 1 / _mean(1 / counts)
+        # The variance of a mean of recalls is that of one share of so many samples, if they are alike.
+        most = harmonic * len(counts)
+        # That holds for the AUC of two classes too. Of more, each AUC has a third of its recall's variance.
+        limits = {"balanced_accuracy": most, "recall": most, "auc": most if len(counts) == 2 else 3 * most}
+        return harmonic, limits.get(metric, math.inf)
 
     def _by_class(self, total: _Sums, names: Sequence[str]) -> dict[str, Any]:
         hits, predicted, counts = total[:-2].reshape(3, -1).astype(np.int64).tolist()

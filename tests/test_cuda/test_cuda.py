@@ -162,6 +162,7 @@ QUICKSTART = "quickstart", *CUDA, "run.log_every_steps=10000", "training.epochs=
         "training.optimizer={name: sgd, lr: 0.1, momentum: 0.9}",
         "training={precision: fp16, clip_grad_norm: 1}",
         "data.augment={shift: 1, flip: alternate, erasing: 0.5}",
+        "task.args={class_weights: balanced, label_smoothing: 0.1}",
         f"training.platform_settings.{os_name()}.on_device=false",
     ],
 )

@@ -55,10 +55,11 @@ def answering(numbers, classes):
     return nn.functional.one_hot(torch.tensor(numbers), classes).float()
 
 
-def test_classification_has_figures_by_name_and_logs_no_more_than_it_did():
+def test_classification_has_figures_by_name_and_says_how_many_classes_are_averaged():
     labels, names = torch.tensor([0, 0, 0, 1, 1, 2, -100]), ["cat", "dog", "eel", "fox"]
     metrics, details = scored("classification", answering([0, 0, 1, 1, 0, 1, 3], 4), labels, names, size=4)
-    assert list(metrics) == ["val/loss", "val/accuracy", "val/count"]
+    assert metrics["val/count"] == 6
+    assert "auc 0.569 mean over 3 of 4 classes" in [" ".join(line.split()) for line in score_table(details)]
     assert details["confusion"] == {
         "cat": {"cat": 2, "dog": 1},
         "dog": {"cat": 1, "dog": 1},
@@ -86,11 +87,9 @@ def test_many_classes_stay_small_and_odd_names_stay_apart_and_on_their_line():
     assert details["confusion"]["crane (0)"] == {"crane (1)": 1}
     assert len(json.dumps(details)) < 200_000
     lines = score_table(details)
-    assert len(lines) == 8
+    assert lines.index("") == 8
     assert all(map(str.isprintable, lines))
-    assert (
-        lines[-1] == r"Commonest mistakes: crane (0) taken for crane (1) (1); a\n\x1b[2Jb taken for c3 (1)."
-    )
+    assert lines[7] == r"Commonest mistakes: crane (0) taken for crane (1) (1); a\n\x1b[2Jb taken for c3 (1)."
 
 
 def test_multilabel_and_regression_agree_with_torchmetrics():
@@ -184,8 +183,9 @@ def test_multilabel_learns_and_ends_with_its_figures_and_the_next_step(capsys):
     assert summary["monitor"]["name"] == "val/f1"
     assert summary["metrics"]["test/f1"] > 0.9
     lines = capsys.readouterr().out.splitlines()
-    starts = " ".join(line.split()[0] for line in lines[-10:-1])
-    assert starts == "label red round ripe mean Test Finished Verdict Report"
+    starts = " ".join(line.split()[0] for line in lines[-19:-1] if line)
+    overall = "metric accuracy f1 micro_f1 precision recall"
+    assert starts == f"label red round ripe mean {overall} Test Best Scored Finished Verdict Report"
     assert lines[-1] == 'Next: `crosstrain predict "my run" FILES`, or `crosstrain export "my run"`.'
     with pytest.raises(InputError, match="Did you mean val/micro_f1"):
         run(*of("multilabel", "tags"), "training.monitor=val/microf1")
@@ -201,7 +201,7 @@ def test_a_run_that_is_resumed_at_its_very_end_has_the_same_figures():
     scores = read_json("out/scores.json")
     assert scores == read_json(Path(whole["run_dir"], "scores.json"))
     assert list(scores) == ["format", "test", "val"]
-    assert not any("f1" in name for line in read_lines("out/metrics.jsonl") for name in line)
+    assert not any("recall" in name for line in read_lines("out/metrics.jsonl") for name in line)
     # They are not those of the weights that come next.
     halted("step 28 SIGINT", "training.epochs=3")
     assert not Path("out/scores.json").exists()
