@@ -442,7 +442,7 @@ def _ranking_charts(details: dict[str, Any], split: str) -> Html | None:
 
     def card(title: str, metric: str, axes: tuple[str, str], lines: list[Any]) -> Html:
         chart = rate_chart(title, axes, lines, has_diagonal=metric == "auc")
-        names = [f"{name} {_format_number(one[metric])}" for name, one in curves.items()]
+        names = [f"{name} ({_format_number(one[metric])})" for name, one in curves.items()]
         legend = _legend([swatch(style), name] for style, name in enumerate(names))
         return _card(f"{title} of the {split} set", chart, legend, _note(f"{which}, with its {metric}."))
 
