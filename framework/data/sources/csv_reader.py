@@ -319,6 +319,58 @@ class Table:
                 return block
         return None
 
+    def _read_header(self, sample: list[_Row], known: Sequence[str], usual: Sequence[str]) -> list[_Row]:
+        """Find the columns' names and kinds. Return the sample's rows of data."""
+        if not sample:
+            raise InputError(f"{self.path}: is empty. Fill it, or name another table.")
+        rows = [cells for _, cells in sample]
+        self.kinds = _column_kinds(rows)
+        top, self.has_header = _find_top(rows, self.kinds, known, usual)
+        if self.has_header:
+            self.names = [" ".join(cell.split()) for cell in rows[top][: _filled_width(rows[top])]]
+            # As NumPy writes a header.
+            self.names[0] = re.sub(r"^# (?=\S)", "", self.names[0])
+            self.kinds += ["text"] * (len(self.names) - len(self.kinds))
+        else:
+            top = _top_without_header(self.path, sample, top, self.kinds)
+            self.names = [str(n + 1) for n in range(len(self.kinds))]
+        self.first_line, self._skipped_lines = sample[top][0], [line for line, _ in sample[:top]]
+        return sample[top + self.has_header :]
+
+    def _data_rows(self, rows: Iterable[_Row]) -> Iterator[_Row]:
+        width, header = len(self.names), [name.casefold() for name in self.names]
+        for line, cells in rows:
+            column, first = next((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
+            if self.has_header and column < width and first.casefold().removeprefix("# ") == header[column]:
+                again = [" ".join(cell.split()).casefold() for cell in cells[1:width]]
+                if again == header[1:]:
+                    continue
+            is_remark = first[0] == "#" and _COMMENT.match(first) and _filled_width(cells) < max(2, width)
+            if is_remark or (_TOTALS.fullmatch(first) and self._is_totals_row(first, column, cells)):
+                self._skipped_lines.append(line)
+            elif len(cells) == width:
+                yield line, cells
+            elif _filled_width(cells) <= width < len(cells) <= self._longest_row:
+                yield line, cells[:width]
+            else:
+                raise self._wrong_width(line, cells)
+
+    def _is_totals_row(self, word: str, column: int, cells: list[str]) -> bool:
+        has_gaps = len(cells) < len(self.names) or not all(map(str.strip, cells[: len(self.names)]))
+        is_out_of_place = self.kinds[column : column + 1] != ["text"]
+        return is_out_of_place or ("total" in word.lower() and has_gaps)
+
+    def _wrong_width(self, line: int, cells: list[str]) -> InputError:
+        if self.separator == "|":
+            # In GBK, the second byte of a character may be that of the bar.
+            self.check_decoded("|".join(cells), line)
+        problem = f"has {len(cells)} cell(s), but the table has {len(self.names)} columns"
+        if len(cells) > len(self.names):
+            hint = "Put a cell that holds the separator in quotes, or name every column in the header."
+        else:
+            hint = "Complete the row, or delete it if it is a note."
+        return InputError(f"{self.path}:{line}: {problem}. {hint}")
+
     def check_decoded(self, text: str, line: int) -> None:
         """Refuse text with undecodable bytes. They are kept until now, as their column may never be read."""
         if not _UNDECODED.search(text):
