@@ -18,6 +18,8 @@ _GAPS = sorted(
     {case(one) for one in ERROR_CELLS | PLACEHOLDERS for case in (str, str.upper, str.title)} | {"NaN"}
 )
 _CELLS_PER_BATCH = 1 << 20
+# pyarrow parses fastest what stays in the processor's cache.
+_CACHED_BYTES = 1 << 18
 
 
 def parse_block(text: str, separator: str, width: int, numeric: Collection[int]) -> Block | None:
@@ -32,7 +34,9 @@ def parse_block(text: str, separator: str, width: int, numeric: Collection[int])
             return None
         columns = csv.read_csv(
             data,
-            csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=names),
+            csv.ReadOptions(
+                use_threads=False, block_size=max(_CACHED_BYTES, 2048 * width), column_names=names
+            ),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=_GAPS),
         ).columns
