@@ -162,7 +162,7 @@ def test_a_search_gives_up_a_trial_at_its_first_fold_without_a_score():
         "--dir",
         "cv",
     ]
-    done = command(*arguments, "--trials", "2")
+    done = command(*arguments, "training.monitor=val/loss", "--trials", "2")
     assert done.status == 0, done.err
     trials = {
         one["values"]["training.optimizer.lr"]: one for one in read_json(Path("cv/sweep.json"))["trials"]
