@@ -78,9 +78,9 @@ def test_only_the_training_rows_decide_the_encoding(caplog):
 
 def test_a_configured_normalisation_applies_to_numbers_and_leaves_the_fill_to_the_data():
     write("t.csv", SMALL)
-    assert inputs_of("val", "data.normalize={mean: [1], std: [2]}")[:2] == [
-        [50.5, 0, 0, 0, 0, 1],
-        [0.5, 1, 0, 0, 0, 2],
+    assert inputs_of("val", "data.normalize={mean: [1], std: [0.5]}")[:2] == [
+        [202, 0, 0, 0, 0, 4],
+        [2, 1, 0, 0, 0, 8],
     ]
 
 
@@ -103,7 +103,7 @@ def test_plain_numbers_keep_their_record_and_fill_a_later_gap(caplog):
     summary = run(*TABLE, "run.dir=out", "data.val_fraction=0", "data.test_fraction=0")
     assert "features" not in summary["data"]["preprocessing"]
     write("new.csv", "x,y\n,9\n2,9\n3,9\n")
-    gap, mean, other = (one["probability"] for one in predict("out", "new.csv"))
+    gap, mean, other = (one["probability"] for one in predict("out", Path("new.csv")))
     assert gap == mean != other
     assert "new.csv:2: column x has a gap that the model has not learnt" in caplog.text
 
@@ -154,14 +154,14 @@ def test_an_export_can_be_fed_by_its_description_alone(caplog):
     inputs = torch.from_numpy((np.array(rows, "float64") - steps["mean"]) / steps["std"]).float()
     assert described["input"]["shape"] == ["batch", 7]
     model = torch.export.load(export("out", format="pt2")).module()
-    ours = [one["target"] for one in predict("out", "new.csv")]
+    ours = [one["prediction"] for one in predict("out", Path("new.csv"))]
     assert model(inputs).flatten().tolist() == pytest.approx(ours, rel=1e-5)
     assert "new.csv:4: column town has a category that the model has not learnt" in caplog.text
     record = summary["data"]["preprocessing"]
     assert Preprocessing.from_record(record).as_record() == record
     np.save("new.npy", np.ones((2, 3)))
     with pytest.raises(InputError, match="which no array holds"):
-        predict("out", "new.npy")
+        predict("out", Path("new.npy"))
 
 
 def check(*overrides):
