@@ -154,7 +154,7 @@ def test_an_export_can_be_fed_by_its_description_alone(caplog):
     inputs = torch.from_numpy((np.array(rows, "float64") - steps["mean"]) / steps["std"]).float()
     assert described["input"]["shape"] == ["batch", 7]
     model = torch.export.load(export("out", format="pt2")).module()
-    ours = [one["prediction"] for one in predict("out", Path("new.csv"))]
+    ours = [one["values"]["target"] for one in predict("out", Path("new.csv"))]
     assert model(inputs).flatten().tolist() == pytest.approx(ours, rel=1e-5)
     assert "new.csv:4: column town has a category that the model has not learnt" in caplog.text
     record = summary["data"]["preprocessing"]
