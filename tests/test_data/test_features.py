@@ -43,7 +43,7 @@ SMALL = """
 """
 
 
-def table(name="t.csv", **columns):
+def table(name="t.csv", /, **columns):
     rows = zip(*(np.asarray(one).tolist() for one in columns.values()), strict=True)
     write(name, "\n".join(",".join(map(str, row)) for row in [columns, *rows]))
 
