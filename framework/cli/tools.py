@@ -95,9 +95,10 @@ def _check_in_depth(name: str, overrides: list[str], system: str | None, data: b
     if data:
         try:
             config = load_config(name, *overrides)
+            from framework.runs.auto_task import with_task
             from framework.tools.check_data import check_data
 
-            show(check_data(config))
+            show(check_data(with_task(config)))
         except InputError as error:
             if system is None:
                 raise
@@ -182,11 +183,12 @@ def profile(
     name, overrides = choose_config(arguments)
     require_trust(name, overrides)
     config = load_config(name, *overrides)
+    from framework.runs.auto_task import with_task
     from framework.tools.autotune import profile
 
     # As `train` does.
     keep_freed_memory()
-    profile(name, config, tune=tune or write, write=write)
+    profile(name, with_task(config), tune=tune or write, write=write)
 
 
 def replay(

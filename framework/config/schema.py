@@ -454,9 +454,9 @@ class TaskConfig(Component):
         "regression": RegressionArgs,
     }
 
-    name: Annotated[str, _built_in_or_callable(*built_in_args)] = experiment(
+    name: Annotated[str, _built_in_or_callable(*built_in_args, "auto")] = experiment(
         "classification",
-        "classification, multilabel, regression, or a callable that gives an object with loss(model, batch).",
+        "classification, multilabel, regression, auto, or a callable that gives an object with a loss method.",
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for the task.")
 

@@ -64,7 +64,7 @@ _NUMBER = re.compile(r"[-+]?\d{1,40}(\.\d{0,40}|,(?!\d{3}$)\d{1,40})?([eE][-+]?\
 _CLASS_CODE = re.compile(r"0\d+([.,]\d+)?|\d+[.,]\d*[1-9]\d*", re.ASCII)
 # Labels this short may be letters or genotypes, where `a` and `A` do differ.
 _MAX_CASE_SENSITIVE_LENGTH = 2
-_MANY_CLASSES = 20
+MANY_CLASSES = 20
 # Drops invisible characters, and turns the digits and signs of Asian input methods into ASCII.
 _PLAIN = {
     **dict.fromkeys(map(ord, "\0\u200b\ufeff")),
@@ -75,6 +75,10 @@ _PLAIN = {
 
 class UnreadableSampleError(InputError):
     """One sample can't be read; `data.on_error` may skip it. The message starts with the sample's name."""
+
+
+class QuantitiesError(InputError):
+    """The labels were read as classes, but are quantities."""
 
 
 class Ids(NamedTuple):
@@ -313,12 +317,12 @@ class ClassNames:
         if count < 2:
             problem = f'has only one class in train, "{self.names[0]}"'
             raise InputError(f"{where} {problem}. Add others, or {other}.")
-        are_many, most_differ = count > _MANY_CLASSES, count > self._samples / 2
+        are_many, most_differ = count > MANY_CLASSES, count > self._samples / 2
         has_fractions = any("." in name for name in self.names) and (are_many or most_differ)
         hint = f"To predict a quantity, set task.name=regression; or {other}."
         if self._are_numbers and (has_fractions or (are_many and most_differ and not self._is_lenient)):
             problem = f"holds quantities, not classes ({join_names(self.names[:3])}...)"
-            raise InputError(f"{where} {problem}. {hint}")
+            raise QuantitiesError(f"{where} {problem}. {hint}")
         if self._stray_words:
             message = "%s holds numbers, but also %s, read as classes. Check them."
             log.warning(message, where, join_names(self._stray_words))

@@ -296,7 +296,7 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
     name = _choose_split(source.splits, asked)
     dataset, train = source.splits[name], source.splits["train"]
     is_part_of_train = unwrap_subset(dataset) is unwrap_subset(train)
-    is_drawn = name == "val" and run.config.data.val_fraction and is_part_of_train
+    is_drawn = name == "val" and (run.config.data.val_fraction or run.config.data.folds) and is_part_of_train
     # With a recorded split, a sample that the run was trained on is never in val.
     if is_drawn and not (is_same or recorded or run.request.sets(*_DATA_SETTINGS)):
         problem = "The data has changed, so a val split that is drawn now may hold training samples"

@@ -329,8 +329,10 @@ def config_for(folder: RunFolder, record: dict[str, Any], request: InferenceRequ
         config.data.label_kind = (record.get(SIGNATURE_KEY) or {}).get("label_kind")
     if errors := [str(error) for path, error in missing.items() if request.sets(dotted(path))]:
         raise InputError("\n".join(errors))
-    if key := next(filter(request.sets, ["data.image_size", "data.normalize"]), None):
+    if key := next(filter(request.sets, ["data.image_size", "data.resize", "data.normalize"]), None):
         raise InputError(f"argument {key}: can't be changed, as the model gets the run's own preprocessing.")
+    if config.task.name == "auto":
+        raise InputError("argument task.name=auto: the run has chosen its task. Remove it.")
     run, training = config.run, config.training
     if run.device != "cpu" and not request.sets("run.device"):
         run.device = "auto"

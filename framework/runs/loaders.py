@@ -54,6 +54,7 @@ from framework.loader.rng import derive_seed
 from framework.loader.samplers import BalancedSampler
 from framework.loader.workers import max_auto_workers
 from framework.models.pretrained import input_format
+from framework.runs.auto_task import with_task
 from framework.runs.run_dir import RunFolder, mismatch_error
 
 log = logging.getLogger("crosstrain")
@@ -66,7 +67,7 @@ _MAX_SHARE_OF_FREE_MEMORY = 0.15
 
 def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoader[Any]:
     """The batches of "train", "val" or "test" as the model gets them, on the CPU. Each pass is an epoch."""
-    with locate_setting_errors(config):
+    with locate_setting_errors(config := with_task(config)):
         source = source_of(config)
         if split not in source.splits:
             raise InputError(

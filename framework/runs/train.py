@@ -69,7 +69,9 @@ def run_job(job: "TrainJob") -> dict[str, Any]:
     """What `train` does once it has checked its arguments."""
     # Imported on use, here and below, so that importing `train` does not import torch.
     from framework.engine.distributed import check_launcher, is_launched
+    from framework.runs.auto_task import with_task
 
+    job = replace(job, config=with_task(job.config))
     # A machine that comes back runs the same command, which must not mean a new run.
     if job.config.run.nodes > 1 and not is_launched():
         job = replace(job, resume=job.resume or "auto")

@@ -47,6 +47,7 @@ from framework.loader.tree import (
     walk,
 )
 from framework.loader.workers import WorkerManager, WorkerOptions
+from framework.runs.auto_task import with_task
 from framework.runs.loaders import collate_of, loader_arguments, source_of
 from framework.tasks.base import build_task
 from framework.tools.windows_check import Findings, Root, WindowsFindings, choose_root, join_words
@@ -152,7 +153,7 @@ def _open(config: Config, root: Root) -> DataSplits:
     offline = config.model_copy(deep=True)
     offline.data = data.model_copy(update={"mirrors": [], "cache_dir": cache})
     offline.training.platform_settings.here.data_root = None if root.here == data.root else root.here
-    return source_of(offline)
+    return source_of(with_task(offline))
 
 
 def _reads_root(data: DataConfig) -> bool:
@@ -164,9 +165,10 @@ def _reads_root(data: DataConfig) -> bool:
 
 def _build_steps(config: Config, source: DataSplits) -> dict[KeyPath, Callable[[], Any]]:
     """What a run builds before it loads data, in order. Any of these may change what the dataset reads."""
+    task = with_task(config, source.facts.get("label_kind")).task
     parts: dict[KeyPath, Callable[[], Any]] = {
         ("model",): partial(_build_model, config, source),
-        ("task",): partial(build_task, config.task, torch.device("cpu")),
+        ("task",): partial(build_task, task, torch.device("cpu")),
     }
     for number, callback in enumerate(config.callbacks):
         parts["callbacks", number] = partial(instantiate, f"callbacks.{number}", callback.name, callback.args)
@@ -266,8 +268,9 @@ class _SplitCheck:
         training = config.training
         self._count = min(_MAX_BATCHES, -(-_SAMPLES * training.accumulation_steps // training.batch_size))
         dataset = source.splits[split]
-        # The user did not write the Subset that data.val_fraction adds.
-        own = dataset.dataset if type(dataset) is Subset and config.data.val_fraction else dataset
+        # The user did not write the Subset that data.val_fraction or data.folds adds.
+        is_drawn = config.data.val_fraction or config.data.folds
+        own = dataset.dataset if type(dataset) is Subset and is_drawn else dataset
         self._roots = [("dataset", own), ("collate", self._arguments["dataset"].collate)]
         self._unpicklable: str | None = None
         self._there: list[Any] | BaseException = []

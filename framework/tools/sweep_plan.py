@@ -196,6 +196,8 @@ class Plan:
             raise InputError(
                 f"No setting has several values. {hint}. To cross-validate, give only --folds 5."
             )
+        # What `task.name: auto` stands for, by the data's settings, so that each table is read once.
+        self._tasks: dict[str, str] = {}
         self.first = self.config(self.space.first)
         # A grid is validated whole; a search by each key's examples, with the other keys at their first.
         points = [{**space.first, key: one} for key in space.axes for one in space.examples[key]]
@@ -208,6 +210,12 @@ class Plan:
     def config(self, point: Point, fold: int = 0) -> Config:
         config = self._load([*self.space.overrides(point), *([f"data.fold={fold}"] if self.folds else [])])
         config._origins.varied.update(self.space.axes)
+        if config.task.name == "auto":
+            from framework.runs.auto_task import with_task
+
+            data = config.data.model_dump_json(include={"source", "root", "args", "label_kind"})
+            config = with_task(config, self._tasks.get(data))
+            self._tasks[data] = config.task.name
         return config
 
     def varies(self, key: str) -> bool:
