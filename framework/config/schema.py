@@ -456,7 +456,7 @@ class TaskConfig(Component):
 
     name: Annotated[str, _built_in_or_callable(*built_in_args, "auto")] = experiment(
         "classification",
-        "classification, multilabel, regression, auto, or a callable that gives an object with a loss method.",
+        "classification, multilabel, regression, auto, or a callable that gives an object with a loss().",
     )
     args: dict[str, Any] = experiment({}, "Keyword arguments for the task.")
 
