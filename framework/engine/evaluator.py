@@ -186,7 +186,8 @@ class Evaluator:
                 metric.update(*move_to_device(outputs, ranks.device))
         scores = sums.means.means(ranks, split)
         if detailed and sums.classes and sums.worst:
-            if found := sums.classes.scores(ranks.gather, detailed.classes, sums.units and sums.units.groups):
+            groups = sums.units.groups if sums.units else None
+            if found := sums.classes.scores(ranks.gather, detailed.classes, groups):
                 self.details[split] = found.details
                 scores |= {name: one for name, one in _flattened(split, found.metrics) if name not in scores}
             self._keep_worst(split, ranks.gather(sums.worst.found))
@@ -412,7 +413,7 @@ def values_to_log(
             raise SettingError("task.name", f"returned {name!r}, a name that Crosstrain keeps. Rename it.")
         over = count
         if isinstance(value, Mean):
-            value, over = value.value, as_count(value.over, info)
+            over, value = as_count(value.over, info), value.value
         if not isinstance(value, Tensor):
             try:
                 value = torch.tensor(float(value), dtype=torch.float64)

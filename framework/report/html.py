@@ -667,7 +667,7 @@ def _format_number(value: Any) -> str:
     return f"{value:.4f}" if 0.001 <= abs(value) < 10 or not value else f"{value:.4g}"
 
 
-def _format_interval(ends: list[float] | None) -> str:
+def _format_interval(ends: list[Any] | None) -> str:
     return " to ".join(map(_format_number, ends or [None]))
 
 

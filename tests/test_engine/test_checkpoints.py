@@ -219,7 +219,10 @@ def test_the_run_folder_of_each_format_opens_and_resumes(stored):
     )
     assert read_json("out/run.json")["starts"][-1]["step"] == expected["stopped_at"]
     assert read_lines("out/metrics.jsonl")[: len(logged_before)] == logged_before
-    assert summary["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+    # More metrics are logged today.
+    assert {name: summary["metrics"][name] for name in expected["metrics"]} == pytest.approx(
+        expected["metrics"], abs=1e-4
+    )
     assert logged(summary, "train/loss") == pytest.approx(expected["losses"], abs=1e-4)
 
 

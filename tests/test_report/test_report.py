@@ -158,7 +158,7 @@ def test_a_run_leaves_one_file_that_the_command_makes_again_from_the_folder_alon
     summary = trained()
     page, scores = Page(), read_json("out/scores.json")["test"]["confusion"]
     assert f"test/accuracy {summary['metrics']['test/accuracy']:.4f}" in page.text
-    assert [len(stretch) for (stretch,) in page.lines] == [4, 2, 4, 2, 4]
+    assert [len(stretch) for (stretch,) in page.lines] == [4, 2, 4, 2, 2, 2, 2, 2, 4]
     assert page.row("3") == [str(scores["3"].get(str(digit), "")) for digit in range(10)]
     assert page.row("training.batch_size") == ["100"]
     assert page.row("torch") == [torch.__version__]
@@ -348,7 +348,7 @@ def test_several_runs_are_overlaid_and_only_their_differences_listed():
     page = Page("report.html")
     start = page.rows.index(["", "training.optimizer.lr"])
     assert page.rows[start + 1 : start + 4] == [["first/out", "null"], ["second/out", "0.02"], []]
-    assert len(page.lines) == 10
+    assert len(page.lines) == 18
     assert "test/accuracy" in page.text
     accuracy = read_json("second/out/summary.json")["metrics"]["val/accuracy"]
     assert page.row("second/out")[0] == f"{accuracy:.4f}"
