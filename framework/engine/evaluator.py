@@ -189,7 +189,10 @@ class Evaluator:
             groups = sums.units.groups if sums.units else None
             if found := sums.classes.scores(ranks.gather, detailed.classes, groups):
                 self.details[split] = found.details
-                scores |= {name: one for name, one in _flattened(split, found.metrics) if name not in scores}
+                # The mean of the batches' accuracy stays: a resumed run compares it with its earlier best.
+                scores |= {
+                    f"{split}/{name}": one for name, one in found.metrics.items() if name != "accuracy"
+                }
             self._keep_worst(split, ranks.gather(sums.worst.found))
         with warnings.catch_warnings():
             # torchmetrics warns on a rank that had no samples of the split.
