@@ -15,6 +15,7 @@ from PIL import Image
 from data_support import listing_of
 from framework import load_config
 from framework.config.schema import TableArgs
+from framework.data.listing import category_code
 from framework.data.sources import csv_reader
 from framework.data.sources.table import read_table_inputs
 from framework.host.errors import InputError
@@ -151,7 +152,6 @@ def workbook():
         (CLEAN.replace("share", "price"), "columns 1 and 2 are both called price"),
         (CLEAN.replace("share", "target"), "any of target, label may be the target"),
         ("a,b,label\n1,0,\n2,1,\n", "column label is empty"),
-        ("a,sex,port,label\n1,f,S,x\n2,m,C,z\n", "add [sex, port] to data.args.ignore"),
         ("a,label\n1,x\n2,x\n", "has only one class in train"),
         ("a,label\n1,0.5\n2,1.7\n3,2.2\n", "holds quantities, not classes"),
         (CLEAN.replace(",", " "), "Separate them by commas, semicolons, tabs or bars"),
@@ -163,7 +163,7 @@ def workbook():
     ids=lambda value: ascii(value[-24:]),
 )
 def test_what_cannot_be_read_is_named(content, message):
-    assert message in refusal(content)
+    assert message in refusal(content, missing="raise")
 
 
 def test_a_number_that_could_mean_two_things_is_settled_by_a_setting_or_another_column():
@@ -392,9 +392,9 @@ def test_the_manuals_examples_read_as_it_says():
     write("houses.csv", table[0])
     data = load_config(write("houses.yaml", config)).data
     listing = listing_of("table", data.root, "regression", args=data.args)
-    assert listing.columns == ["Area", "Rooms", "Garden"]
+    assert listing.columns == ["District", "Area", "Rooms", "Garden"]
     assert listing.classes == ["Price"]
-    assert inputs_of(listing)[0] == [120.5, 4, 1]
+    assert inputs_of(listing)[0] == [category_code("North"), 120.5, 4, 1]
     assert labels_of(listing)[0] == [310_000]
     sources = [load_config(write("other.yaml", other)).data.source for other in others if "source:" in other]
     assert sources == ["arrays", "torchvision/EMNIST"]

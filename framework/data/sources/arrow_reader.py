@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -66,7 +66,7 @@ def _matrix(numbers: Mapping[int, Any], rows: int, width: int) -> Values:
 
 
 @contextmanager
-def open_parquet(file: IO[bytes], path: Path) -> Iterator[tuple[list[str], Iterator[Any]]]:
+def open_parquet(file: object, path: Path) -> Iterator[tuple[list[str], Iterator[Any]]]:
     """The columns' names, and the batches of rows."""
     try:
         # Not buffered ahead, which would hold the whole file in memory.
@@ -91,8 +91,8 @@ def parquet_block(batch: Any, numeric: Collection[int]) -> Block:
     values = _matrix(numbers, len(batch), batch.num_columns)
     # NaN has many bit patterns, which would change the fingerprint.
     values = np.where(np.isnan(values), np.nan, values)
-    is_text = np.isinf(values).any(0)
-    texts = {n: parquet_text(one) for n, one in enumerate(batch.columns) if n not in numbers or is_text[n]}
+    finite = set(numbers) - set(np.nonzero(np.isinf(values))[1].tolist())
+    texts = {n: parquet_text(one) for n, one in enumerate(batch.columns) if n not in finite}
     return Block(values, texts)
 
 

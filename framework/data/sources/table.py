@@ -123,7 +123,7 @@ class _TableSplit:
         return replace(self, rows=self.rows[chosen])
 
     def matrix(self, columns: Sequence[Column]) -> Values:
-        return self.table.values[np.ix_(self.rows, [column.position for column in columns])]
+        return self.table.values[self.rows[:, None], [column.position for column in columns]]
 
     def cells(self, column: Column) -> list[str]:
         cells = column.cells()
@@ -162,7 +162,7 @@ class _TableSplit:
 
     def missing(self, column: Column) -> NDArray[np.bool_]:
         if column in self.parsed:
-            return np.isnan(self.table.values[self.rows, column.position])
+            return np.asarray(np.isnan(self.table.values[self.rows, column.position]))
         cells = self.cells(column)
         distinct = set(cells)
         absent = {cell for cell in distinct if cell.lower() in ERROR_CELLS}

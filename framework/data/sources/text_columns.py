@@ -16,7 +16,10 @@ log = logging.getLogger("crosstrain")
 
 Content = Literal["numbers", "categories", "dates or times", "ids or free text"]
 
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|(nov|dec)(ember)?)"
+)
 _DATE = re.compile(
     r"\d{4}([-/.]\d\d?[-/.]\d|[-/](0[1-9]|1[0-2])$|年)|\d\d?[-/.]\d\d?[-/.]\d\d|\d\d?:\d\d"
     rf"|([a-z]+,? )?(\d\d?\.?[- ]{_MONTH}\b|{_MONTH}\.?[- ]\d)",
