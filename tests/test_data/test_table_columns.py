@@ -112,9 +112,15 @@ def test_a_misspelt_split_column_is_no_category():
         read("a,set,label\n1,train,x\n2,train,z\n3,tset,x\n")
 
 
-def test_categories_that_differ_in_case_get_a_warning(caplog):
-    read(beside_a_number(["Male", "male", "Female"]))
-    assert '"Male" and "male", read as two categories' in caplog.text
+@pytest.mark.parametrize("other", ["male", "Male."])
+def test_categories_that_look_alike_get_a_warning(other, caplog):
+    read(beside_a_number(["Male", other, "Female"]))
+    assert f'"Male" and "{other}", read as two categories' in caplog.text
+
+
+def test_a_table_of_only_text_has_no_header_if_its_target_is_given_by_number():
+    listing = read("p,s,n\ne,s,w\ne,f,w\n", target=1)
+    assert (listing.columns, len(store_of(listing))) == (["2", "3"], 3)
 
 
 def test_a_row_without_its_target_split_or_group_is_left_out(caplog):

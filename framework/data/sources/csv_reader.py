@@ -598,7 +598,9 @@ def _is_unusual_header(
     are_numbered = len(names) > 2 and names == [str(n) for n in range(len(names))]
     are_positions = all(name.isdecimal() and 0 < int(name) <= len(cells) + 1 for name in known)
     are_known = not are_positions and set(known) <= set(names)
-    return are_numbered or are_known or set(kinds) == {"text"} or _is_scale(cells, below, kinds)
+    # Whoever gives columns by their numbers knows that the table has no header.
+    is_all_text = set(kinds) == {"text"} and not (are_positions and set(known) - set(names))
+    return are_numbered or are_known or is_all_text or _is_scale(cells, below, kinds)
 
 
 def _is_scale(cells: list[str], below: list[list[str]], kinds: list[str]) -> bool:

@@ -67,7 +67,8 @@ def read_categories(column: Column) -> tuple[Values, dict[int, str]]:
     codes = {cell: category_code(name) for cell, name in names.items()}
     spellings: dict[str, str] = {}
     for name in names.values():
-        if len(name) > 2 and (other := spellings.setdefault(name.casefold(), name)) != name:
+        loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(name) > 2 and (other := spellings.setdefault(loose, name)) != name:
             message = '%s: column %s has "%s" and "%s", read as two categories. If they are one, correct it.'
             log.warning(message, column.table.path, column, other, name)
             break
