@@ -76,6 +76,8 @@ def open_parquet(file: object, path: Path) -> Iterator[tuple[list[str], Iterator
     except (pa.ArrowException, OSError, UnicodeError) as error:
         problem = f"is damaged, or no Parquet file ({short_error(error)})"
         raise InputError(f"{path}: {problem}. Save or copy it again.") from None
+    # pyarrow would keep this memory for a next read.
+    pa.default_memory_pool().release_unused()
 
 
 def parquet_block(batch: Any, numeric: Collection[int]) -> Block:
