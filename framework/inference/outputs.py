@@ -26,8 +26,8 @@ from framework.host.errors import InputError, SettingError
 from framework.host.files import why_path_refused, why_unwritable
 from framework.inference.load import TrainedRun
 from framework.report.console import escape_control
-from framework.report.run_files import EXHIBITS, METRICS, RECORD, REPORT, SCORES, SUMMARY
-from framework.runs.run_dir import CONFIG, LOCK, SOURCE
+from framework.report.run_files import EXHIBITS, LOCK, METRICS, RECORD, REPORT, SCORES, SUMMARY
+from framework.runs.run_dir import CONFIG, SOURCE
 
 log = logging.getLogger("crosstrain")
 

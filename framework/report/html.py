@@ -9,13 +9,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from framework.config.edit import settings_of
-from framework.config.schema import Config
 from framework.host.errors import InputError
 from framework.host.files import host_path, local_path, why_path_refused, why_unwritable, write_atomically
 from framework.host.resources import format_bytes
@@ -28,13 +25,15 @@ from framework.report.run_files import (
     REPORT_START,
     SWEEP_RECORD,
     StoredRun,
+    all_settings,
     confused_pairs,
+    default_settings,
+    differing_keys,
     is_number,
     is_run,
     is_users_report,
     read_runs,
     section,
-    shown_settings,
     weakest_classes,
 )
 from framework.report.wording import best_place, interval_heading, metric_scope
@@ -522,8 +521,8 @@ def _picture(sample: dict[str, Any], *caption: Html) -> Html:
 def _settings_of_one(run: StoredRun) -> Html:
     if not run.settings:
         return _note("No settings are stored.")
-    settings = _all_settings(run)
-    chosen = {key: value for key, value in settings.items() if value != _defaults().get(key)}
+    settings = all_settings(run)
+    chosen = {key: value for key, value in settings.items() if value != default_settings().get(key)}
     facts = {name: value for name, value in _facts(run).items() if value is not None}
     made = _card("Code and machine", _key_table(facts), _starts(run), _packages(run))
     every = _collapsed(f"All {len(settings)} settings", _key_table(settings))
@@ -532,7 +531,7 @@ def _settings_of_one(run: StoredRun) -> Html:
 
 def _settings_of_several(runs: Sequence[StoredRun]) -> Html:
     known = [run for run in runs if run.settings]
-    differences = _differences_table(known, [_all_settings(run) for run in known])
+    differences = _differences_table(known, [all_settings(run) for run in known])
     return differences or _note("The runs have the same settings.")
 
 
@@ -551,21 +550,9 @@ def _machines_of_several(runs: Sequence[StoredRun]) -> Html:
     return join(_differences_table(known, facts), _collapsed("What the runs share", _key_table(shared)))
 
 
-@cache
-def _defaults() -> dict[str, Any]:
-    return shown_settings(settings_of(Config()))
-
-
-def _all_settings(run: StoredRun) -> dict[str, Any]:
-    """The run's settings, with the defaults of those that were added after it was made."""
-    own = shown_settings(run.settings)
-    return own | {key: one for key, one in _defaults().items() if key not in own and one is not None}
-
-
 def _differences_table(runs: Sequence[StoredRun], values: list[dict[str, Any]]) -> Html | None:
     """A table of the keys whose values differ between the runs, or None if there are none."""
-    keys = dict.fromkeys(key for each in values for key in each)
-    differing = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
+    differing = differing_keys(values)
     if not differing:
         return None
     grid = [["", *(run.name for run in runs)]]

@@ -26,6 +26,7 @@ from framework.host.processes import (
     new_mailbox,
     start_child,
 )
+from framework.report.run_files import LOCK
 from framework.runs.bootstrap import agent_main
 from framework.runs.launcher import (
     FAILED_ATTEMPT,
@@ -39,7 +40,7 @@ from framework.runs.launcher import (
     timeout_setting,
 )
 from framework.runs.rank import Outcome
-from framework.runs.run_dir import LOCK, TrainJob, changes_to, last_run_folder
+from framework.runs.run_dir import TrainJob, changes_to, last_run_folder
 
 log = logging.getLogger("crosstrain")
 

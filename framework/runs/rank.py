@@ -238,6 +238,8 @@ class _RankRun:
                 self._folder, "another split of its batches, which decides its result", changes
             )
         self._ranks.from_main(lambda: self._run_recorder.note_changes(changes))
+        if self._ranks.is_main:
+            self._run_recorder.note_monitor(trainer.state.monitor)
         for name, leaked in self._source.leaked.items():
             warn_of_duplicates(name, *leaked)
 

@@ -22,7 +22,7 @@ from framework.config.edit import settings_of
 from framework.config.schema import Config, ModelConfig
 from framework.data.fingerprint import OTHER_CONTENT, fingerprint_differences
 from framework.data.source import DataSplits
-from framework.engine.callbacks import Event, Progress
+from framework.engine.callbacks import Event, Monitor, Progress
 from framework.engine.checkpoint import (
     BEST,
     LAST,
@@ -249,6 +249,7 @@ class RunRecorder:
         self._record = folder.record() or {"starts": []}
         self._signature = ModelSignature.of(job.config, source)
         self._watcher: InputWatcher | None = None
+        self._monitor: dict[str, str] = {}
         self._changes = [str(change) for change in changes_to(folder, job.config)]
         differences = fingerprint_differences(self._record.get("data", {}), data)
         split = source.record
@@ -263,6 +264,10 @@ class RunRecorder:
 
     def note_changes(self, changes: list[str]) -> None:
         self._changes += changes
+
+    def note_monitor(self, monitor: Monitor) -> None:
+        """With this, `crosstrain runs` finds the best score in the log of a run that has no summary."""
+        self._monitor = {"name": monitor.name, "mode": "max" if monitor.sign() > 0 else "min"}
 
     def on_start(self, event: Event) -> None:
         run, folder, starts = event.run, self._folder, self._record["starts"]
@@ -318,6 +323,7 @@ class RunRecorder:
             "step": event.step,
             "platform": run.summary["platform"],
             "changes": self._changes,
+            "monitor": self._monitor,
             "micro_batches": run.summary["micro_batches"],
         }
         if differences or not before:

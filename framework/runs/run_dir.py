@@ -54,6 +54,7 @@ from framework.host.system import in_container, os_name
 from framework.report.html import write_report
 from framework.report.run_files import (
     EXHIBITS,
+    LOCK,
     METRICS,
     RECORD,
     REPORT,
@@ -70,7 +71,7 @@ from framework.runs.objects import Objects
 log = logging.getLogger("crosstrain")
 
 RUNS = local_path("runs")
-CONFIG, SOURCE, LOCK = "config.yaml", "source", ".lock"
+CONFIG, SOURCE = "config.yaml", "source"
 # The processes of a job that has just been killed take a moment to release the lock.
 SECONDS_FOR_LOCK = 3.0
 _RECORD_FORMAT = 1

@@ -50,11 +50,10 @@ from framework.host.resources import usable_cpus
 from framework.host.system import tie_to_parent
 from framework.loader.rng import derive_seed
 from framework.models.build import resolve_model_name
-from framework.report.run_files import SWEEP_RECORD
+from framework.report.run_files import LOCK, SWEEP_RECORD
 from framework.runs.loaders import source_of
 from framework.runs.provenance import environment_differences
 from framework.runs.run_dir import (
-    LOCK,
     RUNS,
     SECONDS_FOR_LOCK,
     new_dated_folder,

@@ -106,6 +106,21 @@ def test_every_format_describes_itself_and_agrees_with_predict(monkeypatch, capf
         )
 
 
+@pytest.mark.parametrize("resize", ["pad", "squash"])
+def test_the_whole_image_reaches_predict_and_the_manuals_script(resize, monkeypatch):
+    on_photos(f"data.resize={resize}", "training.epochs=1")
+    exported("out", "--output", "model.onnx")
+    files = list(map(str, awkward_photos("odd")))
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/using-a-model.md").read_text("utf-8"), re.S)
+    monkeypatch.setattr(sys, "argv", ["label.py", "model.onnx", *files])
+    theirs = runpy.run_path(str(write("label.py", script)))
+    assert ("ImageOps.pad" in str(theirs["steps"]["steps"])) == (resize == "pad")
+    assert theirs["steps"]["crop_mode"] == {"pad": "border"}.get(resize, resize)
+    assert torch.from_numpy(theirs["logits"]).softmax(1).amax(1).tolist() == pytest.approx(
+        [one["probability"] for one in predicted("out", *files)], abs=1e-4
+    )
+
+
 def test_a_regression_export_answers_in_the_targets_units():
     on_houses()
     exported("out", "--output", "shipped/prices.v2.onnx")

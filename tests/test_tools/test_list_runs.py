@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, contents, halted, has_lines, python, read_json, run, start, wait_for, write
+from support import (
+    ROOT,
+    contents,
+    halted,
+    has_lines,
+    python,
+    read_json,
+    read_lines,
+    run,
+    start,
+    wait_for,
+    write,
+)
 from using import command, refusal
 
 
@@ -65,6 +77,15 @@ def test_a_run_is_running_until_it_is_killed():
             job.kill()
     wait_for(lambda: listed()["long"]["status"] == "killed")
     assert listed()["long"]["steps"] > 0
+
+
+@pytest.mark.parametrize(("monitor", "choose"), [("val/accuracy", max), ("val/loss", min)])
+def test_without_a_summary_the_best_score_comes_from_the_log(monitor, choose):
+    run("run.dir=runs/a", f"training.monitor={monitor}")
+    Path("runs/a/summary.json").unlink()
+    values = [line[monitor] for line in read_lines("runs/a/metrics.jsonl") if monitor in line]
+    assert len(set(values)) > 1
+    assert (listed()["a"]["monitor"], listed()["a"]["best"]) == (monitor, choose(values))
 
 
 def test_the_table_shows_what_differs_and_each_sweep_apart(monkeypatch):
