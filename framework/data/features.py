@@ -104,7 +104,7 @@ class EncodedTable(ArrayStore):
             if feature.marks_gaps:
                 inputs.append((place, False, math.nan, 1))
         types = np.int64, np.bool_, np.float64, np.float64
-        self._plan = list(map(np.array, zip(*inputs, strict=True), types))
+        self._plan = [np.array(*one) for one in zip(zip(*inputs, strict=True), types, strict=True)]
         self._only_fills = all(one.fill is not None and one.width == 1 for one in features)
         self.shape, self.holds_images = (len(raw), len(inputs)), False
 

@@ -62,7 +62,7 @@ class _JoinedArrays(ArrayStore):
         return self._in_order(values, rows)
 
     def read_with_errors(self, rows: Indices) -> tuple[NDArray[Any], ReadErrors]:
-        values, errors = [], {}
+        values, errors = [], ReadErrors()
         for store, own, places in self._pieces(rows):
             found, failed = store.read_with_errors(own)
             values.append(found)

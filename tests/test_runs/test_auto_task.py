@@ -11,8 +11,8 @@ AUTO = "data.source=table", "data.root=t.csv", "task.name=auto", "training.epoch
 
 
 def table(target):
-    features = np.random.default_rng(0).random(200)
-    write("t.csv", "\n".join(["x,target", *(f"{x:.4f},{target(x)}" for x in features)]))
+    rows = np.random.default_rng(0).random((200, 2))
+    write("t.csv", "\n".join(["x,target", *(f"{x},{target(y)}" for x, y in rows)]))
 
 
 @pytest.mark.parametrize(
