@@ -37,7 +37,7 @@ Digests = NDArray[np.uint64]
 
 MAX_BYTES_BEFORE_TRAINING = 2**28
 _FIRST_BLOCK_BYTES = 4096
-_CHUNK_BYTES, _CHUNK_FILES, _THREADS = 2**22, 256, 4
+_CHUNK_BYTES, _CHUNK_ROWS, _CHUNK_FILES, _THREADS = 2**22, 1024, 256, 4
 # Opening a file takes about as long as reading this many bytes.
 OPEN_COST_BYTES = 2**14
 # A file that changes twice within one tick of its file system's clock looks unchanged. FAT's is the longest.
@@ -387,8 +387,9 @@ def _find_originals(stores: Sequence[_ContentHashes], lengths: Sequence[int]) ->
         parts = np.split(candidates, np.searchsorted(candidates, starts[1:-1]))
         found = [stage(one, part - start) for one, part, start in zip(stores, parts, starts, strict=False)]
         keys = keys * np.uint64(0x9E3779B97F4A7C15) + np.concatenate(found)
-        _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        candidates, keys = candidates[counts[groups] > 1], keys[counts[groups] > 1]
+        distinct, counts = np.unique(keys, return_counts=True)
+        is_repeated = np.isin(keys, distinct[counts > 1])
+        candidates, keys = candidates[is_repeated], keys[is_repeated]
     _, places, groups = np.unique(keys, return_index=True, return_inverse=True)
     firsts[candidates] = candidates[places][groups]
     return firsts
@@ -419,7 +420,8 @@ def _hash_files(files: ImageFiles, rows: Indices, limit: int | None) -> Digests:
 def _hash_values(read: Callable[[Indices], NDArray[Any]], rows: Indices, size: int) -> Digests:
     """Hash each row's values, whatever their type and order in memory."""
     digests = np.zeros(len(rows), np.uint64)
-    for chunk in chunks(len(rows), max(1, _CHUNK_BYTES // size)):
+    # Short rows go in chunks that stay in the processor's cache.
+    for chunk in chunks(len(rows), max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // size))):
         values = read(rows[chunk])
         # Adding zero makes -0 the same as 0.
         digests[chunk] = _hash_rows(values if values.dtype == np.uint8 else values.astype("<f8") + 0.0)

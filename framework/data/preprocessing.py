@@ -327,8 +327,13 @@ def _measure_statistics(inputs: ArrayStore, rows: Indices) -> _Statistics:
     if errors:
         sample = np.delete(sample, list(errors), axis=0)
     values = sample.reshape(len(sample), groups, -1)
-    mean, std = values.mean((0, 2), dtype=np.float64), values.std((0, 2), dtype=np.float64)
-    is_constant = values.min((0, 2)) == values.max((0, 2))
+    mean, is_constant = values.mean((0, 2), dtype=np.float64), values.min((0, 2)) == values.max((0, 2))
+    if values.dtype == np.float64 and values.flags.writeable:
+        # The steps of `std`, without its copy of the sample.
+        values -= mean[:, None]
+        std = np.sqrt(np.square(values, out=values).mean((0, 2)))
+    else:
+        std = values.std((0, 2), dtype=np.float64)
     # Rounded, as the last digits of a sum may depend on the machine.
     means = tuple(float(f"{one:.12g}") for one in mean)
     return means, tuple(float(f"{one:.7g}") for one in np.where(is_constant, 1.0, std))

@@ -29,6 +29,7 @@ from framework.data.listing import (
     Labels,
     Listing,
     Split,
+    chunks,
     count_in,
     portable_name,
     rank_in_group,
@@ -204,7 +205,8 @@ def _clamp_counts(name: str, fraction: float, counts: Indices, sizes: Indices, s
 def _rank_in_class(classes: Indices, order_by: Indices) -> Indices:
     order = np.argsort(order_by, kind="stable")
     ranks = np.empty(len(classes), np.int64)
-    ranks[order] = rank_in_group(classes[order])
+    # NumPy sorts small integers in one pass.
+    ranks[order] = rank_in_group(classes.astype(np.min_scalar_type(classes.max(initial=0)))[order])
     return ranks
 
 
@@ -245,8 +247,10 @@ def _series_and_numbers(paths: FlatPaths) -> tuple[Bits, Indices]:
 def _shuffle_digits(keys: Bits, digits: Indices) -> Indices:
     """Map each digit through the permutation of 0 to 9 that its key chooses."""
     own, places = bits_at(keys, digits), np.zeros(len(keys), np.int64)
-    for digit in range(10):
-        places += bits_at(keys, np.array([digit])) < own
+    # In chunks that stay in the processor's cache.
+    for chunk in chunks(len(keys), 2**14):
+        for digit in range(10):
+            places[chunk] += bits_at(keys[chunk], np.array([digit])) < own[chunk]
     return places
 
 

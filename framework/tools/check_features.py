@@ -118,7 +118,7 @@ def _guess(x: _Column, y: _Column, asked: _Column, are_numbers: bool, is_quantit
     if are_numbers and is_quantity:
         return np.interp(asked, seen, answers)
     near = np.searchsorted(seen, asked).clip(max=len(seen) - 1)
-    return np.where(are_numbers | (seen[near] == asked), answers[near], usual)
+    return np.asarray(np.where(are_numbers | (seen[near] == asked), answers[near], usual))
 
 
 def _codes(values: _Column) -> _Column:
