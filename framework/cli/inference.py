@@ -69,9 +69,8 @@ def _print_scores(scores: "Scores") -> None:
     part = "all of it" if scores.split == "all" else f"the {scores.split} split"
     data = "The run's own" if scores.is_the_runs_data else "Not the run's (its fingerprint differs)"
     skipped = f", and {len(scores.skipped):,} skipped" * bool(scores.skipped)
-    mean = (
-        f"The mean of {len(scores.folds)} folds' models: {', '.join(str(path) for path, _ in scores.folds)}"
-    )
+    paths = ", ".join(str(path) for path, _ in scores.folds)
+    mean = f"The mean of {len(scores.folds)} folds' models: {paths}"
     lines = [
         f"Weights {mean if scores.folds else scores.weights}",
         f"Data    {data}: {part}, {count:,} sample{'s' * (count != 1)}{skipped}",
@@ -108,15 +107,13 @@ def predict(
             "Name what to predict after the run: crosstrain predict RUN FILES..., or --text TEXT"
         )
     output_format = output_format and _check_choice("--format", output_format, ["table", "csv", "jsonl"])
-    stdout = sys.stdout
+    stdout, chosen = sys.stdout, next(csv.reader([columns or ""], skipinitialspace=True))
     try:
         with _inference_request(run, overrides, checkpoint, trust) as request:
-            from framework.inference.predict import Wanted, predict
+            from framework.inference.outputs import Wanted
+            from framework.inference.predict import predict
 
-            wanted, chosen = (
-                Wanted(top, probabilities),
-                next(csv.reader([columns or ""], skipinitialspace=True)),
-            )
+            wanted = Wanted(top, probabilities)
             outcome = predict(request, files, stdout, output, output_format, wanted, texts or (), chosen)
     except BrokenPipeError:
         # The reader, such as `head`, has closed the pipe. Python's flush at exit would fail again.

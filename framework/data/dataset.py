@@ -22,7 +22,6 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from framework.config.schema import LabelKind
 from framework.data.cache import DecodedImages
-from framework.data.decode import BoxChooser
 from framework.data.image_files import ImageFiles
 from framework.data.listing import (
     MAX_THREADS,
@@ -234,15 +233,14 @@ class BuiltInDataset:
         if self.augmentation is None or bits is None:
             return self._centre_crop(row)
         if self.augmentation.settings.resized_crop:
-            planes = self._random_crop(
-                row, partial(self.augmentation.crop_box, bits), self.augmentation.resizes_whole
-            )
+            planes = self._random_crop(row, self.augmentation, bits)
         else:
             planes = self._centre_crop(row)
         return self.augmentation.apply_to_image(planes, bits)
 
-    def _random_crop(self, row: int, choose: BoxChooser, as_whole: bool) -> _Planes:
-        preprocessing = self.preprocessing
+    def _random_crop(self, row: int, augmentation: Augmentation, bits: int) -> _Planes:
+        preprocessing, as_whole = self.preprocessing, augmentation.resizes_whole
+        choose = partial(augmentation.crop_box, bits)
         if not isinstance(self.inputs, ImageFiles):
             image = self._image(row)
             with span("transform", "resized_crop"):

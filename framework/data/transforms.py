@@ -117,11 +117,8 @@ def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Prepr
     """Lay `data.augment` over the source's defaults, and check that it suits the inputs."""
     vary_in_size = isinstance(listing.splits["train"].inputs, ImageStore)
     resizes_whole = data.resize in ("pad", "squash")
-    defaults = {
-        "resized_crop": vary_in_size and not resizes_whole,
-        "shift": 0,
-        "flip": vary_in_size,
-    } | listing.augment
+    crops = vary_in_size and not resizes_whole
+    defaults = {"resized_crop": crops, "shift": 0, "flip": vary_in_size} | listing.augment
     settings = AugmentConfig.model_validate(defaults | data.augment.model_dump(exclude_none=True))
     channels, *sides = preprocessing.shape
     for name in settings.in_use:

@@ -137,10 +137,10 @@ def evaluate(request: InferenceRequest, split: str | None = None) -> Scores:
     ensemble, first_rows = Ensemble(request), None
     for member in ensemble.requests:
         with ensemble.open(member, ALL_CODE) as run:
-            is_callable = run.config.data.is_callable
-            data = (
-                _callable_data(run, split) if is_callable else _built_in_data(run, split, ensemble.has_folds)
-            )
+            if run.config.data.is_callable:
+                data = _callable_data(run, split)
+            else:
+                data = _built_in_data(run, split, ensemble.has_folds)
             if ensemble.has_folds:
                 rows = rows_of(data.dataset)
                 first_rows = rows if first_rows is None else first_rows

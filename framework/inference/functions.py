@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,8 +17,8 @@ from framework.inference import evaluate as evaluating
 from framework.inference import export as exporting
 from framework.inference.ensemble import Ensemble
 from framework.inference.load import InferenceRequest
-from framework.inference.outputs import whole_record
-from framework.inference.predict import Wanted, open_predictor
+from framework.inference.outputs import Wanted, whole_record
+from framework.inference.predict import Predictor, code_to_predict
 from framework.runs.objects import name_of, stand_ins
 
 _Path = str | os.PathLike[str]
@@ -79,12 +79,13 @@ def predict(
     if top is not None and top < 1:
         raise InputError(f"top must be 1 or more, not {top}.")
     values = [] if files else given
-    with (
-        _request(run, overrides, checkpoint, trust, model, task, collate) as request,
-        open_predictor(Ensemble(request), files, values, Wanted(top, probabilities), _refuse) as predictor,
-        closing(predictor.batches()) as batches,
-    ):
-        return [whole_record(*one) for batch in batches for one in batch] if given else []
+    with _request(run, overrides, checkpoint, trust, model, task, collate) as request:
+        ensemble = Ensemble(request)
+        for member in ensemble.requests:
+            with ensemble.open(member, code_to_predict(files, values)) as fold:
+                predictor = Predictor(fold, ensemble, files, values, Wanted(top, probabilities), _refuse)
+                batches = list(predictor.batches()) if given else []
+    return [whole_record(*one) for batch in batches for one in batch]
 
 
 def export(

@@ -32,12 +32,8 @@ from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
 from framework.data.sources.table import TableRows
 from framework.host.errors import InputError
 from framework.host.files import host_path, local_path
-from framework.inference.load import (
-    TrainedRun,
-)
-from framework.inference.outputs import (
-    SampleOrigin,
-)
+from framework.inference.load import TrainedRun
+from framework.inference.outputs import SampleOrigin
 from framework.inference.table_inputs import open_table
 from framework.inference.task_inputs import Refuse
 from framework.runs.provenance import InputSpec

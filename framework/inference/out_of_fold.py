@@ -22,7 +22,7 @@ from framework.host.files import remove_file, write_atomically
 from framework.inference.evaluate import rows_of
 from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, open_run
 from framework.inference.model_inputs import origin_of
-from framework.inference.outputs import Decoder, Formatter, Record, SampleOrigin, output_kind
+from framework.inference.outputs import Decoder, Formatter, Record, SampleOrigin, Wanted, output_kind
 from framework.inference.predict import forward_of, predicting
 from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.runs.loaders import loader_arguments, source_of
@@ -84,7 +84,7 @@ def _predict_val(run: TrainedRun, dataset: Any) -> Iterator[tuple[Indices, Tenso
 def _write(run: TrainedRun, dataset: Any, parts: list[Any], target: Path) -> None:
     rows, folds, outputs, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     kind = output_kind(run, outputs.shape[1])
-    decoder = Decoder(run, outputs.shape[1], None, kind in ("classification", "multilabel"))
+    decoder = Decoder(run, outputs.shape[1], Wanted(probabilities=kind in ("classification", "multilabel")))
     names = run.signature.classes if kind is None else decoder.names
     formatter, order = Formatter("csv", has_rows=False, is_file=True), np.argsort(rows, kind="stable")
     with write_atomically(target) as file:

@@ -24,9 +24,9 @@ from framework.data.splits import SPLIT_RECORD
 from framework.engine.checkpoint import FOLDER
 from framework.host.errors import InputError, SettingError
 from framework.host.files import why_path_refused, why_unwritable
-from framework.inference.load import TrainedRun
+from framework.inference.load import FOLDS, OUT_OF_FOLD, TrainedRun
 from framework.report.console import escape_control
-from framework.report.run_files import EXHIBITS, LOCK, METRICS, RECORD, REPORT, SCORES, SUMMARY
+from framework.report.run_files import EXHIBITS, LOCK, METRICS, RECORD, REPORT, SCORES, SUMMARY, SWEEP_RECORD
 from framework.runs.run_dir import CONFIG, SOURCE
 
 log = logging.getLogger("crosstrain")
@@ -39,6 +39,7 @@ _FORMAT = 1
 _MAX_INPUT_SHOWN = 50
 _RUN_FILES = {CONFIG, RECORD, LOCK, SOURCE, FOLDER, METRICS, SUMMARY, SCORES, SPLIT_RECORD}
 _RUN_FILES |= {REPORT, EXHIBITS, "tensorboard", *(f"{name}.json" for name in BUILT_IN_CALLBACKS)}
+_SWEEP_FILES = {SWEEP_RECORD, FOLDS, OUT_OF_FOLD, REPORT, "scores.csv", "best.yaml"}
 # Control characters, those that reorder or break a line, and the surrogates of a name that is not Unicode.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Where a spreadsheet would start a formula. It skips leading spaces. One that splits cells at `;` starts a
@@ -56,6 +57,8 @@ def check_output(path: Path, run: TrainedRun, is_folder: bool = False) -> None:
     top = resolved.relative_to(run_dir).parts[:1] if resolved.is_relative_to(run_dir) else ()
     if _RUN_FILES.intersection(name.lower() for name in top) or is_same_file(path, run.weights.path):
         raise InputError(f"{path}: would be among the run's own files. Name another with --output.")
+    if resolved.name.lower() in _SWEEP_FILES and os.path.isfile(resolved.with_name(SWEEP_RECORD)):  # noqa: PTH113
+        raise InputError(f"{path}: is one of the sweep's own files. Name another with --output.")
     if not is_folder and os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 - never raise
         raise InputError(f"{path}: is a folder or a device, not a file. Name another with --output.")
     if reason := why_path_refused(path) or why_unwritable(path.parent):
@@ -86,18 +89,26 @@ def output_names(run: TrainedRun, outputs: int) -> list[str]:
     return [name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
+class Wanted(NamedTuple):
+    """What a prediction of classes holds, beside the likeliest."""
+
+    top: int | None = None
+    probabilities: bool = False
+
+    @property
+    def option(self) -> str:
+        return f"--top {self.top}" if self.top else "--probabilities"
+
+
 class Decoder:
     """Turns a model's outputs into predictions, as the run's kind of label needs."""
 
-    def __init__(self, run: TrainedRun, outputs: int, top: int | None, probabilities: bool = False) -> None:
+    def __init__(self, run: TrainedRun, outputs: int, wanted: Wanted) -> None:
         self.names = output_names(run, outputs)
-        self._kind, self._threshold, self._top = output_kind(run, outputs), run.threshold, top
-        self._probabilities = probabilities
-        if probabilities and self._kind not in ("classification", "multilabel"):
-            raise InputError("argument --probabilities: the run predicts numbers, not classes. Remove it.")
-        if top and self._kind not in ("classification", "multilabel"):
-            problem = "the run predicts numbers, which have no ranking"
-            raise InputError(f"argument --top {top}: {problem}. Remove it.")
+        self._kind, self._threshold = output_kind(run, outputs), run.threshold
+        self._top, self._probabilities = wanted
+        if any(wanted) and self._kind not in ("classification", "multilabel"):
+            raise InputError(f"argument {wanted.option}: the run predicts numbers, not classes. Remove it.")
 
     def is_finite(self, outputs: Tensor) -> Tensor:
         """For each row, whether it makes a prediction."""
@@ -214,7 +225,7 @@ class SampleOrigin(NamedTuple):
         name, value = self.id
         while name in cells and name not in _ORIGIN_KEYS:
             name = f"id_{name}"
-        return {name: _Id(value)} | {key: cell for key, cell in cells.items() if key != name}
+        return {name: value} | {key: cell for key, cell in cells.items() if key != name}
 
 
 class _Id(str):
@@ -267,6 +278,8 @@ class Formatter:
             heading, _, name = (given, "", given) if given in names else given.partition("=")
             if (name := name or heading) not in names:
                 hint = f"Choose from: {join_names(names)}."
+                if name.startswith("probability_") and not any("probability_" in one for one in names):
+                    hint = "For each class's probability, pass --probabilities."
                 raise InputError(f"argument --columns: there is no column {name}. {hint}")
             if heading in chosen:
                 raise InputError(f"argument --columns: names two columns {heading}. Rename one.")
@@ -296,6 +309,7 @@ class Formatter:
         # A prefix, as a target may be called `file`, and its column may be pasted beside the true one.
         cells |= {f"predicted_{name}": value for name, value in record.get("values", {}).items()}
         cells |= {f"output_{index}": value for index, value in enumerate(record.get("outputs", []))}
+        origin = origin._replace(id=origin.id and (origin.id[0], _Id(origin.id[1])))
         return origin.with_id(cells | record.get("out_of_fold", {}))
 
     def _csv(self, rows: list[dict[str, Any]], is_first: bool) -> str:
@@ -332,8 +346,7 @@ class Formatter:
 
 def whole_record(origin: SampleOrigin, record: Record) -> Record:
     """A line of JSON Lines."""
-    whole = origin.with_id({"format": _FORMAT, **origin.known(), **record})
-    return {key: str(value) if isinstance(value, _Id) else value for key, value in whole.items()}
+    return origin.with_id({"format": _FORMAT, **origin.known(), **record})
 
 
 def _table_cell(heading: str, value: Any) -> str:

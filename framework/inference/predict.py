@@ -1,13 +1,12 @@
 """`crosstrain predict`: applies a trained model to files or texts, and writes what it answers."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, compress, groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +17,9 @@ from framework.host.errors import InputError, SettingError, short_error
 from framework.host.files import local_path, write_atomically
 from framework.host.terminal import ProgressLine
 from framework.inference.ensemble import Ensemble
-from framework.inference.load import (
-    FOLDS,
-    MODEL_CODE,
-    OUT_OF_FOLD,
-    TASK_CODE,
-    InferenceRequest,
-    TrainedRun,
-    UnbuiltTaskError,
-)
+from framework.inference.load import MODEL_CODE, TASK_CODE, InferenceRequest, TrainedRun, UnbuiltTaskError
 from framework.inference.model_inputs import (
     PREDICT_HINT,
-    Batch,
     InputReader,
     check_file_types,
     expand,
@@ -42,6 +32,7 @@ from framework.inference.outputs import (
     Decoder,
     Formatter,
     Predictions,
+    Wanted,
     check_output,
     is_same_file,
     task_records,
@@ -49,17 +40,10 @@ from framework.inference.outputs import (
 from framework.inference.task_inputs import Refuse, Sample, in_file, in_memory
 from framework.loader.rng import derive_seed
 from framework.report.console import escape_control
-from framework.report.run_files import SWEEP_RECORD
 from framework.tasks.builtin import over_views
 
 _OUTPUT_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-
-
-class Wanted(NamedTuple):
-    """What a prediction of classes holds, beside the likeliest."""
-
-    top: int | None = None
-    probabilities: bool = False
+_BY_TASK = "the task's predict() decides what is written"
 
 
 @dataclass
@@ -85,8 +69,6 @@ def predict(
     format_name, ensemble = _choose_format(target, format_name), Ensemble(request)
     if columns and format_name == "jsonl":
         raise InputError("argument --columns: JSON Lines has no columns. Remove it, or write a .csv file.")
-    if target and ensemble.has_folds:
-        _check_not_the_sweeps(target, ensemble.path)
 
     def refuse(message: str) -> None:
         # Once, and not for each fold.
@@ -98,63 +80,39 @@ def predict(
         if target and is_same_file(path, target):
             raise InputError(f"argument --output {output}: is one of the inputs. Name another file.")
 
-    def on_open(run: TrainedRun) -> None:
-        if target:
-            check_output(target, run)
-        progress.say(escape_control(f"Using {run.weights}."))
-
-    with (
-        closing(ProgressLine(sys.stderr)) as progress,
-        ExitStack() as stack,
-        open_predictor(ensemble, files, texts, wanted, refuse, check_not_output, on_open) as predictor,
-        closing(predictor.batches()) as batches,
-    ):
+    def write_all(predictor: Predictor, batches: Iterator[Predictions]) -> None:
         formatter = Formatter(format_name, predictor.has_rows, bool(target), predictor.by_task, columns)
         # A CSV file has one header, and chosen columns must be known.
         waits = predictor.may_add_columns and (format_name == "csv" or bool(columns))
         waiting, write = Predictions(), None
         for predictions in batches:
+            text = "" if waits else formatter.format(predictions)
+            # An earlier fold's batch is only formatted, so that a wrong column is found at once.
+            if not ensemble.is_last:
+                continue
             # Only now, so that an older file stays if there is nothing to put in its place.
             write = write or stack.enter_context(_open_output(target, screen, format_name))
-            if waits:
-                waiting += predictions
-            else:
-                write(formatter.format(predictions))
+            write(text)
+            waiting += predictions if waits else []
             result.predicted += len(predictions)
             if progress.due and (target or not screen.isatty()):
                 progress.show("Predicting", result.predicted, None, f"{result.predicted:,} samples")
         if write and waiting:
             write(formatter.format(waiting))
+
+    with closing(ProgressLine(sys.stderr)) as progress, ExitStack() as stack:
+        for member in ensemble.requests:
+            with ensemble.open(member, code_to_predict(files, texts)) as run:
+                predictor = Predictor(run, ensemble, files, texts, wanted, refuse, check_not_output)
+                if target:
+                    check_output(target, run)
+                progress.say(escape_control(f"Using {run.weights}."))
+                with closing(predictor.batches()) as batches:
+                    write_all(predictor, batches)
     return result
 
 
-@contextmanager
-def open_predictor(
-    ensemble: Ensemble,
-    files: Sequence[str],
-    values: Sequence[Any],
-    wanted: Wanted,
-    refuse: Refuse,
-    check_file: Callable[[Path], Any] = bool,
-    on_open: Callable[[TrainedRun], Any] = bool,
-) -> Iterator["Predictor"]:
-    """The predictor of the ensemble's last run. The runs before it go through the inputs here."""
-    for request in ensemble.requests:
-        with ensemble.open(request, _code_to_predict(files, values)) as run:
-            predictor = Predictor(run, ensemble, files, values, wanted, refuse, check_file)
-            on_open(run)
-            if ensemble.is_last:
-                yield predictor
-            else:
-                deque(predictor.batches(), maxlen=0)
-
-
-def _check_not_the_sweeps(target: Path, sweep: Path) -> None:
-    if any(is_same_file(target, sweep / name) for name in (FOLDS, OUT_OF_FOLD, SWEEP_RECORD)):
-        raise InputError(f"{target}: is one of the sweep's own files. Name another with --output.")
-
-
-def _code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
+def code_to_predict(files: Sequence[str], values: Sequence[Any]) -> Sequence[str]:
     """Arrays go straight to the model. Anything else may be for the task."""
     return TASK_CODE if values or not all(is_array(Path(file)) for file in files) else MODEL_CODE
 
@@ -170,22 +128,21 @@ class Predictor:
         values: Sequence[Any],
         wanted: Wanted,
         refuse: Refuse,
-        check_file: Callable[[Path], Any],
+        check_file: Callable[[Path], Any] = bool,
     ) -> None:
         self._run, self._ensemble, self._values, self._wanted = run, ensemble, values, wanted
         self._refuse, self._check_file = refuse, check_file
         self.paths = expand(files, refuse)
         for path in *self.paths, local_path(run.config.data.root):
             check_file(path)
-        is_for_task = "task.name" in _code_to_predict(files, values)
+        is_for_task = "task.name" in code_to_predict(files, values)
         is_for_task &= bool(values) or not all(map(is_array, self.paths))
         self._built = self._build() if is_for_task else None
         self.by_task = self._built is not None
         if self.by_task and any(wanted):
-            option = f"--top {wanted.top}" if wanted.top else "--probabilities"
-            raise InputError(f"argument {option}: the task's predict() decides what is written. Remove it.")
+            raise InputError(f"argument {wanted.option}: {_BY_TASK}. Remove it.")
         if self.by_task and ensemble.has_folds:
-            raise ensemble.cannot_average("the task's predict() decides what is written")
+            raise ensemble.cannot_average(_BY_TASK)
         if values and not self.by_task:
             hint = f"For texts or objects, {PREDICT_HINT}. In Python, name a file with a pathlib.Path."
             raise InputError(f"{run.folder.path}: predicts only files. {hint}")
@@ -213,11 +170,10 @@ class Predictor:
             raise error.cause from None
 
     def batches(self) -> Generator[Predictions, None, None]:
-        """Nothing for a fold before the last, which only adds to the ensemble's mean."""
+        """A fold before the last only adds to the ensemble's mean, and gives just its first batch."""
         run = self._run
         if self._built is None:
-            batches = InputReader(run, self._refuse, self._check_file).batches(self.paths)
-            yield from _predict_batches(run, self._ensemble, batches, self._wanted, self._refuse)
+            yield from self._by_the_model()
             return
         model, task = self._built
         model = run.with_weights(model, "fp32").to(run.device)
@@ -230,6 +186,41 @@ class Predictor:
                     origins, inputs = zip(*batch, strict=True)
                     records = task_records(task.predict(model, list(inputs)), len(inputs))
                     yield list(zip(origins, records, strict=True))
+
+    def _by_the_model(self) -> Iterator[Predictions]:
+        run, ensemble, refuse = self._run, self._ensemble, self._refuse
+        forward, refused_files = forward_of(run), set[str]()
+        decoder: Decoder | None = None
+        with predicting(run):
+            for origins, inputs in InputReader(run, refuse, self._check_file).batches(self.paths):
+                if (file := str(origins[0].file)) in refused_files:
+                    continue
+                try:
+                    outputs = forward(inputs, file)
+                    if decoder and outputs.shape[1] != len(decoder.names):
+                        problem = "gives another number of outputs than the files before"
+                        raise InputError(f"{file}: {problem}. Predict it alone.")
+                except InputError as error:
+                    # Inputs that were preprocessed here are all alike, so none of them would fit.
+                    if run.signature.preprocessing:
+                        raise
+                    refused_files.add(file)
+                    refuse(str(error))
+                    continue
+                is_wanted = ensemble.is_last or not decoder
+                decoder = decoder or Decoder(run, outputs.shape[1], self._wanted)
+                if ensemble.has_folds:
+                    outputs = ensemble.mean_with(run, outputs)
+                if not is_wanted:
+                    continue
+                is_finite = decoder.is_finite(outputs)
+                kept = list(compress(origins, is_finite.tolist()))
+                for name, row, *_ in compress(origins, (~is_finite).tolist()):
+                    place = name if row is None else f"{name}, row {row}"
+                    refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
+                if kept:
+                    records = decoder.records(outputs[is_finite])
+                    yield list(zip(kept, records, strict=True))
 
     def _samples(self) -> Iterator[Sample]:
         preprocessing = self._run.signature.preprocessing
@@ -244,42 +235,6 @@ class Predictor:
 def predicting(run: TrainedRun) -> Iterator[None]:
     with torch.no_grad(), tf32_flags("fp32"), seeded_on(run.device, derive_seed(run.config.seed, "predict")):
         yield
-
-
-def _predict_batches(
-    run: TrainedRun, ensemble: Ensemble, batches: Iterator[Batch], wanted: Wanted, refuse: Refuse
-) -> Iterator[Predictions]:
-    forward, refused_files = forward_of(run), set[str]()
-    decoder: Decoder | None = None
-    with predicting(run):
-        for origins, inputs in batches:
-            if (file := str(origins[0].file)) in refused_files:
-                continue
-            try:
-                outputs = forward(inputs, file)
-                if decoder and outputs.shape[1] != len(decoder.names):
-                    problem = "gives another number of outputs than the files before"
-                    raise InputError(f"{file}: {problem}. Predict it alone.")
-            except InputError as error:
-                # Inputs that were preprocessed here are all alike, so none of them would fit.
-                if run.signature.preprocessing:
-                    raise
-                refused_files.add(file)
-                refuse(str(error))
-                continue
-            decoder = decoder or Decoder(run, outputs.shape[1], *wanted)
-            if ensemble.has_folds:
-                outputs = ensemble.mean_with(run, outputs)
-            if not ensemble.is_last:
-                continue
-            is_finite = decoder.is_finite(outputs)
-            kept = list(compress(origins, is_finite.tolist()))
-            for name, row, *_ in compress(origins, (~is_finite).tolist()):
-                place = name if row is None else f"{name}, row {row}"
-                refuse(f"{place}: the model's answer is not finite. Look for NaN or huge values in it.")
-            if kept:
-                records = decoder.records(outputs[is_finite])
-                yield list(zip(kept, records, strict=True))
 
 
 def forward_of(run: TrainedRun) -> Callable[[Tensor, str], Tensor]:

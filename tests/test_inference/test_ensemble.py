@@ -103,6 +103,10 @@ def test_folds_with_inputs_of_their_own_are_averaged_and_give_oof():
     assert shares(together) == pytest.approx(mean, abs=1e-6)
     assert framework.predict("cv", Path("table/test.csv"), probabilities=True) == together
 
+    told = refusal("predict", "cv", "table/test.csv", "--columns", "id,probability_ill")
+    assert "pass --probabilities" in told
+    assert told.count("Using ") == 1, "a wrong column must not wait for the last fold"
+
     scores, alone = framework.evaluate("cv"), framework.evaluate(runs[0])
     assert scores["metrics"].keys() == alone["metrics"].keys()
     assert scores["intervals"].keys() == alone["intervals"].keys() >= {"test/auc"}
@@ -134,7 +138,8 @@ def test_regression_averages_outputs_and_a_wrong_use_of_the_folder_is_refused():
     assert "Pass best or last" in refusal(
         "predict", "cv", "houses.csv", "--checkpoint", "cv/0/checkpoints/last.pt"
     )
-    assert "sweep's own files" in refusal("predict", "cv", "houses.csv", "--output", "cv/oof.csv")
+    for run, name in ("cv", "oof.csv"), ("cv", "scores.csv"), ("cv/0", "oof.csv"):
+        assert "sweep's own files" in refusal("predict", run, "houses.csv", "--output", f"cv/{name}")
     assert refusal("predict", "cv", "houses.csv", "gone.csv").count("gone.csv: there is no") == 1
     shutil.copytree("cv/0", "outside")
     for listed in ["0", "../outside"], [str(Path("outside").resolve())], ["0", "./0"], []:

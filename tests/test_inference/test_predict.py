@@ -170,7 +170,7 @@ def test_regression_gives_numbers_in_the_targets_units():
     assert [line["values"] for line in done.lines[:2]] == [line["values"] for line in done.lines[2:]]
     assert "line 3" in done.err
     assert "gaps.npy, row 1" in done.err
-    assert "have no ranking" in refusal("predict", "out", "new.csv", "--top", 2)
+    assert "--top 2: the run predicts numbers" in refusal("predict", "out", "new.csv", "--top", 2)
     assert "not image files" in refusal("predict", "out", saved("a.png", photo("red", 0)))
 
 
