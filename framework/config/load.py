@@ -302,7 +302,7 @@ def reject_unused_augmentation(config: Config, in_effect: Mapping[str, Any]) -> 
     """The same for augmentation. `in_effect` is data.augment with the source's defaults filled in."""
     for name, switch in ("crop_scale", "resized_crop"), ("crop_ratio", "resized_crop"), ("padding", "shift"):
         if not in_effect.get(switch):
-            deciders = f"data.augment.{switch}", "data.source", "data.root"
+            deciders = f"data.augment.{switch}", "data.source", "data.root", "data.resize"
             _reject_if_set(config, f"data.augment.{name}", f"while {deciders[0]} is off", *deciders)
 
 
