@@ -4,15 +4,21 @@ Changing how they are divided moves the samples of users' splits. Only integers,
 divisions are used, so that every platform and numpy version gives the same parts.
 """
 
+import logging
 from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 
+from framework.config.schema import DataConfig
 from framework.data.listing import Indices, Labels, Listing, rank_in_group
-from framework.host.errors import InputError
-from framework.loader.rng import bits_at
+from framework.host.errors import InputError, SettingError
+from framework.loader.rng import bits_at, derive_seed
 
+log = logging.getLogger("crosstrain")
+
+_GROUPS = "groups (those that share a duplicate count as one)"
 _MAX_QUANTILES = 10
 # Of groups with the same labels, so many are placed one by one, and the rest in as many bundles.
 _PLACED_SINGLY = 256
@@ -47,6 +53,38 @@ def lowest_in(groups: Indices, values: Indices) -> Indices:
     lowest = np.full(groups.max() + 1, values.max())
     np.minimum.at(lowest, groups, values)
     return lowest[groups]
+
+
+def in_fold(data: DataConfig, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
+    """Whether each sample is in the fold `data.fold`."""
+    assert data.folds
+    if (count := len(np.unique(groups))) < data.folds:
+        what = _GROUPS if data.group else "distinct samples"
+        problem = f"is {data.folds}, but outside the test set the number of {what} is {count:,}"
+        raise SettingError("data.folds", f"{problem}. Lower it, or add data.")
+    folds = divide(groups, labels, [1 / data.folds] * data.folds, derive_seed(seed, "folds"))
+    if are_classes(labels):
+        folds_of_class = np.bincount(np.unique(_numbered(labels) * data.folds + folds) // data.folds)
+        if (fewest := folds_of_class.min()) < data.folds:
+            message = "A rare class is in only %d of the %d folds, so the others may have no auc. %s"
+            log.warning(message, fewest, data.folds, "Use fewer folds, or monitor another metric.")
+    return np.asarray(folds == data.fold)
+
+
+def in_share(name: str, share: float, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
+    """Whether each sample is held out for the split `name`. Every class keeps a group to train on."""
+    chosen: NDArray[np.bool_] = divide(groups, labels, [1 - share, share], derive_seed(seed, name)) == 1
+    if are_classes(labels):
+        chosen &= ~np.isin(groups, groups[~np.isin(labels, labels[~chosen])])
+    if chosen.all() or not chosen.any():
+        problem = f"leaves too few {_GROUPS} to hold out a {name} set and still train on every class"
+        hint = f"Check that it names what you meant, or set data.{name}_fraction=0."
+        raise SettingError("data.group", f"{problem}: {len(np.unique(groups)):,}. {hint}")
+    return chosen
+
+
+def are_classes(labels: Labels) -> bool:
+    return labels.ndim == 1 and labels.dtype.kind != "f"
 
 
 def divide(groups: Indices, labels: Labels, shares: Sequence[float], seed: int) -> Indices:
@@ -109,7 +147,7 @@ class _Parts:
 
 def _strata(labels: Labels, quantiles: int) -> Indices:
     """Each sample's class, or its rarest label, or the quantile of its first target."""
-    if labels.ndim == 1 and labels.dtype.kind != "f":
+    if are_classes(labels):
         return _numbered(labels)
     rows = labels.reshape(len(labels), -1)
     if np.isin(rows, (0, 1)).all():

@@ -21,10 +21,11 @@ from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind
 from framework.data.cache import with_decoded_cache
 from framework.data.dataset import BuiltInDataset, labels_of
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
+from framework.data.groups import in_fold
 from framework.data.listing import SPLITS, Indices, Labels, Listing, SourceRequest, Split, cache_of, size_of
 from framework.data.pooling import with_val_in_train
 from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing, prepared
-from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, in_fold, random_split, with_held_out
+from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
 from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion

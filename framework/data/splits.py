@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from framework.config.schema import DataConfig
 from framework.data.duplicates import Digests, DuplicateFinder
-from framework.data.groups import check_groups_apart, divide, linked, lowest_in
+from framework.data.groups import are_classes, check_groups_apart, in_fold, in_share, linked, lowest_in
 from framework.data.image_files import ImageFiles
 from framework.data.listing import (
     SPLITS,
@@ -47,7 +47,6 @@ FORMAT = 1
 RULES = 2
 
 _SPOT_CHECKS = 64
-_GROUPS = "groups (those that share a duplicate count as one)"
 # Each sample's point lies below this.
 _POINTS = 100 * 2**32
 _LAST_NUMBER = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL | re.ASCII)
@@ -86,12 +85,12 @@ def with_held_out(
         # The test set is chosen first, so that neither val_fraction nor the folds affect it.
         for name, share in ("test", test), ("val", val / (1 - test)):
             if share:
-                hold_out(name, partial(_in_share, name, share, seed))
+                hold_out(name, partial(in_share, name, share, seed))
     elif val + test:
         splits |= _by_samples(listing, groups, val, test, seed)
     if data.folds:
         hold_out("val", partial(in_fold, data, seed))
-    return {name: splits[name] for name in SPLITS if name in splits} if data.group or data.folds else splits
+    return splits
 
 
 def _related(listing: Listing, finder: DuplicateFinder | None) -> Indices:
@@ -99,33 +98,6 @@ def _related(listing: Listing, finder: DuplicateFinder | None) -> Indices:
     train = listing.splits["train"]
     copies, groups = finder.groups(train) if finder else train.rows, listing.groups_of(train)
     return copies if groups is None else linked(groups[train.rows], copies)
-
-
-def in_fold(data: DataConfig, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
-    """Whether each sample is in the fold `data.fold`."""
-    assert data.folds
-    if (count := len(np.unique(groups))) < data.folds:
-        what = _GROUPS if data.group else "distinct samples"
-        problem = f"is {data.folds}, but outside the test set the number of {what} is {count:,}"
-        raise SettingError("data.folds", f"{problem}. Lower it, or add data.")
-    folds = divide(groups, labels, [1 / data.folds] * data.folds, derive_seed(seed, "folds"))
-    if labels.ndim == 1 and labels.dtype.kind != "f":
-        classes = np.unique(labels, return_inverse=True)[1]
-        if rare := np.count_nonzero(
-            np.bincount(np.unique(classes * data.folds + folds) // data.folds) < data.folds
-        ):
-            message = "Of the classes, %d are too rare to be in every fold. Scores by class may be undefined."
-            log.warning(message, rare)
-    return np.asarray(folds == data.fold)
-
-
-def _in_share(name: str, share: float, seed: int, groups: Indices, labels: Labels) -> NDArray[np.bool_]:
-    chosen: NDArray[np.bool_] = divide(groups, labels, [1 - share, share], derive_seed(seed, name)) == 1
-    if chosen.all() or not chosen.any():
-        problem = f"leaves too few {_GROUPS} to hold out a {name} set and still train on every class"
-        hint = f"Check that it names what you meant, or set data.{name}_fraction=0."
-        raise SettingError("data.group", f"{problem}: {len(np.unique(groups)):,}. {hint}")
-    return chosen
 
 
 def _by_samples(listing: Listing, groups: Indices, val: float, test: float, seed: int) -> dict[str, Split]:
@@ -185,7 +157,7 @@ def held_out(split: Split, fractions: Sequence[float], seed: int) -> list[Indice
 
 def _strata(split: Split) -> Indices:
     """Each sample's class, numbered without gaps. Multi-label and regression data are one stratum."""
-    if split.labels.ndim > 1 or split.labels.dtype.kind == "f":
+    if not are_classes(split.labels):
         return np.zeros(len(split.rows), np.int64)
     return np.unique(split.labels[split.rows], return_inverse=True)[1].astype(np.int64)
 

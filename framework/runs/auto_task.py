@@ -38,7 +38,8 @@ def _task_for_target(config: Config) -> LabelKind:
         return "regression"
     finally:
         log.removeFilter(silence)
-    if len(classes) > MANY_CLASSES and all(map(is_numeral, classes)):
-        problem = f"is auto, but the target's {len(classes):,} whole numbers could be classes or quantities"
+    # Ratings of 1, 1.5 and 2 look just like the class codes 1.1 and 1.2.
+    if all(map(is_numeral, classes)) and (len(classes) > MANY_CLASSES or "." in "".join(classes)):
+        problem = f"is auto, but the target's {len(classes):,} numbers could be classes or quantities"
         raise SettingError("task.name", f"{problem}. {hint}")
     return "classification"

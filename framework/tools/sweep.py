@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +23,8 @@ from framework.data.fingerprint import data_fingerprint
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
 from framework.engine.optim import build_optimizers
-from framework.host.errors import (
-    InputError,
-    Interrupted,
-    ResumeError,
-    SettingError,
-)
-from framework.host.files import (
-    local_path,
-    try_lock,
-    why_unwritable,
-    write_failure,
-)
+from framework.host.errors import InputError, Interrupted, ResumeError, SettingError
+from framework.host.files import local_path, try_lock, why_unwritable, write_failure
 from framework.host.processes import (
     JOB,
     LEAVE,
@@ -53,11 +44,7 @@ from framework.models.build import resolve_model_name
 from framework.report.run_files import LOCK, SWEEP_RECORD
 from framework.runs.loaders import source_of
 from framework.runs.provenance import environment_differences
-from framework.runs.run_dir import (
-    RUNS,
-    SECONDS_FOR_LOCK,
-    new_dated_folder,
-)
+from framework.runs.run_dir import RUNS, SECONDS_FOR_LOCK, new_dated_folder
 from framework.tasks.base import build_task, members_of, metrics_of
 from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
 from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Goal, Sweep, Trial
@@ -82,9 +69,8 @@ def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
     """Run the plan, or resume it, in `folder`, with up to `parallel` trials at a time."""
     survive_dead_console()
     with StopSignals() as signals, each_warning_once():
-        slots = [
-            _Slot(one) for one in slot_environments(plan.checked, parallel, plan.total * (plan.folds or 1))
-        ]
+        runs = plan.total * (plan.folds or 1)
+        slots = [_Slot(one) for one in slot_environments(plan.checked, parallel, runs)]
         with open_sweep(Sweep.of(plan, *find_goal(plan)), plan, folder) as sweep:
             print_header(sweep, plan, len(slots))
             for warning in plan.warnings(sweep.goal.metric):
@@ -462,10 +448,9 @@ class _Scheduler:
             trial.exit_status, trial.error = result
             trial.status = "failed" if result.exit_status else "diverged"
         elif score is not None and sweep.folds:
-            names = [name for name in metrics if name.startswith("val/") and name != "val/count"]
-            trial.folds[str(job.fold)] = {name: metrics[name] for name in names}
+            trial.folds[str(job.fold)] = {name: metrics[name] for name in metrics if name.startswith("val/")}
             if len(trial.folds) == sweep.folds:
-                trial.status, trial.exit_status, trial.score = "finished", 0, trial.over_folds()[metric].mean
+                trial.status, trial.exit_status, trial.score = "finished", 0, mean(trial.scores(metric))
         elif score is not None:
             trial.status, trial.exit_status, trial.score = "finished", 0, score
         sweep.save()

@@ -51,13 +51,13 @@ _LOOKS_LIKE_RANGE = re.compile(rf"(log|float|int):[-+.\d].*|[A-Za-z_-]{{2,}}:{_N
 _MUST_NOT_VARY = {
     "training.monitor": "the metric",
     "training.monitor_mode": "the metric's direction",
-    "data.val_fraction": "the validation set",
-    **dict.fromkeys(["data.limit", "data.folds", "data.fold"], "the validation set"),
+    **dict.fromkeys(["data.val_fraction", "data.limit", "data.folds", "data.fold"], "the validation set"),
 }
 # Varying one of these gives a warning.
 _SHOULD_NOT_VARY = {
     "seed": "Unless the source has its own validation set, each seed draws another",
     **dict.fromkeys(["data.source", "data.args", "data.root"], "It may change the validation set"),
+    "data.test_fraction": "With groups or folds, it changes the validation set",
 }
 
 # The value of each varied key, as it would be typed after `key=`.
@@ -192,10 +192,8 @@ class Plan:
         self.folds = None if "data.fold" in given else self._load(space.overrides(space.first)).data.folds
         if not space.axes and (trials or not self.folds):
             grid, search = "training.optimizer.lr=0.01,0.1", "training.optimizer.lr=log:1e-4:1e-1 --trials 20"
-            hint = f"Give choices, as in {grid}, or a range: {search}"
-            raise InputError(
-                f"No setting has several values. {hint}. To cross-validate, give only --folds 5."
-            )
+            hint = f"Give choices, as in {grid}, or a range: {search}. To cross-validate, give only --folds 5"
+            raise InputError(f"No setting has several values. {hint}.")
         # What `task.name: auto` stands for, by the data's settings, so that each table is read once.
         self._tasks: dict[str, str] = {}
         self.first = self.config(self.space.first)

@@ -1,7 +1,6 @@
 """A sweep's state, as sweep.json stores it."""
 
 import json
-import statistics
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,22 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from framework.config.edit import diff_settings, settings_of
 from framework.data.fingerprint import fingerprint_differences
-from framework.host.errors import (
-    InputError,
-    ResumeError,
-    newer_format_message,
-)
-from framework.host.files import (
-    read_latest,
-)
+from framework.host.errors import InputError, ResumeError, newer_format_message
+from framework.host.files import read_latest
 from framework.report.run_files import SWEEP_RECORD, write_json
 from framework.runs.provenance import record_environment
-from framework.runs.run_dir import (
-    RUNS,
-    RunFolder,
-    changes_to,
-    error_line,
-)
+from framework.runs.run_dir import RUNS, RunFolder, changes_to, error_line
 from framework.tools.sweep_plan import Plan, Point
 
 _FORMAT = 2
@@ -59,22 +47,9 @@ class Trial:
     # With folds: the validation metrics of each that has ended, by its number.
     folds: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
-    def over_folds(self) -> dict[str, "Spread"]:
-        """Of a finished trial: each metric that all folds have."""
-        folds = [self.folds[fold] for fold in sorted(self.folds, key=int)]
-        found = {name: [score for one in folds if (score := one.get(name)) is not None] for name in folds[0]}
-        return {
-            name: Spread(statistics.mean(scores), statistics.stdev(scores), scores)
-            for name, scores in found.items()
-            if len(scores) == len(folds)
-        }
-
-
-class Spread(NamedTuple):
-    mean: float
-    # The sample standard deviation.
-    std: float
-    scores: list[float]
+    def scores(self, metric: str) -> list[Any]:
+        """Of a finished trial: each fold's score, or None where it is undefined."""
+        return [self.folds[str(fold)].get(metric) for fold in range(len(self.folds))]
 
 
 @dataclass

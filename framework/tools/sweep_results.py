@@ -1,41 +1,30 @@
 """What a sweep prints, and the files that it ends with."""
 
-import csv
-import io
 import logging
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import mean, stdev
 
 from framework.config.edit import stored_form
 from framework.config.yaml_io import to_yaml
-from framework.host.errors import (
-    InputError,
-    RunError,
-)
-from framework.host.files import (
-    read_latest,
-    remove_all_versions,
-    write_latest,
-)
+from framework.host.errors import InputError, RunError
+from framework.host.files import read_latest, remove_all_versions, write_latest
 from framework.inference.load import FOLDS, OUT_OF_FOLD
 from framework.inference.out_of_fold import write_out_of_fold
 from framework.report.console import as_argument
 from framework.report.html import write_report
 from framework.report.run_files import REPORT, write_json
-from framework.runs.run_dir import (
-    CONFIG,
-    error_line,
-)
+from framework.runs.run_dir import CONFIG, error_line
 from framework.runs.trust import RunCode
 from framework.tools.sweep_plan import Plan
 from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Sweep, Trial
 
 log = logging.getLogger("crosstrain")
 
-_BEST_CONFIG, _SCORES = "best.yaml", "scores.csv"
+_BEST_CONFIG = "best.yaml"
 _MAX_TRIALS_IN_REPORT = 20
 _MAX_ERROR_LENGTH = 240
 
@@ -90,9 +79,8 @@ def finish(sweep: Sweep, plan: Plan) -> None:
     retry = "Running this again tries the failed trials again."
     if not ranked:
         first = others[0]
-        lines = [
-            f"No trial gave a score. Trial {first.number}: {why_unscored(first.error, sweep.goal.metric)}"
-        ]
+        reason = why_unscored(first.error, sweep.goal.metric)
+        lines = [f"No trial gave a score. Trial {first.number}: {reason}"]
         unscored = (run for fold, run in enumerate(sweep.folders(first)) if str(fold) not in first.folds)
         if (log_file := next(unscored).path / LOG).exists():
             lines.append(f"See {log_file}")
@@ -124,15 +112,11 @@ def _finish_folds(sweep: Sweep, plan: Plan, ranked: list[Trial]) -> None:
     if len({(data.get("built_in"), data.get("groups")) for data in found}) > 1:
         problem = "the data changed between the folds, so one may have trained on another's test samples"
         raise RunError(f"{sweep.path}: {problem}. Leave the data as it is, and {NEW_FOLDER_HINT}.")
-    rows = [["metric", "mean", "std", *(f"fold {fold}" for fold in range(len(runs)))]]
-    for name, (mean, std, scores) in best.over_folds().items():
-        rows.append([name, f"{mean:.5g}", f"{std:.2g}", *(f"{score:.5g}" for score in scores)])
-    say("\n".join(["", *_aligned(rows), "", "std is the sample standard deviation over the folds."]))
+    say("\n".join(["", *_folds_table(best), "", "std is the sample standard deviation over the folds."]))
     if plan.config(best.values).training.early_stopping:
         say("Each fold also chose when its run stopped, so these scores are a little optimistic.")
     if len(ranked) > 1:
         say("The folds also chose this trial, so its scores are a little optimistic.")
-    _write_scores(sweep, ranked)
     if gone := [run for run in runs if not run.exists()]:
         log.warning("%s is gone, so there is no %s, and no models to average.", gone[0], OUT_OF_FOLD)
         return
@@ -146,19 +130,20 @@ def _finish_folds(sweep: Sweep, plan: Plan, ranked: list[Trial]) -> None:
     say(f"Next: `crosstrain predict {folder} INPUT` averages the {len(runs)} models{test}.")
 
 
-def _write_scores(sweep: Sweep, ranked: list[Trial]) -> None:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["trial", "metric", "mean", "std", *(f"fold_{fold}" for fold in range(sweep.folds or 0))])
-    for trial in ranked:
-        for name, (mean, std, scores) in trial.over_folds().items():
-            writer.writerow([trial.number, name, mean, std, *scores])
-    write_latest(sweep.path / _SCORES, text.getvalue().encode())
-    say(f"Scores  {sweep.path / _SCORES}")
+def _folds_table(trial: Trial) -> list[str]:
+    """A dash is a score that is undefined. val/count shows how unequal the groups have made the folds."""
+    rows = [["metric", "mean", "std", *(f"fold {fold}" for fold in range(len(trial.folds)))]]
+    for name in trial.folds["0"]:
+        scores = trial.scores(name)
+        cells = ["-" if score is None else f"{score:.5g}" for score in scores]
+        spread = ["-", "-"] if None in scores else [f"{mean(scores):.5g}", f"{stdev(scores):.2g}"]
+        rows.append([name, *spread, *cells])
+    return _aligned(rows)
 
 
 def _ranking_table(sweep: Sweep, ranked: list[Trial], others: list[Trial]) -> list[str]:
     def score(trial: Trial) -> str:
-        spread = f" (std {trial.over_folds()[sweep.goal.metric].std:.2g})" if sweep.folds else ""
+        spread = f" (std {stdev(trial.scores(sweep.goal.metric)):.2g})" if sweep.folds else ""
         return f"{trial.score:.5g}{spread}"
 
     outcomes = [(str(rank), trial, score(trial)) for rank, trial in enumerate(ranked, 1)]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from data_support import listing_of
 from framework import load_config
 from framework.config.load import reject_unused_settings
-from framework.data.groups import divide, linked
+from framework.data.groups import divide, in_share, linked
 from framework.data.splits import RecordedData, RecordedSplit
 from framework.host.errors import InputError
 from framework.runs.loaders import source_of
@@ -123,7 +124,12 @@ def test_given_arrays_join_the_folds_with_their_labels():
     rows = np.array([25, 3, 20, 19, 29])
     assert np.array_equal(train.inputs[rows], x[rows])
     assert np.array_equal(train.labels, y)
-    assert np.array_equal(train.inputs.read_with_errors(rows)[0], x[rows])
+    assert np.array_equal(train.inputs[rows[:1]], x[25:26])
+
+    x[[3, 29]] = np.nan
+    np.savez("b.npz", x_train=x[:20], y_train=y[:20], x_val=x[20:], y_val=y[20:])
+    joined = listing_of("arrays", "b.npz", folds=3, on_error="skip").splits["train"].inputs
+    assert joined.read_with_errors(rows)[1].keys() == {1, 4}
 
 
 def test_folds_are_stratified_and_never_move():
@@ -135,20 +141,16 @@ def test_folds_are_stratified_and_never_move():
     assert np.bincount(folds[90:]).tolist() == [2] * 5
     # Classes that are smaller than the number of folds.
     assert np.bincount(divide(rows[:100], rows[:100] // 2, [0.2] * 5, 0)).tolist() == [20] * 5
-    assert divide(rows[:24] // 2, rows[:24] % 3, [1 / 3] * 3, 7)[::2].tolist() == [
-        1,
-        0,
-        0,
-        0,
-        1,
-        1,
-        2,
-        0,
-        1,
-        2,
-        2,
-        2,
-    ]
+    folds = divide(rows[:24] // 2, rows[:24] % 3, [1 / 3] * 3, 7)
+    assert folds[::2].tolist() == [1, 0, 0, 0, 1, 1, 2, 0, 1, 2, 2, 2]
+
+
+def test_a_patient_with_the_only_scan_of_a_class_is_trained_on():
+    for seed in range(300):
+        random = np.random.default_rng(seed)
+        groups = np.repeat(np.arange(12), random.integers(1, 30, 12))
+        labels = random.choice(3, len(groups), p=[0.85, 0.14, 0.01])
+        assert set(labels[~in_share("test", 0.2, seed, groups, labels)]) == set(labels)
 
 
 @pytest.mark.parametrize("name", ["texts", "tensors"])

@@ -32,8 +32,9 @@ def test_the_run_is_that_of_the_named_task(target, task):
     assert trained(*AUTO)["weights_sha256"] == chosen["weights_sha256"]
 
 
-def test_many_whole_numbers_could_be_either():
-    table(lambda x: int(40 * x))
+@pytest.mark.parametrize("target", [lambda x: int(40 * x), lambda x: int(10 * x) / 2])
+def test_many_whole_numbers_or_a_few_fractions_could_be_either(target):
+    table(target)
     assert "could be classes or quantities" in refusal("train", quick_config(), *AUTO)
 
 

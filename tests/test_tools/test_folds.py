@@ -74,9 +74,8 @@ def test_a_grid_is_ranked_by_the_mean_over_the_folds_of_its_config():
     }
     best = max(scores, key=lambda number: sum(scores[number]))
     assert read_json(Path("cv/folds.json"))["runs"] == [f"trials/00{best}-fold{fold}" for fold in range(2)]
-    first = next(row for row in rows_of("cv/scores.csv") if row["metric"] == "val/accuracy")
     mean, std = statistics.mean(scores[best]), statistics.stdev(scores[best])
-    assert (int(first["trial"]), float(first["mean"]), float(first["std"])) == (best, mean, std)
+    assert read_json(Path("cv/sweep.json"))["trials"][best - 1]["score"] == mean
     assert f"{mean:.5g} (std {std:.2g})" in done.out
     assert "`crosstrain predict cv INPUT`" in done.out
     assert "test/" not in done.out
@@ -93,6 +92,18 @@ def test_a_grid_is_ranked_by_the_mean_over_the_folds_of_its_config():
     shutil.rmtree(f"cv/trials/00{best}-fold1")
     assert "is gone" in command("sweep", config, RATES, "--dir", "cv").err
     assert not Path("cv/folds.json").exists()
+
+
+def test_the_table_shows_unequal_folds_and_an_undefined_score():
+    config = table_config()
+    rows = [f"p{n // 2 * (n >= 40)},{n},{'ab'[n == 59]}" for n in range(60)]
+    write("t.csv", "\n".join(["patient,x,y", *rows]))
+    train_ahead(config, "data.test_fraction=0")
+    done = command("sweep", config, "data.test_fraction=0", "--dir", "cv")
+    table = {name: cells for name, *cells in map(str.split, filter(None, done.out.splitlines()))}
+    assert table["val/count"] == ["30", "14", "40", "20"]
+    assert [cell == "-" for cell in table["val/auc"]] == [True, True, True, False]
+    assert done.err.count("A rare class is in only 1 of the 2 folds") == 1
 
 
 def test_folds_that_saw_different_data_are_not_averaged():
