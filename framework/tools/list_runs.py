@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from framework.host.errors import sanitize
 from framework.host.files import host_path
@@ -30,7 +30,8 @@ from framework.report.run_files import (
 # The version of what `runs --json` prints.
 _FORMAT = 1
 _STATUSES = {"finished": "finished", "failed": "failed", "interrupted": "stopped"}
-_MAX_VALUE_LENGTH = 60
+# Of a long value, so much of each end is shown.
+_END_LENGTH = 30
 
 
 @dataclass
@@ -140,16 +141,12 @@ def _table(folder: Path, runs: Sequence[ListedRun], width: int) -> Iterator[str]
         steps = "-" if run.steps is None else f"{run.steps:,}"
         best = "-" if run.best is None else _plain(f"{run.best:#.4g}".rstrip(".") + f" {run.monitor}")
         rows.append((_plain(f"  {run.folder.relative_to(folder).as_posix()}"), run.status, steps, best))
-    # One long name should not push every row past the edge.
-    names, *sizes = ([cell_len(cell) for cell in column] for column in zip(*rows, strict=True))
-    status_size, steps_size, best_size = map(max, sizes)
-    room = width - status_size - steps_size - best_size - 6
-    name_size = max((size for size in names if size <= room), default=0)
-    lines = []
-    for (name, status, steps, best), size in zip(rows, names, strict=True):
-        start = name + " " * (name_size - size) if size <= name_size else f"{name}\n{'':{name_size}}"
-        lines.append(f"{start}  {status:{status_size}}  {steps:>{steps_size}}  {best:{best_size}}")
-    is_beside = all(cell_len(text) <= room - name_size - 2 for text in changes)
+    sizes = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        f"{set_cell_size(name, sizes[0])}  {status:{sizes[1]}}  {steps:>{sizes[2]}}  {best:{sizes[3]}}"
+        for name, status, steps, best in rows
+    ]
+    is_beside = all(cell_len(f"{lines[0]}  {text}") <= width for text in changes)
     yield lines[0].rstrip()
     for run, line, text in zip(runs, lines[1:], changes, strict=True):
         yield f"{line}  {text if is_beside else ''}".rstrip()
@@ -180,10 +177,9 @@ def _format_value(value: Any) -> str:
 
 
 def _format_setting(key: str, value: str) -> str:
-    half = _MAX_VALUE_LENGTH // 2
-    return _plain(
-        f"{key}={value if len(value) <= _MAX_VALUE_LENGTH else f'{value[:half]}...{value[-half:]}'}"
-    )
+    if len(value) > 2 * _END_LENGTH:
+        value = f"{value[:_END_LENGTH]}...{value[-_END_LENGTH:]}"
+    return _plain(f"{key}={value}")
 
 
 def _wrapped(text: str, width: int, indent: str) -> list[str]:

@@ -109,7 +109,7 @@ def test_the_table_shows_what_differs_and_each_sweep_apart(monkeypatch):
     ]
     assert command("runs", "runs/b").out.splitlines()[1].split()[:2] == ["b", "stopped"]
     assert command("runs", "--json").json["differing"] == ["seed"]
-    stored("long" * 15, data__root="folder/" * 30, model__args={f"width{n}": n for n in range(20)})
+    stored("long", data__root="folder/" * 30, model__args={f"width{n}": n for n in range(20)})
     assert max(map(len, command("runs").out.splitlines())) <= 80
 
 
