@@ -420,10 +420,17 @@ class ModelConfig(Component):
 
 
 # --- task and callbacks ---
+# A class's name, which YAML may have read as a number or as true.
+_Class = str | int | bool
+
+
 class ClassificationArgs(Section):
     label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
-    class_weights: Literal["balanced"] | list[NonNegative] | dict[str | int, NonNegative] | None = experiment(
+    class_weights: Literal["balanced"] | list[NonNegative] | dict[_Class, NonNegative] | None = experiment(
         None, "The classes' weights in the loss: balanced, a list in their order, or a mapping by name."
+    )
+    positive: _Class | None = experiment(
+        None, "Of two classes, the one whose f1 and average_precision count."
     )
     auc: AutoFlag = experiment("auto", "Log auc and average_precision; auto: if the scores are few enough.")
     tta: Literal["mirror", "mirror_shift"] | None = experiment(

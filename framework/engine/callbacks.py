@@ -259,21 +259,15 @@ class Monitor:
     def observe(self, metrics: Mapping[str, float], step: int, epoch: int | None = None) -> bool:
         """Record an epoch's metrics. Return True if they are the best so far."""
         if self._may_be_missing and self.name not in metrics:
-            if not self._has_warned:
-                log.warning("The task gives no %s, so no best.pt is kept. Set training.monitor.", self.name)
-            self._has_warned = True
+            self._warn_once(f"The task gives no {self.name}, so no best.pt is kept. Set training.monitor.")
             return False
         self.check(metrics)
         value, sign = metrics[self.name], self.sign()
         # Beside a finite loss, NaN is no fault of the model's: an AUC needs two classes, say.
         loss = metrics.get(self.name.partition("/")[0] + "/loss", math.nan)
         if self._is_built_in and math.isnan(value) and math.isfinite(loss):
-            if not self._has_warned:
-                problem = (
-                    f"{self.name} is undefined, as the val set lacks a class or its labels are all alike"
-                )
-                log.warning("%s. It picks no best epoch and stops nothing. Raise data.val_fraction.", problem)
-            self._has_warned = True
+            problem = f"{self.name} is undefined, as the val set lacks a class or its labels are all alike"
+            self._warn_once(f"{problem}. It picks no best epoch and stops nothing. Raise data.val_fraction.")
             return False
         self._stale_epochs += 1
         if not math.isfinite(value):
@@ -286,6 +280,11 @@ class Monitor:
         self.best, self.best_step, self.best_epoch = value, step, epoch
         return True
 
+    def _warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            log.warning("%s", text)
+        self._has_warned = True
+
     @property
     def reason_to_stop(self) -> str | None:
         if self._stopping is None or self._stale_epochs < self._stopping.patience:
@@ -293,17 +292,10 @@ class Monitor:
         return f"{self.name} has not improved for {self._stale_epochs} {self._unit}(s)"
 
     def state_dict(self) -> dict[str, Any]:
-        progress = {
-            "last_gain": self._last_gain,
-            "stale_epochs": self._stale_epochs,
-            "best_epoch": self.best_epoch,
-        }
-        return {"name": self.name, "best": self.best, "best_step": self.best_step, **progress}
+        best = {"best": self.best, "best_step": self.best_step, "best_epoch": self.best_epoch}
+        return {"name": self.name, **best, "last_gain": self._last_gain, "stale_epochs": self._stale_epochs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.best_step, self.best_epoch = (
-            state["best"],
-            state["best_step"],
-            state.get("best_epoch"),
-        )
+        self.best, self.best_step = state["best"], state["best_step"]
+        self.best_epoch = state.get("best_epoch")
         self._last_gain, self._stale_epochs = state["last_gain"], state["stale_epochs"]

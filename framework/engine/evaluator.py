@@ -1,5 +1,6 @@
 """Scores a model on a split. Each sample counts once, however many ranks share the work."""
 
+import logging
 import math
 import warnings
 from collections import defaultdict
@@ -46,6 +47,8 @@ from framework.tasks.base import (
 from framework.tasks.builtin import Mean
 from framework.tasks.metrics import SplitMetrics
 
+log = logging.getLogger("crosstrain")
+
 # A value to log: its name, a mean or the values to take the mean of, and the weight of that mean.
 LoggedValue = tuple[str, Tensor, LossCount]
 
@@ -83,12 +86,13 @@ class Evaluator:
         skips: bool = False,
         monitor: str | None = None,
         datasets: Mapping[str, Any] | None = None,
+        has_collate: bool = False,
     ) -> None:
         """With `skips`, a sample whose NaN reaches the scores is left out, and listed in `skipped`.
 
         `monitor` is `training.monitor`. `datasets`, by split, give the groups for confidence intervals.
         """
-        self._monitor, self._datasets = monitor, datasets or {}
+        self._monitor, self._datasets, self._has_collate = monitor, datasets or {}, has_collate
         self._task, self._members = task, members_of(task)
         self._amp, self._ranks, self._seed, self._fsdp, self._skips = amp, ranks, seed, fsdp, skips
         self.skipped: dict[str, str] = {}
@@ -125,9 +129,7 @@ class Evaluator:
         ranks, sums = self._ranks, _Sums()
         if detailed := self._members.detailed:
             sums.classes = detailed.new_split_metrics(self._monitor)
-            # Not for val, which is scored in every epoch, and flatters the epoch that it has chosen.
-            if split != "val":
-                sums.units = _Units(self._datasets.get(split), names)
+            sums.units = self._units(split, names)
             sums.worst = _WorstSamples(detailed, model)
         with tag_errors(split), self._evaluating(model, split):
             for micro_batch in micro_batches:
@@ -144,6 +146,19 @@ class Evaluator:
             if self._fsdp:
                 self._fsdp.release(model)
             return {} if ranks.all_reduce_max(bool(cancelled()))[0] else self._merge_ranks(sums, split)
+
+    def _units(self, split: str, names: Namer) -> "_Units | None":
+        """None if the split gets no confidence intervals."""
+        # It is scored in every epoch, and flatters the epoch that it has chosen.
+        if split == "val":
+            return None
+        units = _Units(self._datasets.get(split), names)
+        if units.groups and self._has_collate:
+            if self._ranks.is_main:
+                reason = "data.collate may reorder a batch, so its rows can't be matched to their groups"
+                log.warning("The %s scores have no confidence intervals: %s.", split, reason)
+            return None
+        return units
 
     @contextmanager
     def _evaluating(self, model: nn.Module, split: str) -> Iterator[None]:
@@ -272,10 +287,8 @@ class _Units:
             return np.array([derive_seed(name) >> 2 for name in info.names])
         positions = info.position + np.arange(info.samples + len(info.skipped))
         if info.skipped:
-            kept, drawn = (
-                set(self._names(info)),
-                self._names(info._replace(samples=len(positions), skipped=())),
-            )
+            kept = set(self._names(info))
+            drawn = self._names(info._replace(samples=len(positions), skipped=()))
             positions = positions[[name in kept for name in drawn]]
         return positions if self._numbers is None else self._numbers[positions]
 

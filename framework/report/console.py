@@ -29,7 +29,7 @@ from framework.report.run_files import (
     weakest_classes,
     write_json,
 )
-from framework.report.wording import best_place, interval_heading, metric_scope
+from framework.report.wording import best_place, scope_of_metrics
 
 _SCORES_FORMAT = 1
 
@@ -83,10 +83,8 @@ class ConsoleReport:
         self._loss = event.metrics.get("train/loss", self._loss)
 
     def on_validation(self, event: Event) -> None:
-        metrics, by_steps = (
-            self._headline(event.run, event.metrics),
-            event.run.config.training.validate_every_steps,
-        )
+        metrics = self._headline(event.run, event.metrics)
+        by_steps = event.run.config.training.validate_every_steps
         step = f", step {event.step:,}" if by_steps else ""
         self._line.say(f"{_epoch_label(event)}{step}  {metrics}  {self._speed(event)}".rstrip())
         self._epoch_started, self._epoch_start_samples = time.perf_counter(), event.samples
@@ -131,11 +129,10 @@ class ConsoleReport:
         """Of classification's further metrics, show the monitored one, and with two classes the AUC."""
         hidden = set(_FURTHER_METRICS) if run.config.task.name == "classification" else set()
         hidden.discard((run.config.training.monitor or "").partition("/")[2])
-        if any("positive" in one for one in self._details.values()):
+        if any(len(one["classes"]) == 2 for one in self._details.values()):
             hidden.discard("auc")
-        return _format_metrics(
-            {name: one for name, one in metrics.items() if name.partition("/")[2] not in hidden}
-        )
+        shown = {name: one for name, one in metrics.items() if name.partition("/")[2] not in hidden}
+        return _format_metrics(shown)
 
     def _print_verdict(self, run: Run) -> None:
         say = self._line.say
@@ -164,12 +161,12 @@ def _weights_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     if monitor["step"] is not None:
         yield f"Best    {best_place(summary)}: {monitor['name']} {monitor['best']:.4f}"
     weights = "averaged weights" if summary["averaged"] else "weights"
-    if went_back or monitor["step"] == summary["steps"]:
-        yield f"Scored  the best {weights}{'' if went_back else ', which are also the last'}"
+    if went_back:
+        yield f"Scored  the best {weights}"
+    elif monitor["step"] == summary["steps"]:
+        yield f"Scored  the best {weights}, which are also the last"
     else:
-        hint = (
-            "" if monitor["step"] is None else " For the best, use `crosstrain evaluate --checkpoint best`."
-        )
+        hint = " For the best, use `crosstrain evaluate --checkpoint best`." * (monitor["step"] is not None)
         yield f"Scored  the last {weights}, of epoch {summary['epochs']}.{hint}"
 
 
@@ -259,13 +256,13 @@ def write_scores(folder: Path, details: Details) -> None:
 def score_table(details: Mapping[str, Any]) -> list[str]:
     """One split's scores as lines: those of the classes, then those of the whole split."""
     intervals = details.get("intervals")
-    rows, scopes = [["metric", "value", interval_heading(details) if intervals else ""]], [""]
+    by_groups = f", by {details['groups']:,} groups" if details.get("groups") else ""
+    rows = [["metric", "value", f"95% interval{by_groups}" if intervals else ""]]
     for name, value in details["overall"].items():
         ends = (intervals[name] or [None]) if intervals else []
         rows.append([name, _format_score(value), " to ".join(map(_format_score, ends))])
-        scopes.append(escape_control(metric_scope(details, name)))
-    overall = (f"{line}  {scope}".rstrip() for line, scope in zip(align_columns(rows), scopes, strict=True))
-    return [*_class_table(details), "", *overall]
+    scope = [escape_control(text)] if (text := scope_of_metrics(details)) else []
+    return [*_class_table(details), "", *align_columns(rows), *scope]
 
 
 def _class_table(details: Mapping[str, Any]) -> list[str]:

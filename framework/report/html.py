@@ -36,7 +36,7 @@ from framework.report.run_files import (
     section,
     weakest_classes,
 )
-from framework.report.wording import best_place, interval_heading, metric_scope
+from framework.report.wording import best_place, scope_of_metrics
 
 log = logging.getLogger("crosstrain")
 
@@ -186,9 +186,8 @@ def _overview(run: StoredRun) -> Html:
 
 def _figure(run: StoredRun, name: str) -> Html:
     ends = section(run.summary, "intervals").get(name)
-    return join(
-        _format_number(run.metrics[name]), ends and tag("small", "", f"95%: {_format_interval(ends)}")
-    )
+    below = tag("small", "", "95%: " + " to ".join(map(_format_number, ends))) if ends else None
+    return join(_format_number(run.metrics[name]), below)
 
 
 def _results_table(runs: Sequence[StoredRun]) -> Html:
@@ -251,16 +250,14 @@ def _curves(runs: Sequence[StoredRun]) -> Html:
 
     titles = sorted(charts, key=sort_key)
     best = section(runs[0].summary, "monitor") if len(runs) == 1 else {}
-    shown = [
-        _chart_card(title, charts[title], len(runs) == 1, best.get("step")) for title in titles[:_MAX_CHARTS]
-    ]
+    step = best.get("step")
+    shown = [_chart_card(title, charts[title], len(runs) == 1, step) for title in titles[:_MAX_CHARTS]]
     rest = len(titles) - len(shown)
+    mark = step and _note(f"The dashed line marks the best {best['name']}: {best_place(runs[0].summary)}.")
     return join(
         _legend([swatch(number), run.name] for number, run in enumerate(runs)) if len(runs) > 1 else None,
         tag("div", "charts", shown),
-        _note(f"The dashed line marks the best {best['name']}: {best_place(runs[0].summary)}.")
-        if best.get("step")
-        else None,
+        mark or None,
         _note(f"{rest:,} more metric(s) are in metrics.jsonl and TensorBoard.") if rest else None,
     )
 
@@ -407,43 +404,30 @@ def _class_table(details: dict[str, Any], split: str) -> Html:
         rows.append([tag("b", "", "mean"), *map(_format_number, details["mean"].values()), ""])
     listed = _card(title, _table([noun, *columns], rows, "numbers"))
     matrix = _confusion_matrix(details, split) if "confusion" in details else None
-    return join(
-        tag("div", "pair", matrix, listed), _overall_table(details, split), _ranking_charts(details, split)
-    )
-
-
-def _overall_table(details: dict[str, Any], split: str) -> Html | None:
-    if "overall" not in details:
-        return None
-    intervals, rows = details.get("intervals"), []
-    for name, value in details["overall"].items():
-        ends = _format_interval(intervals[name]) if intervals else ""
-        rows.append([name, _format_number(value), ends, metric_scope(details, name)])
-    headings = ["metric", "value", interval_heading(details) if intervals else "", ""]
-    return tag("div", "pair", _card(f"The whole {split} set", _table(headings, rows)))
+    by_groups = f" The intervals are by {details['groups']:,} groups." if details.get("groups") else ""
+    remark = (scope_of_metrics(details) + by_groups).strip()
+    pair = tag("div", "pair", matrix, listed)
+    return join(pair, _ranking_charts(details, split), _note(remark) if remark else None)
 
 
 def _ranking_charts(details: dict[str, Any], split: str) -> Html | None:
     if not (curves := details.get("curves")):
         return None
-    roc = [[(0, 0), *zip(one["false_positive_rate"], one["recall"], strict=True)] for one in curves.values()]
-    # In steps, whose area is the average precision.
-    steps = [
-        [
-            (end, up)
-            for ends, up in zip(pairwise([0, *one["recall"]]), one["precision"], strict=True)
-            for end in ends
-        ]
-        for one in curves.values()
-    ]
-    is_all = len(curves) >= details["averaged"]["balanced_accuracy"]
-    which = "Each class against the rest" if is_all else f"The {len(curves)} classes with the lowest AUC"
+    roc, steps = [], []
+    for one in curves.values():
+        roc.append([(0, 0), *zip(one["false_positive_rate"], one["recall"], strict=True)])
+        # In steps, whose area is the average precision.
+        spans = zip(pairwise([0, *one["recall"]]), one["precision"], strict=True)
+        steps.append([(end, precision) for ends, precision in spans for end in ends])
+    present = sum(one["count"] > 0 for one in details["classes"].values())
+    which = f"The {len(curves)} classes with the lowest AUC. " if present > max(2, len(curves)) else ""
 
     def card(title: str, metric: str, axes: tuple[str, str], lines: list[Any]) -> Html:
         chart = rate_chart(title, axes, lines, has_diagonal=metric == "auc")
         names = [f"{name} ({_format_number(one[metric])})" for name, one in curves.items()]
         legend = _legend([swatch(style), name] for style, name in enumerate(names))
-        return _card(f"{title} of the {split} set", chart, legend, _note(f"{which}, with its {metric}."))
+        caption = _note(f"{which}Each line is a class against the rest, with its {metric}.")
+        return _card(f"{title} of the {split} set", chart, legend, caption)
 
     return tag(
         "div",
@@ -652,10 +636,6 @@ def _format_number(value: Any) -> str:
     if abs(value) < 1e12 and (isinstance(value, int) or abs(value) >= 1000):
         return f"{value:,.0f}"
     return f"{value:.4f}" if 0.001 <= abs(value) < 10 or not value else f"{value:.4g}"
-
-
-def _format_interval(ends: list[Any] | None) -> str:
-    return " to ".join(map(_format_number, ends or [None]))
 
 
 def _format_seconds(seconds: Any) -> str:

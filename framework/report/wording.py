@@ -10,12 +10,14 @@ def best_place(summary: Mapping[str, Any]) -> str:
     return f"epoch {epoch}, step {step:,}" if epoch else f"step {step:,}"
 
 
-def interval_heading(details: Mapping[str, Any]) -> str:
-    return f"95% interval, by {details['groups']:,} groups" if details.get("groups") else "95% interval"
-
-
-def metric_scope(details: Mapping[str, Any], metric: str) -> str:
-    """Which classes a metric of classification is about."""
-    if count := details.get("averaged", {}).get(metric):
-        return f"mean over {count:,} of {len(details['classes']):,} classes"
-    return f"positive class: {details['positive']}" if "positive" in details and metric != "accuracy" else ""
+def scope_of_metrics(details: Mapping[str, Any]) -> str:
+    """Which classes the metrics of classification are about. Nothing for another task."""
+    if details["task"] != "classification" or "overall" not in details:
+        return ""
+    if "positive" in details:
+        return f"The positive class is {details['positive']}."
+    present = sum(one["count"] > 0 for one in details["classes"].values())
+    if (count := len(details["classes"])) == 2:
+        return "f1 and average_precision are means over both classes. For one's own, set task.args.positive."
+    absent = f", of which {present:,} of {count:,} occur" if present < count else ""
+    return f"All but accuracy are means over the classes{absent}."

@@ -14,6 +14,7 @@ from framework.config.schema import ClassificationArgs, MultilabelArgs, Regressi
 from framework.data.dataset import inputs_and_labels
 from framework.host.errors import SettingError
 from framework.models.weights import STD
+from framework.tasks.class_names import POSITIVE, positive_label
 from framework.tasks.class_weights import weights_for
 from framework.tasks.metrics import (
     MAX_SCORES,
@@ -85,7 +86,7 @@ class Classification(BuiltInTask):
         settings = ClassificationArgs.model_validate(args)
         self.label_smoothing = settings.label_smoothing
         self._tta, self._tta_on_val = settings.tta, settings.tta_on_val
-        self._auc = settings.auc
+        self._auc, self._positive = settings.auc, settings.positive
         self.class_weights = settings.class_weights
         # For `balanced`, by label. Only training needs them, and sets them from its data.
         self.balanced: Mapping[int, float] = {}
@@ -103,6 +104,7 @@ class Classification(BuiltInTask):
         logits, soft = model(inputs), labels.is_floating_point()
         if self._is_first_batch():
             _check_classification(logits, labels)
+            self._check_positive(logits.shape[1])
             if self._tta:
                 _check_images(inputs)
         # Scores stay comparable between runs that smooth or weight differently.
@@ -126,6 +128,12 @@ class Classification(BuiltInTask):
         if self._tta and self.current_split and (self.current_split != "val" or self._tta_on_val):
             result["tta_accuracy"] = _accuracy(over_views(model, inputs, logits, self._tta), true, count)
         return {**result, "outputs": (scores, true)}
+
+    def _check_positive(self, outputs: int) -> None:
+        if self._positive is not None and outputs != 2:
+            hint = "Remove it: scores.json has the scores of each class."
+            raise SettingError(POSITIVE, f"is for two classes, but there are {outputs:,}. {hint}")
+        positive_label(self._positive, self.classes)
 
     def _weights_for(self, logits: Tensor) -> Tensor | None:
         """They are made at the first batch, which tells the number of classes."""
@@ -164,7 +172,9 @@ class Classification(BuiltInTask):
 
     def new_split_metrics(self, monitor: str | None) -> SplitMetrics:
         is_asked = self._auc is True or (monitor or "").removeprefix("val/") in RANKING_METRICS
-        return ClassificationMetrics(0 if not self._auc else math.inf if is_asked else MAX_SCORES)
+        max_scores = 0 if not self._auc else math.inf if is_asked else MAX_SCORES
+        positive = positive_label(self._positive, self.classes) if len(self.classes) <= 2 else None
+        return ClassificationMetrics(max_scores, positive)
 
     def mistake_losses(self, model: nn.Module, outputs: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(outputs.float(), labels.long(), reduction="none")

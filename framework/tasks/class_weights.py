@@ -12,7 +12,8 @@ from torch.utils.data import IterableDataset, Subset
 
 from framework.data.dataset import BuiltInDataset, Examples, labels_of
 from framework.data.listing import join_names
-from framework.host.errors import SettingError, suggestion
+from framework.host.errors import SettingError
+from framework.tasks.class_names import label_of, padded_names
 
 log = logging.getLogger("crosstrain")
 KEY = "task.args.class_weights"
@@ -21,13 +22,10 @@ _MAX_READ_QUIETLY = 5000
 
 def weights_for(given: Sequence[float] | Mapping[Any, float], names: Sequence[str], outputs: int) -> Tensor:
     """From a list, or a mapping by name in which a class that is left out has the weight 1."""
-    names = [*names[:outputs], *map(str, range(len(names), outputs))]
+    names = padded_names(names, outputs)
     if isinstance(given, Mapping):
-        by_name = {str(name): weight for name, weight in given.items()}
-        for name in sorted(by_name.keys() - set(names)):
-            hint = suggestion(name, names) or f"The classes are: {join_names(names)}."
-            raise SettingError(KEY, f"names {name}, which is no class. {hint}")
-        given = [by_name.get(name, 1.0) for name in names]
+        by_label = {label_of(KEY, name, names): weight for name, weight in given.items()}
+        given = [by_label.get(label, 1.0) for label in range(outputs)]
     if len(given) != outputs:
         hint = f"Give one for each, in this order: {join_names(names)}."
         raise SettingError(KEY, f"has {len(given)} weight(s), for {outputs} classes. {hint}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from framework.data.listing import Indices
 from framework.tasks.intervals import PARTS, interval, parts_of
-from framework.tasks.ranking import RANKING_METRICS, Ranking, log_odds
+from framework.tasks.ranking import Ranking, log_odds, mean_areas
 
 # Past so many samples times classes, the scores for auc and average_precision are kept only on request.
 MAX_SCORES = 5_000_000
@@ -42,13 +42,17 @@ class SplitMetrics(ABC):
     def __init__(self) -> None:
         # In each row, the last entry counts the samples.
         self._sums: _Sums = np.zeros((0, 0))
+        self._knows_parts = True
         # For a metric that is no function of the sums: its value, and that without each part.
         self._others: dict[str, tuple[float, _Sums]] = {}
 
     def add(self, outputs: Tensor, labels: Tensor, units: Indices | None) -> None:
         """`units` number what is independent, the samples or their groups. Without them, no intervals."""
-        # A user's collate function may change the number of samples.
-        parts = np.zeros(len(labels), np.int64) if units is None else np.resize(parts_of(units), len(labels))
+        # A user's collate function may change the number of rows, and then nothing tells whose they are.
+        if units is not None and len(units) == len(labels):
+            parts = parts_of(units)
+        else:
+            parts, self._knows_parts = np.zeros(len(labels), np.int64), False
         if not self._sums.size:
             self._sums = np.zeros((1 if units is None else PARTS, self._width(outputs.shape[1]) + 1))
         with np.errstate(all="ignore"):
@@ -64,16 +68,14 @@ class SplitMetrics(ABC):
             details, metrics = self._details(total, gather, names), self._metrics(total)
             metrics |= {name: value for name, (value, _) in self._others.items()}
             details["overall"] = _finite(metrics.items())
-            if len(self._sums) > 1:
+            if len(self._sums) > 1 and all(gather(self._knows_parts)):
                 details |= {"intervals": self._intervals(metrics, total, groups), "groups": groups}
         return Scores(metrics, details)
 
     def _intervals(self, metrics: dict[str, float], total: _Sums, groups: int | None) -> dict[str, Any]:
         without, intervals = [self._metrics(total - part) for part in self._sums if part[-1]], {}
         for name, value in metrics.items():
-            left_out = (
-                self._others[name][1] if name in self._others else np.array([one[name] for one in without])
-            )
+            _, left_out = self._others.get(name) or (value, np.array([one[name] for one in without]))
             samples, most = self._sample_sizes(name, total)
             intervals[name] = interval(name, value, left_out, min(samples, groups or samples), most)
         return intervals
@@ -127,8 +129,10 @@ class _ClassCounts(SplitMetrics):
 
 
 class ClassificationMetrics(_ClassCounts):
-    def __init__(self, max_scores: float) -> None:
+    def __init__(self, max_scores: float, positive: int | None) -> None:
+        """`positive` counts only if there turn out to be two classes."""
         super().__init__()
+        self._positive = positive
         # A sparse confusion matrix: a dense one for 20,000 classes would take 3 GB.
         self._pairs = Counter[int]()
         self._max_scores, self._score_count = max_scores, 0
@@ -138,8 +142,8 @@ class ClassificationMetrics(_ClassCounts):
     def _add(self, outputs: Tensor, labels: Tensor, parts: Indices) -> None:
         classes, true = outputs.shape[1], labels.cpu().long().numpy()
         # Cross-entropy ignores the label -100.
-        counts = true >= 0
-        true, answers, parts = true[counts], outputs.argmax(1).cpu().numpy()[counts], parts[counts]
+        kept = true >= 0
+        true, answers, parts = true[kept], outputs.argmax(1).cpu().numpy()[kept], parts[kept]
         self._pairs.update((true * classes + answers).tolist())
         for column, amount in (true, true == answers), (classes + answers, 1), (2 * classes + true, 1):
             np.add.at(self._sums, (parts, column), amount)
@@ -147,58 +151,44 @@ class ClassificationMetrics(_ClassCounts):
         np.add.at(self._sums[:, -1], parts, 1)
         self._score_count += len(true) * classes
         if self._score_count <= self._max_scores:
-            self._scores.frombytes(log_odds(outputs)[counts].tobytes())
+            self._scores.frombytes(log_odds(outputs)[kept].tobytes())
             self._samples.frombytes(np.stack([true, parts], 1).tobytes())
 
     def _metrics(self, sums: _Sums) -> dict[str, float]:
         hits, predicted, counts = sums[:-2].reshape(3, -1)
-        f1 = 2 * hits[1] / (predicted[1] + counts[1]) if len(hits) == 2 else _macro_means(sums)["f1"]
+        label = self._positive_of(len(hits))
+        f1 = _macro_means(sums)["f1"] if label is None else 2 * hits[label] / (predicted + counts)[label]
         balanced = _mean((hits / counts)[counts > 0])
         return {"accuracy": float(sums[-2] / sums[-1]), "balanced_accuracy": balanced, "f1": float(f1)}
 
+    def _positive_of(self, classes: int) -> int | None:
+        return self._positive if classes == 2 else None
+
     def _details(self, total: _Sums, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
         details = self._by_class(total, names)
-        names, figures = list(details["classes"]), details["classes"].values()
+        names = list(details["classes"])
         confusion: dict[str, dict[str, int]] = defaultdict(dict)
         for pair, count in sorted(sum(gather(self._pairs), Counter()).items()):
             true, answer = divmod(pair, len(names))
             confusion[names[true]][names[answer]] = count
-        present = sum(one["count"] > 0 for one in figures)
-        averaged = {"balanced_accuracy": present, "f1": sum(one["f1"] is not None for one in figures)}
+        if (positive := self._positive_of(len(names))) is not None:
+            details["positive"] = names[positive]
         # By the count of all ranks, so that their number does not decide.
         if total[-1] * len(names) <= self._max_scores and self._max_scores:
-            details["curves"] = self._rank(gather, names)
-            averaged |= dict.fromkeys(RANKING_METRICS, present)
-        if len(names) == 2:
-            details["positive"], averaged = names[1], {"balanced_accuracy": present}
-        return {"task": "classification", **details, "averaged": averaged, "confusion": dict(confusion)}
+            details["curves"] = self._rank(gather, names, positive)
+        return {"task": "classification", **details, "confusion": dict(confusion)}
 
-    def _rank(self, gather: Gather, names: Sequence[str]) -> dict[str, Any]:
+    def _rank(self, gather: Gather, names: Sequence[str], positive: int | None) -> dict[str, Any]:
         """Compute auc and average_precision, and return the curves of the classes with the lowest AUC."""
         scores = np.concatenate(gather(np.asarray(self._scores))).reshape(-1, len(names))
         true, parts = np.concatenate(gather(np.asarray(self._samples))).reshape(-1, 2).T
-        present, parts = np.unique(true).tolist(), np.unique(parts, return_inverse=True)[1]
-        if len(present) < 2 or np.isnan(scores).any():
-            self._others = dict.fromkeys(RANKING_METRICS, (math.nan, np.zeros(0)))
-            return {}
-        weakest: list[tuple[int, Ranking]] = []
-        values, left_out = [], []
-        for label in present:
-            ranking = Ranking(scores[:, label], true == label)
-            weakest = sorted([*weakest, (label, ranking)], key=lambda one: one[1].metrics["auc"])[
-                :_MAX_CURVES
-            ]
-            if len(names) > 2 or label == 1:
-                values.append(list(ranking.metrics.values()))
-                left_out.append(ranking.without_each(parts) if parts.any() else np.zeros((0, 2)))
-        # A class whose samples are all in one part is not in the mean without that part.
-        means = np.nansum(left_out, 0) / np.isfinite(left_out).sum(0)
-        self._others = dict(
-            zip(RANKING_METRICS, zip(np.mean(values, 0).tolist(), means.T, strict=True), strict=True)
-        )
-        return {
-            names[label]: one.metrics | one.curves() for label, one in sorted(weakest, key=lambda one: one[0])
-        }
+        present, rankings = np.unique(true).tolist(), {}
+        if len(present) > 1 and not np.isnan(scores).any():
+            labels = present if positive is None else [positive]
+            rankings = {label: Ranking(scores[:, label], true == label) for label in labels}
+        self._others = mean_areas(list(rankings.values()), np.unique(parts, return_inverse=True)[1])
+        weakest = sorted(rankings, key=lambda label: rankings[label].metrics["auc"])[:_MAX_CURVES]
+        return {names[label]: rankings[label].metrics | rankings[label].curves() for label in sorted(weakest)}
 
 
 class MultilabelMetrics(_ClassCounts):

@@ -58,6 +58,18 @@ class Ranking:
         return np.bincount(rows * shape[2] + levels, minlength=math.prod(shape)).reshape(shape)[..., ::-1]
 
 
+def mean_areas(rankings: list[Ranking], parts: Indices) -> dict[str, tuple[float, NDArray[np.float64]]]:
+    """Each metric's mean over the classes, and that without each part if there are several."""
+    values, left_out = np.full(2, math.nan), np.zeros((0, 2))
+    if rankings:
+        values = np.mean([list(one.metrics.values()) for one in rankings], 0)
+    if rankings and parts.any():
+        each = [one.without_each(parts) for one in rankings]
+        # A class whose samples are all in one part is not in the mean without that part.
+        left_out = np.nansum(each, 0) / np.isfinite(each).sum(0)
+    return {name: (float(values[n]), left_out[:, n]) for n, name in enumerate(RANKING_METRICS)}
+
+
 def _areas(counts: Indices) -> NDArray[Any]:
     """AUC and average precision for each part of `counts`. NaN for one that lacks positives or negatives."""
     negatives, positives = counts[:, 0], counts[:, 1]

@@ -22,10 +22,11 @@ from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
 from framework.engine.precision import MixedPrecision
 from framework.host.errors import InputError
+from framework.report.console import score_table
 from framework.tasks.base import build_task
 from jobs_support import assert_close_runs, settings
 from project.rare import answers
-from support import HALT, PROJECT, assert_same_run, halted, logged, read_json, run
+from support import HALT, PROJECT, assert_same_run, halted, logged, read_json, run, write
 from using import command
 
 CPU = torch.device("cpu")
@@ -33,11 +34,14 @@ RARE = (PROJECT / "rare.py").as_posix()
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 
 
-def scored(task, outputs, labels, size=64, groups=None, monitor=None, lost=(), **args):
+def scored(
+    task, outputs, labels, size=64, groups=None, monitor=None, lost=(), names=(), collates=False, **args
+):
     """Score as a test set. The samples at the positions `lost` could not be read."""
-    task, rows = build_task(TaskConfig(name=task, args=args), CPU), np.arange(len(labels))
+    task, rows = build_task(TaskConfig(name=task, args=args), CPU, names), np.arange(len(labels))
     datasets = {"test": BuiltInDataset(None, labels, rows, (), "classification", None, groups=groups)}
-    evaluator = Evaluator(task, MixedPrecision("fp32", CPU), Ranks(CPU), 0, None, False, monitor, datasets)
+    amp = MixedPrecision("fp32", CPU)
+    evaluator = Evaluator(task, amp, Ranks(CPU), 0, None, False, monitor, datasets, collates)
 
     def batches():
         for start in rows[::size].tolist():
@@ -47,11 +51,11 @@ def scored(task, outputs, labels, size=64, groups=None, monitor=None, lost=(), *
                 (outputs[kept], labels[kept]), MicroBatchInfo(len(kept), size, True, start, skipped)
             )
 
-    def names(info):
+    def namer(info):
         drawn = map(str, range(info.position, info.position + info.samples + len(info.skipped)))
         return [name for name in drawn if name not in dict(info.skipped)]
 
-    metrics = evaluator.score(nn.Identity(), "test", batches(), names=names)
+    metrics = evaluator.score(nn.Identity(), "test", batches(), names=namer)
     return {name.removeprefix("test/"): value for name, value in metrics.items()}, evaluator.details["test"]
 
 
@@ -102,6 +106,41 @@ def test_every_metric_is_scikit_learns_and_no_interval_depends_on_the_ranks(task
     for name, (low, high) in details["intervals"].items():
         assert low < metrics[name] < high
         assert summary["intervals"][f"test/{name}"] == pytest.approx([low, high], rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "labels_scored"),
+    [
+        (["cancer", "healthy"], None, [0, 1]),
+        (["cancer", "healthy"], "cancer", [0]),
+        (["1", "2"], None, [0, 1]),
+        (["1", "2"], 1, [0]),
+        (["0", "1"], None, [1]),
+        (["Yes", "No"], None, [0]),
+        (["false", "true"], False, [0]),
+        ([], 0, [0]),
+    ],
+)
+def test_f1_and_average_precision_are_the_positive_classs_or_else_the_mean(names, given, labels_scored):
+    outputs, labels = answers("classification", outputs=2)
+    metrics, details = scored("classification", outputs, labels, names=names, positive=given)
+    outputs, labels = outputs[labels >= 0], labels[labels >= 0]
+    f1 = theirs.f1_score(labels, outputs.argmax(1), labels=labels_scored, average="macro")
+    areas = [
+        theirs.average_precision_score(labels == n, outputs[:, n] - outputs[:, 1 - n]) for n in labels_scored
+    ]
+    assert [metrics["f1"], metrics["average_precision"]] == pytest.approx([f1, np.mean(areas)])
+    assert metrics["auc"] == pytest.approx(expected("classification", outputs, labels)["auc"])
+    assert ("set task.args.positive" in score_table(details)[-1]) == (len(labels_scored) == 2)
+
+
+def test_a_positive_class_must_be_one_of_two():
+    with pytest.raises(InputError, match=r"positive names cancr, which is no class. Did you mean .?cancer"):
+        scored(
+            "classification", *answers("classification", outputs=2), names=["cancer", "ok"], positive="cancr"
+        )
+    with pytest.raises(InputError, match="positive is for two classes, but there are 10"):
+        run("task.args.positive=3")
 
 
 def test_scores_that_round_to_certainty_are_still_ranked():
@@ -162,6 +201,20 @@ def test_an_undefined_auc_stops_nothing_and_picks_no_best(caplog):
     assert caplog.text.count("val/auc is undefined") == 1
 
 
+def test_a_resumed_run_stops_early_on_the_same_auc():
+    job = (
+        "training.monitor=val/auc",
+        "training.early_stopping={patience: 2, min_delta: 0.5}",
+        "training.epochs=9",
+    )
+    whole = run(HALT, *job)
+    assert (whole["epochs"], whole["final_checkpoint"]) == (3, "best")
+    halted(f"step {whole['steps'] - 1} crash", *job)
+    resumed = run(HALT, "run.dir=out", *job)
+    assert_same_run(resumed, whole)
+    assert (resumed["best_epoch"], resumed["intervals"]) == (whole["best_epoch"], whole["intervals"])
+
+
 # Confidence intervals
 
 
@@ -184,6 +237,22 @@ def test_a_skipped_sample_does_not_move_the_others_into_other_groups():
     ignored = labels.index_fill(0, torch.tensor(lost), -100)
     skipping = scored("classification", outputs, labels, groups=groups, lost=lost)[1]
     assert skipping == scored("classification", outputs, ignored, groups=groups)[1]
+
+
+def test_there_is_no_interval_where_a_collate_function_hides_whose_a_row_is(caplog):
+    outputs, labels = answers("classification")
+    assert "intervals" in scored("classification", outputs, labels, collates=True)[1]
+    groups = np.arange(len(labels)) // 3
+    assert "intervals" not in scored("classification", outputs, labels, groups=groups, collates=True)[1]
+    assert "no confidence intervals: data.collate may reorder" in caplog.text
+
+    write(
+        "five.py",
+        "import torch\ndef crops(samples):\n    return torch.utils.data.default_collate(samples * 5)",
+    )
+    summary = run(*handing_on("classification"), "data.collate=five.py:crops")
+    assert summary["intervals"] == {}
+    assert summary["metrics"]["test/auc"] == pytest.approx(expected("classification", outputs, labels)["auc"])
 
 
 def test_the_interval_is_the_jackknifes_and_a_perfect_score_has_one_too():
@@ -340,7 +409,8 @@ def test_the_last_lines_and_the_report_name_the_best_epoch_and_the_positive_clas
         "val/auc",
     ]
     low, high = summary["intervals"]["test/auc"]
-    assert f"{low:.3f} to {high:.3f}  positive class: 1" in said
+    assert f"{low:.3f} to {high:.3f}" in said
+    assert all("The positive class is 1." in text for text in (said, page))
     for text in f"{low:.4f} to {high:.4f}", "best val/f1: epoch 1, step 3", "ROC curves of the test set":
         assert text in page
     assert "damaged" not in page

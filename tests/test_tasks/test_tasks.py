@@ -59,7 +59,8 @@ def test_classification_has_figures_by_name_and_says_how_many_classes_are_averag
     labels, names = torch.tensor([0, 0, 0, 1, 1, 2, -100]), ["cat", "dog", "eel", "fox"]
     metrics, details = scored("classification", answering([0, 0, 1, 1, 0, 1, 3], 4), labels, names, size=4)
     assert metrics["val/count"] == 6
-    assert "auc 0.556 mean over 3 of 4 classes" in [" ".join(line.split()) for line in score_table(details)]
+    assert ["auc", "0.556"] in [line.split() for line in score_table(details)]
+    assert score_table(details)[-1].endswith("means over the classes, of which 3 of 4 occur.")
     assert details["confusion"] == {
         "cat": {"cat": 2, "dog": 1},
         "dog": {"cat": 1, "dog": 1},
