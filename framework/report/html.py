@@ -431,7 +431,7 @@ def _ranking_charts(details: dict[str, Any], split: str) -> Html | None:
 
     return tag(
         "div",
-        "pair",
+        "charts",
         card("ROC curves", "auc", ("false positive rate", "recall"), roc),
         card("Precision-recall curves", "average_precision", ("recall", "precision"), steps),
     )

@@ -20,4 +20,4 @@ def scope_of_metrics(details: Mapping[str, Any]) -> str:
     if (count := len(details["classes"])) == 2:
         return "f1 and average_precision are means over both classes. For one's own, set task.args.positive."
     absent = f", of which {present:,} of {count:,} occur" if present < count else ""
-    return f"All but accuracy are means over the classes{absent}."
+    return f"Metrics other than loss and accuracy are means over the classes{absent}."
