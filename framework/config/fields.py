@@ -175,5 +175,11 @@ AutoCount = Annotated[Literal["auto"] | _AtLeastOne, _expects("auto or a whole n
 AutoNatural = Annotated[Literal["auto"] | _AtLeastZero, _expects("auto or a whole number of 0 or more")]
 Flip = Annotated[Literal["alternate"] | bool, _expects("true, false or alternate", flag=True)]
 AutoFlag = Annotated[Literal["auto"] | bool, _expects("auto, true or false", flag=True)]
+# YAML may have read the name as a number, or as true.
+ClassName = Annotated[str | int | bool, _expects("the name of a class", flag=True)]
+ClassWeights = Annotated[
+    Literal["balanced"] | list[NonNegative] | dict[ClassName, NonNegative],
+    _expects("balanced, or weights of 0 or more, as in [1, 20] or {cancer: 20}"),
+]
 Folder = Annotated[str, AfterValidator(_check_path)]
 Url = Annotated[str, AfterValidator(_check_url)]

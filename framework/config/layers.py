@@ -97,7 +97,8 @@ class Layers:
                 raise ConfigProblem(origin, f"{dotted(path)} is a list of {len(parent)}. {hint}")
             path += (int(word) if isinstance(parent, list) else word,)
         # Only these are parsed as YAML, so that a path with # or : in it needs no quotes.
-        if text.startswith(("[", "{", '"', "'")):
+        # A regular expression may start with a bracket.
+        if text.startswith(('"', "'")) or (text.startswith(("[", "{")) and key != "data.group"):
             document = Document(text, origin, self.problems, path)
             change = document.data
             self.origins.known.update({path: origin, **document.origins})

@@ -17,6 +17,8 @@ from framework.config.fields import (
     AutoCount,
     AutoFlag,
     AutoNatural,
+    ClassName,
+    ClassWeights,
     Count,
     Flag,
     Flip,
@@ -420,16 +422,12 @@ class ModelConfig(Component):
 
 
 # --- task and callbacks ---
-# A class's name, which YAML may have read as a number or as true.
-_Class = str | int | bool
-
-
 class ClassificationArgs(Section):
     label_smoothing: Fraction = experiment(0.0, "The share of each target spread over all classes.")
-    class_weights: Literal["balanced"] | list[NonNegative] | dict[_Class, NonNegative] | None = experiment(
+    class_weights: ClassWeights | None = experiment(
         None, "The classes' weights in the loss: balanced, a list in their order, or a mapping by name."
     )
-    positive: _Class | None = experiment(
+    positive: ClassName | None = experiment(
         None, "Of two classes, the one whose f1 and average_precision count."
     )
     auc: AutoFlag = experiment("auto", "Log auc and average_precision; auto: if the scores are few enough.")

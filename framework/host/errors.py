@@ -8,8 +8,8 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -187,3 +187,20 @@ def _sanitize_record(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("crosstrain").addFilter(_sanitize_record)
+
+
+@contextmanager
+def each_warning_once(seen: set[str]) -> Iterator[None]:
+    """Drop repeated warnings, for a command that opens the same data several times. It adds to `seen`."""
+    log = logging.getLogger("crosstrain")
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not known
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

@@ -1,7 +1,6 @@
 """Averages the models of a cross-validation's folds, for evaluate and predict."""
 
 import json
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,13 +11,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from framework.host.errors import InputError, newer_format_message, short_error
+from framework.host.errors import InputError, each_warning_once, newer_format_message, short_error
 from framework.host.files import latest_version, local_path, read_latest
 from framework.inference.load import FOLDS, InferenceRequest, TrainedRun, open_run
 from framework.inference.outputs import output_kind
 from framework.tasks.builtin import over_views
-
-log = logging.getLogger("crosstrain")
 
 _FORMAT = 1
 
@@ -54,16 +51,13 @@ class Ensemble:
     @contextmanager
     def open(self, request: InferenceRequest, code: Sequence[str]) -> Iterator[TrainedRun]:
         """Open the next of `requests`."""
-        if self.has_folds:
-            log.addFilter(self._is_new)
-        try:
-            with open_run(request, code) as run:
-                self._start(run)
-                yield run
-                if self.has_folds:
-                    self._finish()
-        finally:
-            log.removeFilter(self._is_new)
+        # Each fold would repeat the first one's warnings.
+        once = each_warning_once(self._warnings) if self.has_folds else nullcontext()
+        with once, open_run(request, code) as run:
+            self._start(run)
+            yield run
+            if self.has_folds:
+                self._finish()
 
     def _start(self, run: TrainedRun) -> None:
         meaning, training = (run.signature.label_kind, run.signature.classes), run.config.training
@@ -126,12 +120,6 @@ class Ensemble:
 
     def _other_samples_error(self) -> InputError:
         return self.cannot_average("they got different samples, as when files change while they are read")
-
-    def _is_new(self, record: logging.LogRecord) -> bool:
-        """Each fold would repeat the first one's warnings."""
-        is_new = record.getMessage() not in self._warnings
-        self._warnings.add(record.getMessage())
-        return is_new
 
 
 def _runs_in(folder: Path) -> list[Path]:

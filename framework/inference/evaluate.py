@@ -181,7 +181,9 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
     run.restore_task(task, device)
     amp, skips = MixedPrecision(precision, device), config.data.on_error == "skip"
     monitor, datasets = config.training.monitor, {data.split: data.dataset}
-    evaluator = Evaluator(task, amp, Ranks(device), config.seed, None, skips, monitor, datasets)
+    evaluator = Evaluator(
+        task, amp, Ranks(device), config.seed, None, skips, monitor, datasets, bool(config.data.collate)
+    )
     # Under any other name than train, a split is read whole and in order.
     name = "val" if data.split == "val" else "test"
     arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")

@@ -110,8 +110,10 @@ def build_trainer(
     task_weights = TaskWeights(task, model, optimizers.values(), ranks)
     _check_step(config, task, task_weights, list(optimizers.values()), amp, is_sharded)
     parallelism = Parallelism(config, model, task, ranks, fsdp)
-    skips = config.data.on_error == "skip"
-    evaluator = Evaluator(task, amp, ranks, config.seed, fsdp, skips, training.monitor, source.splits)
+    skips, collates = config.data.on_error == "skip", bool(config.data.collate)
+    evaluator = Evaluator(
+        task, amp, ranks, config.seed, fsdp, skips, training.monitor, source.splits, collates
+    )
     monitor = _build_monitor(config, task, evaluator, has_val="val" in loaders)
 
     run = Run(folder, config, model, task, optimizers, device, ranks.is_main, length.steps)

@@ -1,6 +1,5 @@
 """Runs training steps outside a run, and times each of their stages, for `crosstrain profile`."""
 
-import logging
 import os
 import shutil
 import tempfile
@@ -39,7 +38,7 @@ from framework.engine.evaluator import RunningMeans
 from framework.engine.precision import choose_precision, tf32_flags
 from framework.engine.prefetch import BatchPrefetcher, empty_epoch_error
 from framework.engine.trainer import StepResult, Trainer
-from framework.host.errors import InputError
+from framework.host.errors import InputError, each_warning_once
 from framework.host.files import write_atomically
 from framework.host.processes import StopSignals
 from framework.host.resources import record_spans
@@ -165,7 +164,7 @@ def workload_of(config: Config) -> Iterator[Workload]:
         raise InputError("profile runs in one process. Start it without torchrun, and set run.processes.")
     with ExitStack() as held:
         held.enter_context(locate_setting_errors(config))
-        held.enter_context(_each_warning_once())
+        held.enter_context(each_warning_once(set()))
         signals = held.enter_context(StopSignals())
         local = choose_processes(config.run)
         held.enter_context(_as_one_of(local))
@@ -199,23 +198,6 @@ def _as_one_of(processes: int) -> Iterator[None]:
     finally:
         del os.environ["LOCAL_WORLD_SIZE"]
         os.environ.update({} if before is None else {"LOCAL_WORLD_SIZE": before})
-
-
-@contextmanager
-def _each_warning_once() -> Iterator[None]:
-    """Drop repeated warnings, as each trial's loader would give the same ones."""
-    log, seen = logging.getLogger("crosstrain"), set[Any]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in seen
-        seen.add(record.getMessage())
-        return not known
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
 
 
 # Timing the stages

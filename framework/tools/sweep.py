@@ -23,7 +23,7 @@ from framework.data.fingerprint import data_fingerprint
 from framework.engine.callbacks import Monitor
 from framework.engine.devices import choose_device, choose_threads
 from framework.engine.optim import build_optimizers
-from framework.host.errors import InputError, Interrupted, ResumeError, SettingError
+from framework.host.errors import InputError, Interrupted, ResumeError, SettingError, each_warning_once
 from framework.host.files import local_path, try_lock, why_unwritable, write_failure
 from framework.host.processes import (
     JOB,
@@ -48,7 +48,7 @@ from framework.runs.run_dir import RUNS, SECONDS_FOR_LOCK, new_dated_folder
 from framework.tasks.base import build_task, members_of, metrics_of
 from framework.tools.sweep_plan import Plan, Point, Range, Space, TrialResult
 from framework.tools.sweep_record import LOG, NEW_FOLDER_HINT, Goal, Sweep, Trial
-from framework.tools.sweep_results import each_warning_once, finish, print_header, say, why_unscored
+from framework.tools.sweep_results import finish, print_header, say, why_unscored
 
 log = logging.getLogger("crosstrain")
 
@@ -68,7 +68,7 @@ _MAX_RESTARTS = 2
 def run_sweep(plan: Plan, folder: str | None, parallel: int | None) -> None:
     """Run the plan, or resume it, in `folder`, with up to `parallel` trials at a time."""
     survive_dead_console()
-    with StopSignals() as signals, each_warning_once():
+    with StopSignals() as signals, each_warning_once(set()):
         runs = plan.total * (plan.folds or 1)
         slots = [_Slot(one) for one in slot_environments(plan.checked, parallel, runs)]
         with open_sweep(Sweep.of(plan, *find_goal(plan)), plan, folder) as sweep:

@@ -2,7 +2,6 @@
 
 import logging
 import textwrap
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,22 +30,6 @@ _MAX_ERROR_LENGTH = 240
 
 def say(line: str) -> None:
     print(line, flush=True)
-
-
-@contextmanager
-def each_warning_once() -> Iterator[None]:
-    """The data is opened again for each fold's predictions, and would repeat its warnings."""
-    counts = Counter[str]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        counts[record.getMessage()] += 1
-        return counts[record.getMessage()] == 1
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
 
 
 def print_header(sweep: Sweep, plan: Plan, slots: int) -> None:

@@ -187,6 +187,12 @@ def test_a_test_scan_that_turns_out_to_be_a_trained_patients_leaves_the_test_set
     assert "1 held-out samples now share a group" in caplog.text
 
 
+@pytest.mark.parametrize("pattern", [r"[^/]+/(p\d{1,3})_", r"^[a-z]+/(\w+): #"])
+def test_an_expression_as_an_argument_needs_no_quotes(pattern):
+    assert config_of(f"data.group={pattern}").data.group == pattern
+    assert config_of(f"data.group='{pattern}'").data.group == pattern
+
+
 def test_given_splits_that_share_a_group_are_refused():
     scans(range(6), "scans/train"), scans(range(6, 9), "scans/test"), scan(4, 9, "scans/test")
     with pytest.raises(InputError, match=r'"p4" is in both train and test: see .*p4_0.png and .*p4_9.png'):

@@ -14,7 +14,7 @@ from sklearn.utils import compute_class_weight
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from framework import evaluate
+from framework import evaluate, train
 from framework.config.schema import TaskConfig
 from framework.data.batching import MicroBatch, MicroBatchInfo
 from framework.data.dataset import BuiltInDataset
@@ -255,6 +255,19 @@ def test_there_is_no_interval_where_a_collate_function_hides_whose_a_row_is(capl
     assert summary["metrics"]["test/auc"] == pytest.approx(expected("classification", outputs, labels)["auc"])
 
 
+def test_a_run_with_groups_and_a_collate_function_has_no_intervals():
+    rows = (f"{n},{n // 4 % 2},p{n // 4}" for n in range(120))
+    write("all.csv", "\n".join(["x,label,patient", *rows]))
+    write(
+        "flip.py",
+        "import torch\ndef flip(samples):\n    return torch.utils.data.default_collate(samples[::-1])",
+    )
+    data = {"source": "table", "root": "all.csv", "group": "patient", "collate": "flip.py:flip"}
+    summary = train({"data": data, "model": {"name": "mlp"}, "training": {"epochs": 1}})
+    assert "test/auc" in summary["metrics"]
+    assert summary["intervals"] == evaluate(summary["run_dir"])["intervals"] == {}
+
+
 def test_the_interval_is_the_jackknifes_and_a_perfect_score_has_one_too():
     outputs, labels = answers("classification", 40, 2)
     outputs, labels = outputs[labels >= 0], labels[labels >= 0]
@@ -371,6 +384,7 @@ def test_a_weighted_run_resumes_and_is_used_as_any_other():
     [
         ("[1, 2]", "has 2 weight.s., for 4 classes. Give one for each, in this order: cat, dog"),
         ("{dogs: 2}", "names dogs, which is no class. Did you mean .?dog"),
+        ("balance", r"class_weights must be balanced, or weights of 0 or more"),
         ("[0, 0, 0, 0]", "nothing would be learnt"),
     ],
 )
