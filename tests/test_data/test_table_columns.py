@@ -285,3 +285,31 @@ def test_a_task_gets_the_rows_of_a_parquet_file():
     rows = [{"text": "a\nb", "n": 1}, {"text": "c", "n": None}]
     parquet.write_table(pa.Table.from_pylist(rows), "rows.parquet")
     assert [row for _, row in in_file(Path("rows.parquet"), None, pytest.fail)] == rows
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_a_duration_is_no_number_in_the_unit_of_its_file(unit, caplog):
+    waits = pa.array([0, 90_000], pa.duration("s")).cast(pa.duration(unit))
+    parquet.write_table(pa.table({"a": [1, 2], "wait": waits, "label": ["x", "z"]}), "t.parquet")
+    assert listing_of("table", "t.parquet").columns == ["a"]
+    assert 'column wait seems to hold dates or times ("0:00:00")' in caplog.text
+
+
+def test_codes_that_are_read_as_quantities_are_named(caplog):
+    table = "ZipCode,branch,month,unzip,label\n94110,0042,01,0,x\n10001,1200,12,10,z\n"
+    read(table, categories=["ZipCode", "branch"])
+    read(table, inputs=["ZipCode", "branch"])
+    assert "codes" not in caplog.text
+    assert values_of(store_of(read(table)))[0].tolist() == [94110, 42, 1, 0]
+    assert "column ZipCode, branch seems to hold codes" in caplog.text
+
+
+def test_the_one_column_that_is_no_input_is_the_target():
+    assert read("a,b,kind\n1,2,x\n3,4,z\n", inputs=["a", "b"]).facts["target"] == ["kind"]
+
+
+def test_guessing_a_target_among_flags_reads_a_long_table_once(monkeypatch):
+    reads, begin = [], csv_reader.Table._begin_columns
+    monkeypatch.setattr(csv_reader.Table, "_begin_columns", lambda *a, **k: reads.append(begin(*a, **k)))
+    assert read("a,b,c,kind\n" + "0,1,1,x\n1,0,,z\n" * LONG).facts["target"] == ["kind"]
+    assert len(reads) == 1

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,9 +100,12 @@ def parquet_block(batch: Any, numeric: Collection[int]) -> Block:
 
 def parquet_text(column: Any) -> str:
     """The cells, as a CSV file would have them."""
-    try:
-        cells = (column if pa.types.is_boolean(column.type) else column.cast(pa.string())).to_pylist()
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        cells = column.to_pylist()
-    is_float = pa.types.is_floating(column.type)
-    return joined(["" if cell is None or (is_float and cell == "nan") else str(cell) for cell in cells])
+    gaps = (None, "nan") if pa.types.is_floating(column.type) else (None,)
+    if pa.types.is_duration(column.type):
+        # Cast to text, it would be a bare count of whichever unit the file has.
+        column = column.cast(pa.duration("us"), safe=False)
+    elif not pa.types.is_boolean(column.type):
+        # Lists and bytes may have no such cast.
+        with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            column = column.cast(pa.string())
+    return joined(["" if cell in gaps else str(cell) for cell in column.to_pylist()])

@@ -74,6 +74,7 @@ _IDS = re.compile(rf"#|idx|uu?id|guid|{_NO_IDS.pattern}")
 _COUNTERS = ("index", "no", "nr", "num", "number", "row", "rownames", "key", "sample", "serial")
 _USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILE_COLUMNS, "split", "id")
 
+_CODE_NAME, _PADDED = re.compile(r"(^|_)(zip|plz|(zip|post(al)?)?code)$"), re.compile(r"0\d{2,}")
 _FLAG = re.compile(r"[01]([.,]0*([eE]\+00)?)?")
 # With fewer rows, consecutive numbers or a last row of sums may be chance.
 _MIN_ROWS_FOR_COUNTER, _MIN_ROWS_ABOVE_SUMS = 8, 5
@@ -339,7 +340,9 @@ def _find_roles(table: Table, args: TableArgs, request: SourceRequest) -> _Roles
         others = [column for column in free if column != group or column.kind == "file"]
         files = _files_column(table, args, inputs, others, None if is_lenient else args.images or ".")
     free = [column for column in free if column not in (files, group, row_id)]
-    target = target or _target_columns(table, free, kind, files is not None, is_lenient, bool(coded))
+    target = target or _target_columns(
+        table, free, kind, files is not None, is_lenient, bool(coded or inputs)
+    )
     features: dict[Column, bool] = {}
     if not files:
         if group in inputs:
@@ -465,7 +468,12 @@ def _holds_flags(column: Column) -> bool:
     def fit(cells: list[str]) -> bool:
         return all(_FLAG.fullmatch(one) or one.lower() in BOOLEANS or is_missing(one) for one in set(cells))
 
-    return fit(column.peek()) and not column.is_empty() and fit(column.cells())
+    if not fit(column.peek()) or column.is_empty():
+        return False
+    if column.is_plain():
+        # Its text would take another read of the file, for each such column.
+        return bool(np.isin(np.nan_to_num(column.table.values[:, column.position]), (0, 1)).all())
+    return fit(column.cells())
 
 
 def _without_ids(table: Table, free: list[Column], target: list[Column], coded: list[Column]) -> list[Column]:
@@ -489,7 +497,7 @@ def _features(
         if content in (None, "numbers") or (are_named and not is_new):
             features[column] = content is None
         elif content == "categories" and is_new:
-            if _named([column], *_SPLIT_COLUMNS) and "train" in map(SPLIT_WORDS.get, _lower_cells(column)):
+            if _named([column], *_SPLIT_COLUMNS) and _has_train(column):
                 hint = "Name it in data.args.split, data.args.categories or data.args.ignore."
                 raise InputError(f"{table.path}: column {column} may say each row's split. {hint}")
             features[column] = True
@@ -499,15 +507,30 @@ def _features(
             hint = "Turn it into numbers, or name it in data.args.categories"
             if are_named:
                 raise InputError(f"{problem}. {hint}, or remove it from data.args.inputs.")
-            log.warning("%s, and is no feature. %s or data.args.ignore.", problem, hint)
+            log.warning("%s, and is no feature. %s, data.args.id or data.args.ignore.", problem, hint)
+    if is_new and not are_named:
+        _warn_of_codes([column for column, is_category in features.items() if not is_category])
     if not features:
         hint = "Add columns of features or one of image files, or name them in data.args.inputs."
         raise InputError(f"{table.path}: has no inputs beside the target. {hint}")
     return features
 
 
-def _lower_cells(column: Column) -> set[str]:
-    return {cell.lower() for cell in set(column.cells())}
+def _has_train(column: Column) -> bool:
+    return any(SPLIT_WORDS.get(cell.lower()) == "train" for cell in set(column.cells()))
+
+
+def _warn_of_codes(columns: list[Column]) -> None:
+    """A postcode is written as a number, but its size means nothing."""
+    codes = [
+        column
+        for column in columns
+        if _CODE_NAME.search("_".join(words(column.header))) or any(map(_PADDED.fullmatch, column.peek()))
+    ]
+    if codes:
+        message = "%s: column %s seems to hold codes, and is read as quantities. %s"
+        hint = "Name it in data.args.categories, or if they are quantities, in data.args.inputs."
+        log.warning(message, codes[0].table.path, join_names(codes), hint)
 
 
 def _id_column(table: Table, args: TableArgs, taken: list[Column], files: Column | None) -> Column | None:
