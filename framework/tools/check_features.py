@@ -98,27 +98,23 @@ def _predicts(values: _Column, are_numbers: bool, truth: _Column, is_quantity: b
     x, y = _ranks(codes), _ranks(classes) if is_quantity else classes
     guesses = np.empty(len(y))
     for held in (folds == fold for fold in range(_FOLDS)):
-        guesses[held] = _guess(x[~held], y[~held], x[held], are_numbers, is_quantity)
+        guesses[held] = _guess(x[~held], y[~held], x[held], is_quantity)
     if is_quantity:
         return bool(np.mean((guesses - y) ** 2) <= _VARIANCE_LEFT * y.var())
     return bool((guesses != y).sum() <= _MISTAKES_LEFT * constant_mistakes)
 
 
-def _guess(x: _Column, y: _Column, asked: _Column, are_numbers: bool, is_quantity: bool) -> _Column:
-    """The mean or the commonest `y` of an equal `x`; failing that, of nearby numbers, or of all rows."""
+def _guess(x: _Column, y: _Column, asked: _Column, is_quantity: bool) -> _Column:
+    """The mean or the commonest `y` of an equal `x`, or failing that, of its neighbours."""
     seen, places = np.unique(x, return_inverse=True)
     if is_quantity:
-        answers, usual = np.bincount(places, y) / np.bincount(places), y.mean()
-    else:
-        pairs, counts = np.unique(places * (y.max() + 1) + y, return_counts=True)
-        answers, usual = np.empty(len(seen)), np.bincount(y).argmax()
-        by_count = np.divmod(pairs[np.argsort(counts, kind="stable")], y.max() + 1)
-        # Of several answers for one place, the last stays.
-        answers[by_count[0]] = by_count[1]
-    if are_numbers and is_quantity:
-        return np.interp(asked, seen, answers)
-    near = np.searchsorted(seen, asked).clip(max=len(seen) - 1)
-    return np.asarray(np.where(are_numbers | (seen[near] == asked), answers[near], usual))
+        return np.interp(asked, seen, np.bincount(places, y) / np.bincount(places))
+    pairs, counts = np.unique(places * (y.max() + 1) + y, return_counts=True)
+    where, classes = np.divmod(pairs[np.argsort(counts, kind="stable")], y.max() + 1)
+    # Of several classes for one place, the last stays.
+    answers = np.empty(len(seen))
+    answers[where] = classes
+    return answers[np.searchsorted(seen, asked).clip(max=len(seen) - 1)]
 
 
 def _codes(values: _Column) -> _Column:
