@@ -32,18 +32,20 @@ def parse_block(text: str, separator: str, width: int, numeric: Collection[int])
         data = pa.py_buffer(text.encode())
         if '"' in text and ('" ' in text or not _is_well_quoted(data, separator)):
             return None
-        columns = csv.read_csv(
+        table = csv.read_csv(
             data,
             csv.ReadOptions(
                 use_threads=False, block_size=max(_CACHED_BYTES, 2048 * width), column_names=names
             ),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=_GAPS),
-        ).columns
+        )
     except (pa.ArrowInvalid, UnicodeError):
         return None
+    # In one call: after each, this thread must wait for the GIL.
+    columns = table.combine_chunks().to_batches()[0].columns
     texts = {n: joined(column.to_pylist()) for n, column in enumerate(columns) if n not in numeric}
-    values = _matrix({n: columns[n].combine_chunks() for n in numeric}, len(columns[0]), width)
+    values = _matrix({n: columns[n] for n in numeric}, len(table), width)
     # pyarrow takes "inf" for a number.
     count = sum(len(values) - columns[n].null_count for n in numeric)
     return Block(values, texts) if np.count_nonzero(np.isfinite(values)) == count else None
