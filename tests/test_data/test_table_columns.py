@@ -67,7 +67,13 @@ def test_the_fingerprint_follows_categories_and_gaps_but_not_their_spelling():
 
 @pytest.mark.parametrize(
     "cells",
-    [["Yes", "No", "No phone"], ["None", "Mild", "Severe"], ["18-24", "25-34"], ["Market 1", "Market 2"]],
+    [
+        ["Yes", "No", "No phone"],
+        ["None", "Mild", "Severe"],
+        ["18-24", "25-34"],
+        ["Market 1", "Market 2"],
+        ["3 m", "6 m"],
+    ],
 )
 def test_what_counts_as_categories(cells):
     assert set(read(beside_a_number(cells * 10)).categories["b"].values()) == set(cells)
@@ -94,6 +100,7 @@ def test_numbers_as_categories_are_the_same_however_a_program_writes_them():
             ([one] * 30, "dates or times")
             for one in ["2024-01-02", "02.01.2024", "1/2/24 9:30", "Jan 2, 2024"]
         ],
+        ([f"{n % 25}.5 kg" for n in range(100)], "numbers with units"),
         ([f"Smith, Mr. {n}" for n in range(30)], "ids or free text"),
         ([f"PC {n}" if n % 3 else n for n in range(60)] + [*range(100, 150)], "ids or free text"),
     ],
@@ -296,12 +303,12 @@ def test_a_duration_is_no_number_in_the_unit_of_its_file(unit, caplog):
 
 
 def test_codes_that_are_read_as_quantities_are_named(caplog):
-    table = "ZipCode,branch,month,unzip,label\n94110,0042,01,0,x\n10001,1200,12,10,z\n"
-    read(table, categories=["ZipCode", "branch"])
+    table = "ZipCode,branch,month,day,label\n94110,0042,01,20240131,x\n10001,1200,12,20231201,z\n"
+    read(table, categories=["ZipCode", "branch"], ignore="day")
     read(table, inputs=["ZipCode", "branch"])
     assert "codes" not in caplog.text
-    assert values_of(store_of(read(table)))[0].tolist() == [94110, 42, 1, 0]
-    assert "column ZipCode, branch seems to hold codes" in caplog.text
+    assert values_of(store_of(read(table)))[0].tolist() == [94110, 42, 1, 20240131]
+    assert "column ZipCode, branch, day seems to hold codes" in caplog.text
 
 
 def test_the_one_column_that_is_no_input_is_the_target():

@@ -40,7 +40,8 @@ _IDS = re.compile(rf"#|idx|uu?id|guid|{_NO_IDS.pattern}")
 _COUNTERS = ("index", "no", "nr", "num", "number", "row", "rownames", "key", "sample", "serial")
 USUAL_NAMES = (*_SURE_TARGETS, *_CLASS_TARGETS, *_FILE_COLUMNS, "split", "id")
 
-_CODE_NAME, _PADDED = re.compile(r"(^|_)(zip|plz|(zip|post(al)?)?code)$"), re.compile(r"0\d{2,}")
+_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "postalcode", "plz"}
+_PADDED, _LONG = re.compile(r"0\d{2,}"), re.compile(r"\d{8,}")
 _FLAG = re.compile(r"[01]([.,]0*([eE]\+00)?)?")
 # With fewer rows, consecutive numbers may be chance.
 _MIN_ROWS_FOR_COUNTER = 8
@@ -262,7 +263,7 @@ def _features(
                 raise InputError(f"{problem}. {hint}, or remove it from data.args.inputs.")
             log.warning("%s, and is no feature. %s, data.args.id or data.args.ignore.", problem, hint)
     if is_new and not are_named:
-        _warn_of_codes([column for column, is_category in features.items() if not is_category])
+        _warn_of_codes(table, [column for column, is_category in features.items() if not is_category])
     if not features:
         hint = "Add columns of features or one of image files, or name them in data.args.inputs."
         raise InputError(f"{table.path}: has no inputs beside the target. {hint}")
@@ -273,17 +274,19 @@ def _has_train(column: Column) -> bool:
     return any(SPLIT_WORDS.get(cell.lower()) == "train" for cell in set(column.cells()))
 
 
-def _warn_of_codes(columns: list[Column]) -> None:
-    """A postcode is written as a number, but its size means nothing."""
-    codes = [
-        column
-        for column in columns
-        if _CODE_NAME.search("_".join(words(column.header))) or any(map(_PADDED.fullmatch, column.peek()))
-    ]
-    if codes:
-        message = "%s: column %s seems to hold codes, and is read as quantities. %s"
-        hint = "Name it in data.args.categories, or if they are quantities, in data.args.inputs."
-        log.warning(message, codes[0].table.path, join_names(codes), hint)
+def _warn_of_codes(table: Table, numbers: list[Column]) -> None:
+    if codes := join_names(filter(_looks_like_codes, numbers)):
+        hint = "Name it in data.args.categories or data.args.ignore; to keep it so, set data.args.inputs."
+        log.warning("%s: column %s seems to hold codes, but is read as numbers. %s", table.path, codes, hint)
+
+
+def _looks_like_codes(column: Column) -> bool:
+    """Such as postcodes, account numbers or 20240131, whose size means little."""
+    cells = set(column.peek()) - {""}
+    are_long = all(map(_LONG.fullmatch, cells)) and len(set(map(len, cells))) == 1
+    return (
+        are_long or any(map(_PADDED.fullmatch, cells)) or bool(set(words(column.header)[-1:]) & _CODE_WORDS)
+    )
 
 
 def id_column(table: Table, args: TableArgs, taken: list[Column], files: Column | None) -> Column | None:

@@ -136,8 +136,7 @@ def _column_values(column: Column, text: str, are_percent: bool, point: str) -> 
 
 
 def _not_a_number(column: Column, row: int) -> InputError:
+    hint = "Write a plain number, or name the column in data.args.categories or data.args.ignore."
     if row == 0 and column.table.has_header:
-        hint = "Write a plain number; if this row holds units or more names, delete it."
-    else:
-        hint = "Write a plain number, or name the column in data.args.categories or data.args.ignore."
+        hint += " Or if this row holds units or more names, delete it."
     return column.error(row, f"is not a number. {hint}")

@@ -14,7 +14,7 @@ from framework.data.sources.csv_reader import Column
 
 log = logging.getLogger("crosstrain")
 
-Content = Literal["numbers", "categories", "dates or times", "ids or free text"]
+Content = Literal["numbers", "categories", "dates or times", "numbers with units", "ids or free text"]
 
 _MONTH = (
     "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
@@ -25,9 +25,12 @@ _DATE = re.compile(
     rf"|([a-z]+,? )?(\d\d?\.?[- ]{_MONTH}\b|{_MONTH}\.?[- ]\d)",
     re.IGNORECASE,
 )
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([^\d.,].*)")
 # Fewer values than this may all differ by chance.
 _MIN_IDS = 8
 _MAX_TYPOS = 20
+# A few amounts, such as 36 months and 60 months, do well as categories.
+_MAX_AMOUNTS = 20
 
 
 def content_of(column: Column) -> Content:
@@ -45,6 +48,9 @@ def content_of(column: Column) -> Content:
     are_mostly_numbers = 2 * len(numbers) >= len(counts) or 2 * sum(numbers) >= counts.total()
     if are_mostly_numbers and len(texts) <= max(_MAX_TYPOS, len(counts) // 10):
         return "numbers"
+    units = Counter(found[1] for cell in texts if (found := _WITH_UNIT.fullmatch(cell)))
+    if max(units.values(), default=0) > max(_MAX_AMOUNTS, len(counts) / 2):
+        return "numbers with units"
     most_differ = len(counts) >= _MIN_IDS and 2 * len(counts) > counts.total()
     return "ids or free text" if most_differ or are_mostly_numbers else "categories"
 
