@@ -77,6 +77,7 @@ def fold_scores(job: Job, folder: Path, scratch: Path, overrides: Sequence[str])
         {name: float if pd.api.types.is_numeric_dtype(frame[name]) else "category" for name in frame}
     )
     settings = [f"data.args.target={job.target}", f"data.args.ignore={json.dumps(job.ignored)}"]
+    settings += [f"task.name={'regression' if job.is_regression else 'classification'}"]
     settings += [f"data.folds={FOLDS}", "data.test_fraction=0", "run.device=cpu", "run.threads=1", *overrides]
     scores = []
     for fold in range(FOLDS):
