@@ -114,7 +114,7 @@ def _guess(x: _Column, y: _Column, asked: _Column, is_quantity: bool) -> _Column
     # Of several classes for one place, the last stays.
     answers = np.empty(len(seen))
     answers[where] = classes
-    return answers[np.searchsorted(seen, asked).clip(max=len(seen) - 1)]
+    return np.asarray(answers[np.searchsorted(seen, asked).clip(max=len(seen) - 1)])
 
 
 def _codes(values: _Column) -> _Column:
