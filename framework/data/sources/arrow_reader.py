@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +32,20 @@ def parse_block(text: str, separator: str, width: int, numeric: Collection[int])
         data = pa.py_buffer(text.encode())
         if '"' in text and ('" ' in text or not _is_well_quoted(data, separator)):
             return None
-        columns = csv.read_csv(
+        table = csv.read_csv(
             data,
             csv.ReadOptions(
                 use_threads=False, block_size=max(_CACHED_BYTES, 2048 * width), column_names=names
             ),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=_GAPS),
-        ).columns
+        )
     except (pa.ArrowInvalid, UnicodeError):
         return None
+    # In one call: after each, this thread must wait for the GIL.
+    columns = table.combine_chunks().to_batches()[0].columns
     texts = {n: joined(column.to_pylist()) for n, column in enumerate(columns) if n not in numeric}
-    values = _matrix({n: columns[n].combine_chunks() for n in numeric}, len(columns[0]), width)
+    values = _matrix({n: columns[n] for n in numeric}, len(table), width)
     # pyarrow takes "inf" for a number.
     count = sum(len(values) - columns[n].null_count for n in numeric)
     return Block(values, texts) if np.count_nonzero(np.isfinite(values)) == count else None
@@ -100,9 +102,12 @@ def parquet_block(batch: Any, numeric: Collection[int]) -> Block:
 
 def parquet_text(column: Any) -> str:
     """The cells, as a CSV file would have them."""
-    try:
-        cells = (column if pa.types.is_boolean(column.type) else column.cast(pa.string())).to_pylist()
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        cells = column.to_pylist()
-    is_float = pa.types.is_floating(column.type)
-    return joined(["" if cell is None or (is_float and cell == "nan") else str(cell) for cell in cells])
+    gaps = (None, "nan") if pa.types.is_floating(column.type) else (None,)
+    if pa.types.is_duration(column.type):
+        # Cast to text, it would be a bare count of whichever unit the file has.
+        column = column.cast(pa.duration("us"), safe=False)
+    elif not pa.types.is_boolean(column.type):
+        # Lists and bytes may have no such cast.
+        with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            column = column.cast(pa.string())
+    return joined(["" if cell in gaps else str(cell) for cell in column.to_pylist()])
