@@ -424,10 +424,13 @@ def _hash_values(read: Callable[[Indices], NDArray[Any]], rows: Indices, size: i
     for chunk in chunks(len(rows), max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // size))):
         values = read(rows[chunk])
         # Adding zero makes -0 the same as 0.
-        digests[chunk] = _hash_rows(values if values.dtype == np.uint8 else values.astype("<f8") + 0.0)
+        digests[chunk] = _hash_rows(values if values.dtype == np.uint8 else values.astype("<f8", copy=False) + 0.0)
     return digests
 
 
 def _hash_rows(values: NDArray[Any]) -> Digests:
     rows: Any = np.ascontiguousarray(values).reshape(len(values), -1)
+    if 0 < (size := rows.shape[1] * rows.itemsize) <= _FIRST_BLOCK_BYTES:
+        # A short row is copied to bytes sooner than NumPy makes a view of it.
+        rows = rows.view(f"V{size}").ravel().tolist()
     return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))

@@ -223,8 +223,9 @@ class SourceRequest(NamedTuple):
     label_kind: LabelKind = "classification"
     # Read labels by the looser rules that older runs were started with: see `RecordedData`.
     is_lenient: bool = False
-    # For a trained model: which of a table's features it took as categories. The others are numbers.
-    categories: Collection[str] | None = None
+    # For a trained model: the features that it takes from a table, and those of them that are categories.
+    columns: Sequence[str] = ()
+    categories: Collection[str] = ()
 
 
 def category_code(text: str) -> int:

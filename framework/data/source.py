@@ -134,9 +134,8 @@ def list_source(
     """Call a built-in source. The listing has the splits that the data comes with; with folds, not val."""
     function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
     source = pkgutil.resolve_name(f"framework.data.sources.{function}")
-    listing: Listing = source(
-        SourceRequest(data, root, label_kind, is_lenient, trained.categorical if trained else None)
-    )
+    features = (trained.columns, trained.categorical) if trained else ((), ())
+    listing: Listing = source(SourceRequest(data, root, label_kind, is_lenient, *features))
     if listing.label_kind != label_kind:
         problem = f"needs labels for {label_kind}, but those of {data.source} are for {listing.label_kind}"
         key = "data.label_kind" if data.label_kind else "task.name"

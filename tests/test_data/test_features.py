@@ -124,6 +124,16 @@ def test_a_run_is_the_same_on_the_device_preloaded_and_resumed_and_is_scored_ali
     assert f"the loss is {loss:.4g}" in replayed.out
 
 
+def test_another_table_is_read_by_the_runs_columns_whatever_they_hold():
+    run(*shops(), "run.dir=out")
+    # Here age counts the rows, size is empty, and a column that the run never had holds a typo.
+    columns = {"Town": ["Oslo"] * 10, "age": range(10), "target": np.linspace(50, 70, 10)}
+    table("other.csv", size=[""] * 10, floor=[*range(9), "1O"], **columns)
+    guesses = np.array([one["values"]["target"] for one in predict("out", Path("other.csv"))])
+    scores = evaluate("out", "data.root=other.csv")["metrics"]
+    assert scores["all/mae"] == pytest.approx(np.abs(guesses - columns["target"]).mean(), rel=1e-4)
+
+
 def test_a_resume_on_changed_data_keeps_the_meaning_of_the_inputs():
     chosen = shops()
     halted("step 5 crash", *chosen, "run.checkpoint_every_steps=2")

@@ -249,7 +249,7 @@ def test_another_tables_columns_and_labels_are_matched_by_name():
     plain = evaluated("out", "data.root=a.csv")["metrics"]
     assert evaluated("out", "data.root=b.csv")["metrics"] == plain
     assert plain["all/r2"] > 0.9
-    assert "lacks the column area" in refusal("evaluate", "out", "data.root=c.csv")
+    assert "has no column area" in refusal("evaluate", "out", "data.root=c.csv")
     shutil.rmtree("out")
     on_tags()
     tagged("north.csv", ["north"])

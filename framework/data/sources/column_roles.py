@@ -83,14 +83,14 @@ def find_roles(table: Table, args: TableArgs, request: SourceRequest) -> Roles:
     if both := set(target) & {*inputs, *ignored, group}:
         problem = f"has {min(both)}, which data.args.inputs, data.args.ignore or data.group has too"
         raise SettingError("data.args.target", f"{problem}. Remove it from one.")
-    if request.categories is not None:
+    if request.columns:
         coded = [table.column(name) for name in request.categories]
     taken = {*target, *inputs, *ignored}
     free = [column for column in table.columns() if column not in taken and not column.is_empty()]
     split = split or next(filter(_is_split, free), None)
     free = [column for column in free if column != split and column not in coded]
     files = None
-    if not set(inputs) & set(coded):
+    if not (request.columns or set(inputs) & set(coded)):
         others = [column for column in free if column != group or column.kind == "file"]
         files = files_column(table, args, inputs, others, None if is_lenient else args.images or ".")
     free = [column for column in free if column not in (files, group, row_id)]
@@ -98,12 +98,15 @@ def find_roles(table: Table, args: TableArgs, request: SourceRequest) -> Roles:
         table, free, kind, files is not None, is_lenient, bool(coded or inputs)
     )
     features: dict[Column, bool] = {}
-    if not files:
+    if request.columns:
+        # Whatever they hold in this table, and even if they are empty.
+        features = {column: column in coded for column in map(table.column, request.columns)}
+    elif not files:
         if group in inputs:
             log.warning("%s: column %s is data.group, so it is no feature.", table.path, group)
         found = inputs or sorted({*_without_ids(table, free, target, coded), *coded} - taken - {split})
         found = [column for column in found if column != group]
-        features = _features(table, found, coded, bool(inputs), request.categories is None)
+        features = _features(table, found, coded, bool(inputs))
     holds = "numbers"
     if len(target) == 1 and kind == "classification":
         holds = "classes"
@@ -113,9 +116,9 @@ def find_roles(table: Table, args: TableArgs, request: SourceRequest) -> Roles:
     return Roles(
         target=[*map(Column.name, target)],
         target_holds=holds,
-        features=[*map(Column.name, features)],
+        features=[*(request.columns or map(Column.name, features))],
         files=files.name() if files else None,
-        categories=[column.name() for column, is_category in features.items() if is_category],
+        categories=[*(request.categories or (column.name() for column in features if features[column]))],
         split=split.name() if split else None,
         group=group.name() if group else None,
         id=str(row_id) if row_id else None,
@@ -242,15 +245,15 @@ def _without_ids(table: Table, free: list[Column], target: list[Column], coded: 
 
 
 def _features(
-    table: Table, columns: list[Column], coded: list[Column], are_named: bool, is_new: bool
+    table: Table, columns: list[Column], coded: list[Column], are_named: bool
 ) -> dict[Column, bool]:
-    """The usable columns, and whether each is a category. A trained model has none but the `coded` ones."""
+    """The usable columns, and whether each is a category."""
     features = {}
     for column in columns:
         content = None if column in coded else content_of(column)
-        if content in (None, "numbers") or (are_named and not is_new):
+        if content in (None, "numbers"):
             features[column] = content is None
-        elif content == "categories" and is_new:
+        elif content == "categories":
             if _named([column], *_SPLIT_COLUMNS) and _has_train(column):
                 hint = "Name it in data.args.split, data.args.categories or data.args.ignore."
                 raise InputError(f"{table.path}: column {column} may say each row's split. {hint}")
@@ -262,7 +265,7 @@ def _features(
             if are_named:
                 raise InputError(f"{problem}. {hint}, or remove it from data.args.inputs.")
             log.warning("%s, and is no feature. %s, data.args.id or data.args.ignore.", problem, hint)
-    if is_new and not are_named:
+    if not are_named:
         _warn_of_codes(table, [column for column, is_category in features.items() if not is_category])
     if not features:
         hint = "Add columns of features or one of image files, or name them in data.args.inputs."

@@ -148,7 +148,7 @@ def list_table(request: SourceRequest) -> Listing:
     args = TableArgs.model_validate(data.args)
     paths = _find_tables(root, args.file)
     known = [*args.target, *args.inputs, *args.ignore, *args.categories, *filter(None, [args.id, data.group])]
-    texts = [*args.categories, *(request.categories or ()), args.id, data.group]
+    texts = [*args.categories, *request.categories, args.id, data.group]
     if label_kind != "regression" and len(args.target) < 2:
         texts += args.target or TARGET_NAMES
     train = Table(paths["train"], args.encoding, known, USUAL_NAMES, needs_text(texts))
