@@ -424,7 +424,9 @@ def _hash_values(read: Callable[[Indices], NDArray[Any]], rows: Indices, size: i
     for chunk in chunks(len(rows), max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // size))):
         values = read(rows[chunk])
         # Adding zero makes -0 the same as 0.
-        digests[chunk] = _hash_rows(values if values.dtype == np.uint8 else values.astype("<f8", copy=False) + 0.0)
+        digests[chunk] = _hash_rows(
+            values if values.dtype == np.uint8 else values.astype("<f8", copy=False) + 0.0
+        )
     return digests
 
 

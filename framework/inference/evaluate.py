@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -26,16 +25,14 @@ from framework.data.dataset import (
 )
 from framework.data.duplicates import DuplicateFinder, LeakedSamples
 from framework.data.fingerprint import data_fingerprint, fingerprint_differences
-from framework.data.image_files import ImageFiles, contents_of
+from framework.data.image_files import contents_of
 from framework.data.listing import (
-    ArrayStore,
     Indices,
     Labels,
     Listing,
     Split,
     cache_of,
     join_names,
-    normalize_name,
     size_of,
     split_in,
 )
@@ -332,7 +329,7 @@ def _built_in_data(run: TrainedRun, asked: str | None, is_a_fold: bool) -> _Eval
         raise SettingError("data.source", f"{problem}. Name a callable that prepares the data alike.")
     root, is_other = _data_root(run)
     listing = _list_data(run, root, asked, is_other)
-    _adapt_inputs(listing, preprocessing, root)
+    _check_white(listing, preprocessing, root)
     finder = DuplicateFinder(listing, cache_of(run.config.data))
     recorded = run.recorded_data.split if finder.is_readable else None
     is_same = listing.fingerprint == run.record["data"].get("built_in")
@@ -462,36 +459,7 @@ def _relabel(split: Split, listing: Listing, known: Sequence[str], root: Path) -
     return ordered
 
 
-def _adapt_inputs(listing: Listing, preprocessing: Preprocessing, root: Path) -> None:
-    """Give the listing's splits the run's order of columns, and its range of pixel values."""
+def _check_white(listing: Listing, preprocessing: Preprocessing, root: Path) -> None:
     if listing.white != preprocessing.white:
         problem = f"its white is {listing.white}, and the run's was {preprocessing.white}"
         raise InputError(f"{root}: {problem}. Use predict.")
-    found, wanted = tuple(listing.columns), preprocessing.columns
-    for name, split in listing.splits.items():
-        if isinstance(split.inputs, ImageFiles):
-            split.inputs.levels = preprocessing.levels
-        elif isinstance(split.inputs, ArrayStore) and found and wanted and found != wanted:
-            columns = _match_columns(found, wanted, root)
-            listing.splits[name] = split._replace(inputs=_SelectedColumns(split.inputs, columns))
-
-
-def _match_columns(found: Sequence[str], wanted: Sequence[str], root: Path) -> list[int]:
-    known = {spelling: index for index, name in enumerate(found) for spelling in (normalize_name(name), name)}
-    indices = [known.get(name, known.get(normalize_name(name), -1)) for name in wanted]
-    if -1 in indices:
-        missing = wanted[indices.index(-1)]
-        raise InputError(f"{root}: lacks the column {missing}. The run takes: {join_names(wanted)}.")
-    return indices
-
-
-class _SelectedColumns(ArrayStore):
-    def __init__(self, whole: ArrayStore, columns: list[int]) -> None:
-        self._whole, self._columns = whole, columns
-        self.shape, self.holds_images = (len(whole), len(columns)), False
-
-    def __getitem__(self, rows: Indices) -> NDArray[Any]:
-        return self._whole[rows][:, self._columns]
-
-    def name(self, row: int) -> str:
-        return self._whole.name(row)
