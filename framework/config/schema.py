@@ -285,6 +285,9 @@ class DataConfig(Component):
     )
     collate: _Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
     collate_args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+    device_transform: _Reference | None = experiment(
+        None, "A callable that changes each batch once it is on the device, such as to normalise it."
+    )
     batch_sampler: Annotated[str, _built_in_or_callable("tokens")] | None = experiment(
         None, "tokens, or a callable that takes the training set and gives a list of indices for each batch."
     )
