@@ -278,7 +278,7 @@ def _has_train(column: Column) -> bool:
 
 
 def _warn_of_codes(table: Table, numbers: list[Column]) -> None:
-    if codes := join_names(filter(_looks_like_codes, numbers)):
+    if codes := join_names(column for column in numbers if _looks_like_codes(column)):
         hint = "Name it in data.args.categories or data.args.ignore; to keep it so, set data.args.inputs."
         log.warning("%s: column %s seems to hold codes, but is read as numbers. %s", table.path, codes, hint)
 
