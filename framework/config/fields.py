@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -163,6 +165,11 @@ def _check_url(text: str) -> str:
     return text
 
 
+def bytes_in(size: str) -> int:
+    """The value of a `Size`."""
+    return int(TypeAdapter(ByteSize).validate_python(size))
+
+
 Count = Annotated[_AtLeastOne, _expects("a whole number of 1 or more")]
 Natural = Annotated[_AtLeastZero, _expects("a whole number of 0 or more")]
 Seed = Annotated[int, Field(ge=0, lt=2**63), _expects("a whole number from 0 to 2^63 - 1")]
@@ -183,3 +190,5 @@ ClassWeights = Annotated[
 ]
 Folder = Annotated[str, AfterValidator(_check_path)]
 Url = Annotated[str, AfterValidator(_check_url)]
+# With a unit, as a bare 50 could mean bytes or gigabytes.
+Size = Annotated[str, Field(pattern=r"(?i)^\d+(\.\d+)? ?([KMGT]i?)?B$"), _expects("a size such as 50GB")]

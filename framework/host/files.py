@@ -65,6 +65,11 @@ def local_path(text: str) -> Path:
     return host_path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - Path's needs an account
 
 
+def is_address(text: str) -> bool:
+    """Whether `text` is an address such as s3://bucket/prefix, and no path. `C://data` is a path."""
+    return re.match(r"[A-Za-z][\w+]+://", text) is not None
+
+
 def host_path(path: str | os.PathLike[str]) -> Path:
     """A Path that works at any length, on Windows too. So do the paths derived from it."""
     return _AnyLengthPath(without_long_prefix(os.fspath(path))) if _IS_WINDOWS else Path(path)
