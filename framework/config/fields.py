@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from framework.host.errors import suggestion
-from framework.host.files import why_path_refused, why_windows_refuses
+from framework.host.files import is_address, why_path_refused, why_windows_refuses
 
 # The keys and list indices that lead to a setting, such as ("callbacks", 0, "name").
 KeyPath = tuple[Any, ...]
@@ -143,6 +143,8 @@ def name_error(folder: str) -> str | None:
 def _check_path(text: str, info: ValidationInfo) -> str:
     # A run creates these folders. Any other path is only read, or may be meant for another system.
     is_created = info.field_name in ("dir", "cache_dir")
+    if is_created and is_address(text):
+        raise ValueError("is an address, but must be a folder of this machine.")
     # Accept these names, so that `check --as windows` can go on and report them.
     if is_created and info.context and info.context.get("for_any_system") and why_windows_refuses(text):
         return text

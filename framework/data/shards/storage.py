@@ -8,24 +8,21 @@ a shard that is missing or has changed. `data.on_error` must never skip that.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, Protocol
 
+from framework.config.fields import bytes_in
+from framework.data.shards.cache import ChunkCache
+from framework.data.shards.remote import Remote
+from framework.data.shards.shard import Range, Shard
 from framework.host.errors import SettingError, StorageError
-from framework.host.files import local_path, long_path, retry_if_locked, why_unreadable
+from framework.host.files import is_address, local_path, long_path, retry_if_locked, why_unreadable
 
-
-class Shard(NamedTuple):
-    # The POSIX path from the root.
-    name: str
-    size: int
-    # The ETag, or a local file's time. A copy elsewhere has another, so no result may depend on it.
-    version: str
-
-
-# A shard, an offset in it, and a number of bytes.
-Range = tuple[Shard, int, int]
+__all__ = ["Range", "Shard", "Storage", "open_storage"]
 
 
 class Storage(Protocol):
@@ -50,17 +47,9 @@ class Storage(Protocol):
 
 
 def open_storage(root: str, cache: Path, cache_limit: str | None = None) -> Storage:
-    return Folder(local_path(root))
-
-
-def changed(root: str, shard: Shard, size: int | None = None) -> StorageError:
-    is_short = size is not None and size < shard.size
-    problem = f"is cut short, to {size:,} of {shard.size:,} bytes" if is_short else "has changed"
-    return StorageError(f"{root}/{shard.name}: {problem} since the job started. Restore it, and resume.")
-
-
-def is_hidden(name: str) -> bool:
-    return any(part.startswith(".") for part in name.split("/"))
+    if not is_address(root):
+        return Folder(local_path(root))
+    return Remote(root, ChunkCache(cache / "chunks", bytes_in(cache_limit) if cache_limit else None))
 
 
 class Folder:
@@ -74,49 +63,44 @@ class Folder:
         return sorted(self._files_in(long_path(self.path), ""))
 
     def _files_in(self, folder: str, prefix: str) -> Iterable[Shard]:
-        name = prefix
-        try:
-            for entry in list(os.scandir(folder)):
-                if is_hidden(name := prefix + entry.name):
-                    continue
-                if entry.is_dir():
-                    yield from self._files_in(entry.path, f"{name}/")
-                else:
-                    # On Windows, the entry's own stat may be out of date.
-                    status = os.stat(entry.path)  # noqa: PTH116
-                    yield Shard(name, status.st_size, str(status.st_mtime_ns))
-        except OSError as error:
-            raise StorageError(f"{self.path / name}: {why_unreadable(error)}") from None
+        with self._naming(prefix):
+            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+        for entry in entries:
+            with self._naming(name := prefix + entry.name):
+                # On Windows, the entry's own stat may be out of date.
+                status = os.stat(entry.path)  # noqa: PTH116
+            if entry.is_dir():
+                yield from self._files_in(entry.path, f"{name}/")
+            else:
+                yield Shard(name, status.st_size, str(status.st_mtime_ns))
 
     def open(self, shard: Shard) -> BinaryIO:
-        path = self.path / shard.name
-        try:
-            file = retry_if_locked(lambda: path.open("rb"))
-        except OSError as error:
-            raise StorageError(f"{path}: {why_unreadable(error)}") from None
-        status = os.fstat(file.fileno())
-        if (status.st_size, str(status.st_mtime_ns)) != (shard.size, shard.version):
-            file.close()
-            raise changed(self.root, shard, status.st_size)
-        return file
+        with self._naming(shard.name), ExitStack() as on_error:
+            file = on_error.enter_context(retry_if_locked(lambda: (self.path / shard.name).open("rb")))
+            self._check(shard, file)
+            on_error.pop_all()
+            return file
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        places: dict[Shard, list[int]] = {}
-        for place, (shard, _, _) in enumerate(ranges):
-            places.setdefault(shard, []).append(place)
-        found = [b""] * len(ranges)
-        for shard in places:
-            try:
-                with self.open(shard) as file:
-                    for place in places[shard]:
-                        _, offset, size = ranges[place]
-                        file.seek(offset)
-                        found[place] = file.read(size)
-                        if len(found[place]) < size:
-                            raise changed(self.root, shard, file.seek(0, os.SEEK_END))
-            except OSError as error:
-                raise StorageError(f"{self.path / shard.name}: {why_unreadable(error)}") from None
-        return found
+        found = {}
+        for shard, its_ranges in groupby(sorted(ranges), itemgetter(0)):
+            with self._naming(shard.name), self.open(shard) as file:
+                for one in its_ranges:
+                    file.seek(one[1])
+                    found[one] = file.read(one[2])
+                self._check(shard, file)
+        return [found[one] for one in ranges]
+
+    def _check(self, shard: Shard, file: BinaryIO) -> None:
+        status = os.fstat(file.fileno())
+        shard.check(self.root, status.st_size, str(status.st_mtime_ns))
+
+    @contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"{self.path / name}: {why_unreadable(error)}") from None
 
     def will_read(self, ranges: Iterable[Range]) -> None:
         pass
