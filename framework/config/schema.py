@@ -30,6 +30,7 @@ from framework.config.fields import (
     Section,
     Seed,
     Share,
+    Size,
     Url,
     experiment,
     format_value,
@@ -167,6 +168,14 @@ class ArraysArgs(Section):
     target: str | None = experiment(None, "The labels' array, named likewise.")
 
 
+class ShardsArgs(Section):
+    inputs: str | None = experiment(None, "The images' extension in a tar file, or their Parquet column.")
+    target: str | None = experiment(None, "The same for the labels; by default `cls`, or a usual column.")
+    decode: _Reference | None = experiment(None, "A callable that makes a sample of its members or columns.")
+    block_shards: Count | None = experiment(None, "So many shards are shuffled together, as a block.")
+    interleave: Count | None = experiment(None, "So many blocks are read side by side, into each batch.")
+
+
 def _low_then_high(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] > pair[1]:
         raise ValueError(f"must be [least, most], not {format_value(pair)}.")
@@ -241,7 +250,12 @@ SOURCES = {
     "folder": BuiltInSource("folder:list_class_folders", has_image_files=True),
     "table": BuiltInSource("table:list_table", TableArgs, has_image_files=True),
     "arrays": BuiltInSource("arrays:list_arrays", ArraysArgs),
+    "shards": BuiltInSource("shards:list_shards", ShardsArgs),
 }
+
+
+def _decodes_shards(data: dict[str, Any]) -> bool:
+    return data.get("source") == "shards" and bool(data.get("args", {}).get("decode"))
 
 
 class DataConfig(Component):
@@ -296,7 +310,13 @@ class DataConfig(Component):
         None, "Read a stream in so many parts, which the ranks share out."
     )
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
+    cache_limit: Size | None = platform(None, "The most room that remote shards take in cache_dir, as 50GB.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether the user's own code makes the samples."""
+        return names_a_callable(self.source) or _decodes_shards(vars(self))
 
     @field_validator("augment", "image_size", "resize", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
@@ -304,6 +324,8 @@ class DataConfig(Component):
         is_set = value.in_use if isinstance(value, AugmentConfig) else value
         if is_set and names_a_callable(info.data.get("source")):
             raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
+        if is_set and _decodes_shards(info.data) and info.field_name != "test_fraction":
+            raise ValueError("has no use with data.args.decode. Remove it, and do that in your callable.")
         return value
 
     @field_validator("cache")

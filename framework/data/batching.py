@@ -22,6 +22,7 @@ from framework.data.dataset import BuiltInDataset, Collate, collate_samples
 from framework.data.listing import SKIP_HINT, Bits, Indices, InMemoryArray, ReadErrors, UnreadableSampleError
 from framework.data.reading import BulkReader
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, is_tensor_dataset
+from framework.data.shards.store import DecodedShards, holding, in_shards
 from framework.data.stream_reader import StreamPlace
 from framework.data.transforms import mix_batch
 from framework.host.errors import SettingError
@@ -188,6 +189,16 @@ class GlobalBatchSampler(SeedsItself):
         return sum(len(self.split_for(total).micro_batches(total)) for total in self.batch_sizes(self.start))
 
     def __iter__(self) -> Iterator[MicroBatchIndices]:
+        if not (found := in_shards(self._dataset)):
+            yield from self._requests()
+            return
+        store, rows = found
+        announce = store.announcer((rows[request.indices] for request in self._requests()), rows)
+        for number, request in enumerate(self._requests()):
+            announce(number)
+            yield request
+
+    def _requests(self) -> Iterator[MicroBatchIndices]:
         order, epoch, totals = self._order(), self.epoch, self.batch_sizes(self.start)
         own = {total: self.split_for(total).micro_batches(total) for total in set(totals)}
         for start, total in zip(accumulate(totals, initial=self.start), totals, strict=False):
@@ -205,12 +216,9 @@ class GlobalBatchSampler(SeedsItself):
         return [name_in_source(self._dataset, i) for i in self._order()[position:][:samples].tolist()]
 
     def _order(self) -> Indices:
-        if not self.batch_split.training:
-            return np.arange(len(self._dataset))
-        if self._make_sampler is None:
+        if self._make_sampler is None or not self.batch_split.training:
             if self._latest is None or self._latest[0] != self.epoch:
-                seed = derive_seed(self._seed, self.epoch, "order")
-                self._latest = self.epoch, permutation(seed, len(self._dataset))
+                self._latest = self.epoch, self._own_order()
             return self._latest[1]
         # A sampler may have its own generator, so it is read once for every epoch, also before a resume.
         while self._latest is None or self._latest[0] != self.epoch:
@@ -219,6 +227,13 @@ class GlobalBatchSampler(SeedsItself):
             with seeded(derive_seed(self._seed, epoch, "order")):
                 self._latest = epoch, self._draw_order(self._make_sampler, epoch)
         return self._latest[1]
+
+    def _own_order(self) -> Indices:
+        seed = derive_seed(self._seed, self.epoch, "order") if self.batch_split.training else None
+        if found := in_shards(self._dataset):
+            store, rows = found
+            return store.blocks.order(store.parts_of(rows), self.batch_split.batch_size, seed)
+        return np.arange(len(self._dataset)) if seed is None else permutation(seed, len(self._dataset))
 
     def _open(self, make_sampler: Callable[..., Any], hint: str) -> Any:
         sampler = self._sampler
@@ -348,12 +363,13 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
 
     def _read(self, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
         """With `errors`, a sample that can't be read is noted there, and a placeholder keeps its place."""
-        if self.reader is None:
-            return self._read_samples(request, errors)
-        try:
-            return self._read_batch(self.reader, request, errors)
-        except UnreadableSampleError as error:
-            raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
+        with holding(self.dataset, request.indices):
+            if self.reader is None:
+                return self._read_samples(request, errors)
+            try:
+                return self._read_batch(self.reader, request, errors)
+            except UnreadableSampleError as error:
+                raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
 
     def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
         seeds = random_bits(self._seed_for(request.epoch), request.info.position, len(request.indices))
@@ -499,6 +515,8 @@ def name_in_source(dataset: Any, index: int) -> str:
     """A sample's file name, or its index in the user's dataset before val was taken out of it."""
     while isinstance(dataset, Subset):
         index, dataset = int(dataset.indices[index]), dataset.dataset
+    if isinstance(dataset, DecodedShards):
+        return dataset.inputs.name(int(dataset.rows[index]))
     if not isinstance(dataset, BuiltInDataset):
         return str(index)
     return str(dataset.rows[index]) if type(dataset.inputs) is InMemoryArray else dataset.name(index)
