@@ -22,7 +22,7 @@ class TarSample(NamedTuple):
 
 
 def tar_samples(file: BinaryIO) -> Iterator[TarSample]:
-    """By WebDataset's rule: a sample is a run of files whose paths are the same up to the name's first dot."""
+    """As in WebDataset: a sample is a run of files whose paths agree up to the name's first dot."""
     for key, run in groupby(_tar_members(file), lambda member: member.key):
         found, members = list(run), dict[str, slice]()
         for one in found:

@@ -1,8 +1,8 @@
 """The order in which shards are read, and which of them are held out. A change here changes users' results.
 
-An epoch shuffles the shards, and then the samples within each block of a few shards. That sequence is cut into
-`interleave` runs, which are read side by side, and each fills its own slice of every global batch. Ranks take
-slices of a batch too, so each meets only the shards of its own runs, though the order knows nothing of ranks.
+An epoch shuffles the shards, and then the samples within each block of a few shards. That sequence is cut
+into `interleave` runs, which are read side by side, and each fills its own slice of every global batch. Ranks
+take slices of a batch too, so each meets only its own runs' shards, though the order knows nothing of ranks.
 """
 
 import logging

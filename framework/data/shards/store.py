@@ -30,6 +30,7 @@ MAX_ROW_GROUP_BYTES = 2**30
 _MAX_WASTE = 20
 # Validation replaces what training has announced, so that is repeated every so many micro-batches.
 _ANNOUNCE_EVERY = 64
+_BLOCKS_AHEAD = 2
 
 
 class _RowGroups(OrderedDict[int, Any]):
@@ -40,7 +41,7 @@ class _RowGroups(OrderedDict[int, Any]):
 
 
 class ShardSamples(EncodedImages):
-    """The samples in one split's shards. `column` names a Parquet file's images, if it has several columns."""
+    """The samples in one split's shards. `column` names the images, if Parquet has several."""
 
     def __init__(
         self, storage: Storage, shards: list[Shard], indexes: Sequence[ShardIndex], column: str | None
@@ -165,6 +166,8 @@ class ShardSamples(EncodedImages):
         def announce(number: int) -> None:
             if number in ends or number % _ANNOUNCE_EVERY == 0:
                 left = wanted[last_use[wanted] >= number]
+                in_use = max(self.blocks.size, np.count_nonzero(first_use[left] <= number))
+                left = left[: in_use * (1 + _BLOCKS_AHEAD)]
                 self.storage.will_read((self._shard(part), *self.parts[part].item()[:2]) for part in left)
 
         return announce

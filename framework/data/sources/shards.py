@@ -167,7 +167,7 @@ def _labels(
     indexes: Mapping[str, ShardIndex],
     is_lenient: bool,
 ) -> tuple[Sequence[str], dict[str, Labels]]:
-    """The class names, and each split's labels. With `is_lenient`, they serve only to see if data is sorted."""
+    """The class names, and each split's labels. With `is_lenient`, they only show if data is sorted."""
     first = [indexes[shard.name] for shard in next(iter(by_split.values()))]
     given, known = first[0].classes.tolist(), {label for index in first for label in index.labels.tolist()}
     if CLASSES_FILE in files and not (given or is_lenient):
