@@ -171,7 +171,6 @@ class ArraysArgs(Section):
 class ShardsArgs(Section):
     inputs: str | None = experiment(None, "The images' extension in a tar file, or their Parquet column.")
     target: str | None = experiment(None, "The same for the labels; by default `cls`, or a usual column.")
-    decode: _Reference | None = experiment(None, "A callable that makes a sample of its members or columns.")
     block_shards: Count | None = experiment(None, "So many shards are shuffled together, as a block.")
     interleave: Count | None = experiment(None, "So many blocks are read side by side, into each batch.")
 
@@ -254,20 +253,17 @@ SOURCES = {
 }
 
 
-def _decodes_shards(data: dict[str, Any]) -> bool:
-    return data.get("source") == "shards" and bool(data.get("args", {}).get("decode"))
-
-
 class DataConfig(Component):
     name_key = "source"
     built_in_args: ClassVar = {name: source.args for name, source in SOURCES.items()}
-    tied_to_name = ("args", "augment")
+    tied_to_name = ("args", "augment", "decode")
 
     source: Annotated[str, _built_in_or_callable(*SOURCES, family=TORCHVISION)] = experiment(
         "cifar10", f"{', '.join(SOURCES)}, {TORCHVISION}NAME, or a callable."
     )
     root: Folder = platform(DATA_ROOT, "Where the data is. A callable source gets it if it takes `root`.")
     args: dict[str, Any] = experiment({}, "Keyword arguments for the source.")
+    decode: _Reference | None = experiment(None, "A callable that makes a sample of a shard's members.")
     label_kind: LabelKind | None = experiment(None, "How labels are read; by default, as the task needs.")
     val_fraction: Fraction | None = experiment(
         None, "The share of train held out for validation: by default 0.1 of a built-in source, else none."
@@ -316,7 +312,7 @@ class DataConfig(Component):
     @property
     def is_callable(self) -> bool:
         """Whether the user's own code makes the samples."""
-        return names_a_callable(self.source) or _decodes_shards(vars(self))
+        return names_a_callable(self.source) or self.decode is not None
 
     @field_validator("augment", "image_size", "resize", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
@@ -324,9 +320,16 @@ class DataConfig(Component):
         is_set = value.in_use if isinstance(value, AugmentConfig) else value
         if is_set and names_a_callable(info.data.get("source")):
             raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
-        if is_set and _decodes_shards(info.data) and info.field_name != "test_fraction":
-            raise ValueError("has no use with data.args.decode. Remove it, and do that in your callable.")
+        if is_set and info.data.get("decode") and info.field_name != "test_fraction":
+            raise ValueError("has no use with data.decode. Remove it, and do that in your callable.")
         return value
+
+    @field_validator("decode")
+    @classmethod
+    def _needs_shards(cls, decode: str | None, info: ValidationInfo) -> str | None:
+        if decode and info.data.get("source", "shards") != "shards":
+            raise ValueError("works on data.source=shards only. Remove it.")
+        return decode
 
     @field_validator("cache")
     @classmethod

@@ -259,7 +259,7 @@ def _from_listing(
 def _from_decoded_shards(data: DataConfig, listing: Listing, seed: int, recorded: RecordedData) -> DataSplits:
     """Split shards like any built-in source, and leave the rest to the user's callable."""
     record = _assign_splits(data, listing, seed, recorded)
-    decode, datasets = import_callable("data.args.decode", data.args["decode"]), {}
+    decode, datasets = import_callable("data.decode", data.decode or ""), {}
     for name, (store, _, rows) in record.splits.items():
         assert isinstance(store, ShardSamples)
         takes_split = (signature := signature_of(decode)) and "split" in signature.parameters

@@ -54,7 +54,7 @@ log = logging.getLogger("crosstrain")
 # The settings whose callables are needed to build the model, the task too, and to score them.
 MODEL_CODE = ("model.name",)
 TASK_CODE = (*MODEL_CODE, "task.name")
-ALL_CODE = (*TASK_CODE, "data.source", "data.args.decode", "data.collate", "data.batch_sampler")
+ALL_CODE = (*TASK_CODE, "data.source", "data.decode", "data.collate", "data.batch_sampler")
 
 # In the folder of a cross-validation: the runs of its folds, and their predictions of their own val sets.
 FOLDS, OUT_OF_FOLD = "folds.json", "oof.csv"

@@ -154,18 +154,37 @@ def test_a_callable_decodes_other_members():
         texts = (json.dumps({"x": x, "y": int(x[0] > 0)}).encode() for x in points)
         tar(f"shards/{shard}.tar", [(f"a/{number}.json", text) for number, text in enumerate(texts)])
     write("decoder.py", DECODER)
-    job = *SHARDS[:2], "data.args.decode=decoder.py:decode", "training.batch_size=8"
+    job = *SHARDS[:2], "data.decode=decoder.py:decode", "training.batch_size=8"
     job += "model.args.num_classes=2", "training.optimizer.lr=0.05"
     summary = trained(*job)
     assert summary["metrics"]["test/accuracy"] > 0.8
-    workers = (f"training.platform_settings.{name}.num_workers=1" for name in ("linux", "windows", "macos"))
-    assert_same_run(run(*job, *workers), summary)
     scores = command("evaluate", "out", "--json").json
     assert scores["same_data"]
     assert scores["metrics"]["test/accuracy"] == summary["metrics"]["test/accuracy"]
     assert "Read 120 samples" in command("check", "quick.yaml", *job, "--data").out
-    assert "has no use with data.args.decode" in refusal("check", "quick.yaml", *job, "data.image_size=8")
+    assert "has no use with data.decode" in refusal("check", "quick.yaml", *job, "data.image_size=8")
     assert "no image among json" in refusal("train", "quick.yaml", *SHARDS)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("decode", ["null", "decoder.py:decode"])
+def test_workers_read_compressed_parquet_with_the_same_result(decode, caplog, recwarn):
+    parquet_file("shards/0.parquet", range(60), row_group_size=6)
+    code = """
+        import io
+        from PIL import Image
+        from torchvision.transforms.functional import to_tensor
+
+        def decode(row):
+            return to_tensor(Image.open(io.BytesIO(row["img"]["bytes"]))), row["label"]
+    """
+    write("decoder.py", code)
+    job = *SHARDS, f"data.decode={decode}", "model.args.num_classes=3"
+    job += ("data.image_size=null",) * (decode != "null")
+    workers = (f"training.platform_settings.{name}.num_workers=2" for name in ("linux", "windows", "macos"))
+    assert_same_run(run(*job, *workers), trained(*job))
+    assert not caplog.text
+    assert not recwarn.list
 
 
 # A run

@@ -102,4 +102,4 @@ def class_names(schema: Any) -> dict[str, list[str]]:
 
 def why_no_choice(found: list[str], what: str, among: list[str], key: str) -> str:
     problem = f"has {'several' if found else 'no'} {what} among {join_names(among)}"
-    return f"{problem}. Name one in data.args.{key}, or read the samples yourself with data.args.decode."
+    return f"{problem}. Name one in data.args.{key}, or read the samples yourself with data.decode."

@@ -90,17 +90,17 @@ def packed_indexes(storage: Storage, files: Mapping[str, Shard]) -> dict[str, Sh
 
 
 def cached_indexes(
-    storage: Storage, shards: list[Shard], args: ShardsArgs, cache: Path
+    storage: Storage, shards: list[Shard], args: ShardsArgs, is_lenient: bool, cache: Path
 ) -> dict[str, ShardIndex]:
     """Index the shards that `cache` does not know by their size and version."""
     found, lock = dict[str, ShardIndex](), Lock()
 
     def path_of(shard: Shard) -> Path:
-        key = storage.root, shard, args.inputs, args.target, bool(args.decode)
+        key = storage.root, shard, args.inputs, args.target, is_lenient
         return cache / "indexes" / f"{xxh3_64_hexdigest(ascii(key).encode())}.npz"
 
     def make(shard: Shard) -> None:
-        found[shard.name] = index = index_shard(storage, shard, args, is_lenient=bool(args.decode))
+        found[shard.name] = index = index_shard(storage, shard, args, is_lenient)
         # If this can't be saved, the next start only has to read the shard again.
         with suppress(OSError, RunError):
             path_of(shard).parent.mkdir(parents=True, exist_ok=True)
@@ -152,12 +152,12 @@ class _Indexer:
         args, digest, members = self._args, xxh3_64(), dict[str, slice]()
         for key, start, raw, members in formats.tar_samples(file):
             digest.update(raw)
-            images = [args.inputs] if args.inputs else [one for one in members if is_image_name(f".{one}")]
+            images = [args.inputs.lower()] if args.inputs else [x for x in members if is_image_name(f".{x}")]
             if len(images) > 1:
                 self._only(images, "images", [f"{key}.{one}" for one in members], "inputs")
             image = members.get(images[0], slice(0, 0)) if len(images) == 1 else slice(0, 0)
             self._add(start, raw, image.start, raw[image], digest.intdigest())
-            label = members.get(args.target or "cls", slice(0, 0))
+            label = members.get((args.target or "cls").lower(), slice(0, 0))
             self.labels.append(raw[label].decode(errors="replace").strip())
         if not formats.is_at_end_of_tar(file):
             raise ValueError(f"no proper end follows its {len(self.samples):,} samples")
@@ -175,6 +175,8 @@ class _Indexer:
         named = formats.class_names(schema)
         usual = [one for one in schema.names if one.lower() in _LABEL_COLUMNS] or list(named)
         targets = [one for one in schema.names if one == args.target] if args.target else usual
+        # A list of labels is no class.
+        targets = [one for one in targets if not schema.field(one).type.num_fields]
         # With none, the split is one without labels.
         target = self._only(targets, "column(s) of labels", schema.names, "target") if targets else None
         self.classes = named.get(target or "", [])

@@ -1,6 +1,5 @@
 """Reads samples out of shards: a batch at a time, and with the storage told what comes next."""
 
-import inspect
 import io
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -81,13 +80,13 @@ class ShardSamples(EncodedImages):
         if isinstance(found, bytes):
             _, _, _, at, length, _ = self.samples[row].item()
             return found[at : at + length]
-        return formats.image_in(found[self._column or formats.image_columns(found.schema)[0]][0].as_py())
+        return formats.image_in(*found.values())
 
     def members(self, row: int) -> dict[str, Any]:
         """A tar sample's bytes by extension, with its `__key__`; or a Parquet row by column."""
         found = self._held.get(row) or self._read(np.array([row]), True)[row]
         if not isinstance(found, bytes):
-            return dict(found.to_pylist()[0])
+            return dict(found)
         (sample,) = formats.tar_samples(io.BytesIO(found))
         return {"__key__": sample.key} | {name: sample.raw[at] for name, at in sample.members.items()}
 
@@ -115,7 +114,7 @@ class ShardSamples(EncodedImages):
             self._held = {}
 
     def _read(self, rows: Indices, all_columns: bool) -> dict[int, Any]:
-        """By row: the bytes of the sample's range, or a table of it if its row group had to be read."""
+        """By row: the bytes of the sample's range, or its cells if its row group had to be read."""
         ranges, in_groups = dict[int, Range](), dict[int, list[int]]()
         places = zip(rows.tolist(), self.parts_of(rows).tolist(), self.samples[rows].tolist(), strict=True)
         for row, part, (start, size, *_) in places:
@@ -131,7 +130,9 @@ class ShardSamples(EncodedImages):
                 raise StorageError(f"{self.name(row)}: has changed since it was indexed. {hint}")
         for part, wanted in in_groups.items():
             table = self._row_group(part)
-            found |= {row: table.slice(row - self._firsts[part], 1) for row in wanted}
+            if not all_columns:
+                table = table.select([self._column or formats.image_columns(table.schema)[0]])
+            found |= {row: table.slice(row - self._firsts[part], 1).to_pylist()[0] for row in wanted}
         return found
 
     def _row_group(self, part: int) -> Any:
@@ -175,7 +176,7 @@ class ShardSamples(EncodedImages):
 
 @dataclass(frozen=True, eq=False)
 class DecodedShards:
-    """One split, as the callable in `data.args.decode` gives it. It counts as a user's dataset."""
+    """One split, as the callable in `data.decode` gives it. It counts as a user's dataset."""
 
     inputs: ShardSamples
     rows: Indices
@@ -193,8 +194,8 @@ def in_shards(dataset: Any, indices: Indices | slice = slice(None)) -> tuple[Sha
     if isinstance(dataset, Subset):
         found = in_shards(dataset.dataset)
         return found and (found[0], found[1][np.asarray(dataset.indices)[indices]])
-    # Not getattr, which could run a user's code.
-    store = inspect.getattr_static(dataset, "inputs", None)
+    # A property of a user's dataset is not run.
+    store = getattr(dataset, "__dict__", {}).get("inputs")
     return (store, dataset.rows[indices]) if isinstance(store, ShardSamples) else None
 
 

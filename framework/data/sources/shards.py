@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +40,7 @@ log = logging.getLogger("crosstrain")
 
 # As in train-0007.tar, and Hugging Face's train-00007-of-00040-HASH.parquet.
 _NUMBERED = re.compile(r"(.*?)(\d{1,6})(?:-of-(\d{1,6})[^/]*)?\.\w+", re.ASCII)
-_DECODE_HINT = "read the samples yourself with data.args.decode"
+_DECODE_HINT = "read the samples yourself with data.decode"
 
 
 def is_shard(name: str) -> bool:
@@ -48,7 +49,7 @@ def is_shard(name: str) -> bool:
 
 def list_shards(request: SourceRequest) -> Listing:
     data, args = request.data, ShardsArgs.model_validate(request.data.args)
-    if request.label_kind != "classification" and not args.decode:
+    if request.label_kind != "classification" and not data.decode:
         problem = f"is shards, which gives each image one class, but {request.label_kind} needs other labels"
         raise SettingError("data.source", f"{problem}. For those, {_DECODE_HINT}.")
     if data.folds:
@@ -61,9 +62,9 @@ def list_shards(request: SourceRequest) -> Listing:
     indexes = {} if args.inputs or args.target else indexes
     by_split = _by_split(storage.root, files)
     new = [shard for shards in by_split.values() for shard in shards if shard.name not in indexes]
-    indexes |= cached_indexes(storage, new, args, cache_of(data))
-    by_split = _usable(storage.root, by_split, indexes, needs_labels=not args.decode)
-    classes, labels = _labels(storage, files, by_split, indexes, is_lenient=bool(args.decode))
+    indexes |= cached_indexes(storage, new, args, bool(data.decode), cache_of(data))
+    by_split = _usable(storage.root, by_split, indexes, needs_labels=not data.decode)
+    classes, labels = _labels(storage, files, by_split, indexes, is_lenient=bool(data.decode))
 
     digest, splits = hashlib.sha256(ascii(classes).encode()), {}
     stores = {
@@ -71,7 +72,7 @@ def list_shards(request: SourceRequest) -> Listing:
         for name, shards in by_split.items()
     }
     name, first = next(iter(stores.items()))
-    is_in_memory = is_parquet(first.shards[0].name) and (args.decode or not first.samples["size"].all())
+    is_in_memory = is_parquet(first.shards[0].name) and (data.decode or not first.samples["size"].all())
     most = MAX_ROW_GROUP_BYTES // 2 // int(first.parts["size"].max()) if is_in_memory else len(first)
     blocks = choose_blocks(args, first.parts["samples"], labels[name], most)
     for name, store in stores.items():
@@ -168,16 +169,20 @@ def _labels(
     is_lenient: bool,
 ) -> tuple[Sequence[str], dict[str, Labels]]:
     """The class names, and each split's labels. With `is_lenient`, they only show if data is sorted."""
-    first = [indexes[shard.name] for shard in next(iter(by_split.values()))]
-    given, known = first[0].classes.tolist(), {label for index in first for label in index.labels.tolist()}
+    first, counts = [indexes[shard.name] for shard in next(iter(by_split.values()))], Counter[str]()
+    for index in first:
+        counts.update(dict(zip(index.labels.tolist(), np.bincount(index.codes).tolist(), strict=True)))
+    del counts[""]
+    given = first[0].classes.tolist()
     if CLASSES_FILE in files and not (given or is_lenient):
         with storage.open(files[CLASSES_FILE]) as file:
             given = file.read().decode("utf-8-sig", "replace").rstrip("\r\n").replace("\r", "").split("\n")
-    is_numbered = bool(given) and all(label.isdecimal() for label in known - {""})
-    found = ClassNames(sorted(known - {""})) if not (is_numbered or is_lenient) else None
-    numbers = {str(number): number for number in range(len(given))}
-    if is_lenient:
-        numbers = {label: number for number, label in enumerate(sorted(known))}
+    is_numbered = bool(given) and all(map(str.isdecimal, counts))
+    found = None if is_numbered or is_lenient else ClassNames(counts)
+    if found and len(found.names) > 1:
+        found.check_for_classification(f"The label in {storage.root}")
+    texts_in_order = sorted(counts) if is_lenient else map(str, range(len(given)))
+    numbers = {text: number for number, text in enumerate(texts_in_order)}
 
     def labels_in(shard: Shard) -> Labels:
         index, texts = indexes[shard.name], indexes[shard.name].labels.tolist()
