@@ -211,7 +211,7 @@ def test_evaluate_predict_and_check():
     scores = command("evaluate", "out", "--json").json
     assert scores["same_data"]
     assert scores["metrics"]["test/loss"] == summary["metrics"]["test/loss"]
-    parquet_file("other/test-0.parquet", range(100, 109))
+    parquet_file("other/test-0.parquet", range(99, 108))
     assert command("evaluate", "out", "data.root=other", "--json").json["metrics"]["test/accuracy"] == 1
     lines = predicted("out", "shards/train-0000.tar", "other/test-0.parquet")
     assert [line["label"] for line in lines] == NAMES * 7
@@ -283,7 +283,7 @@ def test_shards_sorted_by_class_are_shuffled_together_or_refused(caplog):
     train = source.splits["train"]
     batches = GlobalBatchSampler(train, BatchSplit(64, True, 0, 2), 0, None)
     assert min(len(set(train.labels[train.rows[batch.indices]])) for batch in batches) >= 4
-    with pytest.raises(InputError, match=r"block_shards is 2, but .* sorted by class.* Set it to 14"):
+    with pytest.raises(InputError, match=r"block_shards is 2, but .* sorted by class.* Set it to 20"):
         opened("data.args.block_shards=2")
 
 

@@ -23,10 +23,9 @@ log = logging.getLogger("crosstrain")
 # By default, this share of the shards is in use at a time: within the next two limits, and at least two.
 _SHARE_IN_USE = 1 / 8
 _MAX_INTERLEAVE, _MAX_BLOCK = 64, 4
-# How far a block's mix of classes may be from the whole set's, as a chi-squared divergence.
-_MAX_DIVERGENCE = 0.1
-# The same for a shard that is to stand for the whole set, in val or test.
-_MAX_DIVERGENCE_HELD_OUT = 0.01
+# How far a mix of classes may be from the whole set's, as a chi-squared divergence: that of a block, which may
+# be all that a rank sees; and that of the blocks in use together, or of a shard that is held out.
+_MAX_BLOCK_DIVERGENCE, _MAX_DIVERGENCE = 0.1, 0.01
 
 
 class Blocks(NamedTuple):
@@ -83,19 +82,21 @@ def choose_blocks(args: ShardsArgs, sizes: Indices, labels: Labels, most_in_use:
     in_use = max(2, min(int(count * _SHARE_IN_USE), most_in_use))
     interleave = args.interleave or min(_MAX_INTERLEAVE, 2 ** int(math.log2(in_use)))
     size = args.block_shards or max(1, min(_MAX_BLOCK, in_use // interleave))
+    most = min(_MAX_BLOCK_DIVERGENCE, _MAX_DIVERGENCE * interleave)
     # A block of k shards, drawn without replacement, has the divergence of one times 1 / k - 1 / count.
-    needed = math.ceil(divergence / (_MAX_DIVERGENCE + divergence / count))
+    needed = math.ceil(divergence / (most + divergence / count))
     if size < needed and count // size > 1:
         hint = "`crosstrain pack` writes them shuffled."
+        needed = needed if count // needed > 1 else count
         if args.block_shards:
             problem = f"is {size}, but the shards are sorted by class, so the model would learn less"
             raise SettingError("data.args.block_shards", f"{problem}. Set it to {needed}. Or {hint}")
-        size = needed if count // needed > 1 else count
+        size = needed
         message = (
             "The shards are sorted by class, so %s of the %s are shuffled together, which reads more. %s"
         )
         log.warning(message, f"{size:,}", f"{count:,}", hint, extra={"training_only": True})
-    return Blocks(size, interleave, count > 1 and divergence < _MAX_DIVERGENCE_HELD_OUT)
+    return Blocks(size, interleave, count > 1 and divergence < _MAX_DIVERGENCE)
 
 
 def _divergence(sizes: Indices, labels: Labels) -> float:

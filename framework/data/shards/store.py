@@ -63,7 +63,7 @@ class ShardSamples(EncodedImages):
         return np.searchsorted(self._firsts, rows, "right") - 1
 
     def _shard(self, part: int) -> Shard:
-        return self.shards[self._shard_of[part]]
+        return self.shards[int(self._shard_of[part])]
 
     def name(self, row: int) -> str:
         number = self._shard_of[self.parts_of(np.array(row))]
@@ -167,9 +167,10 @@ class ShardSamples(EncodedImages):
         def announce(number: int) -> None:
             if number in ends or number % _ANNOUNCE_EVERY == 0:
                 left = wanted[last_use[wanted] >= number]
-                in_use = max(self.blocks.size, np.count_nonzero(first_use[left] <= number))
+                in_use = max(self.blocks.size, int((first_use[left] <= number).sum()))
                 left = left[: in_use * (1 + _BLOCKS_AHEAD)]
-                self.storage.will_read((self._shard(part), *self.parts[part].item()[:2]) for part in left)
+                starts, sizes = (self.parts[name][left].tolist() for name in ("start", "size"))
+                self.storage.will_read(zip(map(self._shard, left), starts, sizes, strict=True))
 
         return announce
 
