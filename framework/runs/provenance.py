@@ -178,6 +178,7 @@ def _files_named_in(config: Config, modules: Mapping[str, Path]) -> dict[Path, s
     references = {"data": data.source, "sampler": data.sampler, "collate": data.collate}
     references |= {"model": config.model.name, "task": config.task.name, "optimizer": optimizer.name}
     references |= {"batch_sampler": data.batch_sampler, "schedule": config.training.schedule.name}
+    references |= {"device_transform": data.device_transform}
     references |= {f"callback{index}": item.name for index, item in enumerate(config.callbacks)}
     references |= {f"transform{index}": item.name for index, item in enumerate(data.augment.transforms)}
     files: dict[Path, str] = {}
