@@ -40,6 +40,7 @@ from framework.data.preprocessing import Preprocessing, prepared
 from framework.data.source import DataSplits, list_source, with_usual_names
 from framework.data.sources.folder import list_folder
 from framework.data.splits import RecordedSplit, with_held_out
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
 from framework.engine.precision import (
@@ -58,11 +59,10 @@ from framework.host.terminal import ProgressLine
 from framework.inference.ensemble import Ensemble
 from framework.inference.load import ALL_CODE, OUT_OF_FOLD, InferenceRequest, TrainedRun
 from framework.inference.model_inputs import check_inputs_fit
-from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
 from framework.runs.loaders import (
+    device_loader,
     label_kind_of,
-    loader_arguments,
     score_without_duplicates,
     source_of,
     warn_of_duplicates,
@@ -183,9 +183,9 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
     )
     # Under any other name than train, a split is read whole and in order.
     name = "val" if data.split == "val" else "test"
-    arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
+    transform = DeviceTransform(config, device)
     with (
-        closing(PlatformAgnosticDataLoader(**arguments)) as loader,
+        closing(device_loader(config, DataSplits({name: data.dataset}), name, transform)) as loader,
         closing(ProgressLine(sys.stderr)) as progress,
         tf32_flags(precision),
     ):
@@ -204,7 +204,7 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
             if data.leaked:
                 warn_of_duplicates(data.split, *data.leaked)
                 copies = score_without_duplicates(
-                    evaluator, model, config, device, data.split, data.dataset, data.leaked.is_copy
+                    evaluator, model, config, transform, data.split, data.dataset, data.leaked.is_copy
                 )
     details = evaluator.details.get(data.split)
     return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)

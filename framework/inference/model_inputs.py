@@ -284,7 +284,7 @@ def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStor
     if not fits or (spec and array.ndim != 1 + len(spec.shape)):
         wanted = f"{spec.dtype} of shape {spec.batch_shape}" if spec else "numbers, a row for each sample"
         problem = f"holds {array.dtype} of shape {shape}, but the model takes {wanted}"
-        raise InputError(f"{path}: {problem}. Prepare it as the run's source does.")
+        raise InputError(f"{path}: {problem}. Prepare it as the run's own code does.")
     # Integers may be text, which comes in any length.
     if spec and takes_floats and array.shape[1:] != spec.shape:
         log.warning("%s has the shape %s, and the model was trained on %s.", path, shape, spec.batch_shape)
