@@ -43,7 +43,8 @@ def weed_arguments(ports, s3_host="127.0.0.1"):
     names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     return [
         *["server", "-s3", "-dir=.", "-s3.config=logins.json", "-master.telemetry=false"],
-        *["-master.peers=none", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={s3_host}"],
+        *["-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms"],
+        *["-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={s3_host}"],
         *["-volume.max=100", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"],
         *["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"],
         *[f"{name}={port}" for name, port in zip(names, ports, strict=True)],

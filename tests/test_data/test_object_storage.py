@@ -2,15 +2,19 @@
 # ruff: noqa: F811 - the fixtures are imported
 
 import itertools
+import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from framework.data.shards import remote
@@ -19,7 +23,21 @@ from framework.data.shards.storage import open_storage
 from framework.host.errors import Interrupted, SettingError, StorageError
 from framework.host.processes import StopSignals, signal_main_thread
 from s3_support import SECRET, needs_weed, proxy, server  # noqa: F401
-from support import wait_for
+from support import (
+    HALT,
+    PROJECT,
+    assert_same_run,
+    contents,
+    halted,
+    quick_config,
+    read_json,
+    run,
+    signal_group,
+    start,
+    wait_for,
+    write,
+)
+from using import command, photos, refusal
 
 pytestmark = needs_weed
 SIZE = 100_000
@@ -243,3 +261,146 @@ def test_without_s3fs_the_message_says_what_to_install(root, monkeypatch):
     monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
     with pytest.raises(SettingError, match="pip install s3fs"):
         opened(root)
+
+
+# Whole runs
+ON_SHARDS = "data.source=shards", "data.image_size=8", "training.batch_size=8", "run.checkpoint_every_steps=2"
+
+
+@pytest.fixture
+def packed(server):
+    """The address of a copy of shards/, and the overrides for it with a cache a fifth of its size."""
+    photos(count=40)
+    assert command("pack", "photos", "shards", "--samples", 6).status == 0
+    size = sum(path.stat().st_size for path in Path("shards").glob("*.tar"))
+    root = server.upload("shards")
+    yield root, (*ON_SHARDS, f"data.root={root}", f"data.cache_limit={size // 5}B")
+    settle()
+
+
+def workers(count):
+    return [
+        f"training.platform_settings.{name}.num_workers={count}" for name in ("linux", "windows", "macos")
+    ]
+
+
+def mishaps(*plan):
+    return (
+        f"callbacks=[{{name: '{(PROJECT / 'fragile.py').as_posix()}:Mishaps', args: {{plan: {list(plan)}}}}}]"
+    )
+
+
+@pytest.mark.full_after_first
+@pytest.mark.parametrize(("count", "has_index"), [(0, True), (2, False)])
+def test_a_run_from_a_faulty_server_equals_one_from_a_folder(packed, server, proxy, count, has_index):
+    root, on_s3 = packed
+    if not has_index:
+        server.remove(f"{root}/index.npz")
+    local = run(*ON_SHARDS, "data.root=shards")
+    proxy.latency, proxy.faults = 0.005, itertools.cycle([None] * 9 + [503] + [None] * 9 + ["cut"])
+    summary = run(*on_s3, *workers(count))
+    assert_same_run(local, summary)
+    settle()
+    size = sum(path.stat().st_size for path in Path("cache/chunks").glob("*-*"))
+    assert 0 < size <= int(on_s3[-1].partition("=")[2][:-1])
+    assert command("evaluate", summary["run_dir"]).status == 0
+    assert not any(SECRET.encode() in one for one in contents(".").values() if one is not True)
+
+
+def test_a_run_moves_from_a_folder_to_the_server(packed):
+    local = run(*ON_SHARDS, "data.root=shards", HALT)
+    halted("step 5 crash", *ON_SHARDS, "data.root=shards")
+    own = [
+        f"training.platform_settings.{name}.data_root={packed[0]}" for name in ("linux", "windows", "macos")
+    ]
+    shutil.rmtree("shards")
+    assert_same_run(local, run(*ON_SHARDS, *own, HALT, "run.dir=out", resume="out"))
+
+
+@pytest.mark.parametrize("decode", [(), ("data.decode=decoder.py:decode",)])
+def test_an_outage_at_any_moment_skips_no_sample(packed, proxy, monkeypatch, decode):
+    write("decoder.py", "import torch\ndecode = lambda one: (torch.rand(3), int(one['cls']))")
+    settings = ON_SHARDS[0], *ON_SHARDS[2:], *(decode or ON_SHARDS[1:2]), f"data.root={packed[0]}"
+    settings += "data.on_error=skip", "data.cache_limit=0B", "training.max_steps=2", "data.limit=16"
+    monkeypatch.setattr(remote, "PATIENCE", 0)
+    counter = itertools.count()
+    proxy.faults = (None for _ in counter)
+    run(*settings)
+    for good in [*range(2, 12), *range(12, next(counter) - 8, 16)]:
+        proxy.faults = iter([None] * good + [503])
+        # A read that is only a probe may fail and be forgotten.
+        with suppress(StorageError):
+            assert not run(*settings).get("skipped_samples"), good
+    proxy.faults = itertools.chain([None] * 20, itertools.repeat(503))
+    with pytest.raises(StorageError, match="the server fails"):
+        run(*settings)
+
+
+def test_the_checks_take_an_address(packed):
+    root, on_s3 = packed
+    for options in [], ["--data"], ["--as", "windows"]:
+        done = command("check", quick_config(), *on_s3, *options)
+        print(done.out, done.err)
+        assert done.status == 0, done
+    assert "must be a folder of this machine" in refusal("check", quick_config(), f"data.cache_dir={root}")
+    assert "a size such as 50GB" in refusal("check", quick_config(), *on_s3, "data.cache_limit=50")
+    assert "only shards" in refusal("train", quick_config(), "data.source=folder", f"data.root={root}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("secret", "status"), [(SECRET, "ok"), ("wrong", "problem")])
+def test_doctor_lists_the_address(packed, monkeypatch, secret, status):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    checks = json.loads(command("doctor", quick_config(), *packed[1], "--json").out)["checks"]
+    (found,) = (check for check in checks if check["name"] == "data_folder")
+    print(found)
+    assert found["status"] == status
+    assert packed[0] in found["finding"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_job_and_the_server_are_each_killed_on_the_way(packed, server, ranks):
+    same = f"run.processes={ranks}", *workers(1), mishaps([5, 0, "pause"], [15, 0, "pause"])
+    on_s3 = *packed[1], *same, "run.dir=out"
+    jobs = [start(*on_s3)]
+    try:
+        wait_for(lambda: Path("mishap-5").exists() or jobs[0].poll() is not None)
+        for process in [*psutil.Process(jobs[0].pid).children(recursive=True), jobs[0]]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        jobs[0].communicate()
+        jobs.append(start(*on_s3, "--resume", "out"))
+        wait_for(lambda: Path("mishap-15").exists() or jobs[1].poll() is not None)
+        server.kill()
+        Path("go-15").touch()
+        try:
+            assert any("Trying again" in line for line in jobs[1].stdout)
+        finally:
+            server.start()
+            server.wait()
+        output = jobs[1].communicate()[0]
+        assert jobs[1].returncode == 0, output
+        jobs.append(start(*ON_SHARDS, "data.root=shards", *same, "run.dir=local"))
+        jobs[2].communicate()
+    finally:
+        for job in jobs:
+            job.kill()
+    assert [one["step"] for one in read_json("out/run.json")["starts"]] == [0, 4]
+    assert_same_run(read_json("local/summary.json"), read_json("out/summary.json"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("count", [0, 1])
+def test_ctrl_c_stops_a_run_that_waits_for_the_server(packed, proxy, count):
+    with start(*packed[1], *workers(count), mishaps([3, 0, "pause"]), "run.dir=out") as job:
+        try:
+            wait_for(Path("mishap-3").exists)
+            proxy.faults = itertools.repeat("drop")
+            Path("go-3").touch()
+            assert any("Trying again" in line for line in job.stdout)
+            signal_group(job, signal.SIGINT)
+            print(job.communicate(timeout=120)[0])
+        finally:
+            job.kill()
+    assert read_json("out/summary.json")["status"] == "interrupted"

@@ -59,7 +59,7 @@ def _status(error: BaseException) -> int | None:
         return 403
     if isinstance(error, FileNotFoundError):
         return 404
-    return 400 if isinstance(error, ValueError | TypeError) or name == "ParamValidationError" else None
+    return 422 if isinstance(error, ValueError | TypeError) or name == "ParamValidationError" else None
 
 
 def _describe(error: BaseException) -> str:
