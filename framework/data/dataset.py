@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from framework.config.schema import LabelKind
 from framework.data.cache import DecodedImages
-from framework.data.image_files import ImageFiles
+from framework.data.image_files import EncodedImages, ImageFiles
 from framework.data.listing import (
     MAX_THREADS,
     READ_EVERY_EPOCH,
@@ -154,8 +154,8 @@ class BuiltInDataset:
 
     @property
     def _suits_threads(self) -> bool:
-        """Only for files: other stores may share a file handle. Transforms use the global generators."""
-        if not isinstance(self.inputs, ImageFiles) or (self.augmentation and self.augmentation.transforms):
+        """Only for files and shards: other stores may share a handle. Transforms use global generators."""
+        if not isinstance(self.inputs, EncodedImages) or (self.augmentation and self.augmentation.transforms):
             return False
         return self.preprocessing.shape[1] * self.preprocessing.shape[2] >= _MIN_PIXELS_FOR_THREADS
 
@@ -171,7 +171,7 @@ class BuiltInDataset:
         With `errors`, a sample that can't be read is noted there and left blank, instead of raising.
         """
         shifts = self.augmentation and self.augmentation.settings.shift
-        if isinstance(self.inputs, ImageFiles) and not shifts:
+        if isinstance(self.inputs, EncodedImages) and not shifts:
             rows = self.rows[indices]
             with span("collation"):
                 return self._read_normalised(rows, bits, errors), torch.from_numpy(self.labels[rows])
@@ -250,7 +250,7 @@ class BuiltInDataset:
     def _random_crop(self, row: int, augmentation: Augmentation, bits: int) -> _Planes:
         preprocessing, as_whole = self.preprocessing, augmentation.resizes_whole
         choose = partial(augmentation.crop_box, bits)
-        if not isinstance(self.inputs, ImageFiles):
+        if not isinstance(self.inputs, EncodedImages):
             image = self._image(row)
             with span("transform", "resized_crop"):
                 if as_whole:
@@ -276,7 +276,7 @@ class BuiltInDataset:
 
     def _image(self, row: int) -> Image.Image:
         if isinstance(self.inputs, ImageStore):
-            with span("reading", "decoding" if isinstance(self.inputs, ImageFiles) else "reading"):
+            with span("reading", "decoding" if isinstance(self.inputs, EncodedImages) else "reading"):
                 return self.inputs.image(row)
         return self.preprocessing.image_of(self.inputs[np.array([row])][0])
 
