@@ -20,6 +20,7 @@ from framework.data.batching import BatchSplit, GlobalBatchSampler
 from framework.data.shards.storage import Folder
 from framework.host.errors import InputError, StorageError
 from framework.runs.loaders import source_of
+from pictures import saved
 from support import HALT, assert_same_run, config_of, halted, quick_config, run, write
 from using import COLOURS, awkward_photos, command, photo, photos, predicted, refusal, trained
 
@@ -110,6 +111,17 @@ def test_packed_images_are_those_of_the_folder_and_need_no_indexing():
     assert "not empty" in refusal("pack", "photos", "shards")
 
 
+def test_crops_are_decoded_as_those_of_files_are():
+    for number, name in enumerate(NAMES):
+        saved(f"photos/{name}/0.jpg", photo(name, number, 200, 160))
+    command("pack", "photos", "shards")
+    crops = []
+    for source in opened(*WHOLE), opened(*WHOLE, "data.source=folder", "data.root=photos"):
+        train = source.splits["train"]
+        crops.append(train.fetch(np.argsort(train.targets), np.array([7, 8, 9], np.uint64))[0])
+    assert crops[0].equal(crops[1])
+
+
 def test_images_of_16_bits_get_the_levels_that_they_get_in_a_folder():
     for number in range(6):
         Path(folder := f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
@@ -137,7 +149,7 @@ def test_parquet_gives_what_tar_gives(compression, caplog):
 
 
 @pytest.mark.full
-def test_a_file_that_datasets_wrote_is_read_sample_by_sample(reads):
+def test_a_file_that_datasets_wrote_is_read():
     datasets = pytest.importorskip("datasets")
     features = datasets.Features(image=datasets.Image(), species=datasets.ClassLabel(names=NAMES[::-1]))
     columns = {"image": [photo(NAMES[n % 3], n) for n in range(9)], "species": [2, 1, 0] * 3}
@@ -202,6 +214,14 @@ def test_a_run_resumes_in_another_folder_without_reading_what_it_has_done(reads)
     assert_same_run(resumed, whole)
     # Of 58 training samples, 18 were left. A few are read to build the model, and 14 for val and test.
     assert 18 + 14 <= len(reads["read"]) <= 18 + 14 + 12
+
+
+@pytest.mark.full
+def test_two_ranks_train_as_one_does():
+    tars(8)
+    job = *SHARDS, "data.augment.mixup=0.2"
+    one, two = trained(*job), run(*job, "run.processes=2")
+    assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-4)
 
 
 def test_evaluate_predict_and_check():

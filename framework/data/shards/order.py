@@ -23,8 +23,8 @@ log = logging.getLogger("crosstrain")
 # By default, this share of the shards is in use at a time: within the next two limits, and at least two.
 _SHARE_IN_USE = 1 / 8
 _MAX_INTERLEAVE, _MAX_BLOCK = 64, 4
-# How far a mix of classes may be from the whole set's, as a chi-squared divergence: that of a block, which may
-# be all that a rank sees; and that of the blocks in use together, or of a shard that is held out.
+# How far a mix of classes may be from the whole set's, as a chi-squared divergence: that of a block, which
+# may be all that a rank sees; and that of the blocks in use together, or of a shard that is held out.
 _MAX_BLOCK_DIVERGENCE, _MAX_DIVERGENCE = 0.1, 0.01
 
 
