@@ -25,7 +25,7 @@ from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, i
 from framework.data.shards.store import DecodedShards, holding, in_shards
 from framework.data.stream_reader import StreamPlace
 from framework.data.transforms import FloatSteps, draw_mixing
-from framework.host.errors import SettingError
+from framework.host.errors import SettingError, StorageError
 from framework.host.resources import Stopwatch, ThreadTime, span
 from framework.loader.epochs import note_sample
 from framework.loader.rng import (
@@ -524,8 +524,8 @@ def read_samples(
         try:
             samples.append(dataset[index])
         except Exception as error:
-            # Running out of memory is not this sample's fault, nor is a breakpoint() in a worker.
-            if errors is None or isinstance(error, MemoryError | BdbQuit):
+            # Running out of memory is not this sample's fault, nor is an outage, or a worker's breakpoint().
+            if errors is None or isinstance(error, MemoryError | StorageError | BdbQuit):
                 note_sample(error, name_in_source(dataset, index))
                 raise
             errors[len(samples)] = f"{type(error).__name__}: {error}"

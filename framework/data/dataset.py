@@ -42,7 +42,7 @@ from framework.data.preprocessing import Preprocessing
 from framework.data.sources.arrays import MappedArray
 from framework.data.sources.cifar import MappedPixels
 from framework.data.transforms import Augmentation, FloatSteps, augment
-from framework.host.errors import SettingError
+from framework.host.errors import SettingError, StorageError
 from framework.host.resources import available_memory, format_bytes, is_profiling, span
 from framework.loader.collate import LABEL_NAMES
 from framework.loader.fetch import describe_mismatched_samples
@@ -399,6 +399,8 @@ class Examples:
             try:
                 yield dataset[int(index)]
                 found = True
+            except StorageError:
+                raise
             except self._skipped_errors as error:
                 first_error = first_error or error
         if first_error and not found:

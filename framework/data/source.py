@@ -31,7 +31,7 @@ from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_s
 from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
-from framework.host.files import local_path
+from framework.host.files import is_address, local_path
 from framework.loader.rng import derive_seed, seeded
 
 NAMES_OF_VAL = "val", "validation", "valid"
@@ -144,6 +144,9 @@ def list_source(
     function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
     source = pkgutil.resolve_name(f"framework.data.sources.{function}")
     features = (trained.columns, trained.categorical) if trained else ((), ())
+    if is_address(str(root)) and data.source != "shards":
+        hint = "Copy the data here, or write it as shards with `crosstrain pack`."
+        raise SettingError("data.root", f"is {root}, but only shards can be read from an address. {hint}")
     path = local_path(root) if isinstance(root, str) else root
     listing: Listing = source(SourceRequest(data, path, label_kind, is_lenient, *features, str(root)))
     if listing.label_kind != label_kind:
@@ -195,7 +198,8 @@ def _root_argument(source: Source, root: str | None) -> dict[str, str]:
     signature = signature_of(source)
     parameter = signature.parameters.get("root") if signature else None
     is_needed = parameter and (root or parameter.default is parameter.empty)
-    return {"root": os.fspath(local_path(root or DATA_ROOT))} if is_needed else {}
+    root = root or DATA_ROOT
+    return {"root": root if is_address(root) else os.fspath(local_path(root))} if is_needed else {}
 
 
 def _assign_splits(

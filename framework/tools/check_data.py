@@ -33,6 +33,7 @@ from framework.data.image_files import EncodedImages, ImageFiles
 from framework.data.listing import ArrayStore, ImageStore, Indices, Labels, UnreadableSampleError, chunks
 from framework.data.shards.store import holding
 from framework.data.source import DataSplits
+from framework.host.errors import StorageError
 from framework.host.resources import usable_cpus
 from framework.host.terminal import ProgressLine
 from framework.loader.collate import LABEL_NAMES
@@ -204,7 +205,7 @@ def _user_sample_digests(scan: _SplitScan) -> Iterator[_DigestOrError]:
             generators.seed(derive_seed("audit", scan.split, index))
             try:
                 sample = dataset[index]
-            except MemoryError:
+            except (MemoryError, StorageError):
                 raise
             except Exception as error:
                 yield f"{scan.split} {scan.name(index)}: {type(error).__name__}: {error}"
