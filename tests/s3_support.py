@@ -68,6 +68,10 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        # No option moves these.
+        for port in self.ports:
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
     def client(self):
         import botocore.session

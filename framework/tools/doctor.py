@@ -383,9 +383,9 @@ def _check_address(name: str, address: str) -> Finding:
     try:
         files = Remote(address, ChunkCache(Path(), 0)).files(waits=False)
     except (SettingError, StorageError) as error:
-        found, _, hint = sanitize(str(error)).partition(". ")
-        return problem(name, f"{found}.", hint)
-    return _ok(name, f"{address} holds {format_bytes(sum(file.size for file in files))}.")
+        found, _, hint = sanitize(str(error)).rpartition("). ")
+        return problem(name, f"{found}).", hint) if found else problem(name, hint, "Check the address.")
+    return _ok(name, f"{address} can be listed, and has {len(files):,} file(s).")
 
 
 def _check_folder(name: str, path: Path, move_hint: str) -> Finding:

@@ -14,14 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from framework.data.shards import remote
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.storage import open_storage
 from framework.host.errors import Interrupted, SettingError, StorageError
-from framework.host.processes import StopSignals, signal_main_thread
+from framework.host.processes import StopSignals, kill_with_children, signal_main_thread
 from s3_support import SECRET, needs_weed, proxy, server  # noqa: F401
 from support import (
     HALT,
@@ -140,6 +139,7 @@ def test_a_chunk_that_is_evicted_while_it_is_fetched_does_not_come_back():
     assert [path.name for path in Path("cache").glob("*-*")] == ["def-4.wanted"]
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize(
     "method", [one for one in multiprocessing.get_all_start_methods() if one != "forkserver"]
 )
@@ -152,6 +152,7 @@ def test_a_child_reads_while_its_parent_fetches(root, proxy, method):
     check_reads(storage, shards)
 
 
+@pytest.mark.full_after_first
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", "cut"])
 def test_a_failing_server_is_retried(root, proxy, fault):
     proxy.faults = iter([fault] * 2)
@@ -165,6 +166,8 @@ def test_a_long_outage_is_named_and_a_signal_ends_the_wait(root, proxy, monkeypa
     storage, shards = opened(root)
     proxy.faults = itertools.repeat(503)
     monkeypatch.setattr(remote, "_SECONDS_BEFORE_WARNING", 0)
+    # The threads that fetch ahead must not keep the reader waiting in silence.
+    storage.will_read(whole(shards))
 
     def stop():
         wait_for(lambda: "Trying again for up to 300 s" in caplog.text)
@@ -178,6 +181,8 @@ def test_a_long_outage_is_named_and_a_signal_ends_the_wait(root, proxy, monkeypa
     for action in storage.files, lambda: check_reads(storage, shards, 1):
         with pytest.raises(StorageError, match=f"{root}: the server fails"):
             action()
+    proxy.faults = iter(())
+    settle()
 
 
 @pytest.mark.full
@@ -252,7 +257,6 @@ def test_a_wrong_address_or_login_fails_at_once(root, monkeypatch, address, vari
         monkeypatch.setenv(name, value)
     with pytest.raises(SettingError, match=way_out) as raised:
         opened(address.format(root))
-    print(raised.value)
     assert SECRET not in str(raised.value)
 
 
@@ -298,7 +302,7 @@ def test_a_run_from_a_faulty_server_equals_one_from_a_folder(packed, server, pro
         server.remove(f"{root}/index.npz")
     local = run(*ON_SHARDS, "data.root=shards")
     proxy.latency, proxy.faults = 0.005, itertools.cycle([None] * 9 + [503] + [None] * 9 + ["cut"])
-    summary = run(*on_s3, *workers(count))
+    summary = run(*on_s3, *workers(count), "task.name=auto")
     assert_same_run(local, summary)
     settle()
     size = sum(path.stat().st_size for path in Path("cache/chunks").glob("*-*"))
@@ -307,6 +311,7 @@ def test_a_run_from_a_faulty_server_equals_one_from_a_folder(packed, server, pro
     assert not any(SECRET.encode() in one for one in contents(".").values() if one is not True)
 
 
+@pytest.mark.full
 def test_a_run_moves_from_a_folder_to_the_server(packed):
     local = run(*ON_SHARDS, "data.root=shards", HALT)
     halted("step 5 crash", *ON_SHARDS, "data.root=shards")
@@ -314,9 +319,10 @@ def test_a_run_moves_from_a_folder_to_the_server(packed):
         f"training.platform_settings.{name}.data_root={packed[0]}" for name in ("linux", "windows", "macos")
     ]
     shutil.rmtree("shards")
-    assert_same_run(local, run(*ON_SHARDS, *own, HALT, "run.dir=out", resume="out"))
+    assert_same_run(local, run(*ON_SHARDS, *own, HALT, "run.dir=out", resume=True))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("decode", [(), ("data.decode=decoder.py:decode",)])
 def test_an_outage_at_any_moment_skips_no_sample(packed, proxy, monkeypatch, decode):
     write("decoder.py", "import torch\ndecode = lambda one: (torch.rand(3), int(one['cls']))")
@@ -330,17 +336,17 @@ def test_an_outage_at_any_moment_skips_no_sample(packed, proxy, monkeypatch, dec
         proxy.faults = iter([None] * good + [503])
         # A read that is only a probe may fail and be forgotten.
         with suppress(StorageError):
-            assert not run(*settings).get("skipped_samples"), good
+            assert run(*settings)["skipped_samples"]["count"] == 0, good
     proxy.faults = itertools.chain([None] * 20, itertools.repeat(503))
     with pytest.raises(StorageError, match="the server fails"):
         run(*settings)
 
 
+@pytest.mark.full
 def test_the_checks_take_an_address(packed):
     root, on_s3 = packed
     for options in [], ["--data"], ["--as", "windows"]:
         done = command("check", quick_config(), *on_s3, *options)
-        print(done.out, done.err)
         assert done.status == 0, done
     assert "must be a folder of this machine" in refusal("check", quick_config(), f"data.cache_dir={root}")
     assert "a size such as 50GB" in refusal("check", quick_config(), *on_s3, "data.cache_limit=50")
@@ -353,7 +359,6 @@ def test_doctor_lists_the_address(packed, monkeypatch, secret, status):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
     checks = json.loads(command("doctor", quick_config(), *packed[1], "--json").out)["checks"]
     (found,) = (check for check in checks if check["name"] == "data_folder")
-    print(found)
     assert found["status"] == status
     assert packed[0] in found["finding"]
 
@@ -366,11 +371,9 @@ def test_the_job_and_the_server_are_each_killed_on_the_way(packed, server, ranks
     jobs = [start(*on_s3)]
     try:
         wait_for(lambda: Path("mishap-5").exists() or jobs[0].poll() is not None)
-        for process in [*psutil.Process(jobs[0].pid).children(recursive=True), jobs[0]]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_with_children(jobs[0])
         jobs[0].communicate()
-        jobs.append(start(*on_s3, "--resume", "out"))
+        jobs.append(start(*on_s3, "--resume"))
         wait_for(lambda: Path("mishap-15").exists() or jobs[1].poll() is not None)
         server.kill()
         Path("go-15").touch()
@@ -385,7 +388,8 @@ def test_the_job_and_the_server_are_each_killed_on_the_way(packed, server, ranks
         jobs[2].communicate()
     finally:
         for job in jobs:
-            job.kill()
+            if job.poll() is None:
+                kill_with_children(job)
     assert [one["step"] for one in read_json("out/run.json")["starts"]] == [0, 4]
     assert_same_run(read_json("local/summary.json"), read_json("out/summary.json"))
 
@@ -400,7 +404,7 @@ def test_ctrl_c_stops_a_run_that_waits_for_the_server(packed, proxy, count):
             Path("go-3").touch()
             assert any("Trying again" in line for line in job.stdout)
             signal_group(job, signal.SIGINT)
-            print(job.communicate(timeout=120)[0])
+            job.communicate(timeout=120)
         finally:
             job.kill()
     assert read_json("out/summary.json")["status"] == "interrupted"

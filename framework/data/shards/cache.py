@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from framework.host.files import retry_if_locked
+from framework.host.files import remove_file, retry_if_locked
 from framework.host.resources import local_ranks
 
 # Without `data.cache_limit`. It also takes at most half of the room on its disk.
@@ -77,26 +77,32 @@ class ChunkCache:
         if not os.path.exists(wanted):  # noqa: PTH110 - never raises
             return
         # Chunks share a few thousand locks, as a lock's file can't safely be removed.
-        with suppress(OSError), self._locked(chunk[:3]) as is_locked:
-            if not (is_locked and wanted.exists()):
-                return
-            content = fetch()
-            # Not "wb": if it has been evicted meanwhile, it must not come back.
-            with wanted.open("r+b") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            with self._locked("all"):
-                # It is empty if it has been evicted and reserved again.
-                if wanted.stat().st_size == len(content):
-                    retry_if_locked(lambda: wanted.replace(self.folder / chunk))
+        with self._locked(chunk[:3]) as is_locked:
+            content = fetch() if is_locked and os.path.exists(wanted) else None  # noqa: PTH110
+            with suppress(OSError):
+                if content is not None:
+                    self._write(wanted, content)
+                    return
+            # The disk is full, or the holder is stuck. Each later read would pay for that again.
+            remove_file(wanted)
 
-    def read(self, chunk: str, offset: int, size: int) -> bytes | None:
+    def _write(self, wanted: Path, content: bytes) -> None:
+        # Not "wb": if it has been evicted meanwhile, it must not come back.
+        with wanted.open("r+b") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with self._locked("all"):
+            # It is empty if it has been evicted and reserved again.
+            if wanted.stat().st_size == len(content):
+                retry_if_locked(lambda: wanted.replace(wanted.with_suffix("")))
+
+    def read(self, chunk: str, offset: int, size: int) -> bytes:
+        """Nothing, if the chunk is not there."""
         with suppress(OSError), (self.folder / chunk).open("rb") as file:
             file.seek(offset)
-            if len(content := file.read(size)) == size:
-                return content
-        return None
+            return file.read(size)
+        return b""
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[bool]:

@@ -161,30 +161,53 @@ class Remote:
         file: Any = type("File", (AbstractBufferedFile,), {"_fetch_range": staticmethod(fetch)})
         return cast("BinaryIO", file(None, shard.name, block_size=CHUNK_BYTES, size=shard.size))
 
-    def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        found = [self._from_cache(*one) for one in ranges]
-        fetched = iter(
-            self._fetch([one for one, content in zip(ranges, found, strict=True) if content is None])
-        )
-        return [next(fetched) if content is None else content for content in found]
+    def read(self, ranges: Sequence[Range], only_to_cache: bool = False) -> list[bytes]:
+        # HTTP has no empty range.
+        done, failed = {one: b"" for one in ranges if not one[2]}, list[Shard]()
 
-    def _from_cache(self, shard: Shard, offset: int, size: int) -> bytes | None:
+        def fetch(wanted: list[Range]) -> bytes:
+            errors = []
+            for one, answer in zip(wanted, self._request(wanted), strict=True):
+                if isinstance(answer, bytes) and len(answer) == one[2]:
+                    done[one] = answer
+                else:
+                    failed.append(one[0])
+                    errors.append(OSError("The answer is cut short") if isinstance(answer, bytes) else answer)
+            if errors:
+                raise errors[-1]
+            return done[wanted[0]]
+
+        def attempt() -> list[bytes]:
+            # Retries are outside a chunk's lock, so that each reader knows why it waits.
+            for chunk in dict.fromkeys(chunk for one in ranges for chunk in _chunks(*one)):
+                self.cache.fill(self._name(chunk), partial(fetch, [chunk]))
+                # A batch's chunks together could fill the memory.
+                done.pop(chunk, None)
+            if only_to_cache:
+                return []
+            done.update({one: found for one in ranges if one not in done and (found := self._cached(*one))})
+            if left := [one for one in ranges if one not in done]:
+                fetch(left)
+            return [done[one] for one in ranges]
+
+        try:
+            return self._retry(attempt, PATIENCE, PATIENCE_IF_REFUSED)
+        except (SettingError, StorageError):
+            raise
+        except Exception as error:
+            is_gone = _status(error) == 404
+            problem = "is missing. Restore it, and resume." if is_gone else self._refusal(error)
+            raise StorageError(f"{self.root}/{failed[-1].name if failed else ''}: {problem}") from None
+
+    def _cached(self, shard: Shard, offset: int, size: int) -> bytes | None:
         parts = []
         for chunk in _chunks(shard, offset, size):
             start, end = max(offset, chunk[1]), min(offset + size, chunk[1] + chunk[2])
-            place = self._name(chunk), start - chunk[1], end - start
-            if (part := self.cache.read(*place)) is None:
-                self._fill(chunk)
-                if (part := self.cache.read(*place)) is None:
-                    return None
-            parts.append(part)
+            parts.append(self.cache.read(self._name(chunk), start - chunk[1], end - start))
         return content if len(content := b"".join(parts)) == size else None
 
     def _name(self, chunk: Range) -> str:
         return f"{xxh3_128_hexdigest(ascii((self.root, chunk)).encode())}-{chunk[2]}"
-
-    def _fill(self, chunk: Range) -> None:
-        self.cache.fill(self._name(chunk), lambda: self._fetch([chunk])[0])
 
     def will_read(self, ranges: Iterable[Range]) -> None:
         chunks = {self._name(chunk): chunk for one in ranges for chunk in _chunks(*one)}
@@ -195,34 +218,10 @@ class Remote:
             # An error is left for the reader to meet.
             with suppress(IndexError, StorageError):
                 while True:
-                    self._fill(queue.popleft())
+                    self.read([queue.popleft()], only_to_cache=True)
 
         for _ in range(min(_THREADS, len(queue))):
             threading.Thread(target=fetch_ahead, name="shards", daemon=True).start()
-
-    def _fetch(self, ranges: list[Range]) -> list[bytes]:
-        """Request all ranges at once, and then again those that have failed."""
-        # HTTP has no empty range.
-        done = {one: b"" for one in ranges if not one[2]}
-
-        def request() -> list[bytes]:
-            left = [one for one in ranges if one not in done]
-            answers = dict(zip(left, self._request(left), strict=True)) if left else {}
-            done.update({one: answer for one, answer in answers.items() if isinstance(answer, bytes)})
-            for one in left:
-                if one not in done:
-                    raise answers[one]
-            return [done[one] for one in ranges]
-
-        try:
-            return self._retry(request, PATIENCE, PATIENCE_IF_REFUSED)
-        except StorageError:
-            raise
-        except Exception as error:
-            shard = next(one for one in ranges if one not in done)[0]
-            is_gone = _status(error) == 404
-            problem = "is missing. Restore it, and resume." if is_gone else self._refusal(error)
-            raise StorageError(f"{self.root}/{shard.name}: {problem}") from None
 
     def _request(self, ranges: list[Range]) -> list[Any]:
         """For each range, its bytes or an exception."""
@@ -239,14 +238,11 @@ class Remote:
             return list(sync(system.loop, get_all))
         paths = [f"{path}/{shard.name}" for shard, _, _ in ranges]
         answers = system.cat_ranges(paths, [one[1] for one in ranges], [one[1] + one[2] for one in ranges])
-        # Only S3 has a conditional read in common, so here the files are looked at afterwards.
+        # The answers have no version, so the files are looked at afterwards.
         system.invalidate_cache()
-        for shard in {one[0] for one in ranges}:
+        for shard in {one[0] for one, got in zip(ranges, answers, strict=True) if isinstance(got, bytes)}:
             shard.check(self.root, (info := system.info(f"{path}/{shard.name}"))["size"], _version(info))
-        return [
-            OSError("The answer is cut short") if isinstance(got, bytes) and len(got) != one[2] else got
-            for one, got in zip(ranges, answers, strict=True)
-        ]
+        return answers  # type: ignore[no-any-return]
 
     async def _get_from_s3(self, client: Any, path: str, shard: Shard, offset: int, size: int) -> bytes:
         """s3fs's `cat_file` would drop the answer's ETag."""
@@ -263,8 +259,6 @@ class Remote:
         async with answer["Body"] as _:
             shard.check(self.root, int(answer["ContentRange"].rpartition("/")[2]), _version(answer))
             content: bytes = await answer["Body"].read()
-        if len(content) != size:
-            raise OSError("The answer is cut short")
         return content
 
 
