@@ -61,7 +61,7 @@ def scored(
 
 def expected(task, outputs, labels):
     if task == "regression":
-        pair = labels.double(), outputs.double()
+        pair = labels.double().numpy(), outputs.double().numpy()
         errors = {"mae": theirs.mean_absolute_error(*pair), "rmse": theirs.root_mean_squared_error(*pair)}
         return {**errors, "r2": theirs.r2_score(*pair)}
     if task == "multilabel":
