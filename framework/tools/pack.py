@@ -4,7 +4,6 @@ import io
 import os
 import sys
 import tarfile
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path, PurePosixPath
@@ -13,7 +12,7 @@ import numpy as np
 
 from framework.config.schema import DataConfig, ShardsArgs
 from framework.data.decode import SUFFIXES
-from framework.data.image_files import ImageFiles
+from framework.data.image_files import ImageFiles, is_image_name
 from framework.data.listing import Indices, Split, chunks, portable_name
 from framework.data.shards.index import CLASSES_FILE, INDEX_FILE, index_shard, save_indexes
 from framework.data.shards.storage import open_storage
@@ -21,7 +20,15 @@ from framework.data.shards.store import ShardSamples
 from framework.data.source import list_source
 from framework.data.sources.shards import is_shard
 from framework.host.errors import InputError
-from framework.host.files import is_address, local_path, why_unreadable, why_unwritable, write_failure
+from framework.host.files import (
+    is_address,
+    local_path,
+    remove_folder,
+    replace_file,
+    why_unreadable,
+    why_unwritable,
+    write_failure,
+)
 from framework.host.terminal import ProgressLine
 from framework.loader.rng import derive_seed, permutation
 
@@ -32,34 +39,55 @@ _SAMPLES_AT_ONCE = 256
 
 def pack(folder: str, output: str, samples: int | None, seed: int) -> str:
     """Write shards of so many `samples`, and return what to tell the user."""
-    if is_address(output):
-        raise InputError(f"{output}: is not on this machine. Pack into a folder, and upload all its files.")
-    target = local_path(output)
-    if reason := "it is not empty" if target.is_dir() and any(target.iterdir()) else why_unwritable(target):
-        raise InputError(f"{target}: can't take the shards ({reason}). Name a new folder.")
-    has_shards = is_address(folder) or any(is_shard(path.name) for path in local_path(folder).rglob("*"))
-    data = DataConfig(source="shards" if has_shards else "folder")
+    target = _new_folder(output, folder)
+    data = DataConfig(source="shards" if _holds_shards(folder) else "folder")
     listing = list_source(data, folder, "classification")
+    # Hidden, so that what a kill leaves is not read as shards.
+    work = target / ".packing"
     try:
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=target) as partial:
-            work = local_path(partial)
+        work.mkdir()
+        try:
             with closing(ProgressLine(sys.stderr)) as line:
                 for name, split in listing.splits.items():
                     _write_split(work, name, split, samples, derive_seed(seed, "pack", name), line)
-            storage = open_storage(partial, work)
+            storage = open_storage(str(work), work)
             shards = storage.files()
             indexes = {shard.name: index_shard(storage, shard, ShardsArgs()) for shard in shards}
             save_indexes(work / INDEX_FILE, indexes, [shard.size for shard in shards])
             (work / CLASSES_FILE).write_bytes("".join(f"{name}\n" for name in listing.classes).encode())
             # The index comes first, as it shows that shards are missing.
             for name in INDEX_FILE, CLASSES_FILE, *indexes:
-                (work / name).rename(target / name)
+                replace_file(work / name, target / name)
+        finally:
+            remove_folder(work)
     except OSError as error:
         raise write_failure(target, error) from None
     counts = ", ".join(f"{len(split.rows):,} for {name}" for name, split in listing.splits.items())
     hint = f"Train on them with data.source=shards data.root={output}"
     return f"Wrote {len(shards):,} shards, with images of {len(listing.classes):,} classes: {counts}.\n{hint}"
+
+
+def _new_folder(output: str, folder: str) -> Path:
+    if is_address(output):
+        raise InputError(f"{output}: is not on this machine. Pack into a folder, and upload all its files.")
+    target = local_path(output)
+    if not is_address(folder) and target.resolve().is_relative_to(local_path(folder).resolve()):
+        reason: str | None = f"it would become part of the data in {folder}"
+    elif target.is_dir() and (held := next(target.iterdir(), None)):
+        reason = f"it is not empty, but holds {held.name}"
+    else:
+        reason = why_unwritable(target)
+    if reason:
+        raise InputError(f"{target}: can't take the shards ({reason}). Name a new folder elsewhere.")
+    return target
+
+
+def _holds_shards(folder: str) -> bool:
+    """Images may lie beside the archive that they came in, and shards beside a picture."""
+    if is_address(folder):
+        return True
+    names = [path.name for path in local_path(folder).rglob("*")]
+    return sum(map(is_shard, names)) >= max(1, sum(map(is_image_name, names)))
 
 
 def _write_split(

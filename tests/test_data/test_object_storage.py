@@ -51,7 +51,7 @@ def _small_chunks(monkeypatch):
 
 @pytest.fixture
 def root(server):
-    for name, content in (CONTENT | {".hidden/d.tar": b"x"}).items():
+    for name, content in (CONTENT | {".hidden/d.tar": b"x", "$RECYCLE.BIN/e.tar": b"x"}).items():
         Path("shards", name).parent.mkdir(parents=True, exist_ok=True)
         Path("shards", name).write_bytes(content)
     return server.upload("shards")
@@ -134,9 +134,20 @@ def test_a_reader_finishes_what_a_killed_job_left_half_written(root, proxy, monk
 
 def test_a_chunk_that_is_evicted_while_it_is_fetched_does_not_come_back():
     cache = ChunkCache(Path("cache"), 4)
-    assert cache.reserve(["abc-4"]) == ["abc-4"]
-    cache.fill("abc-4", lambda: cache.reserve(["def-4"]) and b"data")
-    assert [path.name for path in Path("cache").glob("*-*")] == ["def-4.wanted"]
+    first, second = (f"{digit * 32}-4" for digit in "ab")
+    assert cache.reserve([first]) == [first]
+    cache.fill(first, lambda: cache.reserve([second]) and b"data")
+    assert [path.name for path in Path("cache").glob("*-*")] == [f"{second}.wanted"]
+
+
+def test_the_cache_removes_no_file_but_its_own(root):
+    others = "part-900000.npy", "read-me.txt"
+    for name in others:
+        write(f"cache/chunks/{name}", "mine")
+    storage, shards = opened(root, "70kB")
+    storage.will_read(whole(shards))
+    settle()
+    assert [Path("cache/chunks", name).read_text().strip() for name in others] == ["mine", "mine"]
 
 
 @pytest.mark.full_after_first

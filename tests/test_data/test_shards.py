@@ -18,6 +18,7 @@ from pyarrow import parquet
 from framework import make_loader
 from framework.data.batching import BatchSplit, GlobalBatchSampler
 from framework.data.shards.storage import Folder
+from framework.data.source import list_source
 from framework.host.errors import InputError, StorageError
 from framework.runs.loaders import source_of
 from pictures import saved
@@ -111,6 +112,38 @@ def test_packed_images_are_those_of_the_folder_and_need_no_indexing():
     assert "not empty" in refusal("pack", "photos", "shards")
 
 
+def test_pack_takes_the_images_beside_an_archive_and_writes_nothing_among_them():
+    photos()
+    tar("photos/download.tar", [("red/0.jpg", encoded(0, 0))])
+    assert "part of the data in photos" in refusal("pack", "photos", "photos/shards")
+    assert not Path("photos/shards").exists()
+    assert "3 classes: 36 for train" in command("pack", "photos", "shards").out
+    assert sorted(os.listdir("shards")) == ["classes.txt", "index.npz", "train-00000-of-00001.tar"]  # noqa: PTH208
+
+
+def test_sets_that_were_packed_apart_are_not_mixed_up():
+    photos("first")
+    photos("second", count=2, seed=1)
+    shutil.rmtree(f"second/{min(NAMES)}")
+    command("pack", "first", "shards/train")
+    assert opened().facts["classes"] == sorted(NAMES)
+    command("pack", "second", "shards/val")
+    with pytest.raises(InputError, match="is named train, but lies in a folder for val"):
+        opened()
+    Path("shards/val").rename("shards/more")
+    with pytest.raises(InputError, match=r"train/classes\.txt: differs from more/classes\.txt"):
+        opened()
+
+
+def test_a_set_that_is_copied_over_one_of_another_length_is_refused():
+    photos()
+    command("pack", "photos", "shards", "--samples", 12)
+    command("pack", "photos", "new", "--samples", 18)
+    shutil.copytree("new", "shards", dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"train-\*: has shards of several totals"):
+        opened()
+
+
 def test_crops_are_decoded_as_those_of_files_are():
     for number, name in enumerate(NAMES):
         saved(f"photos/{name}/0.jpg", photo(name, number, 200, 160))
@@ -176,6 +209,23 @@ def test_a_callable_decodes_other_members():
     assert "Read 120 samples" in command("check", "quick.yaml", *job, "--data").out
     assert "has no use with data.decode" in refusal("check", "quick.yaml", *job, "data.image_size=8")
     assert "no image among json" in refusal("train", "quick.yaml", *SHARDS)
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_samples_without_an_image_are_known_by_their_content(kind):
+    def shard(name, numbers):
+        texts = [json.dumps({"x": [number], "y": 0}) for number in numbers]
+        if kind == "tar":
+            tar(f"shards/{name}.tar", [(f"{name}{at}.json", text.encode()) for at, text in enumerate(texts)])
+        else:
+            parquet.write_table(pa.table({"json": texts}), f"shards/{name}.parquet")
+
+    Path("shards").mkdir()
+    shard("train", range(20))
+    shard("val", [30, 7, 31])
+    write("decoder.py", DECODER)
+    source = opened("data.image_size=null", "data.decode=decoder.py:decode")
+    assert source.leaked["val"].is_copy.tolist() == [False, True, False]
 
 
 @pytest.mark.full
@@ -307,6 +357,12 @@ def test_shards_sorted_by_class_are_shuffled_together_or_refused(caplog):
         opened("data.args.block_shards=2")
 
 
+def test_a_test_set_may_be_sorted_by_class():
+    tars(6, 12, "test", lambda number: number // 24)
+    data = config_of(*SHARDS, "data.args.block_shards=1").data
+    assert len(list_source(data, "shards", "classification").splits["test"].rows) == 72
+
+
 def test_pack_shuffles_sorted_shards(caplog):
     tars(6, 12, label=lambda number: number // 24)
     before = by_content(opened(*WHOLE).splits["train"])
@@ -340,6 +396,18 @@ def test_a_tar_file_that_is_cut_short_is_named(size):
     tars(2)
     os.truncate("shards/train-0001.tar", size)
     with pytest.raises(InputError, match=r"train-0001\.tar: is cut short or damaged"):
+        opened()
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_sample_of_links_is_not_passed_over(kind):
+    tars(1)
+    with tarfile.open("shards/train-0000.tar", "a") as file:
+        for extension in "cls", "jpg":
+            link = tarfile.TarInfo(f"copy.{extension}")
+            link.type, link.linkname = kind, f"0.{extension}"
+            file.addfile(link)
+    with pytest.raises(InputError, match=r"train-0000\.tar: holds copy\.cls as a link"):
         opened()
 
 

@@ -5,6 +5,7 @@ the names alone give the cache's size. Any process may then fill that file, and 
 """
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,8 @@ from framework.host.resources import local_ranks
 # Without `data.cache_limit`. It also takes at most half of the room on its disk.
 DEFAULT_LIMIT = 50 * 10**9
 _LOCK_SECONDS = 30
+# Any other file in the folder is someone else's, and is never counted or removed.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}-[0-9]+(\.wanted)?")
 
 
 def _size_of(name: str) -> int:
@@ -34,7 +37,7 @@ class ChunkCache:
         """Make room for the first chunks, up to this rank's share of the limit. Return those to fill."""
         wanted: list[str] = []
         with suppress(OSError), self._locked("all") as is_locked:
-            files = {path.name for path in self.folder.glob("*-*")}
+            files = {path.name for path in self.folder.iterdir() if _OWN_NAME.fullmatch(path.name)}
             used = sum(map(_size_of, files))
             room = (used + shutil.disk_usage(self.folder).free) // 2
             limit = min(DEFAULT_LIMIT, room) if self.limit is None else self.limit

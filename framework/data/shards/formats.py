@@ -22,7 +22,10 @@ class TarSample(NamedTuple):
 
 
 def tar_samples(file: BinaryIO) -> Iterator[TarSample]:
-    """As in WebDataset: a sample is a run of files whose paths agree up to the name's first dot."""
+    """As in WebDataset: a sample is a run of files whose paths agree up to the name's first dot.
+
+    A link, which has no content, raises ExtractError with its name.
+    """
     for key, run in groupby(_tar_members(file), lambda member: member.key):
         found, members = list(run), dict[str, slice]()
         for one in found:
@@ -40,7 +43,11 @@ def _tar_members(file: BinaryIO) -> Iterator[TarSample]:
         for member in tar:
             folder, slash, name = member.name.removeprefix("./").rpartition("/")
             stem, _, extension = name.partition(".")
-            if member.isfile() and stem and extension and not member.name.startswith("__MACOSX/"):
+            if not (stem and extension) or member.name.startswith("__MACOSX/"):
+                continue
+            if member.islnk() or member.issym():
+                raise tarfile.ExtractError(member.name)
+            if member.isfile():
                 file.seek(start)
                 raw, at = file.read(tar.offset - start), member.offset_data - start
                 place = slice(at, at + member.size)

@@ -3,6 +3,7 @@
 The same shard gives the same index anywhere, so results and fingerprints may depend on it.
 """
 
+import json
 import sys
 import tarfile
 import zipfile
@@ -29,8 +30,8 @@ from framework.host.terminal import ProgressLine
 FORMAT = 1
 # What `pack` writes beside the shards.
 INDEX_FILE, CLASSES_FILE = "index.npz", "classes.txt"
-# The range to read and its checksum, then the image's place in that range, and its hash. The range is empty
-# in a compressed Parquet file, where only a whole row group can be read.
+# The range to read and its checksum, then the image's place in that range, and the sample's hash. The range
+# is empty in a compressed Parquet file, where only a whole row group can be read.
 SAMPLE = np.dtype(
     [("start", "<i8"), ("size", "<u4"), ("check", "<u4"), ("at", "<u4"), ("length", "<u4"), ("hash", "<u8")]
 )
@@ -125,6 +126,9 @@ def index_shard(storage: Storage, shard: Shard, args: ShardsArgs, is_lenient: bo
             (indexer.read_parquet if is_parquet(shard.name) else indexer.read_tar)(file)
         except InputError:
             raise
+        except tarfile.ExtractError as link:
+            hint = "Write the shard again, with tar --dereference --hard-dereference."
+            raise InputError(f"{indexer.name}: holds {link} as a link, without its content. {hint}") from None
         # pyarrow's errors are of the last two kinds.
         except (tarfile.TarError, ValueError, OSError) as error:
             problem = f"is cut short or damaged ({str(error).strip().rstrip('.')})"
@@ -156,7 +160,8 @@ class _Indexer:
             if len(images) > 1:
                 self._only(images, "images", [f"{key}.{one}" for one in members], "inputs")
             image = members.get(images[0], slice(0, 0)) if len(images) == 1 else slice(0, 0)
-            self._add(start, raw, image.start, raw[image], digest.intdigest())
+            content = raw[image] or b"\0".join(raw[members[name]] for name in sorted(members))
+            self._add(start, raw, image.start, raw[image], content)
             label = members.get((args.target or "cls").lower(), slice(0, 0))
             self.labels.append(raw[label].decode(errors="replace").strip())
         if not formats.is_at_end_of_tar(file):
@@ -189,10 +194,12 @@ class _Indexer:
             file.seek(start)
             table = formats.read_row_group(number, start, raw := file.read(size), footer)
             digest, at = xxh3_64_intdigest(raw), 0
-            for image in map(formats.image_in, table[column].to_pylist() if column else [None] * count):
+            cells = table[column].to_pylist() if column else [None] * count
+            for row, image in enumerate(map(formats.image_in, cells)):
                 # Where the column is not compressed, an image can be read by itself.
                 at = raw.find(image, at) if at >= 0 else at
-                self._add(start + at, image * (at >= 0), 0, image, digest)
+                content = image or json.dumps(table.slice(row, 1).to_pylist(), default=str).encode()
+                self._add(start + at, image * (at >= 0), 0, image, content)
             labels = table[target].to_pylist() if target else [None] * count
             # Hugging Face marks a test set's hidden labels with -1.
             hidden = (None, -1) if self.classes else (None,)
@@ -201,9 +208,9 @@ class _Indexer:
         if self.samples and not any(length for *_, length, _ in self.samples):
             self._only([], "images, only their paths,", schema.names, "inputs")
 
-    def _add(self, start: int, raw: bytes, at: int, image: bytes, seed: int) -> None:
-        # A sample with no image must equal no other.
-        digest = xxh3_64_intdigest(image) if image else xxh3_64_intdigest(b"%d" % len(self.samples), seed)
+    def _add(self, start: int, raw: bytes, at: int, image: bytes, content: bytes) -> None:
+        """`content` tells the sample from others, in any shard: its image, or else all that it has."""
+        digest = xxh3_64_intdigest(content)
         self.samples.append((start, len(raw), xxh32_intdigest(raw), at, len(image), digest))
         is_shallow_png = image.startswith(b"\x89PNG") and image[24:25] != b"\x10"
         self._may_be_deep |= bool(image) and not (is_shallow_png or image.startswith((JPEG_MAGIC, b"RIFF")))

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from xxhash import xxh3_128_hexdigest
 
+from framework.data.image_files import is_junk
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.shard import Range, Shard
 from framework.host.errors import SettingError, StorageError, register_secrets, short_error
@@ -148,9 +149,8 @@ class Remote:
             raise SettingError(
                 "data.root", f"is {self.root}, under which are no files. Name the shards' folder."
             )
-        return sorted(
-            Shard(name[1:], info["size"], _version(info)) for name, info in files if "/." not in name
-        )
+        shards = (Shard(name[1:], info["size"], _version(info)) for name, info in files)
+        return sorted(shard for shard in shards if not any(map(is_junk, shard.name.split("/"))))
 
     def open(self, shard: Shard) -> BinaryIO:
         from fsspec.spec import AbstractBufferedFile

@@ -1,8 +1,5 @@
 """Where shards are: a folder, or an fsspec address such as s3://bucket/prefix.
 
-`open_storage` takes `data.root` as text (a Path would lose a slash of `s3://`), the cache's folder, and
-`data.cache_limit`: a platform setting, `Size | None`, by default None.
-
 A storage can be pickled, and read from any thread or process. It raises `StorageError` for an outage, and for
 a shard that is missing or has changed. `data.on_error` must never skip that.
 """
@@ -16,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from framework.config.fields import bytes_in
+from framework.data.image_files import is_junk
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.remote import Remote
 from framework.data.shards.shard import Range, Shard
@@ -30,7 +28,7 @@ class Storage(Protocol):
     root: str
 
     def files(self) -> list[Shard]:
-        """Every file at any depth, sorted by name, but for hidden ones."""
+        """Every file at any depth, sorted by name, but for hidden ones and what systems leave behind."""
 
     def open(self, shard: Shard) -> BinaryIO:
         """A seekable file, for indexing."""
@@ -47,6 +45,7 @@ class Storage(Protocol):
 
 
 def open_storage(root: str, cache: Path, cache_limit: str | None = None) -> Storage:
+    """`root` is text, as a Path would lose a slash of `s3://`."""
     if not is_address(root):
         return Folder(local_path(root))
     return Remote(root, ChunkCache(cache / "chunks", bytes_in(cache_limit) if cache_limit else None))
@@ -64,7 +63,7 @@ class Folder:
 
     def _files_in(self, folder: str, prefix: str) -> Iterable[Shard]:
         with self._naming(prefix):
-            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+            entries = [entry for entry in os.scandir(folder) if not is_junk(entry.name)]
         for entry in entries:
             with self._naming(name := prefix + entry.name):
                 # On Windows, the entry's own stat may be out of date.

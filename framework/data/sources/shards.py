@@ -6,12 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from framework.config.schema import ShardsArgs
 from framework.data.listing import (
+    SPLIT_WORDS,
     SPLITS,
     ClassNames,
     Labels,
@@ -20,7 +21,7 @@ from framework.data.listing import (
     Split,
     cache_of,
     join_names,
-    split_in,
+    words,
 )
 from framework.data.shards.formats import image_columns
 from framework.data.shards.index import (
@@ -40,6 +41,8 @@ log = logging.getLogger("crosstrain")
 
 # As in train-0007.tar, and Hugging Face's train-00007-of-00040-HASH.parquet.
 _NUMBERED = re.compile(r"(.*?)(\d{1,6})(?:-of-(\d{1,6})[^/]*)?\.\w+", re.ASCII)
+# Hugging Face takes eval for test.
+_SPLIT_WORDS = SPLIT_WORDS | {"eval": "test", "evaluation": "test"}
 _DECODE_HINT = "read the samples yourself with data.decode"
 
 
@@ -74,7 +77,9 @@ def list_shards(request: SourceRequest) -> Listing:
     name, first = next(iter(stores.items()))
     is_in_memory = is_parquet(first.shards[0].name) and (data.decode or not first.samples["size"].all())
     most = MAX_ROW_GROUP_BYTES // 2 // int(first.parts["size"].max()) if is_in_memory else len(first)
-    blocks = choose_blocks(args, first.parts["samples"], labels[name], most)
+    # A set that is only scored may be sorted by class.
+    to_mix = labels[name] if name == "train" else np.zeros_like(labels[name])
+    blocks = choose_blocks(args, first.parts["samples"], to_mix, most)
     for name, store in stores.items():
         store.blocks, splits[name] = blocks, Split(store, labels[name], np.arange(len(store)))
         digest.update(name.encode() + store.parts["hash"].tobytes())
@@ -111,9 +116,7 @@ def _by_split(root: str, files: Mapping[str, Shard]) -> dict[str, list[Shard]]:
         raise InputError(f"{root}/{packed[0]}: {problem}. Decompress it to a .tar file, or move it away.")
     found: dict[str | None, list[Shard]] = {}
     for name in filter(is_shard, files):
-        # Hugging Face takes eval for test.
-        words = re.sub(r"(?i)(?<![a-z])eval(uation)?(?![a-z])", "test", re.sub(r"\d+", " ", name))
-        found.setdefault(split_in(words)[0], []).append(files[name])
+        found.setdefault(_split_of(root, name), []).append(files[name])
     if not found:
         hint = "Name the folder that has them. `crosstrain pack` makes them from a folder of images."
         raise SettingError("data.root", f"is {root}, which holds no .tar or .parquet file. {hint}")
@@ -127,12 +130,32 @@ def _by_split(root: str, files: Mapping[str, Shard]) -> dict[str, list[Shard]]:
     return {name: found[name] for name in SPLITS if found.get(name)}
 
 
+def _split_of(root: str, path: str) -> str | None:
+    """The last split that a shard's path names."""
+
+    def splits_in(text: str) -> list[str]:
+        return [_SPLIT_WORDS[word] for word in words(re.sub(r"\d+", " ", text)) if word in _SPLIT_WORDS]
+
+    folder, _, name = path.rpartition("/")
+    of_folder, of_name = splits_in(folder), splits_in(name)
+    # As when a val set has been packed by itself.
+    if of_name[-1:] == ["train"] and of_folder and "train" not in of_folder:
+        problem = f"is named train, but lies in a folder for {of_folder[-1]}"
+        hint = "Rename one of them, or pack all splits at once, from the folder that holds them."
+        raise InputError(f"{root}/{path}: {problem}. {hint}")
+    return next(reversed(of_folder + of_name), None)
+
+
 def _check_numbers(root: str, shards: list[Shard]) -> None:
     """A gap is only warned of, as people fetch a few shards of a large set to try it."""
     series: dict[tuple[str, int], set[int]] = {}
     for found in filter(None, (_NUMBERED.fullmatch(shard.name) for shard in shards)):
         series.setdefault((found[1], int(found[3] or 0)), set()).add(int(found[2]))
-    if len(whole := [f"{start}*" for start, total in series if total]) > 1:
+    whole = [f"{start}*" for start, total in series if total]
+    if repeated := [name for name, count in Counter(whole).items() if count > 1]:
+        problem = "has shards of several totals, as when a new set is copied over an old one"
+        raise InputError(f"{root}/{repeated[0]}: {problem}. Remove the old ones.")
+    if len(whole) > 1:
         message = "%s holds several sets, which are read as one: %s. For one of them, name its folder."
         log.warning(message, root, join_names(whole))
     for (start, total), numbers in series.items():
@@ -174,9 +197,8 @@ def _labels(
         counts.update(dict(zip(index.labels.tolist(), np.bincount(index.codes).tolist(), strict=True)))
     del counts[""]
     given = first[0].classes.tolist()
-    if CLASSES_FILE in files and not (given or is_lenient):
-        with storage.open(files[CLASSES_FILE]) as file:
-            given = file.read().decode("utf-8-sig", "replace").rstrip("\r\n").replace("\r", "").split("\n")
+    if not (given or is_lenient):
+        given = _listed_classes(storage, files, [shard for shards in by_split.values() for shard in shards])
     is_numbered = bool(given) and all(map(str.isdecimal, counts))
     found = None if is_numbered or is_lenient else ClassNames(counts)
     if found and len(found.names) > 1:
@@ -208,3 +230,18 @@ def _labels(
 
     labels = {name: np.concatenate(list(map(labels_in, shards))) for name, shards in by_split.items()}
     return found.names if found else given or [""], labels
+
+
+def _listed_classes(storage: Storage, files: Mapping[str, Shard], shards: list[Shard]) -> list[str]:
+    """The lines of the classes.txt beside or above the shards. Several must agree."""
+    folders = {folder for shard in shards for folder in PurePosixPath(shard.name).parents}
+    paths = sorted(files.keys() & {str(folder / CLASSES_FILE) for folder in folders})
+    classes: list[str] = []
+    for path in paths:
+        with storage.open(files[path]) as file:
+            lines = file.read().decode("utf-8-sig", "replace").rstrip("\r\n").replace("\r", "").split("\n")
+        if classes and lines != classes:
+            problem = f"differs from {paths[0]}, so a label would mean two classes"
+            raise InputError(f"{storage.root}/{path}: {problem}. Pack all the images at once.")
+        classes = lines
+    return classes
