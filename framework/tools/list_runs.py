@@ -93,7 +93,10 @@ def _is_locked(path: Path) -> bool | None:
     try:
         with path.open("rb", buffering=0) as file:
             if sys.platform == "win32":
-                file.read(1)
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
             else:
                 import fcntl
 
@@ -101,7 +104,6 @@ def _is_locked(path: Path) -> bool | None:
     except FileNotFoundError:
         return False
     except OSError as error:
-        # Windows lets nobody read a lock that is held.
         return isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError) or None
     return False
 
