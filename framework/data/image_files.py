@@ -21,16 +21,12 @@ from framework.data import decode
 from framework.data.decode import JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
 from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
-from framework.host.files import long_path, retry_if_locked, why_unreadable
+from framework.host.files import is_junk, long_path, retry_if_locked, why_unreadable
 from framework.host.resources import is_profiling, span
 
 log = logging.getLogger("crosstrain")
 
 _SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-_JUNK = {
-    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
-    *("__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle"),
-}
 # One read of this size takes in most photographs.
 FIRST_READ = 2**18
 # Formats that may have over 8 bits a channel, and how many such images are measured.
@@ -285,11 +281,6 @@ def paths_in(folder: Path) -> list[Path]:
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
-
-
-def is_junk(name: str) -> bool:
-    """Whether a file or folder of this name is one that systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
 
 
 def in_order(name: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from framework.config.schema import ArraysArgs
 from framework.data.dataset import BuiltInDataset
 from framework.data.decode import open_image
-from framework.data.image_files import ImageFiles, ImageWalk, in_order, is_image_name, is_junk
+from framework.data.image_files import ImageFiles, ImageWalk, in_order, is_image_name
 from framework.data.listing import (
     ArrayStore,
     ImageStore,
@@ -33,7 +33,7 @@ from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
 from framework.data.sources.shards import holds_images, open_shard
 from framework.data.sources.table import TableRows
 from framework.host.errors import InputError
-from framework.host.files import host_path, local_path
+from framework.host.files import host_path, is_junk, local_path
 from framework.inference.load import TrainedRun
 from framework.inference.outputs import SampleOrigin
 from framework.inference.table_inputs import open_table

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from xxhash import xxh3_128_hexdigest
 
-from framework.data.image_files import is_junk
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.shard import Range, Shard
 from framework.host.errors import SettingError, StorageError, register_secrets, short_error
+from framework.host.files import is_junk
 
 log = logging.getLogger("crosstrain")
 

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from framework.config.fields import bytes_in
-from framework.data.image_files import is_junk
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.remote import Remote
 from framework.data.shards.shard import Range, Shard
 from framework.host.errors import SettingError, StorageError
-from framework.host.files import is_address, local_path, long_path, retry_if_locked, why_unreadable
+from framework.host.files import is_address, is_junk, local_path, long_path, retry_if_locked, why_unreadable
 
 __all__ = ["Range", "Shard", "Storage", "open_storage"]
 
