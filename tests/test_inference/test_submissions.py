@@ -91,7 +91,9 @@ def test_ids_come_first_as_written_and_in_the_tables_order():
     for name, heading in ("row", "row"), ("predicted_price", "id_predicted_price"):
         write("clash.csv", f"{name},area,rooms\nA,50,2")
         (row,) = written("clash.csv", f"data.args.id={name}")
-        assert (row[heading], row["predicted_price"]) == ("A", rows[0]["predicted_price"])
+        assert row[heading] == "A"
+        # A batch of one may round differently.
+        assert float(row["predicted_price"]) == pytest.approx(float(rows[0]["predicted_price"]), rel=1e-5)
 
 
 def test_a_table_of_images_keeps_its_ids_past_an_unreadable_file():
