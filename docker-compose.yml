@@ -19,6 +19,14 @@ x-service: &service
     CROSSTRAIN_AUTO_RESUME: ${AUTO_RESUME:-true}
     GPUS: ${GPUS:-all}
     # Passed on if they are set. Add your own, such as those that a config reads with env:NAME.
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_DEFAULT_REGION:
+    AWS_ENDPOINT_URL:
+    AWS_ENDPOINT_URL_S3:
+    AWS_EC2_METADATA_DISABLED:
+    FSSPEC_S3_ANON:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:

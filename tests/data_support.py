@@ -20,6 +20,7 @@ from framework.config.schema import DataConfig
 from framework.data import download
 from framework.data.source import DataSplits, list_source
 from framework.data.sources.cifar import CIFAR, load_cifar
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.distributed import Ranks
 from framework.engine.prefetch import BatchPrefetcher
 from framework.host.files import host_path
@@ -48,7 +49,8 @@ def fed(loader, epoch=1, position=0, device=CPU):
 
 def loaders_of(*overrides, splits=None, cuda=False):
     config = config_of(*overrides)
-    return micro_batch_loaders(config, DataSplits(splits) if splits else source_of(config), cuda)
+    transform = DeviceTransform(config, torch.device("cuda", 0) if cuda else CPU)
+    return micro_batch_loaders(config, DataSplits(splits) if splits else source_of(config), transform)
 
 
 def assert_same(batches, expected):

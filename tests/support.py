@@ -50,6 +50,10 @@ def own(name):
     return f"{(PROJECT / 'own.py').as_posix()}:{name}"
 
 
+def on_device(name):
+    return own(name).replace("own.py:", "on_device.py:")
+
+
 def lasting(name):
     return own(name).replace("own.py:", "lasting.py:")
 

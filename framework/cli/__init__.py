@@ -13,6 +13,7 @@ from typer import Exit, Option, Typer
 from framework import __version__
 from framework.cli.common import defer_to_project_copy, report_errors
 from framework.cli.inference import evaluate, export, predict
+from framework.cli.pack import pack
 from framework.cli.project import new, update
 from framework.cli.runs import runs
 from framework.cli.tools import check, doctor, profile, replay, report, use_gpu
@@ -22,7 +23,7 @@ from framework.host.system import ensure_user_name, restart_with_hash_seed
 
 # To add a command, write a function whose parameters are its options, and list it here.
 COMMANDS: list[Callable[..., None]] = [
-    *(train, check, evaluate, predict, export),
+    *(train, check, evaluate, predict, export, pack),
     *(runs, report, doctor, replay, profile, sweep),
     *(new, update),
 ]

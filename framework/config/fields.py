@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -17,7 +19,7 @@ from pydantic import (
 )
 
 from framework.host.errors import suggestion
-from framework.host.files import why_path_refused, why_windows_refuses
+from framework.host.files import is_address, why_path_refused, why_windows_refuses
 
 # The keys and list indices that lead to a setting, such as ("callbacks", 0, "name").
 KeyPath = tuple[Any, ...]
@@ -141,6 +143,8 @@ def name_error(folder: str) -> str | None:
 def _check_path(text: str, info: ValidationInfo) -> str:
     # A run creates these folders. Any other path is only read, or may be meant for another system.
     is_created = info.field_name in ("dir", "cache_dir")
+    if is_created and is_address(text):
+        raise ValueError("is an address, but must be a folder of this machine.")
     # Accept these names, so that `check --as windows` can go on and report them.
     if is_created and info.context and info.context.get("for_any_system") and why_windows_refuses(text):
         return text
@@ -163,6 +167,11 @@ def _check_url(text: str) -> str:
     return text
 
 
+def bytes_in(size: str) -> int:
+    """The value of a `Size`."""
+    return int(TypeAdapter(ByteSize).validate_python(size))
+
+
 Count = Annotated[_AtLeastOne, _expects("a whole number of 1 or more")]
 Natural = Annotated[_AtLeastZero, _expects("a whole number of 0 or more")]
 Seed = Annotated[int, Field(ge=0, lt=2**63), _expects("a whole number from 0 to 2^63 - 1")]
@@ -183,3 +192,5 @@ ClassWeights = Annotated[
 ]
 Folder = Annotated[str, AfterValidator(_check_path)]
 Url = Annotated[str, AfterValidator(_check_url)]
+# With a unit, as a bare 50 could mean bytes or gigabytes.
+Size = Annotated[str, Field(pattern=r"(?i)^\d+(\.\d+)? ?([KMGT]i?)?B$"), _expects("a size such as 50GB")]

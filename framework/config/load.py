@@ -108,7 +108,7 @@ def locate_setting_errors(config: Config) -> Iterator[None]:
 def callable_paths(data: dict[Any, Any]) -> list[KeyPath]:
     """The key paths of the settings that may name a callable."""
     paths: list[KeyPath] = [("data", key) for key in ("source", "sampler", "batch_sampler", "collate")]
-    paths += [("model", "name"), ("task", "name")]
+    paths += [("data", "decode"), ("data", "device_transform"), ("model", "name"), ("task", "name")]
     paths += [("training", "optimizer", "name"), ("training", "schedule", "name")]
     for path in ("callbacks",), ("data", "augment", "transforms"):
         listed = lookup(data, path)

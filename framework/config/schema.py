@@ -30,6 +30,7 @@ from framework.config.fields import (
     Section,
     Seed,
     Share,
+    Size,
     Url,
     experiment,
     format_value,
@@ -167,6 +168,13 @@ class ArraysArgs(Section):
     target: str | None = experiment(None, "The labels' array, named likewise.")
 
 
+class ShardsArgs(Section):
+    inputs: str | None = experiment(None, "The images' extension in a tar file, or their Parquet column.")
+    target: str | None = experiment(None, "The same for the labels; by default `cls`, or a usual column.")
+    block_shards: Count | None = experiment(None, "So many shards are shuffled together, as a block.")
+    interleave: Count | None = experiment(None, "So many blocks are read side by side, into each batch.")
+
+
 def _low_then_high(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] > pair[1]:
         raise ValueError(f"must be [least, most], not {format_value(pair)}.")
@@ -241,19 +249,21 @@ SOURCES = {
     "folder": BuiltInSource("folder:list_class_folders", has_image_files=True),
     "table": BuiltInSource("table:list_table", TableArgs, has_image_files=True),
     "arrays": BuiltInSource("arrays:list_arrays", ArraysArgs),
+    "shards": BuiltInSource("shards:list_shards", ShardsArgs),
 }
 
 
 class DataConfig(Component):
     name_key = "source"
     built_in_args: ClassVar = {name: source.args for name, source in SOURCES.items()}
-    tied_to_name = ("args", "augment")
+    tied_to_name = ("args", "augment", "decode")
 
     source: Annotated[str, _built_in_or_callable(*SOURCES, family=TORCHVISION)] = experiment(
         "cifar10", f"{', '.join(SOURCES)}, {TORCHVISION}NAME, or a callable."
     )
     root: Folder = platform(DATA_ROOT, "Where the data is. A callable source gets it if it takes `root`.")
     args: dict[str, Any] = experiment({}, "Keyword arguments for the source.")
+    decode: _Reference | None = experiment(None, "A callable that makes a sample of a shard's members.")
     label_kind: LabelKind | None = experiment(None, "How labels are read; by default, as the task needs.")
     val_fraction: Fraction | None = experiment(
         None, "The share of train held out for validation: by default 0.1 of a built-in source, else none."
@@ -285,6 +295,9 @@ class DataConfig(Component):
     )
     collate: _Reference | None = experiment(None, "A callable that turns a list of samples into a batch.")
     collate_args: dict[str, Any] = experiment({}, "Keyword arguments for it.")
+    device_transform: _Reference | None = experiment(
+        None, "A callable that changes each batch once it is on the device, such as to normalise it."
+    )
     batch_sampler: Annotated[str, _built_in_or_callable("tokens")] | None = experiment(
         None, "tokens, or a callable that takes the training set and gives a list of indices for each batch."
     )
@@ -293,7 +306,13 @@ class DataConfig(Component):
         None, "Read a stream in so many parts, which the ranks share out."
     )
     cache_dir: Folder | None = platform(None, "Where converted data goes; by default, the user's cache.")
+    cache_limit: Size | None = platform(None, "The most room that remote shards take in cache_dir, as 50GB.")
     mirrors: list[Url] | None = platform(None, "Folders to download from, in place of the built-in ones.")
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether the user's own code makes the samples."""
+        return names_a_callable(self.source) or self.decode is not None
 
     @field_validator("augment", "image_size", "resize", "normalize", "label_kind", "test_fraction", "cache")
     @classmethod
@@ -301,7 +320,16 @@ class DataConfig(Component):
         is_set = value.in_use if isinstance(value, AugmentConfig) else value
         if is_set and names_a_callable(info.data.get("source")):
             raise ValueError("works on built-in sources only. Remove it, and do that inside your source.")
+        if is_set and info.data.get("decode") and info.field_name != "test_fraction":
+            raise ValueError("has no use with data.decode. Remove it, and do that in your callable.")
         return value
+
+    @field_validator("decode")
+    @classmethod
+    def _needs_shards(cls, decode: str | None, info: ValidationInfo) -> str | None:
+        if decode and info.data.get("source", "shards") != "shards":
+            raise ValueError("works on data.source=shards only. Remove it.")
+        return decode
 
     @field_validator("cache")
     @classmethod

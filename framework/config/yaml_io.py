@@ -33,7 +33,9 @@ _CORE_SCHEMA: list[tuple[str, Callable[[str], Any]]] = [
     (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
 ]
 # Keys and values that suggest a Windows path, whose backslashes double quotes would turn into escapes.
-_PATH_KEY = re.compile(r"(^|_)(path|dir|root|file|folder|source)s?($|_)|^(name|extends|sampler|collate)$")
+_PATH_KEY = re.compile(
+    r"(^|_)(path|dir|root|file|folder|source)s?($|_)|^(name|extends|sampler|collate|decode|device_transform)$"
+)
 _PATH_START = re.compile(r"[A-Za-z]:\\|\.{1,2}\\|~\\|.*\\.*\.[A-Za-z]\w{0,3}$")
 
 

@@ -22,9 +22,10 @@ from framework.data.dataset import BuiltInDataset, Collate, collate_samples
 from framework.data.listing import SKIP_HINT, Bits, Indices, InMemoryArray, ReadErrors, UnreadableSampleError
 from framework.data.reading import BulkReader
 from framework.data.resident import ResidentRows, ResidentSamples, TensorRows, is_tensor_dataset
+from framework.data.shards.store import DecodedShards, holding, in_shards
 from framework.data.stream_reader import StreamPlace
-from framework.data.transforms import mix_batch
-from framework.host.errors import SettingError
+from framework.data.transforms import FloatSteps, draw_mixing
+from framework.host.errors import SettingError, StorageError
 from framework.host.resources import Stopwatch, ThreadTime, span
 from framework.loader.epochs import note_sample
 from framework.loader.rng import (
@@ -64,6 +65,8 @@ class MicroBatchInfo(NamedTuple):
     place: StreamPlace | None = None
     # Under data.stream_shards, whose samples have no consecutive positions.
     names: tuple[str, ...] = ()
+    # If its images are still uint8: what the GPU has to do to them.
+    steps: FloatSteps | None = None
 
     @property
     def weight(self) -> float:
@@ -188,6 +191,16 @@ class GlobalBatchSampler(SeedsItself):
         return sum(len(self.split_for(total).micro_batches(total)) for total in self.batch_sizes(self.start))
 
     def __iter__(self) -> Iterator[MicroBatchIndices]:
+        if not (found := in_shards(self._dataset)):
+            yield from self._requests()
+            return
+        store, rows = found
+        announce = store.announcer((rows[request.indices] for request in self._requests()), rows)
+        for number, request in enumerate(self._requests()):
+            announce(number)
+            yield request
+
+    def _requests(self) -> Iterator[MicroBatchIndices]:
         order, epoch, totals = self._order(), self.epoch, self.batch_sizes(self.start)
         own = {total: self.split_for(total).micro_batches(total) for total in set(totals)}
         for start, total in zip(accumulate(totals, initial=self.start), totals, strict=False):
@@ -205,12 +218,9 @@ class GlobalBatchSampler(SeedsItself):
         return [name_in_source(self._dataset, i) for i in self._order()[position:][:samples].tolist()]
 
     def _order(self) -> Indices:
-        if not self.batch_split.training:
-            return np.arange(len(self._dataset))
-        if self._make_sampler is None:
+        if self._make_sampler is None or not self.batch_split.training:
             if self._latest is None or self._latest[0] != self.epoch:
-                seed = derive_seed(self._seed, self.epoch, "order")
-                self._latest = self.epoch, permutation(seed, len(self._dataset))
+                self._latest = self.epoch, self._own_order()
             return self._latest[1]
         # A sampler may have its own generator, so it is read once for every epoch, also before a resume.
         while self._latest is None or self._latest[0] != self.epoch:
@@ -219,6 +229,13 @@ class GlobalBatchSampler(SeedsItself):
             with seeded(derive_seed(self._seed, epoch, "order")):
                 self._latest = epoch, self._draw_order(self._make_sampler, epoch)
         return self._latest[1]
+
+    def _own_order(self) -> Indices:
+        seed = derive_seed(self._seed, self.epoch, "order") if self.batch_split.training else None
+        if found := in_shards(self._dataset):
+            store, rows = found
+            return store.blocks.order(store.parts_of(rows), self.batch_split.batch_size, seed)
+        return np.arange(len(self._dataset)) if seed is None else permutation(seed, len(self._dataset))
 
     def _open(self, make_sampler: Callable[..., Any], hint: str) -> Any:
         sampler = self._sampler
@@ -324,12 +341,18 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
     """
 
     reader: BatchReader | None = None
+    # Whether a built-in dataset's images are left as uint8, a quarter of the bytes to copy.
+    leaves_uint8: bool = False
 
     def __post_init__(self) -> None:
         self._augmentation = self.dataset.augmentation if isinstance(self.dataset, BuiltInDataset) else None
         self._bulk_reader = BulkReader()
 
     def __getitem__(self, request: Any) -> MicroBatch:
+        if self.leaves_uint8:
+            # With a sample that can't be read, it goes the other way, which names or drops that.
+            with suppress(UnreadableSampleError), holding(self.dataset, request.indices):
+                return self._read_uint8(request)
         errors: ReadErrors = {}
         data, info = self._read(request, errors if self.skips else None), request.info
         if errors:
@@ -348,12 +371,13 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
 
     def _read(self, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
         """With `errors`, a sample that can't be read is noted there, and a placeholder keeps its place."""
-        if self.reader is None:
-            return self._read_samples(request, errors)
-        try:
-            return self._read_batch(self.reader, request, errors)
-        except UnreadableSampleError as error:
-            raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
+        with holding(self.dataset, request.indices):
+            if self.reader is None:
+                return self._read_samples(request, errors)
+            try:
+                return self._read_batch(self.reader, request, errors)
+            except UnreadableSampleError as error:
+                raise UnreadableSampleError(f"{error}\n{SKIP_HINT}") from None
 
     def _read_samples(self, request: MicroBatchIndices, errors: ReadErrors | None) -> list[Any]:
         seeds = random_bits(self._seed_for(request.epoch), request.info.position, len(request.indices))
@@ -364,26 +388,39 @@ class MapMicroBatches(MicroBatchDataset, Dataset[MicroBatch]):
         return samples
 
     def _read_batch(self, reader: BatchReader, request: MicroBatchIndices, errors: ReadErrors | None) -> Any:
-        augmentation, indices = self._augmentation, request.indices
-        if augmentation is None:
-            return reader.fetch(indices, None, errors)
-        positions = np.arange(request.info.position, request.info.position + len(indices))
-        if not augmentation.mixes:
-            return reader.fetch(indices, self._bits(request.epoch, positions, indices), errors)
-
-        # Each sample is mixed with the next in the global batch, so one more is read.
-        position, index = request.following
-        indices = np.append(indices, index)
-        bits = self._bits(request.epoch, np.append(positions, position), indices)
-        assert bits is not None
-        inputs, labels = reader.fetch(indices, bits, errors)
+        indices, bits = self._indices_and_bits(request)
+        batch, augmentation = reader.fetch(indices, bits, errors), self._augmentation
+        if not (augmentation and augmentation.mixes and bits is not None):
+            return batch
         settings = augmentation.settings
         with span("transform", " and ".join(name for name in ("mixup", "cutmix") if getattr(settings, name))):
-            batch = mix_batch(inputs, labels, bits, settings, len(self.dataset.classes), errors or ())
+            mixing, labels = draw_mixing(
+                augmentation, batch[1], bits, len(self.dataset.classes), errors or ()
+            )
+            inputs = mixing.apply(batch[0])
         if errors:
             # The extra sample is reported by its own micro-batch.
             errors.pop(len(request.indices), None)
-        return batch
+        return inputs, labels
+
+    def _read_uint8(self, request: MicroBatchIndices) -> MicroBatch:
+        indices, bits = self._indices_and_bits(request)
+        (pixels, labels), steps = self.dataset.fetch_raw(indices, bits, None)
+        if self._augmentation and self._augmentation.mixes and bits is not None:
+            mixing, labels = draw_mixing(self._augmentation, labels, bits, len(self.dataset.classes))
+            steps = replace(steps, mixing=mixing)
+        return MicroBatch((pixels, labels), request.info._replace(steps=steps))
+
+    def _indices_and_bits(self, request: MicroBatchIndices) -> tuple[Indices, Bits | None]:
+        indices = request.indices
+        if self._augmentation is None:
+            return indices, None
+        positions = np.arange(request.info.position, request.info.position + len(indices))
+        if self._augmentation.mixes:
+            # Each sample is mixed with the next in the global batch, so one more is read.
+            position, index = request.following
+            positions, indices = np.append(positions, position), np.append(indices, index)
+        return indices, self._bits(request.epoch, positions, indices)
 
     def _bits(self, epoch: int, positions: Indices, indices: Indices) -> Bits | None:
         """Each sample's random bits, or None if nothing is augmented."""
@@ -435,13 +472,13 @@ class VectorizedMicroBatches(MapMicroBatches, SeedsItself):
     """Tells the loader that a batch takes only a few tensor operations, and needs no workers or seeding."""
 
     def read_joined(self, requests: list[MicroBatchIndices]) -> Sequence[Tensor] | None:
-        """Read several micro-batches of an epoch as one. None if mixing makes their boundaries matter."""
+        """Read several micro-batches of an epoch as one. None if each has to be read alone."""
         assert self.reader is not None
+        if self.leaves_uint8 or (self._augmentation and self._augmentation.mixes):
+            return None
         indices = np.concatenate([request.indices for request in requests])
         if self._augmentation is None:
             return self.reader.fetch(indices, None, None)
-        if self._augmentation.mixes:
-            return None
         sizes = np.array([len(request.indices) for request in requests])
         gaps = np.array([request.info.position for request in requests]) - (sizes.cumsum() - sizes)
         positions = np.arange(len(indices)) + gaps.repeat(sizes)
@@ -449,12 +486,13 @@ class VectorizedMicroBatches(MapMicroBatches, SeedsItself):
 
 
 def micro_batch_dataset(
-    dataset: Any, name: str, seed: int, collate: Collate | None, skips: bool = False
+    dataset: Any, name: str, seed: int, collate: Collate | None, skips: bool = False, for_gpu: bool = False
 ) -> Dataset[MicroBatch]:
     """Wrap a map-style dataset for the loader, reading whole batches where the dataset allows it."""
     if isinstance(dataset, BuiltInDataset):
         kind = VectorizedMicroBatches if dataset.is_vectorized and collate is None else MapMicroBatches
-        return kind(dataset, name, seed, collate, skips, reader=dataset)
+        leaves_uint8 = for_gpu and collate is None and dataset.preprocessing.kind == "image"
+        return kind(dataset, name, seed, collate, skips, dataset, leaves_uint8)
     if collate is None and is_tensor_dataset(dataset):
         rows = TensorRows(dataset)
         return VectorizedMicroBatches(rows, name, seed, None, skips, reader=rows)
@@ -486,8 +524,8 @@ def read_samples(
         try:
             samples.append(dataset[index])
         except Exception as error:
-            # Running out of memory is not this sample's fault, nor is a breakpoint() in a worker.
-            if errors is None or isinstance(error, MemoryError | BdbQuit):
+            # Running out of memory is not this sample's fault, nor is an outage, or a worker's breakpoint().
+            if errors is None or isinstance(error, MemoryError | StorageError | BdbQuit):
                 note_sample(error, name_in_source(dataset, index))
                 raise
             errors[len(samples)] = f"{type(error).__name__}: {error}"
@@ -499,6 +537,8 @@ def name_in_source(dataset: Any, index: int) -> str:
     """A sample's file name, or its index in the user's dataset before val was taken out of it."""
     while isinstance(dataset, Subset):
         index, dataset = int(dataset.indices[index]), dataset.dataset
+    if isinstance(dataset, DecodedShards):
+        return dataset.inputs.name(int(dataset.rows[index]))
     if not isinstance(dataset, BuiltInDataset):
         return str(index)
     return str(dataset.rows[index]) if type(dataset.inputs) is InMemoryArray else dataset.name(index)

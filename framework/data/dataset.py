@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from framework.config.schema import LabelKind
 from framework.data.cache import DecodedImages
-from framework.data.image_files import ImageFiles
+from framework.data.image_files import EncodedImages, ImageFiles
 from framework.data.listing import (
     MAX_THREADS,
     READ_EVERY_EPOCH,
@@ -41,8 +41,8 @@ from framework.data.listing import (
 from framework.data.preprocessing import Preprocessing
 from framework.data.sources.arrays import MappedArray
 from framework.data.sources.cifar import MappedPixels
-from framework.data.transforms import Augmentation
-from framework.host.errors import SettingError
+from framework.data.transforms import Augmentation, FloatSteps, augment
+from framework.host.errors import SettingError, StorageError
 from framework.host.resources import available_memory, format_bytes, is_profiling, span
 from framework.loader.collate import LABEL_NAMES
 from framework.loader.fetch import describe_mismatched_samples
@@ -154,8 +154,8 @@ class BuiltInDataset:
 
     @property
     def _suits_threads(self) -> bool:
-        """Only for files: other stores may share a file handle. Transforms use the global generators."""
-        if not isinstance(self.inputs, ImageFiles) or (self.augmentation and self.augmentation.transforms):
+        """Only for files and shards: other stores may share a handle. Transforms use global generators."""
+        if not isinstance(self.inputs, EncodedImages) or (self.augmentation and self.augmentation.transforms):
             return False
         return self.preprocessing.shape[1] * self.preprocessing.shape[2] >= _MIN_PIXELS_FOR_THREADS
 
@@ -170,16 +170,25 @@ class BuiltInDataset:
 
         With `errors`, a sample that can't be read is noted there and left blank, instead of raising.
         """
-        rows = self.rows[indices]
-        labels = torch.from_numpy(self.labels[rows])
         shifts = self.augmentation and self.augmentation.settings.shift
-        if isinstance(self.inputs, ImageFiles) and not shifts:
+        if isinstance(self.inputs, EncodedImages) and not shifts:
+            rows = self.rows[indices]
             with span("collation"):
-                return self._read_normalised(rows, bits, errors), labels
-        if self.augmentation is None or bits is None:
-            return self.preprocessing.normalised(self._read_raw(rows, None, errors)), labels
-        inputs = self._read_raw(rows, bits if self.augmentation.is_per_image else None, errors)
-        return self.augmentation.apply_to_batch(inputs, bits), labels
+                return self._read_normalised(rows, bits, errors), torch.from_numpy(self.labels[rows])
+        batch, steps = self.fetch_raw(indices, bits, errors)
+        return steps(batch)
+
+    def fetch_raw(
+        self, indices: Indices, bits: Bits | None, errors: ReadErrors | None
+    ) -> tuple[tuple[Tensor, Tensor], FloatSteps]:
+        """The batch before it is normalised, so uint8 for images, and the steps that make `fetch`'s of it."""
+        rows, augmentation = self.rows[indices], self.augmentation
+        labels = torch.from_numpy(self.labels[rows])
+        if augmentation is None or bits is None:
+            return (self._read_raw(rows, None, errors), labels), FloatSteps(self.preprocessing, {})
+        inputs = self._read_raw(rows, bits if augmentation.is_per_image else None, errors)
+        steps = FloatSteps(self.preprocessing, augmentation.erased_boxes(bits))
+        return (augment(inputs, bits, augmentation.settings), labels), steps
 
     def _read_raw(self, rows: Indices, bits: Bits | None, errors: ReadErrors | None) -> Tensor:
         """The batch at the input's size, before flips, shifts and normalisation."""
@@ -241,7 +250,7 @@ class BuiltInDataset:
     def _random_crop(self, row: int, augmentation: Augmentation, bits: int) -> _Planes:
         preprocessing, as_whole = self.preprocessing, augmentation.resizes_whole
         choose = partial(augmentation.crop_box, bits)
-        if not isinstance(self.inputs, ImageFiles):
+        if not isinstance(self.inputs, EncodedImages):
             image = self._image(row)
             with span("transform", "resized_crop"):
                 if as_whole:
@@ -267,7 +276,7 @@ class BuiltInDataset:
 
     def _image(self, row: int) -> Image.Image:
         if isinstance(self.inputs, ImageStore):
-            with span("reading", "decoding" if isinstance(self.inputs, ImageFiles) else "reading"):
+            with span("reading", "decoding" if isinstance(self.inputs, EncodedImages) else "reading"):
                 return self.inputs.image(row)
         return self.preprocessing.image_of(self.inputs[np.array([row])][0])
 
@@ -331,7 +340,8 @@ class Examples:
         """Refuse inputs of a type that a built-in model can't take as they are."""
         dtype = self._inputs(1).dtype
         if dtype == torch.float64 or not dtype.is_floating_point:
-            hint = "Convert them with .float()" + (" / 255." if dtype == torch.uint8 else ".")
+            hint = "Convert them with .float()"
+            hint += " / 255. In data.device_transform, that runs on the GPU." if dtype == torch.uint8 else "."
             raise SettingError("data.source", f"gives {dtype} inputs, not float32. {hint}")
 
     def targets(self, count: int = _MAX_TARGETS_READ) -> Tensor:
@@ -389,6 +399,8 @@ class Examples:
             try:
                 yield dataset[int(index)]
                 found = True
+            except StorageError:
+                raise
             except self._skipped_errors as error:
                 first_error = first_error or error
         if first_error and not found:

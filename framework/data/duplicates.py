@@ -28,12 +28,14 @@ from framework.data.listing import (
     count_in,
     in_threads,
 )
+from framework.data.shards.store import ShardSamples
 from framework.data.sources.arrays import MAX_CHECKED_BYTES, MappedArray
 from framework.host.errors import RunError
 from framework.host.files import long_path, write_atomically
 from framework.loader.collate import LABEL_NAMES
 
 Digests = NDArray[np.uint64]
+_Hashable = ImageFiles | ShardSamples | ArrayStore
 
 MAX_BYTES_BEFORE_TRAINING = 2**28
 _FIRST_BLOCK_BYTES = 4096
@@ -61,7 +63,7 @@ class DuplicateFinder:
     def __init__(self, listing: Listing, cache: Path) -> None:
         self.listing = listing
         stores = {name: split.inputs for name, split in listing.splits.items()}
-        readable = {name: one for name, one in stores.items() if isinstance(one, ImageFiles | ArrayStore)}
+        readable = {name: one for name, one in stores.items() if isinstance(one, _Hashable)}
         # A dataset that only gives decoded images has no bytes to read.
         self.is_readable = len(readable) == len(stores)
         self._hashes = {name: _ContentHashes(one, cache, name) for name, one in readable.items()}
@@ -280,12 +282,14 @@ def _file_state(path: str | Path, name: str) -> tuple[int, int, bool]:
 class _ContentHashes:
     """The hash of each input in a store. None is read twice, and those of files are cached on disk."""
 
-    def __init__(self, store: ImageFiles | ArrayStore, cache: Path, split: str) -> None:
+    def __init__(self, store: _Hashable, cache: Path, split: str) -> None:
         self._store = store
         self._digests, self._is_known = np.zeros(len(store), np.uint64), np.zeros(len(store), np.bool_)
         self._states: FileStates | None = None
         self._cached_count = 0
-        if isinstance(store, ImageFiles):
+        if isinstance(store, ShardSamples):
+            self._digests, self._is_known = store.samples["hash"], ~self._is_known
+        elif isinstance(store, ImageFiles):
             self._states, place = FileStates.of(store), str(store.root.resolve())
         elif mapped := _large_file_of(store):
             path, place, rows = mapped
@@ -300,12 +304,14 @@ class _ContentHashes:
     def _sizes(self) -> Digests:
         if isinstance(self._store, ArrayStore):
             return np.full(len(self._store), math.prod(self._store.shape[1:]), np.uint64)
+        if isinstance(self._store, ShardSamples):
+            return self._store.samples["length"]
         assert self._states
         return self._states.sizes
 
     @property
     def is_in_files(self) -> bool:
-        return self._states is not None
+        return self._states is not None or isinstance(self._store, ShardSamples)
 
     @property
     def bytes_to_read(self) -> int:
@@ -330,7 +336,7 @@ class _ContentHashes:
         store, new = self._store, rows[~self._is_known[rows]]
         if isinstance(store, ImageFiles):
             self._digests[new] = _hash_files(store, new, None)
-        else:
+        elif isinstance(store, ArrayStore):
             self._digests[new] = _hash_values(
                 lambda some: store.read_with_errors(some)[0], new, int(self._sizes[0])
             )

@@ -4,8 +4,10 @@ import hashlib
 import io
 import logging
 import os
+from abc import abstractmethod
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -19,16 +21,12 @@ from framework.data import decode
 from framework.data.decode import JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
 from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
-from framework.host.files import long_path, retry_if_locked, why_unreadable
+from framework.host.files import is_junk, long_path, retry_if_locked, why_unreadable
 from framework.host.resources import is_profiling, span
 
 log = logging.getLogger("crosstrain")
 
 _SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-_JUNK = {
-    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
-    *("__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle"),
-}
 # One read of this size takes in most photographs.
 FIRST_READ = 2**18
 # Formats that may have over 8 bits a channel, and how many such images are measured.
@@ -38,16 +36,48 @@ _MAX_MEASURED = 128
 _FINGERPRINT_BYTES, _FINGERPRINT_FILES = 2**16, 64
 
 
-class ImageFiles(ImageStore):
-    """An `ImageStore` of files, given by their paths from `root`."""
+class EncodedImages(ImageStore):
+    """Images in the formats of image files, which any thread may decode."""
 
-    def __init__(self, root: Path, paths: FlatPaths, levels: Levels | None = None) -> None:
-        self.root, self.paths, self.levels = root, paths, levels
+    levels: Levels | None = None
 
     @cached_property
     def _verified(self) -> NDArray[np.uint64]:
         """The hash of each JPEG that this process has decoded to its end, and so knows to be intact."""
         return np.zeros(len(self), np.uint64)
+
+    @abstractmethod
+    def content(self, row: int) -> bytes:
+        """The image's bytes. They may be left out unless it is a JPEG."""
+
+    @abstractmethod
+    def may_be_deep(self, row: int) -> bool:
+        """False if the image is known, without reading it, to have at most 8 bits a channel."""
+
+    @abstractmethod
+    def opener(self, row: int) -> AbstractContextManager[Callable[[], Image]]:
+        """The image's `image_opener`."""
+
+    def crop(self, row: int, choose: BoxChooser, min_size: tuple[int, int]) -> Rgb:
+        """Decode the box that `choose` picks. A JPEG's may be scaled down, but not below `min_size`."""
+        content = self.content(row)
+        if content.startswith(JPEG_MAGIC):
+            digest = xxh3_64_intdigest(content)
+            pixels = decode.decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
+            if pixels is not None:
+                self._verified[row] = digest
+                return pixels
+        image = self.image(row)
+        # Not with Pillow's `crop`, which has a size limit of its own.
+        left, top, right, bottom = choose(*image.size)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))[top:bottom, left:right]
+
+
+class ImageFiles(EncodedImages):
+    """An `ImageStore` of files, given by their paths from `root`."""
+
+    def __init__(self, root: Path, paths: FlatPaths, levels: Levels | None = None) -> None:
+        self.root, self.paths, self.levels = root, paths, levels
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -70,19 +100,14 @@ class ImageFiles(ImageStore):
                 return open_image(self.path(row), content, self.levels)
         return open_image(self.path(row), levels=self.levels)
 
-    def crop(self, row: int, choose: BoxChooser, min_size: tuple[int, int]) -> Rgb:
-        """Decode the box that `choose` picks. A JPEG's may be scaled down, but not below `min_size`."""
-        content = self.held(row) or _read_if_jpeg(self.path(row))
-        if content.startswith(JPEG_MAGIC):
-            digest = xxh3_64_intdigest(content)
-            pixels = decode.decode_jpeg_crop(content, choose, min_size, self._verified[row] == digest)
-            if pixels is not None:
-                self._verified[row] = digest
-                return pixels
-        image = self.image(row)
-        # Not with Pillow's `crop`, which has a size limit of its own.
-        left, top, right, bottom = choose(*image.size)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))[top:bottom, left:right]
+    def content(self, row: int) -> bytes:
+        return self.held(row) or _read_if_jpeg(self.path(row))
+
+    def may_be_deep(self, row: int) -> bool:
+        return self.paths[row].lower().endswith(_HIGH_DEPTH_SUFFIXES)
+
+    def opener(self, row: int) -> AbstractContextManager[Callable[[], Image]]:
+        return decode.image_opener(self.path(row))
 
     def name(self, row: int) -> str:
         return str(self.path(row))
@@ -97,14 +122,14 @@ def _read_if_jpeg(path: Path) -> bytes:
     return b""
 
 
-def measure_levels(files: ImageFiles, rows: Indices) -> Levels | None:
+def measure_levels(files: EncodedImages, rows: Indices) -> Levels | None:
     """Find the black and white levels from some of these images. None unless most have over 8 bits."""
     sampled = rows[:: -(-len(rows) // _MAX_MEASURED)].tolist()
-    sampled = [row for row in sampled if files.paths[row].lower().endswith(_HIGH_DEPTH_SUFFIXES)]
+    sampled = [row for row in sampled if files.may_be_deep(row)]
     ranges, example = [], None
     for row in sampled:
         # Training reports or skips a file that can't be read.
-        with suppress(UnreadableSampleError), decode.image_opener(files.path(row)) as reopen:
+        with suppress(UnreadableSampleError), files.opener(row) as reopen:
             values = decode.high_depth_values(reopen)
             if values is not None and (found := decode.range_of(values)):
                 ranges.append(found)
@@ -256,11 +281,6 @@ def paths_in(folder: Path) -> list[Path]:
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
-
-
-def is_junk(name: str) -> bool:
-    """Whether a file or folder of this name is one that systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
 
 
 def in_order(name: str) -> tuple[str, str]:

@@ -226,6 +226,8 @@ class SourceRequest(NamedTuple):
     # For a trained model: the features that it takes from a table, and those of them that are categories.
     columns: Sequence[str] = ()
     categories: Collection[str] = ()
+    # `root` as text, which keeps an address such as s3://bucket whole.
+    root_as_given: str = ""
 
 
 def category_code(text: str) -> int:

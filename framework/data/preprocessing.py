@@ -18,7 +18,7 @@ from torch import Tensor
 from framework.config.schema import DataConfig
 from framework.data.decode import Box
 from framework.data.features import EncodedTable, Feature, count_gaps, fit_categories, read_columns
-from framework.data.image_files import ImageFiles, measure_levels
+from framework.data.image_files import EncodedImages, measure_levels
 from framework.data.listing import ArrayStore, ImageStore, Indices, InMemoryArray, Listing, join_names
 from framework.data.sources.arrays import MappedArray
 from framework.host.errors import InputError, SettingError
@@ -195,7 +195,7 @@ def choose_preprocessing(
 
 def prepared(inputs: ImageStore | ArrayStore, preprocessing: Preprocessing) -> ImageStore | ArrayStore:
     """The store that a dataset reads, given the store of a listing."""
-    if isinstance(inputs, ImageFiles):
+    if isinstance(inputs, EncodedImages):
         inputs.levels = preprocessing.levels
     if isinstance(inputs, MappedArray) and (names := preprocessing.categorical):
         raise InputError(
@@ -224,7 +224,7 @@ def _choose(
     inputs = listing.splits["train"].inputs
     if isinstance(inputs, ImageStore):
         preprocessing = _for_rgb_images(data, pretrained or _IMAGENET, listing.white)
-        levels = measure_levels(inputs, rows) if isinstance(inputs, ImageFiles) else None
+        levels = measure_levels(inputs, rows) if isinstance(inputs, EncodedImages) else None
         return replace(preprocessing, levels=levels)
     channels, *sides = shape = inputs.shape[1:]
     if not inputs.holds_images:

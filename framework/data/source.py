@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from framework.config.imports import call_with_args, import_callable, signature_of
-from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind
+from framework.config.schema import DATA_ROOT, SOURCES, DataConfig, LabelKind, names_a_callable
 from framework.data.cache import with_decoded_cache
 from framework.data.dataset import BuiltInDataset, labels_of
 from framework.data.duplicates import DuplicateFinder, LeakedSamples, listing_of
@@ -25,11 +26,12 @@ from framework.data.groups import in_fold
 from framework.data.listing import SPLITS, Indices, Labels, Listing, SourceRequest, Split, cache_of, size_of
 from framework.data.pooling import with_val_in_train
 from framework.data.preprocessing import InputFormat, Preprocessing, choose_preprocessing, prepared
+from framework.data.shards.store import DecodedShards, ShardSamples
 from framework.data.splits import NEW_RUN, RecordedData, RecordedSplit, random_split, with_held_out
 from framework.data.streams import balanced_rows, protect_stream_splits, splits_to_overfit, stream_view
 from framework.data.transforms import choose_augmentation
 from framework.host.errors import SettingError, suggestion
-from framework.host.files import local_path
+from framework.host.files import is_address, local_path
 from framework.loader.rng import derive_seed, seeded
 
 NAMES_OF_VAL = "val", "validation", "valid"
@@ -98,12 +100,19 @@ def open_source(
     if data.group is not None and data.source not in ("folder", "table"):
         hint = "Use a folder or a table, or give the val and test sets with the data."
         raise SettingError("data.group", f"has no use: {data.source} has no paths or columns to read. {hint}")
-    if data.is_callable:
+    if names_a_callable(data.source):
         source = _from_datasets(data, _call_source(data, root, seed), seed, recorded)
     else:
         trained = wanted if isinstance(wanted, Preprocessing) else None
-        listing = list_source(data, local_path(folder), label_kind, recorded.is_lenient, trained)
-        source = _from_listing(data, listing, seed, wanted, recorded)
+        listing = list_source(data, folder, label_kind, recorded.is_lenient, trained)
+        if "train" not in listing.splits:
+            raise SettingError(
+                "data.root", f"has only {' and '.join(listing.splits)}, and nothing to train on."
+            )
+        if data.is_callable:
+            source = _from_decoded_shards(data, listing, seed, recorded)
+        else:
+            source = _from_listing(data, listing, seed, wanted, recorded)
     source.splits = {name: source.splits[name] for name in SPLITS if name in source.splits}
 
     # The limit comes last, so that the classes, held-out sets and normalisation are those of all the data.
@@ -126,7 +135,7 @@ def open_source(
 
 def list_source(
     data: DataConfig,
-    root: Path,
+    root: str | Path,
     label_kind: LabelKind,
     is_lenient: bool = False,
     trained: Preprocessing | None = None,
@@ -135,7 +144,11 @@ def list_source(
     function = SOURCES[data.source].function if data.source in SOURCES else "torchvision:list_torchvision"
     source = pkgutil.resolve_name(f"framework.data.sources.{function}")
     features = (trained.columns, trained.categorical) if trained else ((), ())
-    listing: Listing = source(SourceRequest(data, root, label_kind, is_lenient, *features))
+    if is_address(str(root)) and data.source != "shards":
+        hint = "Copy the data here, or write it as shards with `crosstrain pack`."
+        raise SettingError("data.root", f"is {root}, but only shards can be read from an address. {hint}")
+    path = local_path(root) if isinstance(root, str) else root
+    listing: Listing = source(SourceRequest(data, path, label_kind, is_lenient, *features, str(root)))
     if listing.label_kind != label_kind:
         problem = f"needs labels for {label_kind}, but those of {data.source} are for {listing.label_kind}"
         key = "data.label_kind" if data.label_kind else "task.name"
@@ -185,7 +198,8 @@ def _root_argument(source: Source, root: str | None) -> dict[str, str]:
     signature = signature_of(source)
     parameter = signature.parameters.get("root") if signature else None
     is_needed = parameter and (root or parameter.default is parameter.empty)
-    return {"root": os.fspath(local_path(root or DATA_ROOT))} if is_needed else {}
+    root = root or DATA_ROOT
+    return {"root": root if is_address(root) else os.fspath(local_path(root))} if is_needed else {}
 
 
 def _assign_splits(
@@ -246,6 +260,17 @@ def _from_listing(
     return DataSplits(datasets, facts, record if record.finder.is_readable else None)
 
 
+def _from_decoded_shards(data: DataConfig, listing: Listing, seed: int, recorded: RecordedData) -> DataSplits:
+    """Split shards like any built-in source, and leave the rest to the user's callable."""
+    record = _assign_splits(data, listing, seed, recorded)
+    decode, datasets = import_callable("data.decode", data.decode or ""), {}
+    for name, (store, _, rows) in record.splits.items():
+        assert isinstance(store, ShardSamples)
+        takes_split = (signature := signature_of(decode)) and "split" in signature.parameters
+        datasets[name] = DecodedShards(store, rows, partial(decode, split=name) if takes_split else decode)
+    return DataSplits(datasets, {"fingerprint": listing.fingerprint, **listing.facts}, record)
+
+
 def _from_datasets(
     data: DataConfig, datasets: dict[str, Any], seed: int, recorded: RecordedData
 ) -> DataSplits:
@@ -298,8 +323,8 @@ def _limit(datasets: dict[str, Any], limit: int, seed: int) -> dict[str, Indices
 
 def subset(dataset: Any, rows: Indices) -> Any:
     """Like torch's `Subset`, but it keeps `targets`, `labels` and `lengths`, which samplers read."""
-    if isinstance(dataset, BuiltInDataset):
-        return dataset.subset(rows)
+    if isinstance(dataset, BuiltInDataset | DecodedShards):
+        return replace(dataset, rows=dataset.rows[rows])
     result = Subset(dataset, rows.tolist())
     for name in "targets", "labels", "lengths":
         labels = getattr(dataset, name, None)

@@ -35,6 +35,8 @@ from framework.data.listing import (
     rank_in_group,
 )
 from framework.data.preprocessing import Preprocessing
+from framework.data.shards.order import held_out_shards
+from framework.data.shards.store import ShardSamples
 from framework.host.errors import ResumeError, SettingError, newer_format_message
 from framework.host.files import read_latest, write_latest
 from framework.loader.rng import bits_at, derive_seed, permutation
@@ -107,7 +109,11 @@ def _by_samples(listing: Listing, groups: Indices, val: float, test: float, seed
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
     distinct = train.rows[np.sort(firsts)]
     try:
-        if listing.may_grow:
+        if isinstance(store := train.inputs, ShardSamples) and store.blocks.are_fair:
+            has_copies = np.bincount(group_of)[np.argsort(firsts)] > 1
+            found = held_out_shards(store.parts_of(distinct), has_copies, (val, test), seed)
+            drawn = [distinct[indices] for indices in found]
+        elif listing.may_grow:
             drawn = held_out(train._replace(rows=distinct), (val, test), seed)
         else:
             drawn = [distinct[indices] for indices in random_split(len(distinct), val, seed)]

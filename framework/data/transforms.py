@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from importlib import import_module
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.resources import span
 from framework.loader.rng import bits_at, derive_seed, seed_global_rng, seeded
 
-# For larger images, erasing each one in turn is faster than masking the whole batch.
+# On a CPU and for larger images, erasing each one in turn is faster than masking the whole batch.
 _MAX_PIXELS_MASKED = 64 * 64
 
 _DONE_ALREADY = "Remove it: images are made tensors and normalised without it."
@@ -89,28 +89,65 @@ class Augmentation:
             changed = transform(changed)
         return _rescale_white(changed, 255, white).numpy()
 
-    def apply_to_batch(self, batch: Tensor, bits: Bits) -> Tensor:
-        """Flip, shift, normalise and erase a uint8 batch."""
-        return self.erase(self.preprocessing.normalised(augment(batch, bits, self.settings)), bits)
-
     def erase(self, inputs: Tensor, bits: Bits) -> Tensor:
         """Random erasing and cutout, in place, on a normalised batch."""
+        return _zero_boxes(inputs, self.erased_boxes(bits))
+
+    def erased_boxes(self, bits: Bits) -> dict[str, Indices]:
+        """For erasing and for cutout, if in use: the left, top, right and bottom of a box in each image."""
+        boxes = {}
         if self.settings.erasing:
             with span("transform", "erasing"):
-                _zero_boxes(inputs, np.array([self._erasing_box(one) for one in bits.tolist()], np.int64))
+                boxes["erasing"] = np.array([self._erasing_box(one) for one in bits.tolist()], np.int64)
         if side := self.settings.cutout:
             # DeVries and Taylor's Cutout, but with the whole square inside the image.
             cutout_bits, (_, height, width) = bits_at(derive_seed("cutout"), bits), self.preprocessing.shape
             left = _draw_below(cutout_bits, 0, width - side + 1)
             top = _draw_below(cutout_bits, 24, height - side + 1)
-            with span("transform", "cutout"):
-                _zero_boxes(inputs, np.stack([left, top, left + side, top + side], 1))
-        return inputs
+            boxes["cutout"] = np.stack([left, top, left + side, top + side], 1)
+        return boxes
 
     def _erasing_box(self, bits: int) -> Box:
         rng, (_, height, width) = _rng(bits, "erasing"), self.preprocessing.shape
         is_chosen = rng.random() < self.settings.erasing
         return random_box(rng, width, height, _ERASING_SCALE, _ERASING_RATIO) if is_chosen else (0, 0, 0, 0)
+
+
+class Mixing(NamedTuple):
+    """What each sample takes from the next: a share of all of it for MixUp, or a box for CutMix."""
+
+    shares: NDArray[np.float64]
+    boxes: Indices
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        """The last sample is only a partner, so the result has one sample fewer."""
+        own, partners = inputs[:-1], inputs[1:]
+        if not inputs.is_cpu:
+            # The same bits as below, without kernels for each image.
+            factors = np.array([1 - self.shares, self.shares], np.float32)
+            kept, taken = to_device(factors[..., None, None, None], inputs.device)
+            return torch.where(_mask_of(self.boxes, own), partners, own * kept + partners * taken)
+        mixed = own.clone()
+        for place, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
+            if share := self.shares.item(place):
+                mixed[place].mul_(1 - share).add_(partners[place] * share)
+            elif left < right:
+                mixed[place, :, top:bottom, left:right] = partners[place, :, top:bottom, left:right]
+        return mixed
+
+
+@dataclass(frozen=True, eq=False)
+class FloatSteps:
+    """What is left to do to a uint8 batch. All that is random is drawn already, so a GPU need not wait."""
+
+    preprocessing: Preprocessing
+    erased: Mapping[str, Indices]
+    mixing: Mixing | None = None
+
+    def __call__(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        pixels, labels = batch
+        inputs = _zero_boxes(self.preprocessing.normalised(pixels), self.erased)
+        return self.mixing.apply(inputs) if self.mixing else inputs, labels
 
 
 def choose_augmentation(data: DataConfig, listing: Listing, preprocessing: Preprocessing) -> Augmentation:
@@ -170,49 +207,54 @@ def crop_images(images: Tensor, places: Indices, bits: Bits, shift: int) -> Tens
     return crops.index_select(0, to_device(starts, images.device))
 
 
-def _zero_boxes(images: Tensor, boxes: Indices) -> None:
-    """Set one rectangle of each image to 0. A row of `boxes` has its left, top, right and bottom."""
+def _zero_boxes(images: Tensor, erased: Mapping[str, Indices]) -> Tensor:
+    """Set the boxes from `Augmentation.erased_boxes` to 0, in place."""
+    for name, boxes in erased.items():
+        with span("transform", name):
+            if not images.is_cpu or math.prod(images.shape[2:]) <= _MAX_PIXELS_MASKED:
+                images.masked_fill_(_mask_of(boxes, images), 0)
+                continue
+            for image, (left, top, right, bottom) in zip(images, boxes.tolist(), strict=True):
+                if left < right:
+                    image[:, top:bottom, left:right].zero_()
+    return images
+
+
+def _mask_of(boxes: Indices, images: Tensor) -> Tensor:
+    """True inside each image's box."""
     height, width = images.shape[2:]
-    if height * width > _MAX_PIXELS_MASKED:
-        for image, (left, top, right, bottom) in zip(images, boxes.tolist(), strict=True):
-            if left < right:
-                image[:, top:bottom, left:right].zero_()
-        return
     across, down = (
         to_device((boxes[:, axis, None] <= line) & (line < boxes[:, axis + 2, None]), images.device)
         for axis, line in enumerate([np.arange(width), np.arange(height)])
     )
-    images.masked_fill_(down[:, None, :, None] & across[:, None, None, :], 0)
+    return down[:, None, :, None] & across[:, None, None, :]
 
 
-def mix_batch(
-    inputs: Tensor, labels: Tensor, bits: Bits, settings: AugmentConfig, classes: int, unread: Collection[int]
-) -> tuple[Tensor, Tensor]:
-    """MixUp or CutMix each sample with the next, unless that is among the `unread`.
-
-    The last sample is only a partner, so the result has one sample fewer.
-    """
+def draw_mixing(
+    augmentation: Augmentation, labels: Tensor, bits: Bits, classes: int, unread: Collection[int] = ()
+) -> tuple[Mixing, Tensor]:
+    """How to mix each sample but the last with the next, unless that is `unread`; and the mixed labels."""
+    settings, count = augmentation.settings, len(labels) - 1
     targets = F.one_hot(labels, classes).float() if labels.ndim == 1 else labels
-    mixed, partner_share = inputs[:-1].clone(), torch.zeros(len(inputs) - 1, 1)
+    mixing, partner_share = Mixing(np.zeros(count), np.zeros((count, 4), np.int64)), torch.zeros(count, 1)
     for place, sample_bits in enumerate(bits[:-1].tolist()):
         if place + 1 in unread:
             continue
         rng = _rng(sample_bits, "mixing")
         if settings.cutmix and not (settings.mixup and rng.random() < 0.5):
-            height, width = inputs.shape[2:]
+            _, height, width = augmentation.preprocessing.shape
             side = math.sqrt(rng.betavariate(settings.cutmix, settings.cutmix))
-            down, across = (_cutmix_slice(rng.random(), side, length) for length in (height, width))
-            mixed[place, :, down, across] = inputs[place + 1, :, down, across]
-            partner_share[place] = (down.stop - down.start) * (across.stop - across.start) / (height * width)
+            (top, bottom), (left, right) = (_cutmix_ends(rng.random(), side, n) for n in (height, width))
+            mixing.boxes[place] = left, top, right, bottom
+            partner_share[place] = (bottom - top) * (right - left) / (height * width)
         else:
-            partner_share[place] = share = rng.betavariate(settings.mixup, settings.mixup)
-            mixed[place].mul_(1 - share).add_(inputs[place + 1] * share)
-    return mixed, targets[:-1] * (1 - partner_share) + targets[1:] * partner_share
+            partner_share[place] = mixing.shares[place] = rng.betavariate(settings.mixup, settings.mixup)
+    return mixing, targets[:-1] * (1 - partner_share) + targets[1:] * partner_share
 
 
-def _cutmix_slice(centre: float, side: float, length: int) -> slice:
+def _cutmix_ends(centre: float, side: float, length: int) -> tuple[int, int]:
     start, stop = round((centre - side / 2) * length), round((centre + side / 2) * length)
-    return slice(max(0, start), min(length, stop))
+    return max(0, start), min(length, stop)
 
 
 def random_box(rng: Random, width: int, height: int, scale: Sequence[float], ratio: Sequence[float]) -> Box:

@@ -160,7 +160,7 @@ def optimize_model(model: nn.Module, config: Config, ranks: Ranks) -> None:
     choose_layout(model, config, ranks.device)
     if config.run.compile:
         on_cuda, training = ranks.device.type == "cuda", config.training
-        fixed_shapes = not config.data.is_callable and config.data.collate is None
+        fixed_shapes = not (config.data.is_callable or config.data.collate or config.data.device_transform)
         # A CUDA graph writes its results to the same memory each time. So a step must call the model once,
         # and keep no gradient, as it would of a weight that a user's optimiser leaves out.
         is_ours = not config.task.is_callable and not training.optimizer.is_callable

@@ -22,6 +22,7 @@ from framework.data.batching import (
 from framework.data.stream_parts import PartJoiner, StreamParts
 from framework.data.streams import stream_names
 from framework.engine.callbacks import Progress, Run
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.distributed import Ranks
 from framework.engine.stream_places import StreamPlaces
 from framework.host.errors import Interrupted, SettingError
@@ -46,12 +47,30 @@ Namer = Callable[[MicroBatchInfo], list[str]]
 _MAX_WARNINGS, _MAX_NAMES_IN_SUMMARY = 10, 100
 
 
+class DeviceLoader(PlatformAgnosticDataLoader[MicroBatch]):
+    """A split's micro-batches as the task gets them."""
+
+    def __init__(self, transform: DeviceTransform, split: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.transform, self._split = transform, split
+
+    def __iter__(self) -> Iterator[MicroBatch]:  # type: ignore[override]
+        return map(self.finished, self.as_loaded())
+
+    def as_loaded(self) -> Iterator[MicroBatch]:
+        return super().__iter__()
+
+    def finished(self, micro_batch: MicroBatch, epoch: int = 0) -> MicroBatch:
+        """Send it to the device and transform it there. With nothing to do, return the same object."""
+        if micro_batch.info.steps is None and self.transform.function is None:
+            return micro_batch
+        return self.transform(_start_transfer(micro_batch, self.transform.device), self._split, epoch)
+
+
 class BatchPrefetcher:
     """Iterates over the training loader, starts each copy to the GPU, and checks that ranks agree."""
 
-    def __init__(
-        self, loader: PlatformAgnosticDataLoader[MicroBatch], ranks: Ranks, signals: StopSignals | None = None
-    ) -> None:
+    def __init__(self, loader: DeviceLoader, ranks: Ranks, signals: StopSignals | None = None) -> None:
         self.waits = WaitTimes()
         self._signals = signals or StopSignals()
         # Whether loading raised; and whether a rank that was told to stop has given up waiting for it.
@@ -106,7 +125,7 @@ class BatchPrefetcher:
                 if self._sampler is None:
                     self.places.add(epoch, position, places)
                 self.kept = [micro_batch]
-                yield micro_batch.info.total, self._one_batch(micro_batch, following)
+                yield micro_batch.info.total, self._one_batch(micro_batch, following, epoch)
                 self.kept, asked, is_first = [], perf_counter(), False
 
     def _noting_failure(
@@ -121,15 +140,18 @@ class BatchPrefetcher:
     def _iterate(self, epoch: int) -> Iterator[MicroBatch]:
         if self._joined_reader is None:
             self._loader.set_epoch(epoch)
-            return self._reader.steps(self._loader) if self._joiner else iter(self._loader)
+            loaded = self._loader.as_loaded()
+            return self._reader.steps(loaded) if self._joiner else loaded
         self._reader.set_epoch(epoch)
         return self._joined_reader.read_epoch(self._reader, lambda cost: self.waits.loads.add(cost))
 
-    def _one_batch(self, micro_batch: MicroBatch, following: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    def _one_batch(
+        self, micro_batch: MicroBatch, following: Iterator[MicroBatch], epoch: int
+    ) -> Iterator[MicroBatch]:
         """Load each further micro-batch only when it is needed."""
-        yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
+        yield self._on_device(micro_batch, epoch)
         if not micro_batch.info.last:
-            keeps = array_bytes(micro_batch.batch) * self._reader.batch_split.accumulation <= _MAX_BYTES_KEPT
+            keeps = array_bytes(self.kept[0].batch) * self._reader.batch_split.accumulation <= _MAX_BYTES_KEPT
         while not micro_batch.info.last:
             asked = perf_counter()
             if (later := next(following, None)) is None:
@@ -143,11 +165,11 @@ class BatchPrefetcher:
             waits.unshared += waited
             waits.for_workers_in_steps += seconds - waited
             self.kept = [*self.kept, micro_batch] if keeps else [micro_batch]
-            yield self._start_transfer(micro_batch) if self._to_gpu else micro_batch
+            yield self._on_device(micro_batch, epoch)
 
-    def _start_transfer(self, micro_batch: MicroBatch) -> MicroBatch:
-        with span("step", "transfer"):
-            return MicroBatch(to_device_async(micro_batch.batch, self._ranks.device), micro_batch.info)
+    def _on_device(self, micro_batch: MicroBatch, epoch: int) -> MicroBatch:
+        self.kept[-1] = finished = self._loader.finished(micro_batch, epoch)
+        return _start_transfer(finished, self._ranks.device) if self._to_gpu else finished
 
     def _record_load(self, seconds: float, micro_batch: MicroBatch | None, is_atypical: bool) -> float:
         """Return the seconds that count as waiting for data. An atypical load is not compared with others."""
@@ -198,6 +220,11 @@ class BatchPrefetcher:
         names = self._sampler.names(position, min(count, limit))
         rest = f" and {count - limit:,} more" if count > limit else ""
         return f"samples {', '.join(names)}{rest}"
+
+
+def _start_transfer(micro_batch: MicroBatch, device: torch.device) -> MicroBatch:
+    with span("step", "transfer"):
+        return MicroBatch(to_device_async(micro_batch.batch, device), micro_batch.info)
 
 
 def to_device_async(batch: Any, device: torch.device) -> Any:

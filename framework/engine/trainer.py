@@ -31,6 +31,7 @@ from framework.engine.model_state import BufferBackup, digest, load_task, plain_
 from framework.engine.optim import clear_gradients
 from framework.engine.prefetch import (
     BatchPrefetcher,
+    DeviceLoader,
     SkippedSamples,
     empty_epoch_error,
     sample_namer,
@@ -48,7 +49,6 @@ from framework.engine.update import (
 from framework.host.errors import InputError, Interrupted, RunError, SettingError
 from framework.host.processes import StopSignals
 from framework.host.resources import span
-from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.tasks.base import as_result, members_of
 
 
@@ -67,7 +67,7 @@ class Trainer:
         self,
         state: TrainState,
         parallelism: Parallelism,
-        loaders: Mapping[str, PlatformAgnosticDataLoader[MicroBatch]],
+        loaders: Mapping[str, DeviceLoader],
         evaluator: Evaluator,
         reports: Sequence[Any],
         signals: StopSignals,

@@ -26,7 +26,14 @@ _BARE_PROJECT = Path("/project")
 _DOCKER_HOST_NAME = "host.docker.internal"
 # Variables whose addresses may point at the host's loopback.
 _PROXIES = "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"
-_SERVERS = "MLFLOW_TRACKING_URI", "MLFLOW_S3_ENDPOINT_URL", "HF_ENDPOINT", "WANDB_BASE_URL"
+_SERVERS = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_S3_ENDPOINT_URL",
+    "HF_ENDPOINT",
+    "WANDB_BASE_URL",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
 _DEFAULT_PORTS = {"https": 443, "postgresql": 5432, "mysql": 3306}
 _HINT = "Have it listen on Docker's bridge too, or set `network_mode: host` in docker-compose.override.yml."
 

@@ -63,6 +63,10 @@ class RunError(RuntimeError):
     """A run can't continue. The message explains why, so no traceback is shown."""
 
 
+class StorageError(RunError):
+    """A shard can't be reached, or has changed. No sample is at fault, so `data.on_error` skips none."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. As a KeyboardInterrupt, it also ends a caller's loop over runs."""
 

@@ -49,6 +49,10 @@ _ANCHOR = re.compile(r"(//[?.]/)?[a-z]:/|//[?.]/(unc/)?|//[^/]+/", re.IGNORECASE
 _LONG_PREFIX = re.compile(r"[\\/]{2}\?[\\/](?:(UNC)[\\/]|(?=[a-z]:))", re.IGNORECASE)
 
 _T = TypeVar("_T")
+_JUNK = {
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle"),
+}
 
 
 class FileLockedError(RunError):
@@ -63,6 +67,16 @@ class DiskFullError(RunError):
 def local_path(text: str) -> Path:
     """Convert a path from a config, which may have `~` or another system's slashes."""
     return host_path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - Path's needs an account
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder of this name is one that systems and editors leave behind."""
+    return name.startswith((".", "~$")) or name.lower() in _JUNK or name.endswith("Zone.Identifier")
+
+
+def is_address(text: str) -> bool:
+    """Whether `text` is an address such as s3://bucket/prefix, and no path. `C://data` is a path."""
+    return re.match(r"[A-Za-z][\w+]+://", text) is not None
 
 
 def host_path(path: str | os.PathLike[str]) -> Path:

@@ -40,6 +40,7 @@ from framework.data.preprocessing import Preprocessing, prepared
 from framework.data.source import DataSplits, list_source, with_usual_names
 from framework.data.sources.folder import list_folder
 from framework.data.splits import RecordedSplit, with_held_out
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import Evaluator
 from framework.engine.precision import (
@@ -52,17 +53,16 @@ from framework.engine.precision import (
 )
 from framework.engine.prefetch import sample_namer
 from framework.host.errors import InputError, SettingError, suggestion
-from framework.host.files import local_path
+from framework.host.files import is_address, local_path
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.inference.ensemble import Ensemble
 from framework.inference.load import ALL_CODE, OUT_OF_FOLD, InferenceRequest, TrainedRun
 from framework.inference.model_inputs import check_inputs_fit
-from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.report.console import escape_control
 from framework.runs.loaders import (
+    device_loader,
     label_kind_of,
-    loader_arguments,
     score_without_duplicates,
     source_of,
     warn_of_duplicates,
@@ -183,9 +183,9 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
     )
     # Under any other name than train, a split is read whole and in order.
     name = "val" if data.split == "val" else "test"
-    arguments = loader_arguments(config, DataSplits({name: data.dataset}), name, device.type == "cuda")
+    transform = DeviceTransform(config, device)
     with (
-        closing(PlatformAgnosticDataLoader(**arguments)) as loader,
+        closing(device_loader(config, DataSplits({name: data.dataset}), name, transform)) as loader,
         closing(ProgressLine(sys.stderr)) as progress,
         tf32_flags(precision),
     ):
@@ -204,7 +204,7 @@ def _score(run: TrainedRun, data: _EvalData, ensemble: Ensemble) -> Scores:
             if data.leaked:
                 warn_of_duplicates(data.split, *data.leaked)
                 copies = score_without_duplicates(
-                    evaluator, model, config, device, data.split, data.dataset, data.leaked.is_copy
+                    evaluator, model, config, transform, data.split, data.dataset, data.leaked.is_copy
                 )
     details = evaluator.details.get(data.split)
     return Scores(run.weights, data.split, data.is_the_runs, precision, metrics, details, skipped, copies)
@@ -287,7 +287,8 @@ def _callable_data(run: TrainedRun, asked: str | None) -> _EvalData:
         return _EvalData(name, dataset, False, None, _class_map(run, DataSplits({"train": dataset})))
     source = source_of(run.config, recorded=run.recorded_data)
     before, record = run.record["data"], source.record
-    is_same = "built_in" not in before and not fingerprint_differences(before, data_fingerprint(source))
+    now = data_fingerprint(source)
+    is_same = ("built_in" in before) == ("built_in" in now) and not fingerprint_differences(before, now)
     is_same &= not (record and record.is_exact and record.has_changed())
     recorded, wanted = record and record.before, asked or "test"
     if recorded and wanted in recorded.ids and wanted not in source.splits:
@@ -360,17 +361,19 @@ def _built_in_data(run: TrainedRun, asked: str | None, is_a_fold: bool) -> _Eval
     return _EvalData(name, dataset, is_same, leaked)
 
 
-def _data_root(run: TrainedRun) -> tuple[Path, bool]:
+def _data_root(run: TrainedRun) -> tuple[Path | str, bool]:
     """Where the data is, and whether the user has named other data than the run's."""
     config, sets = run.config, run.request.sets
-    root = local_path(config.training.platform_settings.here.data_root or config.data.root)
-    trained_on = local_path(run.record["settings"]["data"]["root"])
-    is_elsewhere = root.resolve() != trained_on.resolve() or not root.exists()
+    given = config.training.platform_settings.here.data_root or config.data.root
+    root, trained_on = local_path(given), local_path(run.record["settings"]["data"]["root"])
+    is_elsewhere = root.resolve() != trained_on.resolve() or not (is_address(given) or root.exists())
     sets_root = sets("data.root", f"training.platform_settings.{os_name()}.data_root")
-    return root, sets("data.source", "data.args") or (sets_root and is_elsewhere)
+    return given if is_address(given) else root, sets("data.source", "data.args") or (
+        sets_root and is_elsewhere
+    )
 
 
-def _list_data(run: TrainedRun, root: Path, asked: str | None, is_other: bool) -> Listing:
+def _list_data(run: TrainedRun, root: Path | str, asked: str | None, is_other: bool) -> Listing:
     data, kind = run.config.data, label_kind_of(run.config)
     log.addFilter(_applies_to_scoring)
     how = root, kind, run.recorded_data.is_lenient, run.signature.preprocessing
@@ -383,6 +386,8 @@ def _list_data(run: TrainedRun, root: Path, asked: str | None, is_other: bool) -
                 listing = list_source(data.model_copy(update={"group": None}), *how)
                 log.warning("%s: data.group finds no groups, so each sample counts as independent.", root)
                 return listing
+        if isinstance(root, str):
+            raise
         # Only now, as a source may download its data, or need no root.
         if not (is_other or os.path.exists(root)):  # noqa: PTH110 - never raises
             hint = "Say where it is now, or name other data, with data.root=PATH."
@@ -441,7 +446,7 @@ def _redraw_splits(
     return splits
 
 
-def _relabel(split: Split, listing: Listing, known: Sequence[str], root: Path) -> Labels:
+def _relabel(split: Split, listing: Listing, known: Sequence[str], root: Path | str) -> Labels:
     """The split's labels, numbered or ordered as the run's classes are."""
     found, labels = listing.classes, split.labels
     if listing.label_kind == "classification":
@@ -459,7 +464,7 @@ def _relabel(split: Split, listing: Listing, known: Sequence[str], root: Path) -
     return ordered
 
 
-def _check_white(listing: Listing, preprocessing: Preprocessing, root: Path) -> None:
+def _check_white(listing: Listing, preprocessing: Preprocessing, root: Path | str) -> None:
     if listing.white != preprocessing.white:
         problem = f"its white is {listing.white}, and the run's was {preprocessing.white}"
         raise InputError(f"{root}: {problem}. Use predict.")

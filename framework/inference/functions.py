@@ -33,6 +33,7 @@ def evaluate(
     data: Mapping[str, Any] | None = None,
     task: Any = None,
     collate: Callable[..., Any] | None = None,
+    device_transform: Callable[..., Any] | None = None,
     split: str | None = None,
     checkpoint: _Path | None = None,
     trust: bool = False,
@@ -41,11 +42,12 @@ def evaluate(
 
     run: a run folder, the summary that `train` returned, or the folder of a sweep with folds.
     overrides: changes to its settings, as in "run.device=cpu".
-    model, data, task, collate: objects in place of those that the run names. `model` gets the run's weights.
+    model, data, task, collate, device_transform: objects in place of those that the run names. `model` gets
+        the run's weights.
 
     Raises a ValueError for bad input.
     """
-    with _request(run, overrides, checkpoint, trust, model, task, collate, data) as request:
+    with _request(run, overrides, checkpoint, trust, model, task, collate, device_transform, data) as request:
         return evaluating.evaluate(request, "val" if split in NAMES_OF_VAL else split).as_record()
 
 
@@ -56,6 +58,7 @@ def predict(
     model: nn.Module | None = None,
     task: Any = None,
     collate: Callable[..., Any] | None = None,
+    device_transform: Callable[..., Any] | None = None,
     top: int | None = None,
     probabilities: bool = False,
     checkpoint: _Path | None = None,
@@ -79,7 +82,7 @@ def predict(
     if top is not None and top < 1:
         raise InputError(f"top must be 1 or more, not {top}.")
     values = [] if files else given
-    with _request(run, overrides, checkpoint, trust, model, task, collate) as request:
+    with _request(run, overrides, checkpoint, trust, model, task, collate, device_transform) as request:
         ensemble = Ensemble(request)
         for member in ensemble.requests:
             with ensemble.open(member, code_to_predict(files, values)) as fold:
@@ -94,6 +97,7 @@ def export(
     model: nn.Module | None = None,
     task: Any = None,
     collate: Callable[..., Any] | None = None,
+    device_transform: Callable[..., Any] | None = None,
     format: str | Sequence[str] | None = None,
     output: _Path | None = None,
     checkpoint: _Path | None = None,
@@ -104,7 +108,7 @@ def export(
     format: "task", or any of "safetensors", "pt2", "onnx" and "all".
     """
     formats = [format] if isinstance(format, str) else list(format or ())
-    with _request(run, overrides, checkpoint, trust, model, task, collate) as request:
+    with _request(run, overrides, checkpoint, trust, model, task, collate, device_transform) as request:
         return exporting.export(request, formats, None if output is None else os.fspath(output)).path
 
 
@@ -122,6 +126,7 @@ def _request(
     model: nn.Module | None,
     task: Any,
     collate: Callable[..., Any] | None,
+    device_transform: Callable[..., Any] | None,
     data: Mapping[str, Any] | None = None,
 ) -> Iterator[InferenceRequest]:
     """Afterwards, the caller's modules are in their modes again, and the model is on its device."""
@@ -132,8 +137,9 @@ def _request(
     if not isinstance(folder, str | os.PathLike):
         raise TypeError("The first argument is a run folder, or the summary that train() returned.")
     names, objects = stand_ins(model, data, task)
-    if collate is not None:
-        names["data.collate"], objects["data.collate"] = name_of(collate), collate
+    for key, given in {"data.collate": collate, "data.device_transform": device_transform}.items():
+        if given is not None:
+            names[key], objects[key] = name_of(given), given
     modules = nn.ModuleList(one for one in (model, task) if isinstance(one, nn.Module))
     devices = {one.device for one in model.parameters()} if isinstance(model, nn.Module) else set()
     chosen = None if checkpoint is None else os.fspath(checkpoint)

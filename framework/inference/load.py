@@ -22,8 +22,9 @@ from framework.config.fields import dotted
 from framework.config.imports import file_of_module, import_callable, using_objects
 from framework.config.load import callables_in, load_for_any_system, locate_setting_errors
 from framework.config.schema import ClassificationArgs, Config, MultilabelArgs, names_an_object
-from framework.data.dataset import Examples, inputs_and_labels
+from framework.data.dataset import Collate, Examples, inputs_and_labels
 from framework.data.splits import RecordedData
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.devices import (
     IN_INFERENCE,
     choose_threads,
@@ -54,7 +55,8 @@ log = logging.getLogger("crosstrain")
 # The settings whose callables are needed to build the model, the task too, and to score them.
 MODEL_CODE = ("model.name",)
 TASK_CODE = (*MODEL_CODE, "task.name")
-ALL_CODE = (*TASK_CODE, "data.source", "data.collate", "data.batch_sampler")
+_DATA_CODE = "data.source", "data.decode", "data.collate", "data.device_transform", "data.batch_sampler"
+ALL_CODE = (*TASK_CODE, *_DATA_CODE)
 
 # In the folder of a cross-validation: the runs of its folds, and their predictions of their own val sets.
 FOLDS, OUT_OF_FOLD = "folds.json", "oof.csv"
@@ -227,7 +229,7 @@ class TrainedRun:
         except Exception as error:
             assumption = "It is taken to pass the inputs on as they are."
             log.warning("The run's task can't be built here (%s). %s", short_error(error), assumption)
-        if not self.signature.preprocessing or not (task or "data.collate" in keys):
+        if not self.signature.preprocessing or not (task or set(keys) - {"task.name"}):
             return None
         return InputTransform(self, model, task, device)
 
@@ -257,8 +259,8 @@ class _RecordedSizes:
         config, signature = self._run.config, self._run.signature
         if not signature.input:
             source = source_of(config, recorded=self._run.recorded_data)
-            return Examples(source.splits, collate_of(config), config.seed).inputs(most)
-        if signature.preprocessing and (collate := collate_of(config)):
+            return Examples(source.splits, _batch_maker(config), config.seed).inputs(most)
+        if signature.preprocessing and (collate := _batch_maker(config)):
             # What it draws must not change the model's first weights.
             with seeded(config.seed):
                 batch = collate(signature.as_samples(signature.input.random_batch(most)))
@@ -385,7 +387,7 @@ def _signature_from_data(config: Config, recorded: RecordedData) -> ModelSignatu
     signature = ModelSignature.of(config, source)
     if signature.input or config.task.is_callable:
         return signature
-    examples = Examples(source.splits, collate_of(config), config.seed)
+    examples = Examples(source.splits, _batch_maker(config), config.seed)
     return replace(signature, input=InputSpec.of(examples.inputs(1)))
 
 
@@ -405,8 +407,17 @@ def _check_same_signature(weights: Weights, folder: RunFolder, ours: ModelSignat
 
 def code_before_model(config: Config) -> list[str]:
     """The settings that name such code. The inputs of a callable source come ready for the model."""
-    names = {"data.collate": config.data.collate or "", "task.name": config.task.name}
-    return [key for key, name in names.items() if ":" in name and not config.data.is_callable]
+    data, task = config.data, config.task.name
+    names = {"data.collate": data.collate, "data.device_transform": data.device_transform, "task.name": task}
+    return [key for key, name in names.items() if ":" in (name or "") and not data.is_callable]
+
+
+def _batch_maker(config: Config) -> Collate | None:
+    """The user's collate function and device transform as one, if there is either."""
+    collate = collate_of(config)
+    if config.data.device_transform is None:
+        return collate
+    return DeviceTransform(config, select_device(config.run)).after(collate)
 
 
 class _ModelCalled(BaseException):
@@ -414,7 +425,7 @@ class _ModelCalled(BaseException):
 
 
 class InputTransform:
-    """Does to a batch what the user's collate function and task did before they called the model.
+    """Does to a batch what the user's `code_before_model` did.
 
     Each sample goes through that code alone, so that none is mixed with another or put in its place. Code
     that needs the label, or the rest of the batch, is refused.
@@ -424,7 +435,8 @@ class InputTransform:
         """`task` is None for a built-in one."""
         self._signature = signature = run.signature
         assert signature.input
-        self._collate = collate_of(run.config) or default_collate
+        self._collate = _batch_maker(run.config) or default_collate
+        self._code = " or ".join(code_before_model(run.config))
         self._model, self._task, self._device = model, task, device
         probe = signature.input.random_batch(_PROBE_SAMPLES)
         if isinstance(task, nn.Module):
@@ -441,7 +453,7 @@ class InputTransform:
         except InputError:
             raise
         except Exception as error:
-            problem = "The run's data.collate gives the model no input for a lone sample"
+            problem = f"The run's {self._code} gives the model no input for a lone sample"
             raise InputError(f"{problem} ({short_error(error)}). {_EXPORT_HINT}") from None
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -451,7 +463,7 @@ class InputTransform:
         return torch.cat([self._apply(sample) for sample in inputs.split(1)])
 
     def _check_needs_only_the_sample(self, probe: Tensor) -> None:
-        batch, problem = self._apply(probe), "The run's data.collate or task makes the model's input from"
+        batch, problem = self._apply(probe), f"The run's {self._code} makes the model's input from"
         if not _are_close(batch, self._apply(probe, label=1)):
             raise InputError(f"{problem} the label too, which a prediction lacks. {_EXPORT_HINT}")
         # Random code, such as MixUp, may use the batch.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from framework.config.schema import ArraysArgs
 from framework.data.dataset import BuiltInDataset
 from framework.data.decode import open_image
-from framework.data.image_files import ImageFiles, ImageWalk, in_order, is_image_name, is_junk
+from framework.data.image_files import ImageFiles, ImageWalk, in_order, is_image_name
 from framework.data.listing import (
     ArrayStore,
     ImageStore,
@@ -28,10 +28,12 @@ from framework.data.listing import (
     join_names,
 )
 from framework.data.preprocessing import Preprocessing, prepared
+from framework.data.shards.store import ShardSamples
 from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
+from framework.data.sources.shards import holds_images, open_shard
 from framework.data.sources.table import TableRows
 from framework.host.errors import InputError
-from framework.host.files import host_path, local_path
+from framework.host.files import host_path, is_junk, local_path
 from framework.inference.load import TrainedRun
 from framework.inference.outputs import SampleOrigin
 from framework.inference.table_inputs import open_table
@@ -80,7 +82,11 @@ def _glob(pattern: str) -> list[Path]:
         # What is in these folders has been matched too.
         found = [path for path in found if not path.is_dir()]
     if pattern.endswith("*"):
-        found = [path for path in found if path.is_dir() or is_image_name(path.name) or is_array(path)]
+        found = [
+            path
+            for path in found
+            if path.is_dir() or is_image_name(path.name) or is_array(path) or path.suffix == ".tar"
+        ]
     return found
 
 
@@ -95,7 +101,7 @@ def image_files(path: Path, refuse: Refuse) -> Iterable[Path]:
         return []
     walk.tell()
     if not names:
-        refuse(f"{path}: holds no images. Name tables and arrays themselves.")
+        refuse(f"{path}: holds no images. Name tables, arrays and shards themselves.")
     return (path / name.partition("/")[2] for name in names)
 
 
@@ -104,7 +110,7 @@ def is_array(path: Path) -> bool:
 
 
 def is_table_or_array(path: Path) -> bool:
-    has_suffix = path.suffix.lower() in _TABLE_SUFFIXES + _ARRAY_SUFFIXES
+    has_suffix = path.suffix.lower() in (*_TABLE_SUFFIXES, *_ARRAY_SUFFIXES, ".tar")
     return has_suffix and not os.path.isdir(path)  # noqa: PTH112 - never raises
 
 
@@ -128,7 +134,7 @@ def check_file_types(run: TrainedRun, paths: Sequence[Path]) -> None:
             raise InputError(f"{path}: {problem}. {hint}")
 
 
-def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessing, where: Path) -> None:
+def check_inputs_fit(store: ImageStore | ArrayStore, preprocessing: Preprocessing, where: object) -> None:
     """Raise unless `preprocessing` can make the model's input from the samples in `store`."""
     shape, takes_images = preprocessing.shape, preprocessing.kind == "image"
     if isinstance(store, ImageStore):
@@ -152,6 +158,8 @@ def origin_of(store: ImageStore | ArrayStore, row: int, file: Path) -> SampleOri
     sample_id = (store.ids.column, store.ids.values[row]) if store.ids else None
     if isinstance(store, ImageFiles):
         return SampleOrigin(store.path(row).as_posix(), id=sample_id)
+    if isinstance(store, ShardSamples):
+        return SampleOrigin(f"{file.as_posix()}/{store.key(row) or row}")
     number = int(store.lines[row]) if isinstance(store, TableRows) else row
     return SampleOrigin(file.as_posix(), number, id=sample_id)
 
@@ -218,11 +226,13 @@ class InputReader:
             dataset = BuiltInDataset(
                 prepared(store, preprocessing), indices, indices, (), "classification", preprocessing
             )
-        size = self._batch_size(preprocessing.shape if preprocessing else store.shape[1:])
+        size = self._batch_size(dataset.preprocessing.shape if dataset else getattr(store, "shape", ())[1:])
 
         def read(rows: Indices) -> Iterator[Batch]:
             try:
-                inputs = dataset.fetch(rows)[0] if dataset else torch.from_numpy(store[rows])
+                inputs = (
+                    dataset.fetch(rows)[0] if dataset else torch.from_numpy(cast(ArrayStore, store)[rows])
+                )
             except InputError as error:
                 if len(rows) == 1:
                     self._refuse(str(error))
@@ -236,11 +246,11 @@ class InputReader:
         for start in range(0, len(store), size):
             yield from read(indices[start : start + size])
 
-    def _open(self, path: Path) -> ImageFiles | ArrayStore:
+    def _open(self, path: Path) -> ImageStore | ArrayStore:
         data, preprocessing = self._run.config.data, self._preprocessing
         if preprocessing is None:
             return _open_prepared(path, self._run.signature.input, cache_of(data))
-        store: ImageFiles | ArrayStore
+        store: ImageStore | ArrayStore
         if is_array(path):
             args = ArraysArgs.model_validate(data.args if data.source == "arrays" else {})
             store = read_array_inputs(path, args, cache_of(data))
@@ -248,6 +258,9 @@ class InputReader:
             if store.holds_images and store.shape[1::2] in ((1, 3), (1, 4)) and preprocessing.shape[-1] > 4:
                 hint = "The first axis must count the images: save image[None]."
                 raise InputError(f"{path}: looks like one colour image. {hint}")
+        elif holds_images(path):
+            args_of_run = data.args if data.source == "shards" else {}
+            store = open_shard(path, args_of_run.get("inputs"), cache_of(data))
         elif preprocessing.columns or preprocessing.kind == "image":
             store = open_table(path, data, preprocessing, self._refuse)
         else:
@@ -271,7 +284,7 @@ def _open_prepared(path: Path, spec: InputSpec | None, cache: Path) -> ArrayStor
     if not fits or (spec and array.ndim != 1 + len(spec.shape)):
         wanted = f"{spec.dtype} of shape {spec.batch_shape}" if spec else "numbers, a row for each sample"
         problem = f"holds {array.dtype} of shape {shape}, but the model takes {wanted}"
-        raise InputError(f"{path}: {problem}. Prepare it as the run's source does.")
+        raise InputError(f"{path}: {problem}. Prepare it as the run's own code does.")
     # Integers may be text, which comes in any length.
     if spec and takes_floats and array.shape[1:] != spec.shape:
         log.warning("%s has the shape %s, and the model was trained on %s.", path, shape, spec.batch_shape)

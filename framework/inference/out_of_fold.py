@@ -16,6 +16,7 @@ from framework.data.dataset import BuiltInDataset, inputs_and_labels
 from framework.data.image_files import ImageFiles
 from framework.data.listing import Indices
 from framework.data.source import DataSplits
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.prefetch import sample_namer
 from framework.host.errors import InputError, short_error
 from framework.host.files import remove_file, write_atomically
@@ -24,8 +25,7 @@ from framework.inference.load import ALL_CODE, InferenceRequest, TrainedRun, ope
 from framework.inference.model_inputs import origin_of
 from framework.inference.outputs import Decoder, Formatter, Record, SampleOrigin, Wanted, output_kind
 from framework.inference.predict import forward_of, predicting
-from framework.loader.dataloader import PlatformAgnosticDataLoader
-from framework.runs.loaders import loader_arguments, source_of
+from framework.runs.loaders import device_loader, source_of
 
 log = logging.getLogger("crosstrain")
 
@@ -61,14 +61,14 @@ def _predict_val(run: TrainedRun, dataset: Any) -> Iterator[tuple[Indices, Tenso
     if run.signature.label_kind is None:
         raise InputError("Only your task knows how to call the model on your data, and what it answers.")
     if not config.data.is_callable:
-        # `forward_of` applies it.
-        vars(config.data).update(collate=None, collate_args={})
-    elif config.data.collate:
+        # `forward_of` applies them.
+        vars(config.data).update(collate=None, collate_args={}, device_transform=None)
+    elif config.data.collate or config.data.device_transform:
         # It may sort or mix a batch.
         vars(config.training).update(batch_size=1, accumulation_steps=1)
-    arguments = loader_arguments(config, DataSplits({"val": dataset}), "val", run.device.type == "cuda")
+    loader = device_loader(config, DataSplits({"val": dataset}), "val", DeviceTransform(config, run.device))
     forward = forward_of(run)
-    with closing(PlatformAgnosticDataLoader(**arguments)) as loader, predicting(run):
+    with closing(loader), predicting(run):
         names = sample_namer(loader)
         for batch, info in loader:
             drawn = rows[info.position :][: info.samples + len(info.skipped)]

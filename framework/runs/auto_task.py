@@ -9,7 +9,6 @@ from framework.config.schema import Config, LabelKind
 from framework.data.listing import MANY_CLASSES, QuantitiesError, is_numeral
 from framework.data.source import list_source
 from framework.host.errors import SettingError
-from framework.host.files import local_path
 
 log = logging.getLogger("crosstrain")
 
@@ -29,7 +28,7 @@ def _task_for_target(config: Config) -> LabelKind:
     data, hint = config.data, "Set it to classification or regression."
     if data.is_callable:
         raise SettingError("task.name", f"is auto, which needs a built-in source. {hint}")
-    root = local_path(config.training.platform_settings.here.data_root or data.root)
+    root = config.training.platform_settings.here.data_root or data.root
     # The data is opened again for training, with the same warnings.
     log.addFilter(silence := lambda _: False)
     try:

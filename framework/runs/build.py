@@ -26,6 +26,7 @@ from framework.engine.averaging import WeightAverage
 from framework.engine.batch_norm import can_sync, uses_batch_statistics
 from framework.engine.callbacks import Monitor, Progress, Run, build_callbacks
 from framework.engine.checkpoint import TrainState
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.distributed import Fsdp, Parallelism, Ranks, fsdp_error
 from framework.engine.dry_run import (
     MAX_SAMPLES,
@@ -33,6 +34,7 @@ from framework.engine.dry_run import (
     has_stored_buffers,
     initialize_lazy_layers,
     require_sizes,
+    task_copy,
 )
 from framework.engine.evaluator import Evaluator
 from framework.engine.model_state import TaskWeights, digests_as_built, freeze_task, left_out
@@ -44,18 +46,18 @@ from framework.engine.precision import (
     optimize_model,
     was_left_in_16_bits,
 )
-from framework.engine.prefetch import require_same_samples
+from framework.engine.prefetch import DeviceLoader, require_same_samples
 from framework.engine.schedules import LRScheduler, RunLength, build_schedule
 from framework.engine.stream_places import stored_places
 from framework.engine.trainer import Trainer, single_sample_error
 from framework.engine.update import check_optimizers
 from framework.host.errors import SettingError
 from framework.host.processes import StopSignals
-from framework.loader.rng import derive_seed, seed_global_rng
+from framework.loader.rng import derive_seed, seed_global_rng, seeded
 from framework.models.build import build_model
 from framework.models.pretrained import input_format
 from framework.models.weights import backbone_of, freeze_backbone, freeze_batch_norm, set_train_mode
-from framework.runs.loaders import Loader, batch_sizes_of, batch_split_of, collate_of, micro_batch_loaders
+from framework.runs.loaders import batch_sizes_of, batch_split_of, collate_of, micro_batch_loaders
 from framework.runs.resume import LoadedCheckpoint
 from framework.tasks.base import build_task, members_of, modules_of, own_parameters
 from framework.tasks.builtin import Classification
@@ -66,6 +68,7 @@ log = logging.getLogger("crosstrain")
 
 # The parts of a run whose result may depend on the number of micro-batches. Checkpoints store these names.
 _LOSS, _BATCH_NORM, _BUFFERS = "loss", "BatchNorm", "buffers"
+_DRAWS = "the random draws of data.device_transform"
 MicroBatchCounts = dict[str, int]
 
 
@@ -83,7 +86,8 @@ def build_trainer(
     assert training.precision != "auto"
     is_sharded = config.run.strategy == "fsdp" and ranks.size > 1
 
-    loaders = micro_batch_loaders(config, source, cuda=device.type == "cuda")
+    transform = DeviceTransform(config, device)
+    loaders = micro_batch_loaders(config, source, transform)
     if isinstance(parts := loaders["train"].dataset, StreamParts):
         if ranks.size > 1:
             require_same_samples(ranks.gather(opening_checksum(parts)), "training")
@@ -93,7 +97,7 @@ def build_trainer(
     progress = _initial_progress(loaders["train"], batch_sizes, saved)
     length = RunLength.of(training, progress.steps_per_epoch, progress.extra_steps)
 
-    model, task = _build_model_and_task(config, source, ranks, saved, is_sharded)
+    model, task = _build_model_and_task(config, source, transform, ranks, saved, is_sharded)
     as_built = _weights_as_built(config, model, saved)
     _check_batch_norm(config, model, loaders["train"], batch_sizes)
     callbacks = build_callbacks(config.callbacks)
@@ -124,7 +128,7 @@ def build_trainer(
 
 
 def _initial_progress(
-    loader: Loader, batch_sizes: list[int] | None, saved: LoadedCheckpoint | None
+    loader: DeviceLoader, batch_sizes: list[int] | None, saved: LoadedCheckpoint | None
 ) -> Progress:
     """`batch_sizes` are those of the first epoch, which stands for all in the schedule."""
     progress = saved.progress() if saved else Progress()
@@ -145,7 +149,12 @@ def _initial_progress(
 
 
 def _build_model_and_task(
-    config: Config, source: DataSplits, ranks: Ranks, saved: LoadedCheckpoint | None, is_sharded: bool
+    config: Config,
+    source: DataSplits,
+    transform: DeviceTransform,
+    ranks: Ranks,
+    saved: LoadedCheckpoint | None,
+    is_sharded: bool,
 ) -> tuple[nn.Module, Any]:
     training, device = config.training, ranks.device
     assert training.precision != "auto"
@@ -154,7 +163,9 @@ def _build_model_and_task(
     torch.manual_seed(config.seed)
     with ranks.first_alone():
         skips = config.data.on_error == "skip"
-        examples = Examples(source.splits, collate_of(config), config.seed, config.task.name, skips)
+        examples = Examples(
+            source.splits, transform.after(collate_of(config)), config.seed, config.task.name, skips
+        )
         is_fresh = not saved or bool(left_out(saved.state["model"]))
         model = build_model(config.model, examples, config.task.name, is_fresh)
         prepare_weights(model, training.precision, saved)
@@ -163,7 +174,7 @@ def _build_model_and_task(
         task = build_task(config.task, device, list(map(str, class_names(source.splits["train"]))))
 
     if isinstance(task, Classification) and task.class_weights == "balanced":
-        task.balanced = _balanced_weights(config, source)
+        task.balanced = _balanced_weights(config, source, transform)
     members = members_of(task)
     if members.has_class_labels:
         check_numbering(source.splits)
@@ -173,7 +184,8 @@ def _build_model_and_task(
 
     if ranks.size * training.accumulation_steps > 1 and not (is_sharded and device.type != "cpu"):
         first = partial(examples.copied_samples, min(training.batch_size, 2))
-        initialize_lazy_layers(model, task, lambda: collate_samples(first(), collate_of(config)), device)
+        collate = transform.after(collate_of(config))
+        initialize_lazy_layers(model, task, lambda: collate_samples(first(), collate), device)
     if ranks.size > 1 and not is_sharded:
         require_sizes(model)
     prepare_modes(model, config.model, saved)
@@ -181,10 +193,10 @@ def _build_model_and_task(
     return model, task
 
 
-def _balanced_weights(config: Config, source: DataSplits) -> dict[int, float]:
+def _balanced_weights(config: Config, source: DataSplits, transform: DeviceTransform) -> dict[int, float]:
     if config.data.sampler == "balanced":
         log.warning("data.sampler and task.args.class_weights both favour the rare classes. Keep one.")
-    collate, skips = collate_of(config), config.data.on_error == "skip"
+    collate, skips = transform.after(collate_of(config)), config.data.on_error == "skip"
     return balanced_weights(
         source.splits["train"], lambda one: Examples({"train": one}, collate, config.seed, skips=skips)
     )
@@ -247,7 +259,9 @@ def _warn_of_fine_tuning(config: Config) -> None:
         log.warning("A new model has no statistics for BatchNorm to keep. Set model.freeze_batch_norm=false.")
 
 
-def _check_batch_norm(config: Config, model: nn.Module, loader: Loader, sizes: list[int] | None) -> None:
+def _check_batch_norm(
+    config: Config, model: nn.Module, loader: DeviceLoader, sizes: list[int] | None
+) -> None:
     """Refuse a micro-batch of one for BatchNorm1d. BatchNorm2d often works; if not, the step says so."""
     if not any(isinstance(layer, nn.BatchNorm1d) and layer.training for layer in model.modules()):
         return
@@ -325,6 +339,7 @@ def count_micro_batches(
     for_batch_norm = _micro_batches_for_batch_norm(trainer, processes, steps, syncs)
     now = {_BATCH_NORM: for_batch_norm, _LOSS: 1, _BUFFERS: 1}
     parts, state = processes * steps, saved.state if saved else None
+    now[_DRAWS] = parts if _transform_draws(trainer, source) else 1
     before: MicroBatchCounts | None = state.get("micro_batches") if state else None
     parts_before = len(state["ranks"]) * state["settings"]["training"]["accumulation_steps"] if state else 0
     if parts > 1 and not trainer.task_members.step:
@@ -348,6 +363,18 @@ def count_micro_batches(
         if old.get(what, 1) != count
     ]
     return {what: count for what, count in now.items() if count > 1}, changes
+
+
+def _transform_draws(trainer: Trainer, source: DataSplits) -> bool:
+    """Check the user's device transform, and return whether it may draw random numbers in training."""
+    config, transform = trainer.run.config, trainer.loaders["train"].transform
+    if transform.function is None:
+        return False
+    collate = task_copy(collate_of(config), trainer.run.model)
+    samples = Examples(source.splits, collate, config.seed, skips=True).copied_samples(4)
+    with seeded(0):
+        draws = not samples or transform.check(collate_samples(samples, collate))
+    return any(trainer.ranks.gather(draws))
 
 
 def has_batch_statistics(trainer: Trainer) -> bool:
@@ -374,7 +401,8 @@ def _micro_batches_for_buffers(trainer: Trainer, source: DataSplits) -> int:
 
 def _split_check(trainer: Trainer, source: DataSplits, max_samples: int) -> tuple[SplitCheck, list[Any]]:
     config, ranks = trainer.run.config, trainer.ranks
-    training, collate = config.training, collate_of(config)
+    training = config.training
+    collate = trainer.loaders["train"].transform.after(collate_of(config), training=True)
     given = batch_sizes_of(trainer.loaders["train"]) if config.data.batch_sampler else None
     size = -(-median_low(given or [training.batch_size]) // (ranks.size * training.accumulation_steps))
     examples = Examples(source.splits, collate, config.seed, skips=True)
@@ -403,6 +431,8 @@ def _loss_splits(trainer: Trainer, source: DataSplits, is_accepted: bool) -> boo
     )
     if found.hides_weights and not found.has_count:
         facts = "it is a mean over class weights"
+    if config.data.device_transform:
+        facts += ". The cause may be in data.device_transform, as in a mean over the batch"
     if found.has_count or found.draws_noise or is_accepted:
         hint = (
             "Look for a missing or wrong count, padding that is not masked, or a term that compares samples."
@@ -420,4 +450,5 @@ def _loss_splits(trainer: Trainer, source: DataSplits, is_accepted: bool) -> boo
 
 
 def _has_users_loss(config: Config) -> bool:
-    return config.task.is_callable or config.model.is_callable or config.data.collate is not None
+    data = config.data
+    return config.task.is_callable or config.model.is_callable or bool(data.collate or data.device_transform)

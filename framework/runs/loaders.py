@@ -44,7 +44,9 @@ from framework.data.stream_parts import PartJoiner, StreamParts
 from framework.data.streams import StreamMicroBatches
 from framework.data.tokens import TokenBatchSampler
 from framework.engine.callbacks import Event
+from framework.engine.device_transform import DeviceTransform
 from framework.engine.evaluator import Evaluator
+from framework.engine.prefetch import DeviceLoader
 from framework.host.errors import InputError, ResumeError, SettingError
 from framework.host.processes import default_start_method
 from framework.host.resources import available_memory, format_bytes
@@ -59,14 +61,12 @@ from framework.runs.run_dir import RunFolder, mismatch_error
 
 log = logging.getLogger("crosstrain")
 
-Loader = PlatformAgnosticDataLoader[MicroBatch]
-
 # How much of the free memory one split may take on the device. The model has not yet taken its part.
 _MAX_SHARE_OF_FREE_MEMORY = 0.15
 
 
 def make_loader(config: Config, split: str = "train") -> PlatformAgnosticDataLoader[Any]:
-    """The batches of "train", "val" or "test" as the model gets them, on the CPU. Each pass is an epoch."""
+    """The batches of "train", "val" or "test" on the CPU, before any device transform. A pass is an epoch."""
     with locate_setting_errors(config := with_task(config)):
         source = source_of(config)
         if split not in source.splits:
@@ -131,13 +131,18 @@ def collate_of(config: Config) -> Collate | None:
     return partial(collate, **args) if args else collate
 
 
-def micro_batch_loaders(config: Config, source: DataSplits, cuda: bool) -> dict[str, Loader]:
+def micro_batch_loaders(
+    config: Config, source: DataSplits, transform: DeviceTransform
+) -> dict[str, DeviceLoader]:
     """The trainer's loaders by split. They yield micro-batches, each with its place in the global batch."""
     source = _preloaded_if_set(config, source)
-    return {
-        name: PlatformAgnosticDataLoader(**loader_arguments(config, source, name, cuda))
-        for name in source.splits
-    }
+    return {name: device_loader(config, source, name, transform) for name in source.splits}
+
+
+def device_loader(config: Config, source: DataSplits, split: str, transform: DeviceTransform) -> DeviceLoader:
+    return DeviceLoader(
+        transform, split, **loader_arguments(config, source, split, transform.device.type == "cuda")
+    )
 
 
 def _preloaded_if_set(config: Config, source: DataSplits) -> DataSplits:
@@ -178,7 +183,7 @@ def batch_split_of(config: Config, split: str) -> BatchSplit:
     )
 
 
-def batch_sizes_of(loader: Loader, start: int = 0) -> list[int] | None:
+def batch_sizes_of(loader: DeviceLoader, start: int = 0) -> list[int] | None:
     """The size of each global batch of the loader's epoch, from sample `start` on. None if unknown."""
     if isinstance(loader.sampler, GlobalBatchSampler):
         return loader.sampler.batch_sizes(start)
@@ -293,7 +298,7 @@ def loader_arguments(
         in_lockstep = batch_split.in_lockstep or not batch_split.training
         micro_batches = StreamMicroBatches(*how, replace(batch_split, in_lockstep=in_lockstep))
     else:
-        micro_batches = resident or micro_batch_dataset(*how)
+        micro_batches = resident or micro_batch_dataset(*how, for_gpu=cuda and not on_cpu)
     if sampler is None and workers != "auto":
         workers = min(workers, readers)
     return {
@@ -377,7 +382,7 @@ def score_without_duplicates(
     evaluator: Evaluator,
     model: nn.Module,
     config: Config,
-    device: torch.device,
+    transform: DeviceTransform,
     split: str,
     dataset: Any,
     is_copy: Any,
@@ -387,10 +392,9 @@ def score_without_duplicates(
     if not is_copy.all():
         # Under any other name than train, a split is read whole and in order.
         name, rest = "val" if split == "val" else "test", subset(dataset, np.flatnonzero(~is_copy))
-        arguments = loader_arguments(config, DataSplits({name: rest}), name, device.type == "cuda")
         evaluator.details, evaluator.mistakes = {}, {}
         try:
-            with closing(PlatformAgnosticDataLoader(**arguments)) as loader:
+            with closing(device_loader(config, DataSplits({name: rest}), name, transform)) as loader:
                 metrics = evaluator.score(model, split, loader)
         except SettingError:
             # None of them can be read, and all have been counted as skipped.

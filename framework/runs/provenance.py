@@ -176,8 +176,10 @@ def _files_named_in(config: Config, modules: Mapping[str, Path]) -> dict[Path, s
     """The files of the config's callables, each with the first setting that names it."""
     data, optimizer = config.data, config.training.optimizer
     references = {"data": data.source, "sampler": data.sampler, "collate": data.collate}
+    references |= {"decode": data.decode}
     references |= {"model": config.model.name, "task": config.task.name, "optimizer": optimizer.name}
     references |= {"batch_sampler": data.batch_sampler, "schedule": config.training.schedule.name}
+    references |= {"device_transform": data.device_transform}
     references |= {f"callback{index}": item.name for index, item in enumerate(config.callbacks)}
     references |= {f"transform{index}": item.name for index, item in enumerate(data.augment.transforms)}
     files: dict[Path, str] = {}

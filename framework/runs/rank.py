@@ -351,7 +351,13 @@ class _RankRun:
         trainer, run, model = self.trainer, self.trainer.run, self.trainer.state.final_model
         for name, (is_copy, _) in () if trainer.signal else self._source.leaked.items():
             run.summary.setdefault("copies", {})[name] = score_without_duplicates(
-                trainer.evaluator, model, run.config, run.device, name, self._source.splits[name], is_copy
+                trainer.evaluator,
+                model,
+                run.config,
+                trainer.loaders[name].transform,
+                name,
+                self._source.splits[name],
+                is_copy,
             )
 
     def _find_bottlenecks(self, timings: list[Timings]) -> None:

@@ -17,13 +17,13 @@ from framework.config.edit import Value, format_yaml_value, write_settings
 from framework.config.fields import KeyPath, lookup
 from framework.config.layers import SHIPPED, Layers, find_config
 from framework.config.schema import Config, OsSettings
+from framework.engine.prefetch import DeviceLoader
 from framework.host.errors import InputError, RunError
 from framework.host.resources import cpus_per_rank, local_ranks
 from framework.host.system import os_name
 from framework.host.terminal import ProgressLine
 from framework.loader.dataloader import worker_manager_of
 from framework.report.console import align_columns
-from framework.runs.loaders import Loader
 from framework.runs.run_dir import RUNS
 from framework.tools.profiler import (
     Batch,
@@ -177,7 +177,7 @@ def measure_speed(workload: Workload, setting: Setting, seconds: float) -> Throu
 
 
 class _Trial:
-    def __init__(self, workload: Workload, loader: Loader, batches: Iterator[Batch]) -> None:
+    def __init__(self, workload: Workload, loader: DeviceLoader, batches: Iterator[Batch]) -> None:
         self._workload, self._manager, self._batches = workload, worker_manager_of(loader), batches
         self.start_seconds = 0.0
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from numbers import Number
 from pathlib import Path, PurePath
 from typing import Any
@@ -29,9 +29,11 @@ from framework.data.batching import name_in_source
 from framework.data.dataset import BuiltInDataset, check_numbering, class_names
 from framework.data.features import EncodedTable
 from framework.data.fingerprint import as_array, data_fingerprint, is_numeric
-from framework.data.image_files import ImageFiles
-from framework.data.listing import ArrayStore, ImageStore, Indices, Labels, UnreadableSampleError
+from framework.data.image_files import EncodedImages, ImageFiles
+from framework.data.listing import ArrayStore, ImageStore, Indices, Labels, UnreadableSampleError, chunks
+from framework.data.shards.store import holding
 from framework.data.source import DataSplits
+from framework.host.errors import StorageError
 from framework.host.resources import usable_cpus
 from framework.host.terminal import ProgressLine
 from framework.loader.collate import LABEL_NAMES
@@ -90,7 +92,8 @@ class _SplitScan:
     def name(self, index: int) -> str:
         if isinstance(self.dataset, BuiltInDataset):
             return self.dataset.name(index)
-        return f"sample {name_in_source(self.dataset, index)}"
+        name = name_in_source(self.dataset, index)
+        return f"sample {name}" if name.isdecimal() else name
 
     def file(self, index: int) -> Path | None:
         if isinstance(self.dataset, BuiltInDataset) and isinstance(self.dataset.inputs, ImageFiles):
@@ -137,7 +140,7 @@ def _read_samples(scans: list[_SplitScan], report: DataReport) -> None:
     total = sum(len(scan.digests) for scan in scans)
     with closing(ProgressLine(sys.stderr)) as line:
         for scan in scans:
-            for index, outcome in enumerate(scan.read()):
+            for index, outcome in enumerate(_a_chunk_at_a_time(scan)):
                 if isinstance(outcome, str):
                     scan.unreadable += 1
                     if scan.unreadable <= _MAX_ERRORS:
@@ -149,9 +152,18 @@ def _read_samples(scans: list[_SplitScan], report: DataReport) -> None:
                     line.show("Reading the data", done, total, f"{done:,} of {total:,} samples")
 
 
+def _a_chunk_at_a_time(scan: _SplitScan) -> Iterator[_DigestOrError]:
+    """Shards would otherwise cost a request for each sample."""
+    outcomes, indices = scan.read(), np.arange(len(scan.digests))
+    for chunk in chunks(len(indices), _IMAGES_PER_CHUNK):
+        with holding(scan.dataset, indices[chunk]):
+            yield from islice(outcomes, _IMAGES_PER_CHUNK)
+    yield from outcomes
+
+
 def _image_digests(store: ImageStore, rows: Indices) -> Iterator[_DigestOrError]:
     # Threads only for separate files: another store may read all its images from one open file.
-    threads = min(usable_cpus(), _MAX_THREADS) if isinstance(store, ImageFiles) else 1
+    threads = min(usable_cpus(), _MAX_THREADS) if isinstance(store, EncodedImages) else 1
     read = partial(_image_digest, store)
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(rows), _IMAGES_PER_CHUNK):
@@ -193,7 +205,7 @@ def _user_sample_digests(scan: _SplitScan) -> Iterator[_DigestOrError]:
             generators.seed(derive_seed("audit", scan.split, index))
             try:
                 sample = dataset[index]
-            except MemoryError:
+            except (MemoryError, StorageError):
                 raise
             except Exception as error:
                 yield f"{scan.split} {scan.name(index)}: {type(error).__name__}: {error}"

@@ -16,8 +16,11 @@ from pathlib import Path
 from typing import Literal
 
 from framework.config.schema import Config
+from framework.data.shards.cache import ChunkCache
+from framework.data.shards.remote import Remote
 from framework.host.container import ask_compose, ask_engine
-from framework.host.files import default_cache, local_path, why_unwritable
+from framework.host.errors import SettingError, StorageError, sanitize
+from framework.host.files import default_cache, is_address, local_path, why_unwritable
 from framework.host.gpu import (
     Driver,
     TorchBuild,
@@ -355,6 +358,9 @@ def folders_of(config: Config) -> dict[str, tuple[str | None, str]]:
 
 def ask_disks(folders: dict[str, tuple[str | None, str]]) -> Iterator[Facts]:
     for name, (text, key) in folders.items():
+        if text and is_address(text):
+            yield {name: _check_address(name, text)}
+            continue
         path = local_path(text) if text else default_cache()
         try:
             yield {name: _check_folder(name, path, f"set {key} to another folder.")}
@@ -371,6 +377,15 @@ def judge_disks(answer: ProbeResult, config: Config) -> list[Finding]:
         hint = f"If it is on a share that is down, mount that again. Or set {key} to another folder."
         findings.append(problem(name, f"{path or 'The cache'} can't be checked: {answer.failure}.", hint))
     return findings
+
+
+def _check_address(name: str, address: str) -> Finding:
+    try:
+        files = Remote(address, ChunkCache(Path(), 0)).files(waits=False)
+    except (SettingError, StorageError) as error:
+        found, _, hint = sanitize(str(error)).rpartition("). ")
+        return problem(name, f"{found}).", hint) if found else problem(name, hint, "Check the address.")
+    return _ok(name, f"{address} can be listed, and has {len(files):,} file(s).")
 
 
 def _check_folder(name: str, path: Path, move_hint: str) -> Finding:

@@ -36,16 +36,15 @@ from framework.engine.devices import (
 from framework.engine.distributed import is_launched, join_ranks
 from framework.engine.evaluator import RunningMeans
 from framework.engine.precision import choose_precision, tf32_flags
-from framework.engine.prefetch import BatchPrefetcher, empty_epoch_error
+from framework.engine.prefetch import BatchPrefetcher, DeviceLoader, empty_epoch_error
 from framework.engine.trainer import StepResult, Trainer
 from framework.host.errors import InputError, each_warning_once
 from framework.host.files import write_atomically
 from framework.host.processes import StopSignals
 from framework.host.resources import record_spans
-from framework.loader.dataloader import PlatformAgnosticDataLoader
 from framework.loader.tree import CONTAINERS, MAX_STRUCTURE_ENTRIES, children_of, entry_count
 from framework.runs.build import build_trainer
-from framework.runs.loaders import Loader, copies_preloaded, loader_arguments, source_of
+from framework.runs.loaders import copies_preloaded, device_loader, source_of
 
 # A batch's size and its micro-batches. None marks the end of an epoch.
 Batch = tuple[int, Iterator[MicroBatch]] | None
@@ -99,7 +98,7 @@ class Workload:
             self.trainer.state.average.update(number + 1)
 
     @contextmanager
-    def batches(self, setting: Setting) -> Iterator[tuple[Loader, Iterator[Batch]]]:
+    def batches(self, setting: Setting) -> Iterator[tuple[DeviceLoader, Iterator[Batch]]]:
         """Yield a new loader, and an endless iterator over its batches."""
         source, start = self._preloaded if setting.preload else (self.source, 0)
         # Each trial has its own epoch's order, or it would find its files in the page cache.
@@ -107,14 +106,14 @@ class Workload:
         with closing(self._loader(source, setting)) as loader:
             yield loader, _endless(BatchPrefetcher(loader, self.trainer.ranks), epochs, start)
 
-    def _loader(self, source: DataSplits, setting: Setting) -> Loader:
+    def _loader(self, source: DataSplits, setting: Setting) -> DeviceLoader:
         config = self.config.model_copy(deep=True)
         for key, value in setting._asdict().items():
             setattr(config.training.platform_settings.here, key, value)
-        arguments = loader_arguments(config, source, "train", self.can_pin)
-        if isinstance(arguments["sampler"], GivenBatchSampler):
-            arguments["sampler"].one_in = self.processes
-        return PlatformAgnosticDataLoader(**arguments)
+        loader = device_loader(config, source, "train", self.trainer.loaders["train"].transform)
+        if isinstance(loader.sampler, GivenBatchSampler):
+            loader.sampler.one_in = self.processes
+        return loader
 
     def _why_no_preload(self) -> str | None:
         if not has_files(self.source.splits["train"]):
@@ -212,7 +211,10 @@ class Stage(NamedTuple):
 # The order in which a batch goes through the stages. The names are those of the calls of `span`.
 _KINDS = "reading", "transform", "collation", "step"
 _READING, _OTHER = Stage("reading", "reading"), Stage("step", "checks and the rest")
-_STEP = *(Stage("step", name) for name in ("transfer", "forward", "backward", "optimiser")), _OTHER
+_STEP = (
+    *(Stage("step", name) for name in ("transfer", "device transform", "forward", "backward", "optimiser")),
+    _OTHER,
+)
 
 
 class _Clock:

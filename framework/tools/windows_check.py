@@ -18,6 +18,7 @@ from framework.config.schema import Config
 from framework.config.yaml_io import ConfigProblem
 from framework.host.files import (
     MAX_PATH,
+    is_address,
     is_foreign,
     local_path,
     utf16_length,
@@ -197,7 +198,8 @@ def _check_paths(config: Config, missing: Mapping[KeyPath, ConfigProblem], findi
 
 
 def _exists_here(path: str) -> bool:
-    return not is_foreign(path) and os.path.exists(local_path(path))  # noqa: PTH110 - never raises
+    is_on_disk = not is_foreign(path) and os.path.exists(local_path(path))  # noqa: PTH110 - never raises
+    return is_on_disk or is_address(path)
 
 
 def _paths(config: Config) -> Iterator[tuple[KeyPath, str]]:
@@ -205,7 +207,7 @@ def _paths(config: Config) -> Iterator[tuple[KeyPath, str]]:
     data = config.model_dump()
     root = _WINDOWS_ROOT if lookup(data, _WINDOWS_ROOT) else _ROOT
     for key in root, ("data", "cache_dir"), ("model", "weights"), ("run", "dir"):
-        if path := lookup(data, key):
+        if (path := lookup(data, key)) and not (key == root and is_address(path)):
             yield key, path
     for name, reference in callables_in(data).items():
         # As typed: finding the file may have made its path relative, or absolute.
@@ -220,7 +222,7 @@ def _paths_in_args(value: Any, key: KeyPath) -> Iterator[tuple[KeyPath, str]]:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _paths_in_args(inner, (*key, name))
     elif isinstance(value, str) and "args" in key:
-        is_on_disk = "/" in value.strip("/") and _exists_here(value)
+        is_on_disk = "/" in value.strip("/") and not is_address(value) and _exists_here(value)
         if is_on_disk or _UNIX_FOLDER.match(value) or _WINDOWS_FOLDER.match(value):
             yield key, value
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 import pytest
 
 from framework.host.container import set_variable
-from support import copy_checkout, fake_cifar, read_json, wait_for, write
+from s3_support import LOGINS, WEED, needs_weed, variables, weed_arguments
+from support import coloured_folders, copy_checkout, fake_cifar, read_json, wait_for, write
 
 # As root, the checkout is given to an ordinary id, or ownership could not go wrong.
 USER = (os.getuid() or 4321) if hasattr(os, "getuid") else None
@@ -243,6 +244,76 @@ def test_each_of_two_containers_is_killed_and_comes_back(project):
     assert summary["platform"]["processes"] == 2
     assert [start["step"] for start in read_json(folder / "run.json")["starts"]] == [0, 5, 10]
     assert project.compose("logs", *nodes).count("A rank on another machine failed") == 2
+
+
+UPLOAD = """
+import pathlib, time, s3fs
+system = s3fs.S3FileSystem(use_listings_cache=False)
+for left in reversed(range(60)):
+    try:
+        system.makedirs("bucket", exist_ok=True)
+        system.pipe({f"bucket/{path}": path.read_bytes() for path in pathlib.Path("shards").iterdir()})
+        break
+    except Exception:
+        if not left:
+            raise
+        time.sleep(1)
+"""
+
+
+@needs_weed
+@pytest.mark.skipif(sys.platform != "linux", reason="this machine's `weed` is run in a container")
+@pytest.mark.full
+def test_two_containers_train_from_object_storage_while_one_and_the_server_are_killed(project):
+    nodes, folder = ("node-a", "node-b"), project.folder
+    coloured_folders(folder / "photos", per_class=100)
+    write(folder / "s3/logins.json", json.dumps(LOGINS))
+    # A copy, as the engine may not see the folder that has it.
+    shutil.copy(WEED, folder / "s3/weed")
+    write(folder / "upload.py", UPLOAD)
+    pyproject = folder / "pyproject.toml"
+    pyproject.write_text(pyproject.read_text().replace("dependencies = [", 'dependencies = ["s3fs",', 1))
+    server = {
+        "extends": {"file": "docker-compose.yml", "service": "train"},
+        "working_dir": "/workspace/s3",
+        # Only its S3 port faces the project's own network, and none is published.
+        "entrypoint": ["./weed", *weed_arguments(range(8333, 8341), s3_host="s3")],
+        "user": str(USER or 0),
+    }
+    write(folder / "docker-compose.override.yml", json.dumps({"services": {"s3": server}}))
+    project.give_to_user()
+    project.shell = {**variables("http://s3:8333"), "no_proxy": "s3,node-a,node-b"}
+    project.shell["AWS_ENDPOINT_URL_S3"] = "http://s3:8333"
+    project.compose("up", "--detach", "s3")
+    project.compose("run", "--rm", "train", "pack", "photos", "shards", "--samples", "10")
+    project.compose("run", "--rm", "train", "python", "upload.py")
+
+    data = {"source": "shards", "root": "shards", "image_size": 8}
+    training = {"epochs": 2, "batch_size": 16}
+    fragile_config(project, data=data, training=training)
+    project.compose("up", *nodes)
+    unbroken = project.summary()
+
+    size = sum(path.stat().st_size for path in folder.glob("shards/*.tar"))
+    data |= {"root": "s3://bucket/shards", "cache_limit": f"{size // 5}B"}
+    fragile_config(project, [7, 0, "pause"], [17, 0, "pause"], data=data, training=training)
+    project.compose("up", "--detach", *nodes)
+    for step, victim in (7, "node-b"), (17, "s3"):
+        wait_for((folder / f"mishap-{step}").exists)
+        project.compose("kill", victim)
+        (folder / f"go-{step}").touch()
+        if victim == "s3":
+            wait_for(lambda: "Trying again" in project.compose("logs", *nodes))
+        project.compose("start", victim)
+    wait_for(lambda: not project.compose("--profile", "nodes", "ps", "--quiet", *nodes).strip())
+    summary = project.summary()
+    assert summary["run_dir"] != unbroken["run_dir"], project.compose("logs", *nodes)
+    assert summary["status"] == unbroken["status"] == "finished"
+    assert summary["weights_sha256"] == unbroken["weights_sha256"]
+    assert [start["step"] for start in read_json(folder / summary["run_dir"] / "run.json")["starts"]] == [
+        0,
+        5,
+    ]
 
 
 def test_tensorboard_serves_the_runs_on_this_machine_only(trained):

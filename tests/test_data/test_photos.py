@@ -173,7 +173,8 @@ def test_flipping_and_normalising_each_image_is_the_same_as_for_a_batch():
     photos(3)
     samples = source_of(config_of(*PHOTOS, "data.augment.erasing=0.5")).splits["train"]
     indices, bits = np.arange(4), np.arange(4, dtype=np.uint64)
-    expected = samples.augmentation.apply_to_batch(samples._read_raw(samples.rows[indices], bits, None), bits)
+    raw, steps = samples.fetch_raw(indices, bits, None)
+    expected, _ = steps(raw)
     inputs, _ = samples.fetch(indices, bits)
     assert torch.equal(inputs, expected)
     assert inputs.is_contiguous()

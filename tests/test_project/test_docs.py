@@ -5,7 +5,7 @@ import re
 import pytest
 
 from framework import load_config, train
-from support import ROOT, own, python, run, write
+from support import ROOT, on_device, own, python, run, write
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
 
@@ -43,6 +43,12 @@ def model():
     )
     summary = run(f"data.source={own('around_three')}", "model.name=gan.py:model", "task.name=gan.py:Gan")
     assert {"train/critic_loss", "val/loss"} <= set(summary["metrics"])
+
+
+def test_the_device_transform_example_learns():
+    write("steps.py", next(one for one in examples("extending.md", "python") if "steps.py" in one))
+    chosen = f"data.source={on_device('raw')}", "data.device_transform=steps.py:Prepare"
+    assert run(*chosen, "training.batch_size=4", "training.epochs=5")["metrics"]["test/accuracy"] > 0.6
 
 
 @pytest.mark.full
