@@ -64,9 +64,9 @@ def mean_areas(rankings: list[Ranking], parts: Indices) -> dict[str, tuple[float
     if rankings:
         values = np.mean([list(one.metrics.values()) for one in rankings], 0)
     if rankings and parts.any():
-        each = [one.without_each(parts) for one in rankings]
+        each = np.stack([one.without_each(parts) for one in rankings])
         # A class whose samples are all in one part is not in the mean without that part.
-        left_out = np.nansum(each, 0) / np.isfinite(each).sum(0)
+        left_out = np.nansum(each, axis=0) / np.isfinite(each).sum(axis=0)
     return {name: (float(values[n]), left_out[:, n]) for n, name in enumerate(RANKING_METRICS)}
 
 
