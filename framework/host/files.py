@@ -16,6 +16,7 @@ import ntpath
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 import uuid
@@ -279,6 +280,26 @@ def try_lock(path: Path, seconds: float) -> Iterator[bool]:
         yield acquired
     finally:
         lock.release()
+
+
+def is_locked(path: Path) -> bool | None:
+    """Whether a job holds this lock, or None if that can't be told. Unlike filelock, it writes nothing."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        return isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError) or None
+    return False
 
 
 # --- Explaining failures ---

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from framework.host.errors import sanitize
-from framework.host.files import host_path
+from framework.host.files import host_path, is_locked
 from framework.report.run_files import (
     LOCK,
     RECORD,
@@ -67,15 +66,15 @@ def find_runs(root: Path) -> list[ListedRun]:
 
 def _read_run(folder: Path) -> ListedRun:
     # Asked before and after reading, since the run may end or start meanwhile.
-    was_locked = _is_locked(folder / LOCK)
+    was_locked = is_locked(folder / LOCK)
     stored = StoredRun(folder, folder.name, hide_test=True)
-    is_locked = was_locked or _is_locked(folder / LOCK)
+    locked = was_locked or is_locked(folder / LOCK)
     run = ListedRun(folder, notes=stored.notes)
-    if is_locked:
+    if locked:
         run.status = "running"
     elif stored.summary:
         run.status = _STATUSES.get(stored.status, "unknown")
-    elif is_locked is not None and not any(note.startswith((RECORD, SUMMARY)) for note in stored.notes):
+    elif locked is not None and not any(note.startswith((RECORD, SUMMARY)) for note in stored.notes):
         run.status = "killed"
     try:
         run.started = str(section(stored.starts, 0).get("time", "")) or None
@@ -86,26 +85,6 @@ def _read_run(folder: Path) -> ListedRun:
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         run.notes.append("Its files are damaged, so a part is left out.")
     return run
-
-
-def _is_locked(path: Path) -> bool | None:
-    """Whether a job holds this lock, or None if that can't be told. Unlike filelock, it writes nothing."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        return isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError) or None
-    return False
 
 
 def _best_score(run: StoredRun) -> tuple[str | None, float | None]:
