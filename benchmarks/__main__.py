@@ -3,6 +3,7 @@
 cifar      augmented CIFAR-10 batches, against the stock DataLoader
 photos     JPEG photographs, without and with the decoded cache, against stock, SPDL and Grain
 step       a step of a tiny MLP, against a plain loop, Accelerate and Lightning
+busy       training while other programs use every core, against one thread (Linux only)
 startup    --help and check, against importing torch
 scale      time and memory at ten times the data (Linux only)
 table      a million rows of CSV to the first batch, against pyarrow's read (Linux only)
@@ -35,6 +36,7 @@ RACES = {
     "cifar": "data",
     "photos": "photos",
     "step": "",
+    "busy": "",
     "startup": "",
     "scale": "photos",
     "table": "",

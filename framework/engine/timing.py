@@ -26,6 +26,8 @@ from framework.host.resources import (
     machine_seconds,
     memory_with,
     private_memory,
+    queued_by_thread,
+    queued_since,
     usable_cpus,
 )
 from framework.loader.dataloader import PlatformAgnosticDataLoader, worker_manager_of
@@ -51,6 +53,9 @@ class Usage(NamedTuple):
     cpu_share: float | None = None
     # The share of all the machine's cores that any program used.
     machine_share: float = 0.0
+    # The share of them that other programs used, and this process's waits for a core as a share of the time.
+    others_share: float = 0.0
+    queued_share: float = 0.0
     memory: int | None = None
     shared_memory: int | None = None
     gpu_use: float | None = None
@@ -221,7 +226,7 @@ class ResourceMonitor:
         self._cpu_before = {pid: cpu_seconds(pid) or 0.0 for pid in self._workers()}
         self._cpu = dict(self._cpu_before)
         self._own_cpu_before, self._machine_before = time.process_time(), machine_seconds()
-        self._started = time.perf_counter()
+        self._started, self._queued_before = time.perf_counter(), queued_by_thread()
         self._gpu_due = self._started + SECONDS_BETWEEN_GPU_READINGS
         self._survey_due = 0.0
 
@@ -287,6 +292,8 @@ class ResourceMonitor:
         return Usage(
             cpu_share=min(1.0, cpu * local_ranks() / (usable_cpus() * seconds)),
             machine_share=1 - idle / up if up > 0 else 0.0,
+            others_share=1 - (idle + cpu * local_ranks()) / up if up > 0 else 0.0,
+            queued_share=queued_since(self._queued_before) / seconds,
             memory=self._memory,
             shared_memory=self._shared,
             gpu_use=self._gpu_sum / self._gpu_readings if self._gpu_readings else None,

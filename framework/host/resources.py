@@ -328,9 +328,24 @@ def knows_queueing() -> bool:
     return bool(_read_proc("/proc/thread-self/schedstat"))
 
 
-def _queued_seconds() -> float:
-    figures = _read_proc("/proc/thread-self/schedstat").split()
+def _queued_seconds(thread: str = "thread-self") -> float:
+    figures = _read_proc(f"/proc/{thread}/schedstat").split()
     return int(figures[1]) / 1e9 if figures else 0.0
+
+
+def thread_ids() -> list[int]:
+    """The system's ids of this process's threads, native ones too. Empty except on Linux."""
+    return [int(one.name) for one in Path("/proc/self/task").glob("*")] if sys.platform == "linux" else []
+
+
+def queued_by_thread() -> dict[int, float]:
+    """The seconds that each thread of this process has waited for a core."""
+    return {one: _queued_seconds(f"self/task/{one}") for one in thread_ids()}
+
+
+def queued_since(before: dict[int, float]) -> float:
+    """The sum of those waits since `before` was read, without the threads that have ended."""
+    return sum(max(0.0, seconds - before.get(one, 0.0)) for one, seconds in queued_by_thread().items())
 
 
 def cpu_seconds(pid: int) -> float | None:

@@ -17,7 +17,7 @@ from framework.engine.prefetch import Costs
 from framework.engine.timing import Timings
 from framework.engine.update import FIX_DATA_HINT, NOT_FINITE_HINT
 from framework.host.files import local_path
-from framework.host.resources import cpus_per_rank, format_bytes, knows_queueing, slow_mount
+from framework.host.resources import cpus_per_rank, format_bytes, knows_queueing, local_ranks, slow_mount
 from framework.host.system import debugger_attached, os_name
 
 # Training waits for data too much above this share of its time.
@@ -30,6 +30,8 @@ _MIN_UNEXPLAINED_SECONDS, _MIN_UNEXPLAINED_SECONDS_IF_BUSY = 0.005, 0.05
 _BUSY_CPU_SHARE = 0.85
 # Where the OS does not report the wait for a core, it is taken to be up to this many times the CPU time.
 _MAX_QUEUE_FACTOR = 8
+# Contention: other programs use this share of the cores, and training loses this share of its time to them.
+_MIN_OTHERS_SHARE, _MIN_CONTENDED_SHARE = 0.25, 0.2
 _MIN_GPU_USE, _MIN_GPU_READINGS = 0.7, 6
 # How often the cost must jump from one batch to the next for batches to count as uneven.
 _MIN_JUMPS = 5
@@ -166,7 +168,7 @@ def _leaks(readings: Sequence[Timings]) -> _Findings:
 
 
 class _SpeedAdvisor:
-    """Finds why training waited for data, or left the GPU idle."""
+    """Finds why training waited for data or for a core, or left the GPU idle."""
 
     def __init__(self, measured: _Measurements, run: Run, dataset: Any) -> None:
         self._measured, self._config, self._dataset = measured, run.config, dataset
@@ -183,7 +185,23 @@ class _SpeedAdvisor:
             hint = "Crop or split the longest samples in data.source, so that batches are alike in size."
             found["uneven_batches"] = f"{problem} {hint}"
         # Any of those already explains an idle GPU.
-        return found or self._idle_gpu()
+        return (found | self._contention()) or self._idle_gpu()
+
+    def _contention(self) -> _Findings:
+        rank = max(self._measured.readings, key=lambda one: one.usage.others_share)
+        usage, threads = rank.usage, self._config.run.threads
+        assert threads != "auto"
+        cores_left = (1 - usage.others_share) * (os.cpu_count() or 1) / local_ranks()
+        lost = min(1.0, usage.queued_share) if knows_queueing() else 1 - cores_left / threads
+        is_crowded = usage.machine_share > _BUSY_CPU_SHARE and usage.others_share > _MIN_OTHERS_SHARE
+        if not is_crowded or lost < max(_MIN_CONTENDED_SHARE, _MIN_LOST_SECONDS / self._measured.training):
+            return {}
+        where = f" on rank {rank.rank}'s machine" if rank.rank and self._config.run.nodes > 1 else ""
+        problem = f"Other programs{where} used {usage.others_share:.0%} of the CPU time"
+        hint = "Stop them, or train when they have ended."
+        if threads > 1 and not knows_queueing():
+            hint += " Beside them, fewer run.threads may be faster, which changes the rounding."
+        return {"cpu_contention": f"{problem}, so training had to wait for the cores. {hint}"}
 
     def _slow_data(self) -> _Findings:
         measured, loads, steps = self._measured, self._loads, self._measured.main.steps

@@ -40,7 +40,12 @@ def planted(source="data", workers=0, **args):
 
 def findings(summary):
     assert len(summary["advice"]) == len(summary["measured"]["findings"])
-    return summary["measured"]["findings"]
+    return [name for name in summary["measured"]["findings"] if name != "cpu_contention"]
+
+
+@pytest.fixture(autouse=True)
+def _other_tests_are_no_contention(monkeypatch):
+    monkeypatch.setattr(bottlenecks, "_MIN_OTHERS_SHARE", 1.0)
 
 
 @pytest.mark.windows
