@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from framework.loader.collate import PadCollate, check_batch
     from framework.loader.dataloader import PlatformAgnosticDataLoader
     from framework.loader.datasets import MappedDataset, PreloadedDataset
-    from framework.loader.pickling import explain_pickle
     from framework.loader.samplers import BalancedSampler, BucketBatchSampler
+    from framework.loader.unpicklable import explain_pickle
     from framework.runs.loaders import make_loader
     from framework.runs.train import train
     from framework.tasks.base import Metric, Task
@@ -60,7 +60,7 @@ _MODULES = {
     "Task": "tasks.base",
     "check_batch": "loader.collate",
     "evaluate": "inference.functions",
-    "explain_pickle": "loader.pickling",
+    "explain_pickle": "loader.unpicklable",
     "export": "inference.functions",
     "load_config": "config.load",
     "make_loader": "runs.loaders",

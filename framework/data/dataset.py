@@ -45,8 +45,8 @@ from framework.data.transforms import Augmentation, FloatSteps, augment
 from framework.host.errors import SettingError, StorageError
 from framework.host.resources import available_memory, format_bytes, is_profiling, span
 from framework.loader.collate import LABEL_NAMES
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.fetch import describe_mismatched_samples
-from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import Generators, derive_seed, isolated, permutation
 
 log = logging.getLogger("crosstrain")

@@ -33,7 +33,7 @@ from framework.data.listing import Indices, size_of
 from framework.data.sources.arrays import MAX_CHECKED_BYTES
 from framework.host.processes import CAN_LIST_HANDLES, open_handles
 from framework.host.resources import Mappings
-from framework.loader.pickling import PrivateCopy
+from framework.loader.dataset_copies import PrivateCopy
 from framework.loader.rng import Generators, derive_seed, isolated, random_bits
 from framework.loader.tree import children_of
 

@@ -19,7 +19,7 @@ from framework.data.listing import size_of
 from framework.data.streams import StreamMicroBatches, first_rows, part_of, share_of
 from framework.host.errors import SettingError
 from framework.loader import as_worker, pin_batch
-from framework.loader.pickling import reading_a_copy
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.rng import Generators, isolated
 from framework.loader.streams import Unseeded, first_samples
 from framework.loader.tree import Checksum, RunningChecksum

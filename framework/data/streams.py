@@ -19,9 +19,9 @@ from framework.data.dataset import BuiltInDataset, class_names, labels_of
 from framework.data.listing import Indices, rank_in_group, size_of
 from framework.data.stream_reader import StreamPlace, StreamReader, is_checked, sums_match
 from framework.host.errors import SettingError
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.epochs import call_set_epoch, has_library_set_epoch
 from framework.loader.fetch import changed_paths, held_state
-from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import (
     Generators,
     ServesMicroBatches,

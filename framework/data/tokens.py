@@ -11,7 +11,7 @@ from framework.data.batching import name_in_source, read_samples
 from framework.data.listing import Indices, ReadErrors, chunks
 from framework.data.reading import BulkReader
 from framework.host.errors import SettingError
-from framework.loader.pickling import reading_a_copy
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.rng import Generators, SeedsItself, derive_seed, isolated, permutation, random_bits
 
 _ARGS = "data.batch_sampler_args"

@@ -23,8 +23,9 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from framework.host.errors import InputError
 from framework.host.resources import Stopwatch, ThreadTime
 from framework.loader import as_worker, default_collate_is_customized
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.epochs import BatchRequest, EndOfStream, EpochInfo, note_sample
-from framework.loader.pickling import LoaderJob, reading_a_copy
+from framework.loader.pickling import LoaderJob
 from framework.loader.rng import (
     GENERATOR_TYPES,
     NO_GENERATORS,

@@ -1,30 +1,22 @@
-"""Pickles datasets for workers and batches for the main process, without copying large arrays.
-
-It also explains what can't be pickled, and makes copies of a dataset that are safe to read in this process.
-"""
+"""Pickles datasets for workers and batches for the main process, without copying large arrays."""
 
 import copy
 import copyreg
 import ctypes
 import functools
-import gc
 import importlib
 import io
-import math
 import mmap
-import operator
 import pickle
-import re
 import sys
 import warnings
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path, PurePath
 from pickle import PickleBuffer
-from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import cloudpickle
@@ -33,9 +25,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 from torch.storage import TypedStorage
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from framework.host.processes import CAN_LIST_HANDLES, open_handles
 from framework.host.resources import MappedFile, Mappings
 from framework.host.system import is_hash_seed_random
 from framework.loader import unwrap_storage, wrap_storage
@@ -46,14 +36,12 @@ from framework.loader.tree import (
     Child,
     address_of,
     children_of,
-    entry_count,
     globals_read_by,
     is_dense,
     names_in_code,
     walk,
 )
 
-Value = TypeVar("Value")
 Reduced = tuple[Any, ...]
 Bytes = NDArray[np.uint8]
 # A module's name or a class, the name of one of its attributes, and the value.
@@ -65,18 +53,13 @@ _MIN_JOB_BUFFER = 1024
 _MIN_BATCH_BUFFER = 2**16
 # Smaller arrays are not worth looking up among the mapped files.
 _MIN_MAPPED_BYTES = 2**20
-_MAX_COPIED_BYTES = 2**26
 _MAX_SETTING_DEPTH = 5
-_MAX_EXPLAINED = 5
 
 _MP_SHARED_MODULES = {"multiprocessing.synchronize", "multiprocessing.sharedctypes", "multiprocessing.queues"}
 _CACHED_FUNCTION = type(functools.cache(len))
-_CODE = (type, FunctionType, _CACHED_FUNCTION, ModuleType)
-# What a private copy shares with its original. Generators too, since a closure would still hold the original;
-# their state is restored after use.
-_BY_REFERENCE = (*_CODE, np.ndarray, Tensor, *GENERATOR_TYPES)
+CODE_TYPES = (type, FunctionType, _CACHED_FUNCTION, ModuleType)
 # Globals of these types need not be sent: a worker imports its own, and seeds the generators.
-_NOT_SETTINGS = (*_CODE, BuiltinFunctionType, *GENERATOR_TYPES)
+_NOT_SETTINGS = (*CODE_TYPES, BuiltinFunctionType, *GENERATOR_TYPES)
 
 # In a worker: the locks, queues and shared arrays that it was started with.
 inherited_mp_shared: list[Any] = []
@@ -239,14 +222,14 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if issubclass(kind, Tensor):
             if not value.is_cpu and not value.is_meta:
-                raise _UnpicklableError(f"is a tensor on {value.device}")
+                raise UnpicklableError(f"is a tensor on {value.device}")
             return _reduce_plain(value) if _is_plain(value) else NotImplemented
         if kind is TypedStorage:
             return wrap_storage, (unwrap_storage(value), value.dtype)
         if kind is UntypedStorage:
             if not value.is_shared() or self._mappings.file_behind(value.data_ptr(), value.nbytes()):
                 return _reduce_storage(value, _MIN_JOB_BUFFER)
-        elif not _is_mp_shared(value):
+        elif not is_mp_shared(value):
             return self._reduce_other(value)
         self.mp_shared.append(value)
         return _inherited, (len(self.mp_shared) - 1,)
@@ -258,7 +241,7 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
                 return _global_generator, (number,)
         # cloudpickle would send a copy of the file's text in its place.
         if issubclass(kind, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
-            raise _UnpicklableError("is an open file")
+            raise UnpicklableError("is an open file")
         # These two pickle by name, or not at all, which fails for code that a worker can't import.
         if kind is _CACHED_FUNCTION and self._reduce_other(value.__wrapped__) is not NotImplemented:
             return _rebuild_cached, (value.__wrapped__, value.cache_parameters())
@@ -271,7 +254,7 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
             self._by_value_if_unfindable(value.__module__)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and kind not in self.dispatch_table:
-            return _reduce_wrapper(value)
+            return reduce_wrapper(value)
         if reduced is not NotImplemented and issubclass(kind, type):
             self.classes.append(value)
         return reduced
@@ -295,7 +278,7 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(source, Tensor) and source.is_shared():
             memory: Any = source.untyped_storage()
             start = memory.data_ptr()
-        elif _is_mp_shared(source):
+        elif is_mp_shared(source):
             memory, start = source, ctypes.addressof(source)
         elif owner.nbytes < _MIN_JOB_BUFFER or owner.dtype.hasobject or not (array.size and owner.flags.forc):
             return NotImplemented
@@ -318,7 +301,7 @@ class JobPickler(BasePickler, cloudpickle.Pickler):  # type: ignore[misc]
         return self._mappings.file_behind(address, len(block)) if is_candidate else None
 
 
-class _UnpicklableError(pickle.PicklingError):
+class UnpicklableError(pickle.PicklingError):
     """For an object that would pickle, but would not be the same thing in a worker."""
 
 
@@ -355,7 +338,7 @@ def _register_by_value(classes: dict[int, type], namespaces: list[dict[str, Any]
             namespace.setdefault(name, value)
 
 
-def _is_mp_shared(value: Any) -> bool:
+def is_mp_shared(value: Any) -> bool:
     """Whether it is like multiprocessing.Value or Lock, which a process can only be given as it starts."""
     raw = issubclass(type(value), ctypes._SimpleCData | ctypes.Array | ctypes.Structure)
     return type(value).__module__ in _MP_SHARED_MODULES or (raw and hasattr(value, "_wrapper"))
@@ -375,7 +358,7 @@ def _file_of(array: "np.memmap[Any, Any]") -> MappedFile | None:
     return MappedFile(str(array.filename), array.offset, array.nbytes, access)
 
 
-def _reduce_wrapper(value: Any) -> Any:
+def reduce_wrapper(value: Any) -> Any:
     """Reduce an object that forwards `__getattr__` to an inner one. NotImplemented for any other.
 
     pickle would look for `__setstate__` before the inner object is set, which recurses without end.
@@ -535,205 +518,3 @@ def _is_setting(value: Any, depth: int) -> bool:
     is_record = reduce is object.__reduce_ex__ and kind not in copyreg.dispatch_table
     state = None if issubclass(kind, _NOT_SETTINGS) or not is_record else getattr(value, "__dict__", None)
     return bool(state) and _is_setting(state, depth)
-
-
-# --- Explaining what can't be pickled ---
-
-
-def explain_pickle(obj: Any) -> str | None:
-    """Why `obj`, or a loader's dataset and functions, can't go to workers; None if it can.
-
-    It reads nothing from the object's files and iterators, and opens none.
-    """
-    if isinstance(obj, DataLoader):
-        return explain_unpicklable(LoaderJob(obj.dataset, obj.collate_fn, obj.worker_init_fn).parts())
-    is_dataset = hasattr(type(obj), "__getitem__") and not isinstance(obj, dict | list | tuple)
-    return explain_unpicklable([("dataset" if is_dataset else "obj", obj)])
-
-
-def explain_unpicklable(roots: list[Child]) -> str | None:
-    """A line for each object under `roots` that can't be pickled; None if all can."""
-    lines = (f"{path} {problem}. {hint}" for path, problem, hint in find_unpicklable(roots))
-    return "\n".join(dict.fromkeys(lines)) or None
-
-
-class Unpicklable(NamedTuple):
-    path: str
-    problem: str
-    hint: str
-
-
-def find_unpicklable(roots: list[Child]) -> Iterator[Unpicklable]:
-    """Pickle `roots` again and again, each time leaving out the objects that have failed so far."""
-    failed: list[Any] = []
-    for _ in range(_MAX_EXPLAINED):
-        pickler = _TracingPickler(skipped=failed)
-        try:
-            pickler.dump([value for _, value in roots])
-            return
-        except Exception as error:
-            last = pickler.trail[-1] if pickler.trail else None
-            failed.append(last)
-            yield Unpicklable(_path_to(pickler.trail, roots), _problem(last, error), _hint(last))
-            if isinstance(error.__cause__, RecursionError):
-                return
-
-
-class _TracingPickler(JobPickler):
-    """Records the latest objects in `trail`, whose last is the one that failed. Leaves out `skipped`."""
-
-    def __init__(self, skipped: list[Any]) -> None:
-        super().__init__(SimpleNamespace(write=lambda _chunk: None))
-        self.trail: deque[Any] = deque(maxlen=100)
-        self._skipped = skipped
-
-    def reducer_override(self, value: Any) -> Any:
-        if any(value is one for one in self._skipped):
-            return tuple, ()
-        self.trail.append(value)
-        return super().reducer_override(value)
-
-
-def _path_to(trail: deque[Any], roots: list[Child]) -> str:
-    """The path of the object that failed or, if attributes don't lead to it, of one pickled just before."""
-    wanted = {id(value): age for age, value in enumerate(reversed(trail)) if not (age and callable(value))}
-    nearest = len(trail), f"something in {roots[0][0]}"
-    for path, value in walk(roots, max_entries=math.inf):
-        if wanted.get(id(value)) == 0:
-            return path
-        if id(value) in wanted:
-            nearest = min(nearest, (wanted[id(value)], f"something in or beside {path}"))
-    return nearest[1]
-
-
-def _problem(value: Any, error: Exception) -> str:
-    if isinstance(error, _UnpicklableError):
-        return str(error)
-    if isinstance(value, io.IOBase):
-        return "is an open file"
-    kind = type(value)
-    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
-    reason = "" if str(error).startswith("cannot pickle") else f" ({str(error).rstrip('.')})"
-    return f"is of type {name}, which can't be pickled{reason}"
-
-
-def _hint(value: Any) -> str:
-    if isinstance(value, GeneratorType):
-        return "Keep a list of its items, or the function that makes it, and call that in __iter__."
-    if isinstance(value, Tensor):
-        return "Keep it on the CPU, and move each batch to the device."
-    name = f"{type(value).__module__}.{type(value).__name__}"
-    when = "on first use, in __getitem__, and leave it out in __getstate__."
-    if re.search("(?i)file|_io|socket|sqlite|h5py|lmdb|environment|connection|cursor|transaction|mmap", name):
-        return f"Keep its path or address, open it {when}"
-    return f"Make it {when}"
-
-
-# --- Copies for this process ---
-
-
-class PickledStructure(Generic[Value]):
-    """An object pickled without its code and bulk data, from which to make copies that share those.
-
-    That is quick however large a dataset is. The constructor raises whatever pickling raises.
-    """
-
-    def __init__(self, value: Value) -> None:
-        pickler = _StructurePickler()
-        self.pickle, self.references = pickler.dumps(value), pickler.references
-
-    def same_as(self, other: Self) -> bool:
-        return self.pickle == other.pickle and all(map(operator.is_, self.references, other.references))
-
-    def load(self) -> Value:
-        value: Value = load_with_references(self.pickle, self.references)
-        return value
-
-
-@contextmanager
-def reading_a_copy(dataset: Any) -> Iterator[Any]:
-    """Give the most independent copy that can be made of a dataset, or else the dataset itself.
-
-    Raises for a stream that can't be copied, since reading might use it up.
-    """
-    handles = open_handles()
-    yield _best_copy(dataset)
-    if open_handles() - handles or not CAN_LIST_HANDLES:
-        gc.collect()  # LMDB opens only once in a process
-
-
-def _best_copy(dataset: Any) -> Any:
-    with suppress(Exception):
-        return PrivateCopy.copy_of(dataset)
-    with suppress(Exception):
-        pickled = PickledStructure(dataset)
-        # The dataset may be fed by a queue, which a copy would drain.
-        if not any(map(_is_mp_shared, pickled.references)):
-            return pickled.load()
-    if isinstance(dataset, IterableDataset):
-        raise ValueError("No private copy can be made.")
-    return dataset
-
-
-class PrivateCopy:
-    @staticmethod
-    def copy_of(value: Any) -> Any:
-        """Copy `value` with the arrays and long containers that a `__getitem__` could write to."""
-        if type(value) in PLAIN_TYPES:
-            return value
-        pickled = PickledStructure(value)
-        size = sum(one.nbytes for one in pickled.references if isinstance(one, Tensor) or _is_writable(one))
-        if size > _MAX_COPIED_BYTES or any(map(_is_mp_shared, pickled.references)):
-            raise ValueError("No private copy can be made.")
-        return load_with_references(pickled.pickle, list(map(_copy_if_writable, pickled.references)))
-
-
-class _StructurePickler(ReferencePickler):
-    def reducer_override(self, value: Any) -> Any:
-        return _reduce_wrapper(value)
-
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) in (int, float):
-            return None
-        is_console = value is sys.stdout or value is sys.stderr
-        if issubclass(type(value), _BY_REFERENCE) or _is_bulk(value) or _is_mp_shared(value) or is_console:
-            return self.refer_to(value, key=id(value))
-        return None
-
-
-def _is_bulk(value: Any) -> bool:
-    if type(value) in (str, bytes, bytearray, set, frozenset):
-        return len(value) > MAX_STRUCTURE_ENTRIES
-    # ConcatDataset may have any number of parts, and each may open a file.
-    return entry_count(value) > MAX_STRUCTURE_ENTRIES and not (
-        type(value) is list and isinstance(value[0], Dataset)
-    )
-
-
-def _is_writable(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.flags.writeable
-
-
-def _copy_if_writable(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if type(value) in _COPY_ON_ACCESS:
-        return _COPY_ON_ACCESS[type(value)](value)
-    is_mutable = _is_writable(value) or isinstance(value, list | dict | set | deque | bytearray)
-    return copy.copy(value) if is_mutable else value
-
-
-def _copy_on_access(kind: Any) -> type:
-    """A subclass of `kind` that copies each entry on first access: copying a million would take seconds."""
-
-    def entry(self: Any, place: Any) -> Any:
-        given, copies = kind.__getitem__(self, place), vars(self).setdefault("copies", {})
-        if id(given) not in copies:
-            # The original is kept, so that no id is used twice.
-            copies[id(given)] = given, PrivateCopy.copy_of(given)
-        return copies[id(given)][1]
-
-    return type(kind.__name__, (kind,), {"__getitem__": entry})
-
-
-_COPY_ON_ACCESS = {kind: _copy_on_access(kind) for kind in (list, tuple, dict)}

@@ -40,15 +40,9 @@ from framework.host.resources import format_bytes, private_memory
 from framework.host.system import return_freed_memory
 from framework.loader.epochs import BatchRequest
 from framework.loader.fetch import Fetcher
-from framework.loader.pickling import (
-    LoaderJob,
-    Unpicklable,
-    deserialize,
-    find_unpicklable,
-    inherited_mp_shared,
-    serialize,
-)
+from framework.loader.pickling import LoaderJob, deserialize, inherited_mp_shared, serialize
 from framework.loader.shared_memory import BlockId, Inbox, JobSnapshot, Location, Outbox, open_job
+from framework.loader.unpicklable import Unpicklable, find_unpicklable
 
 log = logging.getLogger("crosstrain")
 

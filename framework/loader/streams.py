@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from framework.loader.dataset_copies import reading_a_copy
 from framework.loader.epochs import (
     BatchRequest,
     EndOfStream,
@@ -22,7 +23,6 @@ from framework.loader.epochs import (
     note_sample,
     rank_share,
 )
-from framework.loader.pickling import reading_a_copy
 from framework.loader.rng import (
     Generators,
     ServesMicroBatches,

@@ -28,12 +28,14 @@ from framework.host.errors import depth_of_caller
 from framework.host.processes import CAN_LIST_HANDLES, open_handles
 from framework.host.resources import ThreadTime, available_memory, cpus_per_rank, format_bytes
 from framework.host.system import debugger_attached, os_name
+from framework.loader.dataset_copies import PickledStructure
 from framework.loader.fetch import Fetcher, LoadedBatch
-from framework.loader.pickling import LoaderJob, PickledStructure, collect_globals, explain_unpicklable
+from framework.loader.pickling import LoaderJob, collect_globals
 from framework.loader.pool import PendingBatch, Worker, WorkerPool, WorkerRefusal
 from framework.loader.rng import isolated
 from framework.loader.shared_memory import JobSnapshot
 from framework.loader.tree import Child, addresses_in, global_values
+from framework.loader.unpicklable import explain_unpicklable
 
 log = logging.getLogger("crosstrain")
 

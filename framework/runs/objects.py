@@ -32,7 +32,8 @@ class Objects(dict[str, Callable[..., Any]]):
             return Objects, ()
         import cloudpickle
 
-        from framework.loader.pickling import collect_globals, explain_unpicklable
+        from framework.loader.pickling import collect_globals
+        from framework.loader.unpicklable import explain_unpicklable
 
         try:
             return _unpickle, (cloudpickle.dumps((dict(self), collect_globals(list(self.items()))[0])),)

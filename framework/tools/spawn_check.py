@@ -33,7 +33,7 @@ from framework.data.sources.cifar import CIFAR
 from framework.host.errors import InputError, describe_error, is_users_file
 from framework.host.files import is_foreign, why_windows_refuses
 from framework.loader.dataloader import PlatformAgnosticDataLoader
-from framework.loader.pickling import LoaderJob, deserialize, explain_unpicklable, serialize
+from framework.loader.pickling import LoaderJob, deserialize, serialize
 from framework.loader.pool import WorkerRefusal
 from framework.loader.rng import derive_seed, seed_global_rng
 from framework.loader.tree import (
@@ -46,6 +46,7 @@ from framework.loader.tree import (
     globals_read_by,
     walk,
 )
+from framework.loader.unpicklable import explain_unpicklable
 from framework.loader.workers import WorkerManager, WorkerOptions
 from framework.runs.auto_task import with_task
 from framework.runs.loaders import collate_of, loader_arguments, source_of

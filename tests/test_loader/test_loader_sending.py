@@ -14,7 +14,8 @@ from PIL import ImageFile
 
 from framework import PreloadedDataset
 from framework.loader import workers as workers_module
-from framework.loader.pickling import PrivateCopy, deserialize, serialize
+from framework.loader.dataset_copies import PrivateCopy
+from framework.loader.pickling import deserialize, serialize
 from loading import (
     BOTH_WAYS,
     START_METHODS,
