@@ -28,8 +28,9 @@ def other_programs() -> Iterator[None]:
     loop = "import os, threading; threading.Thread(target=lambda: os._exit(len(os.read(0, 1)))).start()\n"
     with contextlib.ExitStack() as stack:
         for _ in range(os.cpu_count() or 1):
+            # Linux shares the CPUs among sessions first, so each is like a job from another terminal.
             command = [sys.executable, "-c", f"{loop}while True: pass"]
-            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
         yield
 
 

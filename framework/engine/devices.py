@@ -35,7 +35,7 @@ from framework.host.gpu import (
     gpu_install_advice,
     lacks_kernels,
 )
-from framework.host.openmp import sleeping_when_busy
+from framework.host.openmp import sharing_busy_cores
 from framework.host.resources import cpus_per_rank
 from framework.loader.rng import seeded
 
@@ -193,7 +193,7 @@ def torch_settings(threads: int, deterministic: bool, fixed_shapes: bool) -> Ite
     # cuDNN times its kernels for each new shape, and may pick differently in each run.
     torch.backends.cudnn.benchmark = (fixed_shapes or benchmark) and not deterministic
     try:
-        with sleeping_when_busy(threads, torch._C.__file__):
+        with sharing_busy_cores(threads, torch._C.__file__, torch.cuda.is_initialized):
             yield
     finally:
         torch.set_num_threads(before[0])

@@ -1,4 +1,4 @@
-"""Keeps torch's threads from spinning while they compete for the cores, on Linux.
+"""Keeps torch's threads from slowing each other down while they compete for the cores, on Linux.
 
 Between two operations, OpenMP's threads spin for milliseconds. That is fastest on a quiet machine. On a busy
 one, each operation waits for a thread that has no core, while the others spin their own turns away.
@@ -10,30 +10,54 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
-from framework.host.resources import queued_by_thread, queued_since, thread_ids
+import psutil
 
-# The cores are busy if the threads' waits for one add up to this share of the time between two readings.
-_BUSY_SHARE, _SECONDS_BETWEEN_READINGS = 0.3, 0.05
-# Reading a thread's wait takes about 20 µs, so this keeps the cost under 1% of a core.
-_SECONDS_PER_THREAD = 0.002
+from framework.host.resources import (
+    cpus_before_pinning,
+    descendants,
+    machine_seconds,
+    queued_by_thread,
+    queued_since,
+    thread_ids,
+)
+
+_WATCHER = "watcher of the cores"
+# The machine is busy if other processes use this many cores, and on average as many threads wait for one.
+_BUSY_CORES, _SECONDS_BETWEEN_READINGS = 0.35, 0.05
+# The pause grows with the threads to read, which keeps the cost to about 1% of a core.
+_SECONDS_PER_THREAD = 0.004
 # Threads that sleep also wait for a core as they wake. So they spin again now and then, for a true reading.
-_FIRST_SLEEP_SECONDS, _MAX_SLEEP_SECONDS = 0.5, 16.0
+_FIRST_SLEEP_SECONDS, _MAX_SLEEP_SECONDS = 1.0, 16.0
 # libgomp ends the process if it can't start a thread, and a shared server may limit their number.
 _MAX_IDLE_THREADS = 64
+# In cores: what the process gets at most, and what is idle at most, for one core to be all it can use.
+_MAX_OWN_CORES, _MAX_IDLE_CORES = 1.1, 0.25
+
+
+class _CoreUse(NamedTuple):
+    """How many cores this process used in an interval, how many others did, and how many were idle."""
+
+    seconds: float
+    own: float
+    others: float
+    idle: float
 
 
 @contextmanager
-def sleeping_when_busy(threads: int, library: str) -> Iterator[None]:
+def sharing_busy_cores(threads: int, library: str, uses_gpu: Callable[[], bool]) -> Iterator[None]:
     """Inside the block, watch the cores. `library` is the file of one that is linked to OpenMP."""
-    if sys.platform != "linux" or threads == 1 or {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
+    is_users_choice = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    is_watched = any(one.name == _WATCHER for one in threading.enumerate())
+    if sys.platform != "linux" or threads == 1 or is_users_choice or is_watched:
         yield
         return
     stop = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(threads, library, stop), name="cores", daemon=True)
+    watcher = threading.Thread(None, _watch, _WATCHER, (threads, library, uses_gpu, stop), daemon=True)
     watcher.start()
     try:
         yield
@@ -42,22 +66,45 @@ def sleeping_when_busy(threads: int, library: str) -> Iterator[None]:
         watcher.join()
 
 
-def _watch(threads: int, library: str, stop: threading.Event) -> None:
+def _watch(threads: int, library: str, uses_gpu: Callable[[], bool], stop: threading.Event) -> None:
     seconds = _FIRST_SLEEP_SECONDS
     while not stop.is_set():
-        began, before = time.perf_counter(), queued_by_thread()
-        stop.wait(max(_SECONDS_BETWEEN_READINGS, _SECONDS_PER_THREAD * len(before)))
-        if queued_since(before) < _BUSY_SHARE * (time.perf_counter() - began):
+        if not _waits_for_cores(stop):
             seconds = max(seconds / 2, _FIRST_SLEEP_SECONDS)
             continue
-        # A sandbox may refuse a new thread or the scheduler's call, and torch may be built without OpenMP.
-        with (
-            suppress(OSError, RuntimeError, AttributeError),
-            _no_spinning(threads, library),
-            _no_preemption(),
-        ):
-            stop.wait(seconds)
-        seconds = min(2 * seconds, _MAX_SLEEP_SECONDS)
+        until, seconds = time.monotonic() + seconds, min(2 * seconds, _MAX_SLEEP_SECONDS)
+        try:
+            with _no_spinning(threads, library):
+                while time.monotonic() < until and not stop.is_set():
+                    # The threads that feed a GPU must not queue behind each other.
+                    if _gets_one_core(stop) and not uses_gpu():
+                        with _on_one_core():
+                            while time.monotonic() < until and _gets_one_core(stop):
+                                pass
+        # A sandbox may refuse a new thread or the scheduler's calls, and torch may be built without OpenMP.
+        except (OSError, RuntimeError, AttributeError, psutil.Error):
+            return
+
+
+def _waits_for_cores(stop: threading.Event) -> bool:
+    """Whether the threads wait for cores that other processes hold."""
+    before = queued_by_thread()
+    use = _measure(stop, max(_SECONDS_BETWEEN_READINGS, _SECONDS_PER_THREAD * len(before)))
+    return use.others > _BUSY_CORES and queued_since(before) > _BUSY_CORES * use.seconds
+
+
+def _gets_one_core(stop: threading.Event) -> bool:
+    """Whether every core is in use, and this process gets no more than one core's time."""
+    use = _measure(stop, 2 * _SECONDS_BETWEEN_READINGS)
+    return not stop.is_set() and use.idle < _MAX_IDLE_CORES and use.own < _MAX_OWN_CORES
+
+
+def _measure(stop: threading.Event, seconds: float) -> _CoreUse:
+    before = time.perf_counter(), time.process_time(), *machine_seconds()
+    stop.wait(seconds)
+    after = time.perf_counter(), time.process_time(), *machine_seconds()
+    seconds, own, idle, whole = (b - a for a, b in zip(before, after, strict=True))
+    return _CoreUse(seconds, own / seconds, (whole - idle - own) / seconds, idle / seconds)
 
 
 @contextmanager
@@ -77,22 +124,29 @@ def _no_spinning(threads: int, library: str) -> Iterator[None]:
 
 
 @contextmanager
-def _no_preemption() -> Iterator[None]:
-    """Have a thread that wakes wait for its turn, and not take the core from the one that woke it."""
+def _on_one_core() -> Iterator[None]:
+    """Have the threads take turns on one core. On two, each would wait out another program's time slice."""
     assert sys.platform == "linux"
-    if os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+    cpus = os.sched_getaffinity(0)
+    # Under SCHED_BATCH, a thread that wakes does not take the core from the one that woke it.
+    free, pinned = (cpus, os.SCHED_OTHER), ({psutil.Process().cpu_num()}, os.SCHED_BATCH)
+    cpus_before_pinning.update(cpus)
     try:
+        _reschedule(os.getpid(), free, pinned)
         yield
     finally:
-        _change_policy(os.SCHED_BATCH, os.SCHED_OTHER)
+        _reschedule(os.getpid(), pinned, free)
+        # Threads and processes that were started meanwhile have inherited both.
+        for pid in *descendants(), os.getpid():
+            _reschedule(pid, pinned, free)
+        cpus_before_pinning.clear()
 
 
-def _change_policy(old: int, new: int) -> None:
+def _reschedule(pid: int, old: tuple[set[int], int], new: tuple[set[int], int]) -> None:
+    """Change the CPUs and the policy of each thread that has the old ones. Others are the user's choice."""
     assert sys.platform == "linux"
-    for thread in thread_ids():
+    for thread in thread_ids(pid):
         with suppress(ProcessLookupError):
-            if os.sched_getscheduler(thread) == old:
-                os.sched_setscheduler(thread, new, os.sched_param(0))
+            if (os.sched_getaffinity(thread), os.sched_getscheduler(thread)) == old:
+                os.sched_setscheduler(thread, new[1], os.sched_param(0))
+                os.sched_setaffinity(thread, new[0])

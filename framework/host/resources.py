@@ -45,6 +45,8 @@ _GOLDEN_RATIO = 0.6180339887
 _SpanRecorder = Callable[[str, str], AbstractContextManager[None]]
 _span_recorder: _SpanRecorder | None = None
 _NO_SPAN = nullcontext()
+# The CPUs that this process may use, while `openmp.py` keeps it on one of them.
+cpus_before_pinning: set[int] = set()
 
 
 # --- CPUs ---
@@ -52,7 +54,7 @@ def usable_cpus() -> int:
     """The cores that this process may use, given its affinity and any cgroup quota."""
     limits: list[float] = [physical_cores()]
     if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+        limits.append(len(cpus_before_pinning or os.sched_getaffinity(0)))
     # Windows reports the affinity of only one group of 64 CPUs, though a process may use all groups.
     elif sys.platform == "win32" and (os.cpu_count() or 0) <= 64:
         limits.append(len(psutil.Process().cpu_affinity()))
@@ -333,9 +335,11 @@ def _queued_seconds(thread: str = "thread-self") -> float:
     return int(figures[1]) / 1e9 if figures else 0.0
 
 
-def thread_ids() -> list[int]:
-    """The system's ids of this process's threads, native ones too. Empty except on Linux."""
-    return [int(one.name) for one in Path("/proc/self/task").glob("*")] if sys.platform == "linux" else []
+def thread_ids(pid: int | str = "self") -> list[int]:
+    """The system's ids of a process's threads, native ones too. Empty except on Linux."""
+    with suppress(OSError):
+        return [int(one.name) for one in Path(f"/proc/{pid}/task").iterdir() if sys.platform == "linux"]
+    return []
 
 
 def queued_by_thread() -> dict[int, float]:

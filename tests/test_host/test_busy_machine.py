@@ -1,22 +1,21 @@
 """Beside programs that use every core, torch's threads sleep, and the verdict says what slowed the run."""
 
 import os
-import sys
+import subprocess
 import time
 
 import pytest
 import torch
 
 from benchmarks.races.busy import other_programs
-from framework.engine.devices import torch_settings
-from framework.host.openmp import sleeping_when_busy
-from framework.host.resources import knows_queueing, thread_ids
+from framework.host.openmp import sharing_busy_cores
+from framework.host.resources import knows_queueing, thread_ids, usable_cpus
 from framework.report import bottlenecks
 from support import assert_same_run, python, run, wait_for, write
 
 pytestmark = [
     pytest.mark.skipif(not knows_queueing(), reason="only Linux tells"),
-    pytest.mark.skipif((os.cpu_count() or 1) > 16, reason="it would fill a large machine"),
+    pytest.mark.skipif(not 1 < usable_cpus() == os.cpu_count() <= 16, reason="it must fill the machine"),
 ]
 
 # Prints the CPU seconds that the other thread spends on 40 tiny operations, and on spinning after each.
@@ -49,7 +48,7 @@ def works_until(condition):
     values = torch.zeros(1 << 18)
 
     def after_work():
-        for _ in range(20):
+        for _ in range(300):
             values.add_(1)
         return condition()
 
@@ -57,7 +56,6 @@ def works_until(condition):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_idle_threads_stop_the_spinning_while_they_last():
     done = python(write("spin.py", SPINNING))
     assert done.returncode == 0, done.stderr
@@ -65,24 +63,33 @@ def test_idle_threads_stop_the_spinning_while_they_last():
     assert during < after / 3
 
 
-def test_the_callers_threads_are_left_as_they_were():
+def scheduling(threads):
+    return {(len(os.sched_getaffinity(one)), os.sched_getscheduler(one)) for one in threads}
+
+
+def test_the_callers_threads_and_new_processes_are_left_as_they_were():
     torch.zeros(1 << 18).add_(1)
-    before = set(thread_ids())
-    with other_programs(), sleeping_when_busy(2, torch._C.__file__):
-        works_until(lambda: os.sched_getscheduler(0) == os.SCHED_BATCH)
+    before, usual, cpus = set(thread_ids()), scheduling([0]), usable_cpus()
+    pinned = {(1, os.SCHED_BATCH)}
+    with other_programs(), sharing_busy_cores(2, torch._C.__file__, lambda: False):
+        works_until(lambda: scheduling([0]) == pinned)
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        assert usable_cpus() == cpus
         added = set(thread_ids()) - before
-    assert {os.sched_getscheduler(one) for one in before & set(thread_ids())} == {os.SCHED_OTHER}
-    # The watcher, the idle threads and their owner.
-    assert len(added) >= 3
+    with child:
+        assert scheduling([child.pid, *before & set(thread_ids())]) == usual
+    assert added
     wait_for(lambda: added.isdisjoint(thread_ids()), 30)
 
 
-def test_the_users_own_wait_policy_stands(monkeypatch):
-    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    end = time.monotonic() + 0.5
-    with other_programs(), torch_settings(2, False, False):
-        works_until(lambda: time.monotonic() > end or os.sched_getscheduler(0) != os.SCHED_OTHER)
-        assert os.sched_getscheduler(0) == os.SCHED_OTHER
+@pytest.mark.parametrize("why", ["the user's own wait policy", "a GPU"])
+def test_threads_are_not_pinned_under(why, monkeypatch):
+    if why != "a GPU":
+        monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    usual, end = scheduling([0]), time.monotonic() + 0.8
+    with other_programs(), sharing_busy_cores(2, torch._C.__file__, lambda: why == "a GPU"):
+        works_until(lambda: time.monotonic() > end or scheduling([0]) != usual)
+        assert scheduling([0]) == usual
 
 
 @pytest.mark.full_after_first
