@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageFile
 from PIL import TiffImagePlugin as Tiff
 from PIL.JpegImagePlugin import JpegImageFile
 
+from framework.data import turbojpeg
 from framework.data.listing import UnreadableSampleError
 from framework.host.files import retry_if_locked, why_unreadable
 
@@ -67,13 +68,11 @@ _TIFF_SAMPLE_FORMATS = {1: "", 2: "signed ", 3: "float "}
 
 JPEG_MAGIC, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _BASELINE, _METADATA, _SCAN = 0xC0, 0xE1, 0xDA
-# What ends a scan's data: any marker but a restart. A data byte of 0xFF has a zero after it.
-_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")
 _LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 # libjpeg can scale by other eighths too, but those are slower than decoding at full size.
 _JPEG_DIVISORS = 8, 4, 2
-# Stopping early pays only below this share of the rows: the check for it costs a twentieth of a decode.
-_MAX_SHARE_TO_TRUNCATE = 0.94
+# For a narrower image, simplejpeg may choose another scale than the one asked for.
+_MIN_WIDTH_TO_CROP = 8
 
 
 def open_image(path: Path, content: bytes | None = None, levels: Levels | None = None) -> Image.Image:
@@ -312,7 +311,7 @@ def decode_jpeg_crop(
     since any may be damaged.
     """
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        height, width, colours, subsampling = simplejpeg.decode_jpeg_header(content)
         segments = _segments(content)
         orientation = int(_orientation(JpegImageFile(io.BytesIO(content)))) if _METADATA in segments else 1
     except MemoryError:
@@ -326,24 +325,40 @@ def decode_jpeg_crop(
     left, top, right, bottom = choose(height, width) if swaps else choose(width, height)
     room = min((bottom - top) // min_size[0], (right - left) // min_size[1])
     divisor = next((one for one in _JPEG_DIVISORS if one <= room), 1)
-    # Colour is interpolated from the row below.
-    rows = bottom + 3 * divisor
-    may_truncate = is_intact and not turn and rows < _MAX_SHARE_TO_TRUNCATE * height
-    shorter = _truncated_jpeg(content, segments, rows) if may_truncate else None
-    try:
-        pixels: Rgb = simplejpeg.decode_jpeg(
-            shorter or content,
-            min_height=-(-(rows if shorter else height) // divisor),
-            min_width=-(-width // divisor),
-            # In a shortened file, libjpeg warns of the rows that it did not expect.
-            strict=not shorter,
-        )
-    except ValueError:
-        return None
-    pixels = (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
+    # From here on, the box is in the scaled image.
     left, top, right, bottom = ((side + divisor // 2) // divisor for side in (left, top, right, bottom))
-    crop = pixels[top:bottom, left:right]
-    return crop if crop.size else None
+    size = -(-height // divisor), -(-width // divisor)
+    rows = _as_stored(top, bottom, size[swaps], down)
+    columns = _as_stored(left, right, size[not swaps], across)
+    if swaps:
+        rows, columns = columns, rows
+    if not (rows and columns):
+        return None
+    pixels, is_one_scan = None, _is_one_scan(content, segments)
+    if is_one_scan and width >= _MIN_WIDTH_TO_CROP:
+        read = rows if is_intact else range(rows.start, size[0])
+        pixels = turbojpeg.decode_region(content, size[1], subsampling, divisor, read, columns)
+    if pixels is None:
+        # Colour is interpolated from the row below.
+        needed = (rows.stop + 3) * divisor
+        is_shortened = is_intact and is_one_scan and needed < height
+        try:
+            pixels = simplejpeg.decode_jpeg(
+                _with_height(content, segments, needed) if is_shortened else content,
+                min_height=needed // divisor if is_shortened else size[0],
+                min_width=size[1],
+                # In a shortened file, libjpeg warns of the rows that it did not expect.
+                strict=not is_shortened,
+            )[rows.start :, columns.start : columns.stop]
+        except ValueError:
+            return None
+    crop: Rgb = pixels[: len(rows)]
+    return (crop.swapaxes(0, 1) if swaps else crop)[::down, ::across]
+
+
+def _as_stored(start: int, stop: int, length: int, step: int) -> range:
+    """Where these lines of the upright image are in the file, which is mirrored if `step` is -1."""
+    return range(length)[::step][start:stop][::step]
 
 
 def _segments(content: bytes) -> dict[int, slice]:
@@ -358,18 +373,18 @@ def _segments(content: bytes) -> dict[int, slice]:
     return found
 
 
-def _truncated_jpeg(content: bytes, segments: dict[int, slice], rows: int) -> bytearray | None:
-    """The file with a header that claims only `rows`, so that decoding stops there.
+def _is_one_scan(content: bytes, segments: dict[int, slice]) -> bool:
+    """Whether the rows come in order, each with all of its channels and detail."""
+    if _BASELINE not in segments:
+        return False
+    frame, scan = content[segments[_BASELINE]], content[segments[_SCAN]]
+    return scan[4] == frame[9] and scan.endswith(b"\0\x3f\0")
 
-    None unless the file is one whole scan: when it ignores warnings, simplejpeg ignores any error after one.
-    """
-    scan = segments[_SCAN]
-    if _BASELINE not in segments or content[scan.stop - 3 : scan.stop] != b"\0\x3f\0":
-        return None
-    if not (marker := _MARKER.search(content, scan.stop)) or marker[0] != _JPEG_END:
-        return None
+
+def _with_height(content: bytes, segments: dict[int, slice], height: int) -> bytearray:
+    """The file with a header that claims only this height, so that decoding stops there."""
     shorter, at = bytearray(content), segments[_BASELINE].start + 5
-    shorter[at : at + 2] = rows.to_bytes(2)
+    shorter[at : at + 2] = height.to_bytes(2)
     return shorter
 
 

@@ -15,15 +15,25 @@ from torch.utils.data._utils import worker as torch_worker
 from data_support import HERE, PHOTOS, epoch, photo, photos
 from framework import make_loader
 from framework.data import decode as decoding
-from framework.data import image_files, listing
+from framework.data import image_files, listing, turbojpeg
 from framework.data.dataset import BufferPool
 from framework.data.image_files import ImageFiles
 from framework.data.listing import FlatPaths, UnreadableSampleError
 from framework.data.preprocessing import Preprocessing
+from framework.host.system import os_name
 from framework.runs.loaders import source_of
 from support import config_of, python
 
 BOX = 16, 8, 80, 48
+
+
+needs_turbojpeg = pytest.mark.skipif(not turbojpeg.library(), reason="libjpeg-turbo 3 is not installed")
+
+
+@pytest.fixture(params=["simplejpeg", pytest.param("turbojpeg", marks=needs_turbojpeg)])
+def decoder(request, monkeypatch):
+    if request.param == "simplejpeg":
+        monkeypatch.setattr(turbojpeg, "library", lambda: None)
 
 
 def stored(image, name="a.jpg", **options):
@@ -53,6 +63,7 @@ def distance(one, other):
     [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}, *map(turned, range(1, 10))],
 )
 @pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.usefixtures("decoder")
 def test_a_part_of_a_jpeg_is_that_of_the_whole_without_pillows_decoder(monkeypatch, mode, options):
     files, sizes = stored(photo().convert(mode), **options), []
     whole = files.image(0).convert("RGB")
@@ -79,6 +90,7 @@ def test_rows_below_the_crop_are_not_decoded(monkeypatch):
         return pixels
 
     monkeypatch.setattr(decoding.simplejpeg, "decode_jpeg", noting)
+    monkeypatch.setattr(turbojpeg, "library", lambda: None)
     part_of(files := stored(photo()))
     part_of(files, (5, 8))
     assert shapes == [(150, 200, 3), (51, 200, 3), (9, 25, 3), (9, 25, 3)]
@@ -93,6 +105,7 @@ def test_other_images_are_as_a_viewer_shows_them(name, mode):
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])
+@pytest.mark.usefixtures("decoder")
 def test_a_damaged_jpeg_is_refused_whatever_the_crop_just_if_check_refuses_it(options):
     files, rng = stored(photo(), **options), np.random.default_rng(0)
     whole, outcomes = Path("a.jpg").read_bytes(), set()
@@ -247,6 +260,7 @@ def test_memory_is_used_again_only_when_no_part_of_it_is_kept():
 
 
 @pytest.mark.parametrize("sampling", [0, 1, 2])
+@pytest.mark.usefixtures("decoder")
 def test_skipping_the_rows_below_a_crop_changes_no_pixel(sampling):
     files, rng = stored(photo(), subsampling=sampling), np.random.default_rng(0)
     width, height = files.image(0).size
@@ -254,3 +268,32 @@ def test_skipping_the_rows_below_a_crop_changes_no_pixel(sampling):
         rng.integers(9, height, 60).tolist(), rng.integers(1, 40, 60).tolist(), strict=True
     ):
         part_of(ImageFiles(files.root, files.paths), (least, least), (3, 0, width, bottom))
+
+
+@needs_turbojpeg
+@pytest.mark.parametrize("sampling", ["444", "422", "420", "440", "411", "Gray"])
+def test_libjpeg_turbo_gives_the_pixels_of_simplejpeg(monkeypatch, sampling):
+    rng = np.random.default_rng(0)
+    noise = rng.integers(256, size=(131, 203, 3), dtype=np.uint8)
+    content = decoding.simplejpeg.encode_jpeg(noise, colorsubsampling=sampling)
+    ends = [np.sort(rng.choice(np.arange(side + 1), (2, 80)), 0) for side in (195, 123)]
+    boxes = np.stack([ends[0][0], ends[1][0], ends[0][1] + 8, ends[1][1] + 8], 1).tolist()
+
+    def crops(is_intact):
+        return [
+            decoding.decode_jpeg_crop(content, lambda *_, box=box: box, (least, least), is_intact).tobytes()
+            for box in boxes
+            for least in (4, 16, 999)
+        ]
+
+    with monkeypatch.context() as without:
+        without.setattr(turbojpeg, "library", lambda: None)
+        expected = crops(False)
+    monkeypatch.delattr(decoding.simplejpeg, "decode_jpeg")
+    assert crops(False) == crops(True) == expected
+
+
+def test_a_library_without_the_functions_of_version_3_is_not_used(monkeypatch):
+    places = "missing", decoding.simplejpeg._jpeg.__file__
+    monkeypatch.setitem(turbojpeg._PLACES, os_name(), places)
+    assert turbojpeg.library.__wrapped__() is None
