@@ -16,12 +16,13 @@ from benchmarks.photo_peers import BATCH, PILLOW, Photographs, Reader, Sample, g
 from benchmarks.results import Result, Row, Target, figure
 from benchmarks.user_datasets import in_class_folders
 from framework import Config
+from framework.data import turbojpeg
 from framework.host.resources import usable_cpus
 
 CACHED = f"{OURS}, cached"
 STOCK, CLASSIC = "stock DataLoader", f"stock DataLoader, {PILLOW}"
 TARGETS: dict[str, Target | None] = {
-    STOCK: ("at least", 1.8),
+    STOCK: ("at least", 2),
     CLASSIC: None,
     "SPDL": ("over", 1),
     "Grain": ("over", 1),
@@ -97,6 +98,8 @@ def race(setup: Setup) -> Result:
     samples = in_class_folders(setup.photos, root, setup.size(16 * cpus, 2) * BATCH)
     faults = {"SPDL": peers.spdl_fault(samples[0][0]), "Grain": "" if is_installed("grain") else INSTALL}
     makers = tuned_peers(setup, samples[: setup.size(6 * cpus, 1) * BATCH], faults, result.notes)
+    found = "found, so only a crop's columns are" if turbojpeg.library() else "not found, so all columns are"
+    result.notes.append(f"libjpeg-turbo 3 was {found} decoded.")
     cached = folder_config(setup, root, cache="decoded")
     result.notes.append(build_cache(cached, len(samples)))
 

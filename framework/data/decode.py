@@ -66,7 +66,7 @@ _TIFF_COLOURS = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3, 8: 3}
 _TIFF_ALPHA = (1,), (2,)
 _TIFF_SAMPLE_FORMATS = {1: "", 2: "signed ", 3: "float "}
 
-JPEG_MAGIC, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+JPEG_MAGIC, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _BASELINE, _METADATA, _SCAN = 0xC0, 0xE1, 0xDA
 _LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 # libjpeg can scale by other eighths too, but those are slower than decoding at full size.
@@ -311,14 +311,21 @@ def decode_jpeg_crop(
     since any may be damaged.
     """
     try:
-        height, width, colours, subsampling = simplejpeg.decode_jpeg_header(content)
         segments = _segments(content)
+        frame = content[segments.get(_BASELINE, slice(0))]
+        # simplejpeg would release the GIL for this, and it has passed the header of an intact file before.
+        if frame and is_intact:
+            height, width = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
+        else:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+            if colours not in ("YCbCr", "Gray"):
+                return None
         orientation = int(_orientation(JpegImageFile(io.BytesIO(content)))) if _METADATA in segments else 1
     except MemoryError:
         raise
     except Exception:  # a header that is odd in any way is left to Pillow
         return None
-    if colours not in ("YCbCr", "Gray") or width * height > MAX_PIXELS:
+    if width * height > MAX_PIXELS:
         return None
     turn = _ORIENTATIONS.get(orientation)
     swaps, down, across = turn[1] if turn else (False, 1, 1)
@@ -330,14 +337,15 @@ def decode_jpeg_crop(
     size = -(-height // divisor), -(-width // divisor)
     rows = _as_stored(top, bottom, size[swaps], down)
     columns = _as_stored(left, right, size[not swaps], across)
-    if swaps:
-        rows, columns = columns, rows
+    rows, columns = (columns, rows) if swaps else (rows, columns)
     if not (rows and columns):
         return None
-    pixels, is_one_scan = None, _is_one_scan(content, segments)
+    pixels, is_one_scan = None, _is_one_scan(frame, content[segments[_SCAN]])
     if is_one_scan and width >= _MIN_WIDTH_TO_CROP:
         read = rows if is_intact else range(rows.start, size[0])
-        pixels = turbojpeg.decode_region(content, size[1], subsampling, divisor, read, columns)
+        # A block spans 8 columns times the largest of the channels' horizontal sampling factors.
+        block = 8 * (max(frame[11::3]) >> 4) // divisor
+        pixels = turbojpeg.decode_region(content, divisor, size[1], block, read, columns)
     if pixels is None:
         # Colour is interpolated from the row below.
         needed = (rows.stop + 3) * divisor
@@ -366,19 +374,17 @@ def _segments(content: bytes) -> dict[int, slice]:
     found, start = dict[int, slice](), 2
     while _SCAN not in found:
         lead, marker = content[start : start + 2]
-        if lead != 0xFF or marker == 0xFF:
+        # The other markers have no length after them.
+        if lead != 0xFF or not (0xC0 <= marker < 0xD0 or _SCAN <= marker < 0xFF):
             raise ValueError("no segment starts here")
         end = start + 2 + int.from_bytes(content[start + 2 : start + 4])
         found[marker], start = slice(start, end), end
     return found
 
 
-def _is_one_scan(content: bytes, segments: dict[int, slice]) -> bool:
-    """Whether the rows come in order, each with all of its channels and detail."""
-    if _BASELINE not in segments:
-        return False
-    frame, scan = content[segments[_BASELINE]], content[segments[_SCAN]]
-    return scan[4] == frame[9] and scan.endswith(b"\0\x3f\0")
+def _is_one_scan(frame: bytes, scan: bytes) -> bool:
+    """Whether a baseline file's first scan has every channel and all detail, so that rows can be skipped."""
+    return bool(frame) and scan[4] == frame[9] and scan.endswith(b"\0\x3f\0")
 
 
 def _with_height(content: bytes, segments: dict[int, slice], height: int) -> bytearray:
@@ -392,8 +398,8 @@ def _jpeg_damage(content: bytes) -> str | None:
     """libjpeg's warning of lost data, which Pillow hides. Not that of stray bytes: intact files give it."""
     warning = _libjpeg_warning(content)
     # Zeros that replace lost data decode as data, and the surplus gives only the stray-bytes warning.
-    if "extraneous" in warning and (end := content.rfind(bytes(256) + _JPEG_END)) > 0:
-        warning = _libjpeg_warning(content[:end].rstrip(b"\0") + bytes(8) + _JPEG_END)
+    if "extraneous" in warning and (end := content.rfind(bytes(256) + JPEG_END)) > 0:
+        warning = _libjpeg_warning(content[:end].rstrip(b"\0") + bytes(8) + JPEG_END)
     return warning if _LOST_DATA.search(warning) else None
 
 

@@ -18,7 +18,7 @@ from PIL.Image import Image
 from xxhash import xxh3_64_intdigest
 
 from framework.data import decode
-from framework.data.decode import JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
+from framework.data.decode import JPEG_END, JPEG_MAGIC, SUFFIXES, BoxChooser, Levels, Rgb, open_image
 from framework.data.listing import FlatPaths, ImageStore, Indices, UnreadableSampleError, portable_name
 from framework.host.errors import InputError
 from framework.host.files import is_junk, long_path, retry_if_locked, why_unreadable
@@ -101,7 +101,7 @@ class ImageFiles(EncodedImages):
         return open_image(self.path(row), levels=self.levels)
 
     def content(self, row: int) -> bytes:
-        return self.held(row) or _read_if_jpeg(self.path(row))
+        return self.held(row) or _read_if_jpeg(join_as_text(str(self.root), self.paths[row]))
 
     def may_be_deep(self, row: int) -> bool:
         return self.paths[row].lower().endswith(_HIGH_DEPTH_SUFFIXES)
@@ -113,12 +113,20 @@ class ImageFiles(EncodedImages):
         return str(self.path(row))
 
 
-def _read_if_jpeg(path: Path) -> bytes:
+def _read_if_jpeg(path: str) -> bytes:
     """A JPEG's bytes, or none for any other file. `open_image` says why a file can't be read."""
-    with suppress(OSError, ValueError), io.FileIO(path) as file:
-        start = file.read(FIRST_READ)
-        if start.startswith(JPEG_MAGIC) and os.fstat(file.fileno()).st_size <= decode.MAX_BYTES:
-            return start + file.readall()
+    # With few system calls, as after each the thread may have to wait for the GIL.
+    with suppress(OSError, ValueError):
+        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            if not (start := os.read(file, FIRST_READ)).startswith(JPEG_MAGIC):
+                return b""
+            if len(start) < FIRST_READ and start.endswith(JPEG_END):
+                return start
+            if os.fstat(file).st_size <= decode.MAX_BYTES:
+                return start + io.FileIO(file, closefd=False).readall()
+        finally:
+            os.close(file)
     return b""
 
 

@@ -19,8 +19,6 @@ _PLACES = {
 }
 # TJINIT_DECOMPRESS and TJPF_RGB, in turbojpeg.h.
 _DECOMPRESS, _RGB = 1, 0
-# A region must start at a multiple of this many columns, by the chroma subsampling.
-_BLOCK_WIDTHS = {"444": 8, "Gray": 8, "440": 8, "422": 16, "420": 16, "411": 32}
 # Colour is interpolated from the next column, so those at a region's sides differ from the whole image's.
 _MARGIN = 4
 
@@ -56,15 +54,15 @@ def _declared(path: str) -> ctypes.PyDLL:
 
 
 def decode_region(
-    content: bytes, width: int, subsampling: str, divisor: int, rows: range, columns: range
+    content: bytes, divisor: int, width: int, block: int, rows: range, columns: range
 ) -> NDArray[np.uint8] | None:
-    """These rows and columns of the image, whose `width` is that at 1 / `divisor` of its size.
+    """These rows and columns of the image at 1 / `divisor` of its size, where it has `width` columns.
 
-    Returns None without the library, and after any error or warning. Later rows are not read.
+    Decoding starts at a multiple of `block` columns, and later rows are not read. Returns None without the
+    library, and after any error or warning.
     """
-    if not (turbo := library()) or subsampling not in _BLOCK_WIDTHS:
+    if not (turbo := library()):
         return None
-    block = _BLOCK_WIDTHS[subsampling] // divisor
     left, right = max(0, columns.start - _MARGIN) // block * block, min(width, columns.stop + _MARGIN)
     pixels = np.empty((len(rows), right - left, 3), np.uint8)
     if not (handle := turbo.tj3Init(_DECOMPRESS)):
