@@ -41,7 +41,7 @@ def kept():
 
 def forbid_decoding(monkeypatch):
     for name in "image", "crop":
-        monkeypatch.delattr(ImageFiles, name)
+        monkeypatch.setattr(ImageFiles, name, None)
 
 
 def test_crops_are_nearly_the_same_and_all_else_exactly_with_no_image_decoded(monkeypatch):
