@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageFile
 from PIL import TiffImagePlugin as Tiff
 from PIL.JpegImagePlugin import JpegImageFile
 
+from framework.data import turbojpeg
 from framework.data.listing import UnreadableSampleError
 from framework.host.files import retry_if_locked, why_unreadable
 
@@ -65,15 +66,13 @@ _TIFF_COLOURS = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3, 8: 3}
 _TIFF_ALPHA = (1,), (2,)
 _TIFF_SAMPLE_FORMATS = {1: "", 2: "signed ", 3: "float "}
 
-JPEG_MAGIC, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+JPEG_MAGIC, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _BASELINE, _METADATA, _SCAN = 0xC0, 0xE1, 0xDA
-# What ends a scan's data: any marker but a restart. A data byte of 0xFF has a zero after it.
-_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")
 _LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 # libjpeg can scale by other eighths too, but those are slower than decoding at full size.
 _JPEG_DIVISORS = 8, 4, 2
-# Stopping early pays only below this share of the rows: the check for it costs a twentieth of a decode.
-_MAX_SHARE_TO_TRUNCATE = 0.94
+# For a narrower image, simplejpeg may choose another scale than the one asked for.
+_MIN_WIDTH_TO_CROP = 8
 
 
 def open_image(path: Path, content: bytes | None = None, levels: Levels | None = None) -> Image.Image:
@@ -312,38 +311,62 @@ def decode_jpeg_crop(
     since any may be damaged.
     """
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
         segments = _segments(content)
+        frame = content[segments.get(_BASELINE, slice(0))]
+        # simplejpeg would release the GIL for this, and it has passed the header of an intact file before.
+        if frame and is_intact:
+            height, width = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
+        else:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+            if colours not in ("YCbCr", "Gray"):
+                return None
         orientation = int(_orientation(JpegImageFile(io.BytesIO(content)))) if _METADATA in segments else 1
     except MemoryError:
         raise
     except Exception:  # a header that is odd in any way is left to Pillow
         return None
-    if colours not in ("YCbCr", "Gray") or width * height > MAX_PIXELS:
+    if width * height > MAX_PIXELS:
         return None
     turn = _ORIENTATIONS.get(orientation)
     swaps, down, across = turn[1] if turn else (False, 1, 1)
     left, top, right, bottom = choose(height, width) if swaps else choose(width, height)
     room = min((bottom - top) // min_size[0], (right - left) // min_size[1])
     divisor = next((one for one in _JPEG_DIVISORS if one <= room), 1)
-    # Colour is interpolated from the row below.
-    rows = bottom + 3 * divisor
-    may_truncate = is_intact and not turn and rows < _MAX_SHARE_TO_TRUNCATE * height
-    shorter = _truncated_jpeg(content, segments, rows) if may_truncate else None
-    try:
-        pixels: Rgb = simplejpeg.decode_jpeg(
-            shorter or content,
-            min_height=-(-(rows if shorter else height) // divisor),
-            min_width=-(-width // divisor),
-            # In a shortened file, libjpeg warns of the rows that it did not expect.
-            strict=not shorter,
-        )
-    except ValueError:
-        return None
-    pixels = (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
+    # From here on, the box is in the scaled image.
     left, top, right, bottom = ((side + divisor // 2) // divisor for side in (left, top, right, bottom))
-    crop = pixels[top:bottom, left:right]
-    return crop if crop.size else None
+    size = -(-height // divisor), -(-width // divisor)
+    rows = _as_stored(top, bottom, size[swaps], down)
+    columns = _as_stored(left, right, size[not swaps], across)
+    rows, columns = (columns, rows) if swaps else (rows, columns)
+    if not (rows and columns):
+        return None
+    pixels, is_one_scan = None, _is_one_scan(frame, content[segments[_SCAN]])
+    if is_one_scan and width >= _MIN_WIDTH_TO_CROP:
+        read = rows if is_intact else range(rows.start, size[0])
+        # A block spans 8 columns times the largest of the channels' horizontal sampling factors.
+        block = 8 * (max(frame[11::3]) >> 4) // divisor
+        pixels = turbojpeg.decode_region(content, divisor, size[1], block, read, columns)
+    if pixels is None:
+        # Colour is interpolated from the row below.
+        needed = (rows.stop + 3) * divisor
+        is_shortened = is_intact and is_one_scan and needed < height
+        try:
+            pixels = simplejpeg.decode_jpeg(
+                _with_height(content, segments, needed) if is_shortened else content,
+                min_height=needed // divisor if is_shortened else size[0],
+                min_width=size[1],
+                # In a shortened file, libjpeg warns of the rows that it did not expect.
+                strict=not is_shortened,
+            )[rows.start :, columns.start : columns.stop]
+        except ValueError:
+            return None
+    crop: Rgb = pixels[: len(rows)]
+    return (crop.swapaxes(0, 1) if swaps else crop)[::down, ::across]
+
+
+def _as_stored(start: int, stop: int, length: int, step: int) -> range:
+    """Where these lines of the upright image are in the file, which is mirrored if `step` is -1."""
+    return range(length)[::step][start:stop][::step]
 
 
 def _segments(content: bytes) -> dict[int, slice]:
@@ -351,25 +374,23 @@ def _segments(content: bytes) -> dict[int, slice]:
     found, start = dict[int, slice](), 2
     while _SCAN not in found:
         lead, marker = content[start : start + 2]
-        if lead != 0xFF or marker == 0xFF:
+        # The other markers have no length after them.
+        if lead != 0xFF or not (0xC0 <= marker < 0xD0 or _SCAN <= marker < 0xFF):
             raise ValueError("no segment starts here")
         end = start + 2 + int.from_bytes(content[start + 2 : start + 4])
         found[marker], start = slice(start, end), end
     return found
 
 
-def _truncated_jpeg(content: bytes, segments: dict[int, slice], rows: int) -> bytearray | None:
-    """The file with a header that claims only `rows`, so that decoding stops there.
+def _is_one_scan(frame: bytes, scan: bytes) -> bool:
+    """Whether a baseline file's first scan has every channel and all detail, so that rows can be skipped."""
+    return bool(frame) and scan[4] == frame[9] and scan.endswith(b"\0\x3f\0")
 
-    None unless the file is one whole scan: when it ignores warnings, simplejpeg ignores any error after one.
-    """
-    scan = segments[_SCAN]
-    if _BASELINE not in segments or content[scan.stop - 3 : scan.stop] != b"\0\x3f\0":
-        return None
-    if not (marker := _MARKER.search(content, scan.stop)) or marker[0] != _JPEG_END:
-        return None
+
+def _with_height(content: bytes, segments: dict[int, slice], height: int) -> bytearray:
+    """The file with a header that claims only this height, so that decoding stops there."""
     shorter, at = bytearray(content), segments[_BASELINE].start + 5
-    shorter[at : at + 2] = rows.to_bytes(2)
+    shorter[at : at + 2] = height.to_bytes(2)
     return shorter
 
 
@@ -377,8 +398,8 @@ def _jpeg_damage(content: bytes) -> str | None:
     """libjpeg's warning of lost data, which Pillow hides. Not that of stray bytes: intact files give it."""
     warning = _libjpeg_warning(content)
     # Zeros that replace lost data decode as data, and the surplus gives only the stray-bytes warning.
-    if "extraneous" in warning and (end := content.rfind(bytes(256) + _JPEG_END)) > 0:
-        warning = _libjpeg_warning(content[:end].rstrip(b"\0") + bytes(8) + _JPEG_END)
+    if "extraneous" in warning and (end := content.rfind(bytes(256) + JPEG_END)) > 0:
+        warning = _libjpeg_warning(content[:end].rstrip(b"\0") + bytes(8) + JPEG_END)
     return warning if _LOST_DATA.search(warning) else None
 
 
