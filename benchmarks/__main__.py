@@ -3,6 +3,7 @@
 cifar      augmented CIFAR-10 batches, against the stock DataLoader
 photos     JPEG photographs, without and with the decoded cache, against stock, SPDL and Grain
 step       a step of a tiny MLP, against a plain loop, Accelerate and Lightning
+resnet     steps of the built-in ResNet-18 on CIFAR-10, against a plain script and Lightning
 startup    --help and check, against importing torch
 scale      time and memory at ten times the data (Linux only)
 table      a million rows of CSV to the first batch, against pyarrow's read (Linux only)
@@ -35,6 +36,7 @@ RACES = {
     "cifar": "data",
     "photos": "photos",
     "step": "",
+    "resnet": "data",
     "startup": "",
     "scale": "photos",
     "table": "",
@@ -60,7 +62,7 @@ def read_options(arguments: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"{race} is not a race. Choose from: {', '.join(RACES)}.")
         if (flag := RACES[race]) and not ((folder := getattr(options, flag)) and folder.is_dir()):
             parser.error(f"the race {race} needs a folder that exists. Give one with --{flag}.")
-    if RACES.keys() & options.races & {"cifar", "accuracy"}:
+    if RACES.keys() & options.races & {"cifar", "resnet", "accuracy"}:
         batches = options.data / "cifar-10-batches-py"
         if not batches.is_dir():
             parser.error(f"{batches} is missing. Unpack cifar-10-python.tar.gz in {options.data}.")

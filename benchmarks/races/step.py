@@ -184,7 +184,7 @@ def with_lightning(trial: Trial) -> None:
 
 # Each with the module that it needs.
 PEERS: dict[str, tuple[str, Callable[[Trial], None], Target | None]] = {
-    "plain loop, ready batches": ("torch", plain, ("at most", 1.2)),
+    "plain loop, ready batches": ("torch", plain, ("at most", 1.15)),
     "plain loop that shuffles and gathers": ("torch", partial(plain, batches=gathered), None),
     "Accelerate, ready batches": ("accelerate", with_accelerate, ("under", 1)),
     "Lightning, ready batches": ("lightning", with_lightning, ("under", 1)),
