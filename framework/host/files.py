@@ -21,6 +21,7 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path, WindowsPath
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -373,5 +374,6 @@ def remove_all_versions(path: Path) -> bool:
     return remove_file(path) and remove_file(_fallback(path))
 
 
+@lru_cache
 def _fallback(path: Path) -> Path:
     return path.with_stem(f"{path.stem}.new")
