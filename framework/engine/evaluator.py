@@ -490,10 +490,18 @@ class RunningMeans:
         for name, entries in by_name.items():
             for _, group in groupby(entries, lambda one: (one[1].shape, one[1].device, type(one[2]))):
                 _, values, weights = zip(*group, strict=True)
-                rows = torch.stack(values).cpu().double().numpy().reshape(len(values), -1)
-                with np.errstate(all="ignore"):
-                    totals = rows.sum(1).tolist()
+                totals, size = _sum_each(values), values[0].numel()
                 numbers = torch.stack(weights).tolist() if isinstance(weights[0], Tensor) else weights
                 for total, weight in zip(totals, numbers, strict=True):
                     # A mean over nothing is NaN.
-                    self._count(name, total * weight / rows.shape[1] if weight else 0.0, weight)
+                    self._count(name, total * weight / size if weight else 0.0, weight)
+
+
+def _sum_each(values: tuple[Tensor, ...]) -> list[float]:
+    """In float64. The tensors have one shape and device."""
+    if values[0].is_cpu and not values[0].ndim:
+        return [float(one) for one in values]
+    rows = torch.stack(values).cpu()
+    with np.errstate(all="ignore"):
+        totals: list[float] = rows.double().numpy().reshape(len(values), -1).sum(1).tolist()
+    return totals

@@ -36,7 +36,6 @@ _MAX_STEPS_ON_GRAM = 3
 _KEY = "training.optimizer"
 _SGD_LR = 0.1
 
-_SGD_SETTINGS = "lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"
 # A weight's shape and strides.
 _Layout = tuple[torch.Size, tuple[int, ...]]
 
@@ -377,15 +376,21 @@ def step_fused(optimizer: Optimizer, found_inf: Tensor) -> None:
 
 def _step_sgd(optimizer: SGD, found_inf: Tensor) -> None:
     """Call SGD's kernel directly. The Python in its `step` is a seventh of a tiny model's step."""
-    with torch.no_grad():
+    state = optimizer.state
+    # Quicker to enter than no_grad.
+    with torch.set_grad_enabled(False):
         for group in optimizer.param_groups:
-            if pairs := [(one, gradient) for one in group["params"] if (gradient := one.grad) is not None]:
-                (weights, gradients), state = zip(*pairs, strict=True), optimizer.state
+            if weights := [one for one in group["params"] if one.grad is not None]:
                 fused_sgd(
                     weights,
-                    gradients,
+                    [weight.grad for weight in weights],
                     [state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else [],
-                    **{name: group[name] for name in _SGD_SETTINGS},
+                    lr=group["lr"],
+                    momentum=group["momentum"],
+                    dampening=group["dampening"],
+                    weight_decay=group["weight_decay"],
+                    nesterov=group["nesterov"],
+                    maximize=group["maximize"],
                     is_first_step=False,
                     found_inf=found_inf,
                 )

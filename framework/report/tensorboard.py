@@ -94,7 +94,9 @@ class TensorBoardReport:
         self._path = self._folder / f"events.out.tfevents.{self._timestamp:.6f}{_SUFFIX}"
 
     def _flush(self) -> None:
-        self._folder.mkdir(exist_ok=True)
+        # Asked first, as the error from making it again costs more than the write.
+        if not self._folder.is_dir():
+            self._folder.mkdir(exist_ok=True)
         with self._path.open("ab") as file:
             file.write(_encode_events(self._pending if file.tell() else [_VERSION_EVENT, *self._pending]))
         self._pending = []
