@@ -77,18 +77,18 @@ def race(setup: Setup) -> Result:
     for name, (side, module) in PEERS.items():
         if is_installed(module):
             commands[name] = [sides.__name__, side, str(setup.data), str(batch), str(setup.scratch)]
-    turns, work = {}, {}
+    turns, warm_ups, work = {}, {}, {}
     with ExitStack() as stack:
         for name, command in commands.items():
             turn, work[name] = stack.enter_context(started(command, setup.scratch / f"{name}.txt"))
-            turns[name] = partial(turn, steps)
+            turns[name], warm_ups[name] = partial(turn, steps), partial(turn, 1)
         if len(set(work.values())) > 1:
             raise RaceError(f"The sides do not train the same model on the same batches: {work}")
-        # An allocator takes a few steps to settle.
-        in_turns(turns, 1)
+        # The second step still grows the heap, as it is the first to hold the optimiser's state.
+        in_turns(warm_ups, 1)
         result.notes += [f"Every side has {work[OURS]}.", idle_note()]
         seconds = in_turns(turns, setup.rounds)
-    result.notes.append(f"A turn is {steps} step(s), after {1 + steps} to warm up. Loading is included.")
+    result.notes.append(f"A turn is {steps} step(s), after two to warm up. Loading is included.")
     speeds = {name: [steps * batch / one for one in own] for name, own in seconds.items()}
     for name in PEERS:
         row = partial(Row, "ResNet-18 on CIFAR-10", name, target=("at least", 1.25))

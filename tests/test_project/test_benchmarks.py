@@ -56,12 +56,26 @@ def test_the_plain_script_has_our_allocator_settings(tmp_path, monkeypatch):
     assert accuracy._timed("told")[1].split() == ["33554432", "536870912"]
 
 
-def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
+@pytest.fixture
+def cifar(tmp_path):
     fake_cifar("data")
     # torchvision needs the keys as text.
     for file in (tmp_path / "data").glob("*/*_batch*"):
         batch = pickle.loads(file.read_bytes())
         file.write_bytes(pickle.dumps({key.decode(): value for key, value in batch.items()}))
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("cifar")
+def test_the_sides_of_the_resnet_race_train_the_same_model():
+    assert main(["resnet", "--quick", "--data=data", "--out=out.json"]) == 0
+    race = read_json("out.json")["races"]["resnet"]
+    assert "11,173,962 weights, and last features of torch.float32 [4, 512, 4, 4]" in race["notes"][0]
+    assert len(race["rows"][0]["theirs"]) == 1
+
+
+@pytest.mark.usefixtures("cifar")
+def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     assert main(["cifar", "photos", "--quick", "--data=data", "--photos=empty", "--out=out.json"]) == 1
     races, printed = read_json("out.json")["races"], capsys.readouterr().out
