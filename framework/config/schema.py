@@ -691,7 +691,7 @@ class RunConfig(Section):
     threads: AutoCount = platform("auto", "torch threads in each rank; auto: its share of the CPU quota.")
     deterministic: Flag = platform(False, "Use only kernels that repeat bit for bit; matters on CUDA.")
     compile: Flag = platform(False, "Run the model through torch.compile.")
-    channels_last: AutoFlag = platform("auto", "The quicker layout of images; auto: built-in models on CUDA.")
+    channels_last: AutoFlag = platform("auto", "The quicker layout of images; auto: most built-in models.")
     debug: Flag = platform(False, "Detect anomalies, check each batch, and print tensors in full.")
     find_unused_parameters: Flag = platform(False, "Let DDP train a model that skips parameters in a step.")
     log_every_steps: Count = platform(10, "Steps between lines of metrics.jsonl.")
