@@ -173,8 +173,16 @@ def choose_layout(model: nn.Module, config: Config, device: torch.device) -> Non
     # A user's code may call `view` on activations, which this layout refuses.
     is_safe = not config.task.is_callable and not config.model.is_callable and config.model.name != "mlp"
     setting = config.run.channels_last
-    if (device.type == "cuda" and is_safe) if setting == "auto" else setting:
+    if (is_safe and _gains_from_channels_last(model, device)) if setting == "auto" else setting:
         model.register_forward_pre_hook(_with_channels_last)
+
+
+def _gains_from_channels_last(model: nn.Module, device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type == "cuda"
+    # Only where it has been measured: torchvision's models, with oneDNN's kernels for x86.
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and type(model).__module__.startswith("torchvision.")
 
 
 def _with_channels_last(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

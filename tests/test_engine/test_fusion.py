@@ -11,8 +11,9 @@ from framework.data.batching import MicroBatchInfo
 from framework.engine.distributed import Ranks
 from framework.engine.evaluator import RunningMeans, values_to_log
 from framework.engine.optim import Muon, ready_to_fuse, step_fused
+from framework.engine.precision import choose_layout
 from framework.engine.update import NonFiniteFlag
-from support import HALT, assert_same_run, checkpoint, overflowing, own, run
+from support import HALT, assert_same_run, checkpoint, config_of, overflowing, own, run
 
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 OPTIMIZERS = {
@@ -135,6 +136,26 @@ def test_channels_last_changes_only_rounding_and_no_stored_weight():
     first, last = (run(*chosen, f"run.channels_last={one}") for one in ("false", "true"))
     assert last["metrics"]["train/loss"] == pytest.approx(first["metrics"]["train/loss"], abs=1e-4)
     assert all(one.is_contiguous() for one in checkpoint(last)["model"].values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "capability", "is_chosen"),
+    [
+        (["model={name: resnet18}"], "AVX2", True),
+        (["model={name: resnet18}"], "DEFAULT", False),
+        (["model={name: resnet18}", "run.channels_last=false"], "AVX2", False),
+        (["model={name: resnet18}", "task.name=torch.nn:Identity"], "AVX2", False),
+        (["model={name: 'torchvision.models:resnet18'}"], "AVX2", False),
+    ],
+)
+def test_a_cpu_takes_channels_last_for_a_built_in_model_and_task(
+    monkeypatch, settings, capability, is_chosen
+):
+    from torchvision.models.resnet import BasicBlock
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    choose_layout(model := BasicBlock(3, 3), config_of(*settings), torch.device("cpu"))
+    assert model(torch.ones(2, 3, 4, 4)).is_contiguous(memory_format=torch.channels_last) == is_chosen
 
 
 def test_channels_last_reaches_a_users_model_only_when_asked_for():
