@@ -2,6 +2,11 @@
 
 cifar      augmented CIFAR-10 batches, against the stock DataLoader
 photos     JPEG photographs, without and with the decoded cache, against stock, SPDL and Grain
+shards     the same from local tar shards, against WebDataset, LitData and our folder
+s3         the same from S3, with latency and an empty cache (Linux, with SeaweedFS)
+resume     the first batch after a resume from shards (the same)
+order      accuracy from shards sorted by class, against a full shuffle
+index      time and memory at ten times the shards, and each machine's share of them (Linux only)
 step       a step of a tiny MLP, against a plain loop, Accelerate and Lightning
 startup    --help and check, against importing torch
 scale      time and memory at ten times the data (Linux only)
@@ -34,6 +39,11 @@ FORMAT = 1
 RACES = {
     "cifar": "data",
     "photos": "photos",
+    "shards": "photos",
+    "s3": "photos",
+    "resume": "photos",
+    "order": "data",
+    "index": "photos",
     "step": "",
     "startup": "",
     "scale": "photos",
@@ -60,7 +70,7 @@ def read_options(arguments: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"{race} is not a race. Choose from: {', '.join(RACES)}.")
         if (flag := RACES[race]) and not ((folder := getattr(options, flag)) and folder.is_dir()):
             parser.error(f"the race {race} needs a folder that exists. Give one with --{flag}.")
-    if RACES.keys() & options.races & {"cifar", "accuracy"}:
+    if RACES.keys() & options.races & {"cifar", "order", "accuracy"}:
         batches = options.data / "cifar-10-batches-py"
         if not batches.is_dir():
             parser.error(f"{batches} is missing. Unpack cifar-10-python.tar.gz in {options.data}.")

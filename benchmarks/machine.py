@@ -12,6 +12,7 @@ from framework import __version__
 from framework.host.resources import usable_cpus
 
 PACKAGES = "torch", "torchvision", "numpy", "pillow", "simplejpeg", "spdl", "grain", "accelerate", "lightning"
+PACKAGES += "webdataset", "litdata", "s3fs"
 
 
 def hardware() -> str:
