@@ -331,6 +331,14 @@ class DataConfig(Component):
             raise ValueError("works on data.source=shards only. Remove it.")
         return decode
 
+    @field_validator("sampler")
+    @classmethod
+    def _needs_listed_classes(cls, sampler: str | None, info: ValidationInfo) -> str | None:
+        if sampler == "balanced" and info.data.get("decode"):
+            hint = "Remove it, and set task.args.class_weights=balanced, or name a sampler of your own."
+            raise ValueError(f"is balanced, but data.decode gives a class only as it reads a sample. {hint}")
+        return sampler
+
     @field_validator("cache")
     @classmethod
     def _needs_image_files(cls, cache: str | None, info: ValidationInfo) -> str | None:

@@ -208,6 +208,11 @@ def test_a_callable_decodes_other_members():
     assert scores["metrics"]["test/accuracy"] == summary["metrics"]["test/accuracy"]
     assert "Read 120 samples" in command("check", "quick.yaml", *job, "--data").out
     assert "has no use with data.decode" in refusal("check", "quick.yaml", *job, "data.image_size=8")
+    assert "class_weights=balanced" in refusal("check", "quick.yaml", *job, "data.sampler=balanced")
+    assert (
+        trained(*job, "task.args.class_weights=balanced", "run.dir=weighted")["metrics"]["test/accuracy"]
+        > 0.8
+    )
     assert "no image among json" in refusal("train", "quick.yaml", *SHARDS)
 
 
@@ -471,3 +476,14 @@ def test_settings_that_cannot_work_are_refused(setting):
     assert setting.split("=")[0].replace("task.name", "data.source") in refusal(
         "train", quick_config(), *SHARDS, setting
     )
+
+
+@pytest.mark.parametrize("key", ["data.root", "training.platform_settings.windows.data_root"])
+def test_check_refuses_an_address_with_a_login_and_does_not_show_it(key):
+    address = "s3://key:made-up/secret@bucket/shards"
+    write("login.yaml", "data: {source: shards}\ntraining: {epochs: 1}\n")
+    write("own.yaml", f"data: {{source: shards, root: '{address}'}}\n")
+    for arguments in ["login.yaml", f"{key}={address}"], ["own.yaml"]:
+        said = refusal("check", *arguments)
+        assert "holds a login" in said
+        assert "secret" not in said
