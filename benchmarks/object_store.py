@@ -1,5 +1,6 @@
 """SeaweedFS on 127.0.0.1, behind a relay that delays each request. No client is given any other address."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -105,6 +106,8 @@ def _after_imports(variables: Mapping[str, str], work: Callable[[], Any]) -> Any
     multiprocessing.set_start_method("fork", force=True)
     for name in filter(is_installed, _MODULES):
         importlib.import_module(name)
+    # A full collection would copy every page of this forked process, at whatever moment it came.
+    gc.freeze()
     return work()
 
 

@@ -46,6 +46,7 @@ CONTENT = {name: random.Random(name).randbytes(SIZE) for name in ("a.tar", "b c+
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(remote, "CHUNK_BYTES", 30_000)
+    monkeypatch.setattr(remote, "EARLY_BYTES", 0)
     monkeypatch.setattr(remote, "PATIENCE_IF_REFUSED", 0.1)
 
 
@@ -108,6 +109,18 @@ def test_what_is_announced_is_fetched_ahead_and_once(root, proxy):
         list(threads.map(lambda job: check_reads(*job), jobs))
     settle()
     assert sum(proxy.sent) == cached() == 3 * SIZE
+
+
+def test_only_the_first_reads_do_not_wait_for_their_chunks(root, proxy, monkeypatch):
+    monkeypatch.setattr(remote, "_THREADS", 0)
+    monkeypatch.setattr(remote, "EARLY_BYTES", 2500)
+    storage, shards = opened(root)
+    # As for an index.
+    storage.read(whole(shards[2:]))
+    storage.will_read(whole(shards))
+    for at in range(0, 4000, 1000):
+        assert storage.read([(shards[0], at, 1000)]) == [CONTENT["a.tar"][at : at + 1000]]
+    assert proxy.sent == [SIZE, 1000, 1000, 30_000]
 
 
 def test_the_oldest_shard_makes_room_and_ranks_share_the_limit(root, proxy, monkeypatch):

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,6 +29,9 @@ PATIENCE = 300.0
 PATIENCE_IF_REFUSED = 15.0
 _SECONDS_BEFORE_WARNING = 3
 _THREADS = 8
+# At a start or a resume, a batch needs a little of many chunks. So a process reads this much without waiting
+# for them. Not more, as those bytes are fetched twice, which would slow a run that waits for the network.
+EARLY_BYTES = 2**25
 _CONNECTIONS = 32
 _LOGIN_HINT = (
     "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL. "
@@ -37,6 +40,7 @@ _LOGIN_HINT = (
 # By process and root, as neither survives a fork or a pickle.
 _clients: dict[tuple[int, str], Any] = {}
 _queues: dict[tuple[int, str], deque[Range]] = {}
+_missed = Counter[tuple[int, str]]()
 
 _T = TypeVar("_T")
 
@@ -176,21 +180,31 @@ class Remote:
                 raise errors[-1]
             return done[wanted[0]]
 
-        def attempt() -> list[bytes]:
+        def not_cached() -> list[Range]:
+            done.update({one: found for one in ranges if one not in done and (found := self._cached(*one))})
+            return [one for one in ranges if one not in done]
+
+        def fill(wanted: Sequence[Range]) -> list[bytes]:
             # Retries are outside a chunk's lock, so that each reader knows why it waits.
-            for chunk in dict.fromkeys(chunk for one in ranges for chunk in _chunks(*one)):
+            for chunk in dict.fromkeys(chunk for one in wanted for chunk in _chunks(*one)):
                 self.cache.fill(self._name(chunk), partial(fetch, [chunk]))
                 # A batch's chunks together could fill the memory.
                 done.pop(chunk, None)
-            if only_to_cache:
-                return []
-            done.update({one: found for one in ranges if one not in done and (found := self._cached(*one))})
-            if left := [one for one in ranges if one not in done]:
+            return []
+
+        def attempt() -> list[bytes]:
+            left, key = not_cached(), (os.getpid(), self.root)
+            _missed[key] += sum(size for _, _, size in left)
+            if _missed[key] > EARLY_BYTES:
+                fill(left)
+            if left := not_cached():
                 fetch(left)
             return [done[one] for one in ranges]
 
         try:
-            return self._retry(attempt, PATIENCE, PATIENCE_IF_REFUSED)
+            return self._retry(
+                partial(fill, ranges) if only_to_cache else attempt, PATIENCE, PATIENCE_IF_REFUSED
+            )
         except (SettingError, StorageError):
             raise
         except Exception as error:
@@ -210,7 +224,10 @@ class Remote:
 
     def will_read(self, ranges: Iterable[Range]) -> None:
         chunks = {self._name(chunk): chunk for one in ranges for chunk in _chunks(*one)}
-        _queues.pop(key := (os.getpid(), self.root), deque()).clear()
+        if (key := (os.getpid(), self.root)) not in _queues:
+            # What was read for the index does not count.
+            _missed[key] = 0
+        _queues.pop(key, deque()).clear()
         queue = _queues[key] = deque(chunks[name] for name in self.cache.reserve(list(chunks)))
 
         def fetch_ahead() -> None:
