@@ -17,7 +17,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from benchmarks import stock
-from benchmarks.harness import Setup
+from benchmarks.harness import Setup, say
 from benchmarks.results import Result, Row
 from framework import train
 from framework.data.shards.order import Blocks
@@ -63,7 +63,9 @@ def trained(setup: Setup, seed: int, source: str, **data: Any) -> dict[str, Any]
         "run": {"dir": tempfile.mkdtemp(dir=setup.scratch), "device": "cpu", "threads": 1},
     }
     with redirect_stdout(io.StringIO()):
-        return train(settings)
+        summary = train(settings)
+    say(f"  {source}, seed {seed}: {summary['metrics']['test/accuracy']:.2%}")
+    return summary
 
 
 def race(setup: Setup) -> Result:
@@ -71,12 +73,15 @@ def race(setup: Setup) -> Result:
         (setup.scratch / name).mkdir()
     for split in "train", "test":
         write(setup, split)
-    seeds = range(min(setup.rounds, MAX_SEEDS))
-    runs = {
-        "Sorted shards": [trained(setup, seed, "shards") for seed in seeds],
-        "A full shuffle": [trained(setup, seed, "arrays") for seed in seeds],
-        "Sorted shards, as if mixed": [trained(setup, seed, "arrays", sampler=as_if_mixed) for seed in seeds],
+    sides: dict[str, dict[str, Any]] = {
+        "Sorted shards": {"source": "shards"},
+        "A full shuffle": {"source": "arrays"},
+        "Sorted shards, as if mixed": {"source": "arrays", "sampler": as_if_mixed},
     }
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in sides}
+    for seed in range(min(setup.rounds, MAX_SEEDS)):
+        for name, data in sides.items():
+            runs[name].append(trained(setup, seed, **data))
     scores = {name: [100 * run["metrics"]["test/accuracy"] for run in own] for name, own in runs.items()}
     ours, shuffled, unguarded = scores.values()
     facts, work = runs["Sorted shards"][0]["data"], "Test accuracy from shards sorted by class"

@@ -69,7 +69,8 @@ def race(setup: Setup) -> Result:
     result, work = Result(), f"Photographs from S3, {LATENCY * 1000:.0f} ms away, with an empty cache"
     if fault := why_no_peers() or why_no_store():
         return Result([Row(work, f"{WEBDATASET} and {LITDATA}", fault=fault)])
-    trial, photos = write_photos(setup, "trial", BATCH), write_photos(setup, "all", setup.size(8, 1) * BATCH)
+    trial = write_photos(setup, "trial", setup.size(2, 1) * BATCH)
+    photos = write_photos(setup, "all", setup.size(8, 1) * BATCH)
     read, kinds = best_reader(setup, trial, result.notes), dict[str, Counter[str]]()
     with running_store(setup) as store:
 
@@ -92,7 +93,7 @@ def race(setup: Setup) -> Result:
 
         def best(peer: str, makers: Mapping[str, Maker]) -> str:
             turns = {name: nullcontext(partial(turn, peer, make)) for name, make in makers.items()}
-            return search(peer, turns, setup, result.notes)
+            return search(peer, turns, setup, result.notes, rounds=1)
 
         root, makers = candidates(photos)
         sides: dict[str, Turn] = {OURS: partial(turn, OURS, partial(our_side, shards_config(setup, root)))}
