@@ -4,6 +4,7 @@ Each figure comes from a fresh process with no workers, as in `scale`. docs/shar
 """
 
 import ctypes
+import gc
 import multiprocessing
 import statistics
 import time
@@ -53,31 +54,35 @@ def an_epoch(setup: Setup, shards: int) -> Callable[[], object]:
 
 
 def starting(setup: Setup, shards: int) -> dict[str, float]:
-    """The seconds and the megabytes that a rank needs for its first batch, with val and test held out."""
+    """The CPU time and the megabytes that a rank needs for its first batch, with val and test held out."""
     found: dict[str, float] = {}
     loaders: list[Any] = []
 
     def job(setup: Setup, shards: int) -> Callable[[], object]:
         config = _config(setup, "small", shards)
         config.data.val_fraction = config.data.test_fraction = 0.01
-        config.training.batch_size = 2
+        config.data.image_size, config.training.batch_size = 8, 1024
+        loaders.clear()
         found["held"] = -_held()
 
         def work() -> None:
+            started = time.process_time()
             loaders.append(make_loader(config))
             next(iter(loaders[-1]))
+            found["start"] = time.process_time() - started
 
         return work
 
-    found["start"], found["peak"], _ = measure(job, setup, 2, shards)
+    found["peak"] = measure(job, setup, 2, shards).megabytes
     found["held"] += _held()
     sampler = GlobalBatchSampler(loaders[-1].dataset.dataset, _share(0), 0, None)
-    started = time.perf_counter()
+    started = time.process_time()
     next(iter(sampler))
-    return found | {"order": time.perf_counter() - started}
+    return found | {"order": time.process_time() - started}
 
 
 def _held() -> float:
+    gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
     return _megabytes()[0]
 
@@ -121,8 +126,8 @@ def race(setup: Setup) -> Result:
     small, large = (in_rounds(starting, setup, shards) for shards in (few, many))
     work, peer = f"{many * PER_SHARD:,} samples in {many:,} shards", f"{few:,} shards"
     kinds = {
-        "start": ("to the first batch", "s"),
-        "order": ("an epoch's order", "s"),
+        "start": ("CPU time to the first batch", "s"),
+        "order": ("CPU time for an epoch's order", "s"),
         "peak": ("memory at its peak", "MB"),
         "held": ("memory afterwards", "MB"),
     }

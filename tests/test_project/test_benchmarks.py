@@ -1,8 +1,10 @@
 import pickle
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from benchmarks import harness
 from benchmarks.__main__ import main
@@ -72,6 +74,16 @@ def test_a_race_is_kept_when_a_later_one_fails(tmp_path, capsys):
     assert "1 of torch.float32 [100, 3, 32, 32] and torch.int64 [100]" in printed
     assert "not run: it failed" in printed
     assert "holds no JPEG files" in races["photos"]["notes"][0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("race", ["shards", "s3", "resume", "index"])
+def test_the_races_of_shards_run_or_say_what_they_lack(race):
+    Path("photos").mkdir()
+    for number in range(4):
+        Image.effect_noise((80, 60), 9 + number).convert("RGB").save(f"photos/{number}.jpg")
+    assert main([race, "--quick", "--photos=photos", "--out=out.json"]) == 0
+    assert all(row["ours"] or row["fault"] for row in read_json("out.json")["races"][race]["rows"])
 
 
 @pytest.mark.full
