@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 
-from benchmarks.harness import OURS, Setup, Turn, in_turns, kinds_of, same_batches, search
+from benchmarks.harness import OURS, Setup, Turn, in_turns, kinds_of, same_batches, say, search
 from benchmarks.loading import Side, our_side
 from benchmarks.object_store import LATENCY, Store, in_fresh_process, running_store, why_no_store
 from benchmarks.photo_peers import BATCH
 from benchmarks.races.photos import folder_config
+from benchmarks.races.scale import MAX_ROUNDS
 from benchmarks.races.shards import (
     Photos,
     best_reader,
@@ -78,6 +79,7 @@ def race(setup: Setup) -> Result:
             empty_cache(setup)
             seconds: float
             seconds, kinds[name] = in_fresh_process(store, partial(_first_epoch, make))
+            say(f"  {name}: {figure(seconds)} s")
             return seconds
 
         def candidates(photos: Photos) -> tuple[str, dict[str, dict[str, Maker]]]:
@@ -99,7 +101,7 @@ def race(setup: Setup) -> Result:
         sides: dict[str, Turn] = {OURS: partial(turn, OURS, partial(our_side, shards_config(setup, root)))}
         for peer, tried in candidates(trial)[1].items():
             sides[peer] = partial(turn, peer, makers[peer][best(peer, tried)])
-        taken = in_turns(sides, setup.rounds)
+        taken = in_turns(sides, min(setup.rounds, MAX_ROUNDS))
         result.notes += [same_batches(kinds), indexing_note(setup, store, root, photos)]
     rates = {name: [photos.images / one for one in seconds] for name, seconds in taken.items()}
     result.rows = [Row(work, peer, "images/s", rates[OURS], rates[peer], ("over", 1)) for peer in makers]
