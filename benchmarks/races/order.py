@@ -1,7 +1,7 @@
 """A small MLP on CIFAR-10, from shards that are sorted by class, against a full shuffle of the same pixels.
 
-A third side shuffles the sorted shards as if they were mixed, which Crosstrain refuses to do. It shows that
-the model is sensitive to the order.
+A third side reads the sorted shards four at a time, which Crosstrain refuses to do. It shows whether the
+model is sensitive to the order.
 """
 
 import io
@@ -23,8 +23,9 @@ from framework import train
 from framework.data.shards.order import Blocks
 
 MAX_SEEDS, EPOCHS, BATCH, PER_SHARD = 3, 2, 128, 100
-# What 500 mixed shards get by default.
-IF_MIXED = Blocks(1, 32)
+# At a constant learning rate, the last few batches move the accuracy by several points.
+DECAY = {"schedule": {"name": "cosine"}}
+FEW_AT_A_TIME = Blocks(1, 4)
 
 
 def write(setup: Setup, split: str) -> None:
@@ -46,10 +47,10 @@ def write(setup: Setup, split: str) -> None:
         parquet.write_table(table, path, compression="none")
 
 
-def as_if_mixed(dataset: Any) -> Iterator[int]:
+def few_at_a_time(dataset: Any) -> Iterator[int]:
     # The global generator is seeded for each epoch.
     seed = int(np.random.randint(2**31))
-    return iter(IF_MIXED.order(np.arange(len(dataset)) // PER_SHARD, BATCH, seed).tolist())
+    return iter(FEW_AT_A_TIME.order(np.arange(len(dataset)) // PER_SHARD, BATCH, seed).tolist())
 
 
 def trained(setup: Setup, seed: int, source: str, **data: Any) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def trained(setup: Setup, seed: int, source: str, **data: Any) -> dict[str, Any]
         "seed": seed,
         "data": {**data, "cache_dir": str(setup.scratch / "cache")},
         "model": {"name": "mlp", "args": {"hidden": [128]}},
-        "training": {"epochs": setup.size(EPOCHS, 1), "batch_size": BATCH, "precision": "fp32"},
+        "training": {"epochs": setup.size(EPOCHS, 1), "batch_size": BATCH, "precision": "fp32", **DECAY},
         "run": {"dir": tempfile.mkdtemp(dir=setup.scratch), "device": "cpu", "threads": 1},
     }
     with redirect_stdout(io.StringIO()):
@@ -76,7 +77,7 @@ def race(setup: Setup) -> Result:
     sides: dict[str, dict[str, Any]] = {
         "Sorted shards": {"source": "shards"},
         "A full shuffle": {"source": "arrays"},
-        "Sorted shards, as if mixed": {"source": "arrays", "sampler": as_if_mixed},
+        "Sorted shards, four at a time": {"source": "arrays", "sampler": few_at_a_time},
     }
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in sides}
     for seed in range(min(setup.rounds, MAX_SEEDS)):
@@ -87,7 +88,7 @@ def race(setup: Setup) -> Result:
     facts, work = runs["Sorted shards"][0]["data"], "Test accuracy from shards sorted by class"
     rows = [
         Row(work, "a full shuffle", "%", ours, shuffled, ("at least", 0.99)),
-        Row(work, "the same shards, shuffled as if mixed", "%", ours, unguarded),
+        Row(work, "the same shards, four at a time", "%", ours, unguarded),
     ]
     notes = [
         f"{name}, by seed: {', '.join(f'{one:.1f}%' for one in own)}; mean {statistics.mean(own):.1f}%."
