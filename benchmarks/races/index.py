@@ -132,8 +132,8 @@ def race(setup: Setup) -> Result:
         "held": ("memory afterwards", "MB"),
     }
     for key, (what, unit) in kinds.items():
-        figures = ([one[key] for one in own] for own in (large, small))
-        rows.append(Row(f"{work}: {what}", peer, unit, *figures))
+        more, less = ([one[key] for one in own] for own in (large, small))
+        rows.append(Row(f"{work}: {what}", peer, unit, more, less))
     added = [
         1e6 * (b["held"] - a["held"]) / (many - few) / PER_SHARD for a, b in zip(small, large, strict=True)
     ]

@@ -17,7 +17,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from benchmarks import stock
-from benchmarks.harness import Setup, say
+from benchmarks.harness import RaceError, Setup, say
 from benchmarks.results import Result, Row
 from framework import train
 from framework.data.shards.order import Blocks
@@ -50,11 +50,13 @@ def write(setup: Setup, split: str) -> None:
 def few_at_a_time(dataset: Any) -> Iterator[int]:
     # The global generator is seeded for each epoch.
     seed = int(np.random.randint(2**31))
-    return iter(FEW_AT_A_TIME.order(np.arange(len(dataset)) // PER_SHARD, BATCH, seed).tolist())
+    return map(int, FEW_AT_A_TIME.order(np.arange(len(dataset)) // PER_SHARD, BATCH, seed))
 
 
 def trained(setup: Setup, seed: int, source: str, **data: Any) -> dict[str, Any]:
     data |= {"source": source, "root": str(setup.scratch / source), "val_fraction": 0, "image_size": 32}
+    # By default, shards would be cropped and flipped, and arrays would not.
+    data |= {"augment": {"resized_crop": False, "flip": False}}
     data |= {"normalize": {"mean": list(stock.CIFAR_MEAN), "std": list(stock.CIFAR_STD)}}
     settings = {
         "seed": seed,
@@ -83,6 +85,11 @@ def race(setup: Setup) -> Result:
     for seed in range(min(setup.rounds, MAX_SEEDS)):
         for name, data in sides.items():
             runs[name].append(trained(setup, seed, **data))
+    if (
+        len({repr([own[0]["data"][key] for key in ("augment", "preprocessing")]) for own in runs.values()})
+        > 1
+    ):
+        raise RaceError("The sides do not get the same pixels.")
     scores = {name: [100 * run["metrics"]["test/accuracy"] for run in own] for name, own in runs.items()}
     ours, shuffled, unguarded = scores.values()
     facts, work = runs["Sorted shards"][0]["data"], "Test accuracy from shards sorted by class"

@@ -77,10 +77,9 @@ def race(setup: Setup) -> Result:
 
         def turn(name: str, make: Maker) -> float:
             empty_cache(setup)
-            seconds: float
             seconds, kinds[name] = in_fresh_process(store, partial(_first_epoch, make))
             say(f"  {name}: {figure(seconds)} s")
-            return seconds
+            return float(seconds)
 
         def candidates(photos: Photos) -> tuple[str, dict[str, dict[str, Maker]]]:
             tars, chunks = store.upload(photos.tars), store.upload(photos.chunks)
