@@ -140,15 +140,7 @@ def name_error(folder: str) -> str | None:
     return reason and f"is a path that Windows refuses: {reason}. Choose another name."
 
 
-def login_error(address: str) -> str | None:
-    """If an address holds a login, the message that follows the setting's key."""
-    problem = "holds a login. Give it in the environment, as AWS_ACCESS_KEY_ID."
-    return problem if re.search("://[^/]*:.*@", address) else None
-
-
 def _check_path(text: str, info: ValidationInfo) -> str:
-    if problem := login_error(text):
-        raise ValueError(problem)
     # A run creates these folders. Any other path is only read, or may be meant for another system.
     is_created = info.field_name in ("dir", "cache_dir")
     if is_created and is_address(text):

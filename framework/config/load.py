@@ -24,7 +24,7 @@ from framework.config.fields import (
 from framework.config.imports import locate_callable
 from framework.config.layers import Layers, fill_in_variables, find_config
 from framework.config.schema import OVERFIT_REPEATS, CallbackConfig, Component, Config, names_a_callable
-from framework.config.secrets import hide_secrets
+from framework.config.secrets import hide_secrets, reject_login
 from framework.config.yaml_io import ConfigProblem
 from framework.host.errors import InputError, SettingError, suggestion
 from framework.host.files import is_foreign
@@ -291,6 +291,10 @@ def reject_unused_settings(config: Config) -> None:
         _reject_if_set(config, "data.val_fraction", "where a fold is the validation set", "data.folds")
     else:
         _reject_if_set(config, "data.fold", "without data.folds", "data.folds")
+    if config.data.source == "shards":
+        reject_login("data.root", config.data.root)
+        for system, own in training.platform_settings:
+            reject_login(f"training.platform_settings.{system}.data_root", own.data_root or "")
     if not model.weights:
         _reject_if_set(config, "model.partial_weights", "without model.weights", "model.weights")
     if not (model.freeze_backbone or model.backbone_lr_factor != 1 or model.weights):

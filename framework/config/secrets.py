@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from framework.config.fields import KeyPath, dotted
-from framework.host.errors import register_secrets
+from framework.host.errors import SettingError, register_secrets
+from framework.host.files import is_address
 
 # A stored config has ${env:NAME} in place of a secret. The names that we make up start with PREFIX.
 PREFIX = "CROSSTRAIN_"
@@ -55,6 +56,12 @@ def secrets_in(data: Any) -> dict[KeyPath, Any]:
 def hide_secrets(data: Any) -> None:
     """Keep the secrets in `data` out of every later message of this process."""
     register_secrets(text for text in map(str, secrets_in(data).values()) if not VARIABLE.fullmatch(text))
+
+
+def reject_login(key: str, root: str) -> None:
+    """For a root of shards, whose address is in messages and in the names of caches."""
+    if is_address(root) and secrets_in(root):
+        raise SettingError(key, "holds a login. Give it in the environment, as AWS_ACCESS_KEY_ID.")
 
 
 def as_variables(data: Any, known: Mapping[KeyPath, str]) -> Any:

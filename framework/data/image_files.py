@@ -101,7 +101,7 @@ class ImageFiles(EncodedImages):
         return open_image(self.path(row), levels=self.levels)
 
     def content(self, row: int) -> bytes:
-        return self.held(row) or _read_if_jpeg(join_as_text(str(self.root), self.paths[row]))
+        return self.held(row) or _read_if_jpeg(self.path(row))
 
     def may_be_deep(self, row: int) -> bool:
         return self.paths[row].lower().endswith(_HIGH_DEPTH_SUFFIXES)
@@ -113,11 +113,12 @@ class ImageFiles(EncodedImages):
         return str(self.path(row))
 
 
-def _read_if_jpeg(path: str) -> bytes:
+def _read_if_jpeg(path: Path) -> bytes:
     """A JPEG's bytes, or none for any other file. `open_image` says why a file can't be read."""
     # With few system calls, as after each the thread may have to wait for the GIL.
     with suppress(OSError, ValueError):
-        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        # It must open whatever Pillow would then open, as Pillow's crops differ.
+        file = retry_if_locked(lambda: os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)))
         try:
             if not (start := os.read(file, FIRST_READ)).startswith(JPEG_MAGIC):
                 return b""

@@ -20,6 +20,7 @@ from framework.data.dataset import BufferPool
 from framework.data.image_files import ImageFiles
 from framework.data.listing import FlatPaths, UnreadableSampleError
 from framework.data.preprocessing import Preprocessing
+from framework.host.files import host_path
 from framework.host.system import os_name
 from framework.runs.loaders import source_of
 from support import config_of, python
@@ -80,6 +81,22 @@ def test_a_jpeg_longer_than_the_first_read_is_read_to_its_end(monkeypatch):
     monkeypatch.setattr(image_files, "FIRST_READ", 100)
     monkeypatch.delattr(ImageFiles, "image")
     assert np.array_equal(part_of(files), whole.crop(BOX))
+
+
+@pytest.mark.windows
+def test_neither_a_long_path_nor_a_brief_lock_sends_a_jpeg_to_pillow(monkeypatch):
+    expected = part_of(stored(photo()), (11, 16))
+    (folder := host_path("a" * 150) / ("b" * 150)).mkdir(parents=True)
+    (folder / "a.jpg").write_bytes(Path("a.jpg").read_bytes())
+    usual_open = os.open
+
+    def locked_once(*arguments):
+        monkeypatch.setattr(os, "open", usual_open)
+        raise PermissionError
+
+    monkeypatch.setattr("framework.host.files.RETRY_DELAYS", (0,))
+    monkeypatch.setattr(os, "open", locked_once)
+    assert np.array_equal(part_of(ImageFiles(folder, FlatPaths(["a.jpg"])), (11, 16)), expected)
 
 
 def test_rows_below_the_crop_are_not_decoded(monkeypatch):

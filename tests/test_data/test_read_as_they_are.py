@@ -190,7 +190,7 @@ CAPPED = """
 
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
-    assert not _read_if_jpeg("a.jpg")
+    assert not _read_if_jpeg(Path("a.jpg"))
     read_table = lambda path: list_source(DataConfig(source="table"), path, "regression")
     for read, name in (open_image, "a.jpg"), (read_table, "a.csv"):
         try:

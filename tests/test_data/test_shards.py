@@ -16,6 +16,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from framework import make_loader
+from framework.config.load import load_config
 from framework.data.batching import BatchSplit, GlobalBatchSampler
 from framework.data.shards.storage import Folder
 from framework.data.source import list_source
@@ -487,3 +488,15 @@ def test_check_refuses_an_address_with_a_login_and_does_not_show_it(key):
         said = refusal("check", *arguments)
         assert "holds a login" in said
         assert "secret" not in said
+
+
+def test_only_a_new_job_on_shards_is_refused_for_a_login():
+    address = "postgresql://me:made-up-secret@127.0.0.1/db"
+    write("own.py", "def data(root): ...")
+    for job in (
+        ["data.source=own.py:data", f"data.root={address}"],
+        [SHARDS[0], "data.root=http://[::1]:80/a@b"],
+    ):
+        assert "no faults" in command("check", quick_config(), *job).out
+    # As a stored run's is.
+    assert load_config(quick_config(), SHARDS[0], f"data.root={address}").data.root == address

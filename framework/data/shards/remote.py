@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from xxhash import xxh3_128_hexdigest
 
-from framework.config.fields import login_error
+from framework.config.secrets import reject_login
 from framework.data.shards.cache import ChunkCache
 from framework.data.shards.shard import Range, Shard
 from framework.host.errors import SettingError, StorageError, register_secrets, short_error
@@ -78,8 +78,7 @@ def _is_refusal(error: BaseException) -> bool:
 
 class Remote:
     def __init__(self, root: str, cache: ChunkCache) -> None:
-        if problem := login_error(root):
-            raise SettingError("data.root", problem)
+        reject_login("data.root", root)
         self.root, self.cache = re.sub(r"(?<=[^:/])/+$", "", root), cache
         self._is_s3 = root.startswith(("s3://", "s3a://"))
 
