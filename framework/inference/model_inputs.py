@@ -33,7 +33,7 @@ from framework.data.sources.arrays import arrays_in, read_array_inputs, unpacked
 from framework.data.sources.shards import holds_images, open_shard
 from framework.data.sources.table import TableRows
 from framework.host.errors import InputError
-from framework.host.files import host_path, is_junk, local_path
+from framework.host.files import host_path, is_address, is_junk, local_path
 from framework.inference.load import TrainedRun
 from framework.inference.outputs import SampleOrigin
 from framework.inference.table_inputs import open_table
@@ -63,6 +63,8 @@ def expand(arguments: Sequence[str], refuse: Refuse) -> list[Path]:
     for word in arguments:
         if word and (found := next(filter(os.path.lexists, (host_path(word), local_path(word))), None)):
             paths.append(found)
+        elif is_address(word):
+            refuse(f"{word}: is not on this machine. Download it first.")
         elif not any(wildcard in word for wildcard in "*?["):
             refuse(f"{word}: there is no such file or folder.")
         elif matches := _glob(str(local_path(word))):

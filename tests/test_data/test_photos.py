@@ -310,6 +310,14 @@ def test_libjpeg_turbo_gives_the_pixels_of_simplejpeg(monkeypatch, sampling):
     assert crops(False) == crops(True) == expected
 
 
+@needs_turbojpeg
+def test_libjpeg_turbo_refuses_a_region_that_a_wrong_size_puts_outside_the_image():
+    content = decoding.simplejpeg.encode_jpeg(np.zeros((32, 48, 3), np.uint8))
+    for width, rows, shape in (16, 8, (8, 16, 3)), (64, 8, None), (48, 40, None):
+        pixels = turbojpeg.decode_region(content, 1, width, 8, range(rows), range(width))
+        assert getattr(pixels, "shape", None) == shape
+
+
 def test_a_library_without_the_functions_of_version_3_is_not_used(monkeypatch):
     places = "missing", decoding.simplejpeg._jpeg.__file__
     monkeypatch.setitem(turbojpeg._PLACES, os_name(), places)

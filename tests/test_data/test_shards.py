@@ -289,6 +289,7 @@ def test_evaluate_predict_and_check():
     assert scores["metrics"]["test/loss"] == summary["metrics"]["test/loss"]
     parquet_file("other/test-0.parquet", range(99, 108))
     assert command("evaluate", "out", "data.root=other", "--json").json["metrics"]["test/accuracy"] == 1
+    assert "Download it first" in refusal("predict", "out", "s3://bucket/test-0.tar")
     lines = predicted("out", "shards/train-0000.tar", "other/test-0.parquet")
     assert [line["label"] for line in lines] == NAMES * 7
     assert [lines[at]["file"] for at in (1, -1)] == ["shards/train-0000.tar/1", "other/test-0.parquet/8"]
