@@ -395,6 +395,11 @@ def remove_all_versions(path: Path) -> bool:
     return remove_file(path) and remove_file(_fallback(path))
 
 
-@lru_cache
 def _fallback(path: Path) -> Path:
+    return _fallback_as_spelled(path, str(path))
+
+
+# Asked for at each line of a log. On Windows, paths that differ in case or in class are equal.
+@lru_cache(typed=True)
+def _fallback_as_spelled(path: Path, _: str) -> Path:
     return path.with_stem(f"{path.stem}.new")

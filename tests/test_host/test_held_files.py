@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -251,3 +251,12 @@ def test_a_download_that_a_scanner_keeps_is_not_lost(server):  # noqa: F811
         fetch(server, "good", "down")
     assert server.asked == ["good"]
     assert Path("data", NAME).read_bytes() == server.archive
+
+
+def test_a_fallback_keeps_the_case_and_the_class_of_its_path():
+    class Prefixed(PureWindowsPath):
+        pass
+
+    for path in PureWindowsPath("a/x.json"), PureWindowsPath("A/x.json"), Prefixed("A/x.json"):
+        fallback = files._fallback(path)
+        assert (type(fallback), fallback.parts) == (type(path), (path.parts[0], "x.new.json"))
