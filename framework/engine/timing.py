@@ -216,16 +216,14 @@ class ResourceMonitor:
         self._workers_sizes: dict[int, int] = {}
         self._workers_growth = self._memory = self._gpu_readings = 0
         self._shared: int | None = None
-        self._others: list[int] = []
         self._cost = self._gpu_sum = 0.0
         self._gpu: GpuUse | None = None
         if device.type == "cuda":
             # There may be no NVML, as on a Jetson or under ROCm.
             with suppress(Exception):
                 self._gpu = GpuUse(str(torch.cuda.get_device_properties(device).uuid))
-        self._cpu_before = {pid: cpu_seconds(pid) or 0.0 for pid in self._workers()}
-        self._cpu = dict(self._cpu_before)
-        self._own_cpu_before, self._machine_before = time.process_time(), machine_seconds()
+        self._cpu_before = {pid: cpu_seconds(pid) or 0.0 for pid in descendants()}
+        self._own_cpu_before, self._machine_before = _own_cpu_seconds(), machine_seconds()
         self._started, self._queued_before = time.perf_counter(), queued_by_thread()
         self._gpu_due = self._started + SECONDS_BETWEEN_GPU_READINGS
         self._survey_due = 0.0
@@ -245,8 +243,7 @@ class ResourceMonitor:
         before, self._cost = self._cost, time.perf_counter() - now
         pause = max(min(self._growth["main"].spacing, 0.5), REST * min(before, self._cost))
         if now >= (self._survey_due or self._started + SECONDS_TO_FIRST_SURVEY * (1 + len(sizes))):
-            self._others = descendants()
-            self._record(*memory_with({*sizes, *self._others}))
+            self._record(*memory_with({*sizes, *descendants()}))
             self._survey_due = _next_due(now, SECONDS_BETWEEN_SURVEYS)
         elif self._device.type == "cuda" and now >= self._gpu_due:
             self._read_gpu(now, step)
@@ -265,9 +262,7 @@ class ResourceMonitor:
         return sizes, sum(max(0, size - inherited[pid]) for pid, size in sizes.items())
 
     def _record(self, memory: int, shared: int | None) -> None:
-        """Update the peaks, and each child's CPU time, which is lost once it has ended."""
-        children = {*self._workers(), *self._others}
-        self._cpu |= {pid: seconds for pid in children if (seconds := cpu_seconds(pid)) is not None}
+        """Update the peaks."""
         self._memory = max(self._memory, memory)
         self._shared = self._shared if shared is None else max(self._shared or 0, shared)
 
@@ -284,16 +279,18 @@ class ResourceMonitor:
         if self._gpu:
             self._gpu.close()
             self._gpu = None
-        seconds, own = time.perf_counter() - self._started, time.process_time() - self._own_cpu_before
+        seconds, own = time.perf_counter() - self._started, _own_cpu_seconds() - self._own_cpu_before
         memory, shared = memory_with([])
         self._record(memory + self._workers_memory()[1], shared)
-        cpu = own + sum(self._cpu.values()) - sum(self._cpu_before.values())
+        # Apart from the workers, what ran before the first step is some other job of the caller's.
+        children = self._workers().keys() | (set(descendants()) - self._cpu_before.keys())
+        cpu = own + sum(max(0.0, (cpu_seconds(pid) or 0) - self._cpu_before.get(pid, 0)) for pid in children)
         idle, up = (b - a for a, b in zip(self._machine_before, machine_seconds(), strict=True))
         return Usage(
             cpu_share=min(1.0, cpu * local_ranks() / (usable_cpus() * seconds)),
             machine_share=1 - idle / up if up > 0 else 0.0,
             others_share=1 - (idle + cpu * local_ranks()) / up if up > 0 else 0.0,
-            queued_share=queued_since(self._queued_before) / seconds,
+            queued_share=sum(queued_since(self._queued_before).values()) / seconds,
             memory=self._memory,
             shared_memory=self._shared,
             gpu_use=self._gpu_sum / self._gpu_readings if self._gpu_readings else None,
@@ -301,6 +298,12 @@ class ResourceMonitor:
             gpu_memory=torch.cuda.max_memory_reserved(self._device) if self._device.type == "cuda" else None,
             leaks=tuple((place, rate) for place, one in self._growth.items() if (rate := one.per_step())),
         )
+
+
+def _own_cpu_seconds() -> float:
+    """With the children that have ended, such as a decoder that a dataset runs for each sample."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def _next_due(began: float, least: float) -> float:

@@ -37,15 +37,18 @@ _FIRST_SLEEP_SECONDS, _MAX_SLEEP_SECONDS = 1.0, 16.0
 _MAX_IDLE_THREADS = 64
 # In cores: what the process gets at most, and what is idle at most, for one core to be all it can use.
 _MAX_OWN_CORES, _MAX_IDLE_CORES = 1.1, 0.25
+# A thread is at work on a full machine if it waits for a core at least this share of the time.
+_MIN_QUEUED_SHARE = 0.02
 
 
 class _CoreUse(NamedTuple):
     """How many cores this process used in an interval, how many others did, and how many were idle."""
 
-    seconds: float
     own: float
     others: float
     idle: float
+    # For each thread but the watcher, the share of the interval in which it waited for a core.
+    queued: list[float]
 
 
 @contextmanager
@@ -68,43 +71,44 @@ def sharing_busy_cores(threads: int, library: str, uses_gpu: Callable[[], bool])
 
 def _watch(threads: int, library: str, uses_gpu: Callable[[], bool], stop: threading.Event) -> None:
     seconds = _FIRST_SLEEP_SECONDS
-    while not stop.is_set():
-        if not _waits_for_cores(stop):
-            seconds = max(seconds / 2, _FIRST_SLEEP_SECONDS)
-            continue
-        until, seconds = time.monotonic() + seconds, min(2 * seconds, _MAX_SLEEP_SECONDS)
-        try:
+    # A sandbox may refuse a new thread or the scheduler's calls, and torch may be built without OpenMP.
+    with suppress(OSError, RuntimeError, AttributeError, psutil.Error):
+        while not stop.is_set():
+            if not _waits_for_cores(stop):
+                seconds = max(seconds / 2, _FIRST_SLEEP_SECONDS)
+                continue
+            until, seconds = time.monotonic() + seconds, min(2 * seconds, _MAX_SLEEP_SECONDS)
             with _no_spinning(threads, library):
                 while time.monotonic() < until and not stop.is_set():
                     # The threads that feed a GPU must not queue behind each other.
-                    if _gets_one_core(stop) and not uses_gpu():
+                    if _share_one_core(stop) and not uses_gpu():
                         with _on_one_core():
-                            while time.monotonic() < until and _gets_one_core(stop):
+                            while time.monotonic() < until and _share_one_core(stop):
                                 pass
-        # A sandbox may refuse a new thread or the scheduler's calls, and torch may be built without OpenMP.
-        except (OSError, RuntimeError, AttributeError, psutil.Error):
-            return
 
 
 def _waits_for_cores(stop: threading.Event) -> bool:
     """Whether the threads wait for cores that other processes hold."""
-    before = queued_by_thread()
-    use = _measure(stop, max(_SECONDS_BETWEEN_READINGS, _SECONDS_PER_THREAD * len(before)))
-    return use.others > _BUSY_CORES and queued_since(before) > _BUSY_CORES * use.seconds
+    use = _measure(stop, _SECONDS_BETWEEN_READINGS)
+    return use.others > _BUSY_CORES and sum(use.queued) > _BUSY_CORES
 
 
-def _gets_one_core(stop: threading.Event) -> bool:
-    """Whether every core is in use, and this process gets no more than one core's time."""
+def _share_one_core(stop: threading.Event) -> bool:
+    """Whether every core is in use, and several threads at work get no more than one core's time in all."""
     use = _measure(stop, 2 * _SECONDS_BETWEEN_READINGS)
-    return not stop.is_set() and use.idle < _MAX_IDLE_CORES and use.own < _MAX_OWN_CORES
+    # A lone thread gains nothing, and may be importing a library that counts the CPUs once, as BLAS does.
+    are_several = sum(share > _MIN_QUEUED_SHARE for share in use.queued) > 1
+    return are_several and not stop.is_set() and use.idle < _MAX_IDLE_CORES and use.own < _MAX_OWN_CORES
 
 
-def _measure(stop: threading.Event, seconds: float) -> _CoreUse:
+def _measure(stop: threading.Event, least_seconds: float) -> _CoreUse:
+    queued = queued_by_thread()
     before = time.perf_counter(), time.process_time(), *machine_seconds()
-    stop.wait(seconds)
+    stop.wait(max(least_seconds, _SECONDS_PER_THREAD * len(queued)))
     after = time.perf_counter(), time.process_time(), *machine_seconds()
     seconds, own, idle, whole = (b - a for a, b in zip(before, after, strict=True))
-    return _CoreUse(seconds, own / seconds, (whole - idle - own) / seconds, idle / seconds)
+    waits = [wait / seconds for one, wait in queued_since(queued).items() if one != threading.get_native_id()]
+    return _CoreUse(own / seconds, (whole - idle - own) / seconds, idle / seconds, waits)
 
 
 @contextmanager
@@ -130,23 +134,33 @@ def _on_one_core() -> Iterator[None]:
     cpus = os.sched_getaffinity(0)
     # Under SCHED_BATCH, a thread that wakes does not take the core from the one that woke it.
     free, pinned = (cpus, os.SCHED_OTHER), ({psutil.Process().cpu_num()}, os.SCHED_BATCH)
+    # Such as the user's `chrt`, or what a run that started this one has yet to undo.
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    # A sandbox that refuses this must do so before a thread's policy has changed.
+    os.sched_setaffinity(0, cpus)
     cpus_before_pinning.update(cpus)
     try:
-        _reschedule(os.getpid(), free, pinned)
+        _reschedule([os.getpid()], free, pinned)
         yield
     finally:
-        _reschedule(os.getpid(), pinned, free)
-        # Threads and processes that were started meanwhile have inherited both.
-        for pid in *descendants(), os.getpid():
-            _reschedule(pid, pinned, free)
+        _reschedule([os.getpid()], pinned, free)
+        # Threads and processes that were started meanwhile have inherited both, and may hand them on.
+        while _reschedule([os.getpid(), *descendants()], pinned, free):
+            pass
         cpus_before_pinning.clear()
 
 
-def _reschedule(pid: int, old: tuple[set[int], int], new: tuple[set[int], int]) -> None:
-    """Change the CPUs and the policy of each thread that has the old ones. Others are the user's choice."""
+def _reschedule(pids: list[int], old: tuple[set[int], int], new: tuple[set[int], int]) -> bool:
+    """Change the CPUs and the policy of each thread that has the old ones, and return whether one had."""
     assert sys.platform == "linux"
-    for thread in thread_ids(pid):
-        with suppress(ProcessLookupError):
+    has_changed = False
+    for thread in (one for pid in pids for one in thread_ids(pid)):
+        # It may have ended, or be another user's.
+        with suppress(OSError):
             if (os.sched_getaffinity(thread), os.sched_getscheduler(thread)) == old:
                 os.sched_setscheduler(thread, new[1], os.sched_param(0))
                 os.sched_setaffinity(thread, new[0])
+                has_changed = True
+    return has_changed

@@ -347,18 +347,18 @@ def queued_by_thread() -> dict[int, float]:
     return {one: _queued_seconds(f"self/task/{one}") for one in thread_ids()}
 
 
-def queued_since(before: dict[int, float]) -> float:
-    """The sum of those waits since `before` was read, without the threads that have ended."""
-    return sum(max(0.0, seconds - before.get(one, 0.0)) for one, seconds in queued_by_thread().items())
+def queued_since(before: dict[int, float]) -> dict[int, float]:
+    """Those waits since `before` was read, without the threads that have ended."""
+    return {one: max(0.0, seconds - before.get(one, 0.0)) for one, seconds in queued_by_thread().items()}
 
 
 def cpu_seconds(pid: int) -> float | None:
-    """A process's CPU time so far, or None if it has ended."""
+    """A process's CPU time so far, on Linux with that of its ended children. None if it has ended."""
     try:
         times = psutil.Process(pid).cpu_times()
     except psutil.Error:
         return None
-    return float(times.user + times.system)
+    return float(times.user + times.system + times.children_user + times.children_system)
 
 
 def machine_seconds() -> tuple[float, float]:

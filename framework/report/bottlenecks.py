@@ -188,16 +188,19 @@ class _SpeedAdvisor:
         return (found | self._contention()) or self._idle_gpu()
 
     def _contention(self) -> _Findings:
-        rank = max(self._measured.readings, key=lambda one: one.usage.others_share)
-        usage, threads = rank.usage, self._config.run.threads
+        readings, ranks, threads = self._measured.readings, local_ranks(), self._config.run.threads
         assert threads != "auto"
-        cores_left = (1 - usage.others_share) * (os.cpu_count() or 1) / local_ranks()
-        lost = min(1.0, usage.queued_share) if knows_queueing() else 1 - cores_left / threads
-        is_crowded = usage.machine_share > _BUSY_CPU_SHARE and usage.others_share > _MIN_OTHERS_SHARE
+        # Each rank takes its neighbours to use as much CPU time as it does, so only their mean is right.
+        machines = (readings[first : first + ranks] for first in range(0, len(readings), ranks))
+        shares = ((fmean(one.usage.others_share for one in each), each[0]) for each in machines)
+        others, rank = max(shares, key=lambda pair: pair[0])
+        cores_left = (1 - others) * (os.cpu_count() or 1) / ranks
+        lost = min(1.0, rank.usage.queued_share) if knows_queueing() else 1 - cores_left / threads
+        is_crowded = rank.usage.machine_share > _BUSY_CPU_SHARE and others > _MIN_OTHERS_SHARE
         if not is_crowded or lost < max(_MIN_CONTENDED_SHARE, _MIN_LOST_SECONDS / self._measured.training):
             return {}
-        where = f" on rank {rank.rank}'s machine" if rank.rank and self._config.run.nodes > 1 else ""
-        problem = f"Other programs{where} used {usage.others_share:.0%} of the CPU time"
+        where = f" on rank {rank.rank}'s machine" if rank.rank else ""
+        problem = f"Other programs{where} used {others:.0%} of the CPU time"
         hint = "Stop them, or train when they have ended."
         if threads > 1 and not knows_queueing():
             hint += " Beside them, fewer run.threads may be faster, which changes the rounding."

@@ -7,7 +7,9 @@ import time
 import pytest
 import torch
 
+from benchmarks.harness import torch_threads
 from benchmarks.races.busy import other_programs
+from framework.engine.timing import ResourceMonitor
 from framework.host.openmp import sharing_busy_cores
 from framework.host.resources import knows_queueing, thread_ids, usable_cpus
 from framework.report import bottlenecks
@@ -40,8 +42,10 @@ print(spent())
 
 
 @pytest.fixture(autouse=True)
-def _default_waiting(monkeypatch):
+def _two_threads_and_default_waiting(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    with torch_threads(2):
+        yield
 
 
 def works_until(condition):
@@ -90,6 +94,21 @@ def test_threads_are_not_pinned_under(why, monkeypatch):
     with other_programs(), sharing_busy_cores(2, torch._C.__file__, lambda: why == "a GPU"):
         works_until(lambda: time.monotonic() > end or scheduling([0]) != usual)
         assert scheduling([0]) == usual
+
+
+def test_a_thread_that_works_alone_sees_all_its_cpus():
+    """As a library does that is imported then, and sizes its own threads for good."""
+    usual, end = scheduling([0]), time.monotonic() + 0.8
+    with other_programs(), sharing_busy_cores(2, torch._C.__file__, lambda: False):
+        while time.monotonic() < end:
+            assert scheduling([0]) == usual
+
+
+def test_a_child_that_has_ended_was_the_runs_own_work():
+    monitor, began = ResourceMonitor([], torch.device("cpu")), time.perf_counter()
+    python("-c", "import time\nwhile time.process_time() < 0.2: pass")
+    seconds = time.perf_counter() - began
+    assert monitor.close().cpu_share * usable_cpus() * seconds > 0.1
 
 
 @pytest.mark.full_after_first
