@@ -117,7 +117,8 @@ def _no_spinning(threads: int, library: str) -> Iterator[None]:
 
     Its manual says so under GOMP_SPINCOUNT. That variable itself is read only as torch is imported.
     """
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     idle = max(1, len(os.sched_getaffinity(0)) - threads + 1)
     openmp = ctypes.CDLL(library)
     # They last as long as the thread that started them. All that each runs is to ask for its number.
@@ -130,7 +131,8 @@ def _no_spinning(threads: int, library: str) -> Iterator[None]:
 @contextmanager
 def _on_one_core() -> Iterator[None]:
     """Have the threads take turns on one core. On two, each would wait out another program's time slice."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     cpus = os.sched_getaffinity(0)
     # Under SCHED_BATCH, a thread that wakes does not take the core from the one that woke it.
     free, pinned = (cpus, os.SCHED_OTHER), ({psutil.Process().cpu_num()}, os.SCHED_BATCH)
@@ -154,7 +156,8 @@ def _on_one_core() -> Iterator[None]:
 
 def _reschedule(pids: list[int], old: tuple[set[int], int], new: tuple[set[int], int]) -> bool:
     """Change the CPUs and the policy of each thread that has the old ones, and return whether one had."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     has_changed = False
     for thread in (one for pid in pids for one in thread_ids(pid)):
         # It may have ended, or be another user's.
