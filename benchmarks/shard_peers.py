@@ -57,14 +57,18 @@ def webdataset_loader(urls: Sequence[str], read: Reader, workers: int, skip: int
     return DataLoader(batches, BATCH, num_workers=workers, persistent_workers=True)
 
 
-def litdata_loader(root: str, read: Reader | None, workers: int, backend: str, cache: Path) -> Any:
+def litdata_loader(
+    root: str, read: Reader | None, workers: int, backend: str, cache: Path, ahead: int = 2
+) -> Any:
     import litdata
     from litdata.streaming import downloader
 
     # The local server has no certificate, and LitData has no setting for this option of its S3 client.
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     transform = read and partial(_decoded, read)
-    dataset = litdata.StreamingDataset(root, str(cache), shuffle=True, transform=transform)
+    dataset = litdata.StreamingDataset(
+        root, str(cache), shuffle=True, transform=transform, max_pre_download=ahead
+    )
     return litdata.StreamingDataLoader(
         dataset,
         batch_size=BATCH,

@@ -39,6 +39,11 @@ def folder_config(setup: Setup, root: Path, **data: Any) -> Config:
     )
 
 
+def decoder_note() -> str:
+    found = "found, so only a crop's columns are" if turbojpeg.library() else "not found, so all columns are"
+    return f"libjpeg-turbo 3 was {found} decoded."
+
+
 def _stock(samples: Sequence[Sample], read: Reader, workers: int) -> Side:
     return stock_side(Photographs(samples, read), BATCH, workers)
 
@@ -98,8 +103,7 @@ def race(setup: Setup) -> Result:
     samples = in_class_folders(setup.photos, root, setup.size(16 * cpus, 2) * BATCH)
     faults = {"SPDL": peers.spdl_fault(samples[0][0]), "Grain": "" if is_installed("grain") else INSTALL}
     makers = tuned_peers(setup, samples[: setup.size(6 * cpus, 1) * BATCH], faults, result.notes)
-    found = "found, so only a crop's columns are" if turbojpeg.library() else "not found, so all columns are"
-    result.notes.append(f"libjpeg-turbo 3 was {found} decoded.")
+    result.notes.append(decoder_note())
     cached = folder_config(setup, root, cache="decoded")
     result.notes.append(build_cache(cached, len(samples)))
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.harness import OURS, Setup, Turn, in_turns
+from benchmarks.harness import OURS, RaceError, Setup, Turn, in_turns
 from benchmarks.object_store import in_fresh_process, running_store, why_no_store
 from benchmarks.photo_peers import BATCH, readers
 from benchmarks.races.s3 import empty_cache, shards_config
@@ -86,6 +86,10 @@ def _first_batch(make: Callable[[], Iterable[Any]]) -> float:
     return time.perf_counter() - started
 
 
+def _samples_left(config: Config, position: int) -> int:
+    return sum(len(labels) for _, labels in _ours(config, position))
+
+
 def race(setup: Setup) -> Result:
     shards, per_shard = setup.size(100, 4), setup.size(1000, 160)
     work = f"The first batch after a resume, of {shards * per_shard:,} samples"
@@ -111,6 +115,12 @@ def race(setup: Setup) -> Result:
             return take
 
         states = in_fresh_process(store, partial(_litdata_states, str(chunks), workers, cache, [early, late]))
+        last = shards * per_shard - 2 * BATCH
+        if (
+            in_fresh_process(store, partial(_samples_left, shards_config(setup, str(tars)), last))
+            != 2 * BATCH
+        ):
+            raise RaceError("Our loader does not start at the position that it is given.")
         rounds = min(setup.rounds, MAX_ROUNDS)
         limit = [LIMIT_SECONDS] * rounds
         for place, put, url in ("the disk", str, str), ("S3", store.upload, store.signed):

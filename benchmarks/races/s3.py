@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, Setup, Turn, in_turns, kinds_of, same_batch
 from benchmarks.loading import Side, our_side
 from benchmarks.object_store import LATENCY, Store, in_fresh_process, running_store, why_no_store
 from benchmarks.photo_peers import BATCH
-from benchmarks.races.photos import folder_config
+from benchmarks.races.photos import decoder_note, folder_config
 from benchmarks.races.scale import MAX_ROUNDS
 from benchmarks.races.shards import (
     Photos,
@@ -87,9 +87,13 @@ def race(setup: Setup) -> Result:
             urls = [store.signed(f"{tars}/{path.name}") for path in sorted(photos.tars.glob("*.tar"))]
             webdataset = partial(side_of, webdataset_loader, urls, read)
             litdata = partial(side_of, litdata_loader, chunks, read, cache=setup.scratch / "cache")
+            settings = {name: partial(litdata, *one) for name, one in litdata_settings(setup).items()}
+            for n in workers_to_try(setup)[:1]:
+                settings[f"{n} workers, 6 chunks ahead"] = partial(litdata, n, "process", ahead=6)
+                settings[f"{n} threads, 6 chunks ahead"] = partial(litdata, n, "thread", ahead=6)
             return tars, {
                 WEBDATASET: {f"{n} workers": partial(webdataset, n) for n in workers_to_try(setup)},
-                LITDATA: {name: partial(litdata, *one) for name, one in litdata_settings(setup).items()},
+                LITDATA: settings,
             }
 
         def best(peer: str, makers: Mapping[str, Maker]) -> str:
@@ -101,7 +105,7 @@ def race(setup: Setup) -> Result:
         for peer, tried in candidates(trial)[1].items():
             sides[peer] = partial(turn, peer, makers[peer][best(peer, tried)])
         taken = in_turns(sides, min(setup.rounds, MAX_ROUNDS))
-        result.notes += [same_batches(kinds), indexing_note(setup, store, root, photos)]
+        result.notes += [same_batches(kinds), decoder_note(), indexing_note(setup, store, root, photos)]
     rates = {name: [photos.images / one for one in seconds] for name, seconds in taken.items()}
     result.rows = [Row(work, peer, "images/s", rates[OURS], rates[peer], ("over", 1)) for peer in makers]
     return result

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks.harness import INSTALL, OURS, Setup, counts_to_try, is_installed
 from benchmarks.loading import Side, images_a_second, our_side, quickest
 from benchmarks.photo_peers import BATCH, PILLOW, readers
-from benchmarks.races.photos import folder_config
+from benchmarks.races.photos import decoder_note, folder_config
 from benchmarks.results import Result, Row, Target
 from benchmarks.shard_peers import (
     LITDATA,
@@ -102,6 +102,7 @@ def race(setup: Setup) -> Result:
         )
     sides[LITDATA] = tuned(LITDATA, {n: partial(litdata, *one) for n, one in litdata_settings(setup).items()})
     rates = images_a_second(sides, photos.images, setup, result.notes)
+    result.notes.append(decoder_note())
     result.rows = [
         Row(work, peer, "images/s", rates[OURS], rates[peer], one) for peer, one in TARGETS.items()
     ]
