@@ -11,8 +11,8 @@ import psutil
 from framework import __version__
 from framework.host.resources import usable_cpus
 
-PACKAGES = "torch", "torchvision", "numpy", "pillow", "simplejpeg", "spdl", "grain", "accelerate", "lightning"
-PACKAGES += "webdataset", "litdata", "s3fs"
+PACKAGES = ["torch", "torchvision", "numpy", "pillow", "simplejpeg", "s3fs"]
+PACKAGES += ["spdl", "grain", "accelerate", "lightning", "webdataset", "litdata"]
 
 
 def hardware() -> str:

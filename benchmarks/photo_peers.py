@@ -53,8 +53,8 @@ def by_pillow_and_v2(path: str) -> Tensor:
         return _normalised(_on_uint8(v2.functional.pil_to_tensor(image.convert("RGB"))))
 
 
-def by_torchvision(path: str) -> Tensor:
-    return _normalised(_on_uint8(io.decode_image(path, "RGB")))
+def by_torchvision(file: str | Tensor) -> Tensor:
+    return _normalised(_on_uint8(io.decode_image(file, "RGB")))
 
 
 def readers() -> dict[str, Reader]:

@@ -87,7 +87,9 @@ def race(setup: Setup) -> Result:
             urls = [store.signed(f"{tars}/{path.name}") for path in sorted(photos.tars.glob("*.tar"))]
             webdataset = partial(side_of, webdataset_loader, urls, read)
             litdata = partial(side_of, litdata_loader, chunks, read, cache=setup.scratch / "cache")
-            settings = {name: partial(litdata, *one) for name, one in litdata_settings(setup).items()}
+            settings: dict[str, Maker] = {
+                name: partial(litdata, *one) for name, one in litdata_settings(setup).items()
+            }
             for n in workers_to_try(setup)[:1]:
                 settings[f"{n} workers, 6 chunks ahead"] = partial(litdata, n, "process", ahead=6)
                 settings[f"{n} threads, 6 chunks ahead"] = partial(litdata, n, "thread", ahead=6)
