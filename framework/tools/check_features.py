@@ -74,7 +74,7 @@ def _giveaways(train: BuiltInDataset, table: EncodedTable, targets: Sequence[str
     for place, values in read_columns(table.raw, rows, np.array([one.width > 0 for one in table.features])):
         feature, is_quantity = table.features[place], train.label_kind == "regression"
         # The gaps themselves may tell, or the column may be a copy wherever it has a value.
-        views = [slice(None), *[~np.isnan(values)] * feature.marks_gaps]
+        views: list[slice | NDArray[np.bool_]] = [slice(None), *[~np.isnan(values)] * feature.marks_gaps]
         for (name, truth), view in product(labels, views):
             if _predicts(values[view], feature.categories is None, truth[view], is_quantity, units[view]):
                 found.append((feature.column, name))
