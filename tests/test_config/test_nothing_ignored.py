@@ -108,7 +108,9 @@ def test_the_verdict_says_that_a_run_diverged():
 def test_the_verdict_says_how_many_samples_were_skipped():
     done = command("train", quick_config(), *settings(kind="EveryFourth"), SKIP, "run.dir=out")
     assert "Advice  11 of 62 samples were skipped" in done.out
-    assert read_json("out/summary.json")["measured"]["findings"][0] == "skipped_samples"
+    findings = read_json("out/summary.json")["measured"]["findings"]
+    # Other tests may run beside this one.
+    assert [name for name in findings if name != "cpu_contention"] == ["skipped_samples"]
 
 
 @pytest.mark.parametrize(
