@@ -337,8 +337,9 @@ def _queued_seconds(thread: str = "thread-self") -> float:
 
 def thread_ids(pid: int | str = "self") -> list[int]:
     """The system's ids of a process's threads, native ones too. Empty except on Linux."""
-    with suppress(OSError):
-        return [int(one.name) for one in Path(f"/proc/{pid}/task").iterdir() if sys.platform == "linux"]
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return [int(one.name) for one in Path(f"/proc/{pid}/task").iterdir()]
     return []
 
 

@@ -70,8 +70,11 @@ log = logging.getLogger("crosstrain")
 # A multi-node agent's messages to its launcher: why it has not joined the others yet; its ranks and the
 # world size, once it has; a sign of life; and how the attempt failed.
 JOIN_STATUS, PLACEMENT, HEARTBEAT, FAILED_ATTEMPT = "join-status", "placement", "heartbeat", "failed-attempt"
-_rendezvous_handlers: list[RendezvousHandler] = []
 STOPPED_ELSEWHERE = "Another machine was stopped by a signal."
+
+# Kept until the process ends. If its heartbeat were the last to hold one, torch would have that thread join
+# itself, and print a traceback.
+_rendezvous_handlers: list[RendezvousHandler] = []
 
 # For the main rank to finish a save that is under way.
 _SECONDS_TO_EXIT = 30.0
@@ -405,8 +408,6 @@ def _c10d_rendezvous(mailbox: Mailbox, run: RunConfig) -> DynamicRendezvousHandl
     rendezvous: DynamicRendezvousHandler = DynamicRendezvousHandler.from_backend(
         name, store, C10dRendezvousBackend(store, name), run.nodes, run.nodes, address, timeout
     )
-    # Kept until the process ends. If its heartbeat were the last to hold it, torch would have that thread
-    # join itself, and print a traceback.
     _rendezvous_handlers.append(rendezvous)
     return rendezvous
 
